@@ -1,0 +1,1 @@
+"""General interventions, probes, analyses, data sets and models."""

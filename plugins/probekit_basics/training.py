@@ -1,0 +1,59 @@
+"""The usual objective and optimizers."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat
+from torch import Tensor, nn
+
+import probekit as pk
+
+
+class NextToken(pk.Objective):
+    """Cross-entropy of each next token, averaged over the batch's tokens, in float32."""
+
+    target: str | None = None
+    """A column of answers that follow the prompts. Then only they are scored."""
+
+    def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
+        feed = cell.model.feed(batch, target=self.target)
+        if feed.labels is None or not cell.model.adapter.causal:
+            raise pk.InputError("next_token needs a model that predicts next tokens.")
+        if feed.source and not self.target:
+            raise pk.InputError("With an encoder and a decoder, next_token needs `target`.")
+        logits = cell.model.logits(feed, **cell.inputs)
+        return F.cross_entropy(logits.flatten(0, 1).float(), feed.labels.flatten())
+
+
+class AdamW(pk.Optimizer):
+    """Adam with decoupled weight decay."""
+
+    betas: tuple[NonNegativeFloat, NonNegativeFloat] = (0.9, 0.999)
+    eps: NonNegativeFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.01
+    decay: pk.Many[str] | None = None
+    """Patterns: only the matrices among these parameters decay. Default: every parameter."""
+
+    def create(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
+        decayed: list[nn.Parameter] = []
+        others: list[nn.Parameter] = []
+        for name, parameter in parameters.items():
+            decays = self.decay is None or (parameter.ndim > 1 and pk.covers(name, self.decay))
+            (decayed if decays else others).append(parameter)
+        groups = [{"params": decayed}, {"params": others, "weight_decay": 0}]
+        return torch.optim.AdamW(
+            groups, self.lr, self.betas, self.eps, self.weight_decay, fused=True
+        )
+
+
+class SGD(pk.Optimizer):
+    """Stochastic gradient descent."""
+
+    momentum: NonNegativeFloat = 0
+    weight_decay: NonNegativeFloat = 0
+
+    def create(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.SGD(
+            parameters.values(), self.lr, self.momentum, weight_decay=self.weight_decay
+        )

@@ -1,0 +1,1 @@
+"""Cache swap and the self-clustering criteria."""

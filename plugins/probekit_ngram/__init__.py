@@ -1,0 +1,1 @@
+"""Hashed n-gram tables and the train/validation gap that they open."""

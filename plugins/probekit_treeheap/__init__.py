@@ -1,0 +1,1 @@
+"""TreeHeap: the decode microscope and the read kernel."""

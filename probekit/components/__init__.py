@@ -1,0 +1,1 @@
+"""The base classes of the plugin kinds, and the registry that finds plugins by entry point."""

@@ -1,0 +1,85 @@
+"""Interventions: options, and what to attach."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from torch import Tensor
+
+from probekit.components.options import Component, Many
+from probekit.data.data import Data
+from probekit.hooks.context import Context
+from probekit.hooks.positions import ALL, Position
+from probekit.hooks.scope import Hooks
+from probekit.models.model import Model
+
+TIMING = ("enabled", "during", "after_passes", "after_steps", "until_passes", "until_steps")
+
+
+class Intervention(Component):
+    """Subclass this for what is not an edit of a tensor, and implement `attach`."""
+
+    id: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
+    """The name by which `set` reaches it. Default: its `use`."""
+    enabled: bool = True
+    during: Many[str] | None = None
+    """The stages in which it acts. Default: all."""
+    after_passes: NonNegativeInt | None = None
+    """In training, start once this many passes are done."""
+    after_steps: NonNegativeInt | None = None
+    until_passes: PositiveInt | None = None
+    """In training, stop once this many passes are done."""
+    until_steps: PositiveInt | None = None
+
+    def build(self, model: Model, data: Data, generator: torch.Generator) -> Any:
+        """Prepare once, on the unedited model, before the first stage in which this acts.
+
+        What it returns is `hooks.built` and `context.built`. An `nn.Module` becomes
+        `model.added[id]`, and is trained, forked and stored with the model.
+        """
+        return None
+
+    def attach(self, hooks: Hooks) -> None:
+        """Make the change through `hooks`. It may be attached again, so keep no state here."""
+        raise NotImplementedError(f"{type(self).__name__} must implement attach(hooks).")
+
+    def check(self, model: Model, data: Data) -> None:
+        """Raise `InputError` for what is bound to fail. `model` may have no weights yet."""
+
+    @property
+    def builds(self) -> bool:
+        return type(self).build is not Intervention.build
+
+    @property
+    def scheduled(self) -> bool:
+        return any(getattr(self, name) is not None for name in TIMING[2:])
+
+    @model_validator(mode="after")
+    def _one_unit(self) -> Self:
+        for word in ("after", "until"):
+            if None not in (getattr(self, f"{word}_passes"), getattr(self, f"{word}_steps")):
+                raise ValueError(f"give {word}_passes or {word}_steps, not both")
+        return self
+
+
+class Edit(Intervention):
+    """An intervention that changes a tensor. Implement `edit`; batching comes with it."""
+
+    _method: ClassVar[str | None] = "edit"
+
+    site: Annotated[Many[str], Field(min_length=1)]
+    """A module path or a TransformerLens name, or several; `*` matches within one part."""
+    positions: Annotated[Many[Position], Field(min_length=1)] = ALL
+    """Token numbers (negative from the prompt's end), `prefix`, `prompt`, `generated` or `all`."""
+    heads: Annotated[Many[int], Field(min_length=1)] | None = None
+    """At `attn.hook_z` and `attn.hook_pattern`."""
+
+    def edit(self, x: Tensor, context: Context) -> Tensor:
+        """The new value of the whole tensor. Only the chosen positions and heads of it are used."""
+        raise NotImplementedError(f"{type(self).__name__} must implement edit(x, context).")
+
+    def attach(self, hooks: Hooks) -> None:
+        hooks.edit(self.site, self.edit, self.positions, self.heads)
+
+    def check(self, model: Model, data: Data) -> None:
+        model.find_sites([site for site in self.site if not site.startswith("added.")])

@@ -1,0 +1,143 @@
+"""Plugins by name. One is imported only when it is used, so a broken one spoils nothing else."""
+
+import importlib
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from probekit.components.analyses import Analysis
+from probekit.components.interventions import Edit, Intervention
+from probekit.components.options import Component, snake_case
+from probekit.components.probes import Probe
+from probekit.components.sources import Architecture, Dataset
+from probekit.components.training import Objective, Optimizer
+from probekit.errors import InputError, cause, suggest
+
+KINDS: Mapping[str, type[Component]] = {
+    "interventions": Intervention,
+    "probes": Probe,
+    "analyses": Analysis,
+    "models": Architecture,
+    "datasets": Dataset,
+    "objectives": Objective,
+    "optimizers": Optimizer,
+}
+SINGULAR = {kind: kind[:-1] for kind in KINDS} | {"analyses": "analysis", "datasets": "data set"}
+
+
+class OptionError(InputError):
+    """`at` is the path to the offending key, for the recipe to turn into a line."""
+
+    def __init__(self, message: str, at: tuple[Any, ...] = ()) -> None:
+        super().__init__(message)
+        self.at = at
+
+
+@cache
+def installed() -> dict[str, dict[str, list[EntryPoint]]]:
+    """Kind, then name, then every package's entry point of that name."""
+    everything = entry_points()
+    found: dict[str, dict[str, list[EntryPoint]]] = {kind: {} for kind in KINDS}
+    for kind, names in found.items():
+        for point in everything.select(group=f"probekit.{kind}"):
+            names.setdefault(point.name, []).append(point)
+    return found
+
+
+def package_of(point: EntryPoint) -> str:
+    return point.dist.name if point.dist else point.module
+
+
+def load(kind: str, point: EntryPoint) -> type[Component]:
+    about = f'The {SINGULAR[kind]} "{point.name}" from the package {package_of(point)}'
+    try:
+        loaded = point.load()
+    except Exception as error:  # whatever a stranger's import raises
+        raise InputError(f"{about} is broken. {cause(error)}") from error
+    if not (inspect.isclass(loaded) and issubclass(loaded, KINDS[kind])):
+        raise InputError(f"{about} is not a subclass of pk.{KINDS[kind].__name__}.")
+    return loaded
+
+
+@dataclass
+class Registry:
+    local: list[type[Component]] = field(default_factory=list)
+    """Classes from a recipe's own `plugins` files, known by their names in snake case."""
+
+    def find(self, kind: str, use: Any) -> type[Component]:
+        """`use` is a name, `package:name`, a class, or a function."""
+        base = KINDS[kind]
+        if inspect.isclass(use) and issubclass(use, base):
+            return use
+        if callable(use) and not inspect.isclass(use):
+            return (Edit if base is Intervention else base).around(use)
+        if not isinstance(use, str):
+            raise OptionError(
+                f"`use` must name a plugin ({SINGULAR[kind]}), not {use!r}.", ("use",)
+            )
+        package, _, name = use.rpartition(":")
+        local = {snake_case(cls.__name__): cls for cls in self.local if issubclass(cls, base)}
+        if name in local and not package:
+            return local[name]
+        if name not in installed()[kind]:  # it may have been installed since, in a notebook
+            importlib.invalidate_caches()
+            installed.cache_clear()
+        points = [p for p in installed()[kind].get(name, []) if package in ("", package_of(p))]
+        if len(points) == 1:
+            return load(kind, points[0])
+        if points:
+            packages = sorted(map(package_of, points))
+            raise OptionError(
+                f'The packages {" and ".join(packages)} each have a plugin "{name}". '
+                f'Say which: "{packages[0]}:{name}".',
+                ("use",),
+            )
+        hint = suggest(name, [*local, *installed()[kind]])
+        raise OptionError(f'There is no {SINGULAR[kind]} "{use}". {hint}', ("use",))
+
+    def create(self, kind: str, use: Any, options: Mapping[str, Any], context: Any = None) -> Any:
+        cls = self.find(kind, use)
+        name = use.rpartition(":")[2] if isinstance(use, str) else snake_case(cls.__name__)
+        made = validate(cls, name, options, context)
+        made._use = name
+        return made
+
+
+def validate(
+    cls: type[BaseModel], name: str, options: Mapping[str, Any], context: Any = None
+) -> Any:
+    """Options as an instance, or one error in plain words."""
+    try:
+        return cls.model_validate(dict(options), context=context)
+    except ValidationError as failure:
+        errors = failure.errors()
+    # A misspelt option is also a missing one, and the misspelling is the cause.
+    error = next((each for each in errors if each["type"] == "extra_forbidden"), errors[0])
+    at = error["loc"]
+    if error["type"] == "extra_forbidden":
+        hint = suggest(at[-1], cls.model_fields) if len(at) == 1 else ""
+        where = name if len(at) == 1 else f"{name}'s {at[0]}"
+        raise OptionError(f'{where} has no option "{at[-1]}". {hint}'.strip(), at)
+    if error["type"] == "missing":
+        raise OptionError(f'{name} needs the option "{".".join(map(str, at))}".', at)
+    alike = [
+        each for each in errors if each["loc"][:1] == at[:1] and each["input"] is error["input"]
+    ]
+    wanted = dict.fromkeys(
+        each["msg"].removeprefix("Value error, ").removeprefix("Input should be ") for each in alike
+    )
+    problem = " or ".join(wanted)
+    if error["msg"].startswith("Input should be"):
+        problem = f"should be {problem}, not {error['input']!r:.80}"
+    raise OptionError(f"{name}: {at[0]}: {problem}." if at else f"{name}: {problem}.", at)
+
+
+def intervention(use: Any, /, **options: Any) -> Intervention:
+    """An installed intervention by name. A function `f(x, context)` in its place becomes an edit."""
+    made: Intervention = Registry().create("interventions", use, options)
+    return made

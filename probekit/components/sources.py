@@ -1,0 +1,94 @@
+"""Where a recipe's model and data come from."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import torch
+from pydantic import BeforeValidator
+from torch import nn
+
+from probekit.components.options import Component
+from probekit.data.data import Data
+from probekit.errors import InputError
+from probekit.models.loading import DType, dtype_name, find_device, find_dtype
+from probekit.models.model import Model
+from probekit.models.wrapping import wrap
+from probekit.storage import Cache
+
+
+class Dataset(Component):
+    def load(self, tokenizer: Any, cache: Cache) -> Data:
+        """`tokenizer` is the one that the model will use, or None if the data must bring it."""
+        raise NotImplementedError(f"{type(self).__name__} must implement load(tokenizer, cache).")
+
+
+class Architecture(Component):
+    """A kind of model. Implement `create`."""
+
+    device: str = "cpu"
+    dtype: Annotated[DType, BeforeValidator(dtype_name)] = "float32"
+    """Of the weights. For mixed precision in training, see the stage's `autocast`."""
+
+    def create(self, data: Data) -> nn.Module | Model:
+        """The model, drawn from torch's global generator, which is seeded. A bare module is
+        wrapped with `data.tokenizer`."""
+        raise NotImplementedError(f"{type(self).__name__} must implement create(data).")
+
+    def load_tokenizer(self) -> Any:
+        """Its own tokenizer, if it has one."""
+        return None
+
+    def training(self) -> Mapping[str, Any]:
+        """Defaults for the options of a `train` stage, written as in a recipe."""
+        return {}
+
+    def outline(self, data: Data) -> Model | None:
+        """The model without weights, to check a recipe against; None if that cannot be had."""
+        with torch.device("meta"):
+            return _wrapped(self.create(data), data)
+
+    def place(self, data: Data) -> Model:
+        """The model on its device, in its dtype."""
+        model = _wrapped(self.create(data), data)
+        dtype = find_dtype(self.dtype)
+        if any(p.is_floating_point() and p.dtype != dtype for p in model.parameters()):
+            model.module.to(dtype)
+        model.module.to(find_device(self.device))
+        return model
+
+
+def _wrapped(made: nn.Module | Model, data: Data) -> Model:
+    return made if isinstance(made, Model) else wrap(made, data.tokenizer)
+
+
+class Inline(Dataset):
+    """Examples written in the recipe itself, or handed over from Python."""
+
+    examples: Any
+
+    def load(self, tokenizer: Any, cache: Cache) -> Data:
+        return Data.of(self.examples)
+
+
+class Live(Architecture):
+    """A model handed over from Python. A run leaves its weights as they were."""
+
+    model: Model
+
+    def load_tokenizer(self) -> Any:
+        return self.model.tokenizer
+
+    def outline(self, data: Data) -> Model:
+        return self.place(data)
+
+    def place(self, data: Data) -> Model:
+        if (
+            "device" in self.model_fields_set
+            and find_device(self.device).type != self.model.device.type
+        ):
+            raise InputError(
+                f"The model is on {self.model.device}. Move it to {self.device} first."
+            )
+        if self.model.tokenizer is None and data.tokenizer is not None:
+            return wrap(self.model, data.tokenizer)
+        return self.model

@@ -1,0 +1,52 @@
+"""What a `train` stage minimises, and how."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from torch import Tensor, nn
+
+from probekit.components.options import Component, Many
+from probekit.components.probes import Cell
+from probekit.data.splits import Split
+
+
+class Objective(Component):
+    _method: ClassVar[str | None] = "loss"
+
+    def loss(self, cell: Cell, batch: Split) -> Tensor:
+        """The mean loss of one batch, as a scalar."""
+        raise NotImplementedError(f"{type(self).__name__} must implement loss(cell, batch).")
+
+
+class Optimizer(Component):
+    """Implement `create`. The optimizer must skip a parameter whose `grad` is None, and keep all its
+    state in `state`, as tensors and numbers."""
+
+    sparse: ClassVar[bool] = False
+    """It takes sparse gradients. Other optimizers get them made dense."""
+
+    parameters: Many[str] = ("*",)
+    """Patterns. A parameter goes to the first optimizer that matches it."""
+    optional: bool = False
+    """Allow patterns that match nothing, for arms that lack those parameters."""
+    lr: NonNegativeFloat = 1e-3
+    warmup: NonNegativeInt = 0
+    """Steps over which the rate rises linearly."""
+    warmup_from: Annotated[float, Field(ge=0, le=1)] = 0.25
+    """The share of `lr` at the first step."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """After the warm-up: stay, or fall towards zero at the stage's end."""
+
+    def create(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
+        raise NotImplementedError(f"{type(self).__name__} must implement create(parameters).")
+
+    def rate(self, step: int, total: int) -> float:
+        """The learning rate of step `step`, counted from 1."""
+        if step <= self.warmup:
+            return self.lr * (self.warmup_from + (1 - self.warmup_from) * (step - 1) / self.warmup)
+        done = (step - 1 - self.warmup) / (total - self.warmup)
+        shapes = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.lr * shapes[self.schedule]

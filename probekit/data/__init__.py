@@ -1,0 +1,1 @@
+"""Examples, splits and tokenizers, as the rest of probekit sees them."""

@@ -1,0 +1,119 @@
+"""One face for the tokenizers that users bring. The tokenizer itself is never changed."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+
+from probekit.digests import digest
+from probekit.errors import InputError
+
+
+class Codec:
+    """Text to token ids and back. `Codec.of` takes a Hugging Face or a `tokenizers` tokenizer."""
+
+    bos: int | None = None
+    eos: int | None = None
+    pad: int | None = None
+    mask: int | None = None
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    @staticmethod
+    def of(tokenizer: Any) -> "Codec":
+        if isinstance(tokenizer, tokenizers.Tokenizer):
+            return _Bare(tokenizer)
+        from transformers import PreTrainedTokenizerBase
+
+        if isinstance(tokenizer, PreTrainedTokenizerBase):
+            return _HuggingFace(tokenizer)
+        raise InputError(
+            f"A {type(tokenizer).__name__} is not a tokenizer that probekit can use. "
+            "Give a Hugging Face tokenizer or a tokenizers.Tokenizer, or pass token ids."
+        )
+
+    @property
+    def size(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def pads_left(self) -> bool:
+        return False
+
+    def encode(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
+        """Unpadded and uncut ids. `special` lets the tokenizer add its BOS, EOS or CLS."""
+        raise NotImplementedError
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=False))
+
+    def chat(self, messages: Sequence[dict[str, str]]) -> str:
+        raise InputError("This tokenizer has no chat template. Give plain texts.")
+
+    def digest(self) -> str:
+        raise NotImplementedError
+
+
+class _Bare(Codec):
+    """A `tokenizers.Tokenizer` has no roles for its tokens, so they are found by their usual names."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        if tokenizer.padding or tokenizer.truncation:
+            tokenizer = tokenizers.Tokenizer.from_str(tokenizer.to_str())
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+        super().__init__(tokenizer)
+        self.bos = self._find("<s>", "<bos>", "[BOS]", "<|endoftext|>")
+        self.eos = self._find("</s>", "<eos>", "[EOS]", "<|endoftext|>")
+        self.pad = self._find("<pad>", "[PAD]")
+        self.mask = self._find("<mask>", "[MASK]")
+
+    def _find(self, *names: str) -> int | None:
+        return next((i for i in map(self.tokenizer.token_to_id, names) if i is not None), None)
+
+    @property
+    def size(self) -> int:
+        return int(self.tokenizer.get_vocab_size())
+
+    def encode(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
+        encoded = self.tokenizer.encode_batch_fast(list(texts), add_special_tokens=special)
+        return [each.ids for each in encoded]
+
+    def digest(self) -> str:
+        return digest(self.tokenizer.to_str())
+
+
+class _HuggingFace(Codec):
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer)
+        self.bos, self.eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+        self.pad, self.mask = tokenizer.pad_token_id, tokenizer.mask_token_id
+
+    @property
+    def size(self) -> int:
+        return len(self.tokenizer)
+
+    @property
+    def pads_left(self) -> bool:
+        return bool(self.tokenizer.padding_side == "left")
+
+    def encode(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
+        encoded = self.tokenizer(list(texts), add_special_tokens=special, verbose=False)
+        return list(encoded["input_ids"])
+
+    def chat(self, messages: Sequence[dict[str, str]]) -> str:
+        if not self.tokenizer.chat_template:
+            return super().chat(messages)
+        template = self.tokenizer.apply_chat_template
+        return str(template(list(messages), tokenize=False, add_generation_prompt=True))
+
+    def digest(self) -> str:
+        if self.tokenizer.is_fast:
+            # The backend remembers the padding and truncation of its latest call.
+            rules = json.loads(self.tokenizer.backend_tokenizer.to_str())
+            rules |= {"padding": None, "truncation": None}
+        else:
+            rules = sorted(self.tokenizer.get_vocab().items())
+        return digest(rules, self.tokenizer.chat_template, self.bos, self.eos)

@@ -1,0 +1,85 @@
+"""What a data set loads: named splits, and the tokenizer that goes with them."""
+
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from probekit.data.codec import Codec
+from probekit.data.splits import Examples, Split, TokenRows
+from probekit.digests import digest
+from probekit.errors import InputError, suggest
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Data:
+    """Splits by name: `train`, `validation` and `test` by convention, or the single split `all`."""
+
+    splits: Mapping[str, Split]
+    tokenizer: Any = None
+    vocab_size: int | None = None
+    """Taken from the tokenizer when there is one."""
+    note: str = ""
+    """What a reader of the report should know: source, credit, who wrote and labelled it."""
+    _remembered: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.vocab_size is None and self.tokenizer is not None:
+            self.vocab_size = Codec.of(self.tokenizer).size
+
+    @classmethod
+    def of(cls, value: Any) -> "Data":
+        """Data from texts, mappings, a DataFrame, a tensor of token rows, or a dict of those."""
+        if isinstance(value, Data):
+            return value
+        parts = value if isinstance(value, Mapping) else {"all": value}
+        return cls({name: _split(part) for name, part in parts.items()})
+
+    def split(self, name: str | None = None) -> Split:
+        """One split. The default is the held-out one; undivided data also serves as `train`."""
+        if name is None:
+            held_out = (each for each in ("test", "validation") if each in self.splits)
+            name = next(held_out, next(iter(self.splits), "all"))
+        elif name == "train" and list(self.splits) == ["all"]:
+            name = "all"
+        if not self.splits:
+            raise InputError("This needs data: give `data` in the recipe, or data= in Python.")
+        if name not in self.splits:
+            raise InputError(f'The data has no split "{name}". {suggest(name, self.splits)}')
+        if not len(self.splits[name]):
+            raise InputError(f'The split "{name}" has no examples.')
+        return self.splits[name]
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Compute something of the data alone, such as counts, once in each process."""
+        if key not in self._remembered:
+            self._remembered[key] = make()
+        return self._remembered[key]  # type: ignore[no-any-return]
+
+    @cached_property
+    def digest(self) -> str:
+        splits = {name: split.digest() for name, split in self.splits.items()}
+        return digest(splits, self.vocab_size)
+
+
+def _split(value: Any) -> Split:
+    if isinstance(value, Split):
+        return value
+    if isinstance(value, torch.Tensor | np.ndarray):
+        if torch.as_tensor(value[:1]).is_floating_point():
+            return Examples({"input": row} for row in value)
+        return TokenRows(value)
+    if "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame):
+        return Examples(value.astype(object).where(value.notna(), None).to_dict("records"))
+    if not isinstance(value, list | tuple):
+        raise InputError(
+            f"A {type(value).__name__} cannot serve as data. "
+            "Give a list of texts or mappings, a DataFrame, or a tensor of token rows."
+        )
+    return Examples(value)

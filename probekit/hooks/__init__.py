@@ -1,0 +1,1 @@
+"""The only code that attaches to a model. Whatever it does, it undoes."""

@@ -1,0 +1,172 @@
+"""What an edit is told about the tensor in its hands."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from probekit.data.splits import Split
+from probekit.digests import derive_seed
+from probekit.errors import InputError
+from probekit.hooks.frame import Frame
+from probekit.hooks.positions import Tokens, spread, take
+from probekit.hooks.sites import Site
+from probekit.randomness import generator
+
+if TYPE_CHECKING:
+    from probekit.hooks.scope import Hooks
+
+
+@dataclass(eq=False)
+class Context:
+    """Its tensors line up with the edit's `x`: one row for each row, one column for each position."""
+
+    _hooks: "Hooks"
+    _frame: Frame
+    _site: Site | None
+    _tokens: Tokens | None
+    _aligned: bool
+    _call: int = 0
+    _row: int | None = None
+    _slots: Tensor | None = None
+    _generator: torch.Generator | None = None
+
+    @property
+    def site(self) -> str:
+        return self._site.name if self._site else ""
+
+    @property
+    def step(self) -> int:
+        """The training step, from 1; 0 outside training."""
+        return self._frame.step
+
+    @property
+    def built(self) -> Any:
+        """What the intervention's `build` returned."""
+        return self._hooks.built
+
+    @property
+    def has_positions(self) -> bool:
+        """Whether the site is laid out as `[batch, position, ...]`."""
+        return self._aligned
+
+    @property
+    def ids(self) -> Tensor:
+        """`[batch, position]` token ids; -1 at soft tokens."""
+        return self.align(self.history[0], -1)
+
+    @property
+    def mask(self) -> Tensor:
+        """`[batch, position]`, false at padding."""
+        return self.align(self._known.mask, True)
+
+    @property
+    def positions(self) -> Tensor:
+        """`[batch, position]`: each token's number in its row; -1 at padding and soft tokens."""
+        return self.align(self._known.numbers, -1)
+
+    @property
+    def prompt_lengths(self) -> Tensor:
+        """`[batch]` tokens in each prompt."""
+        return self._known.prompt
+
+    @property
+    def history(self) -> tuple[Tensor, Tensor]:
+        """Ids and mask `[batch, slots]` of the whole sequence so far, cached tokens included."""
+        if self._known.ids is None:
+            raise InputError(f"{self._hooks.name} needs token ids, and this call has none.")
+        return self._known.ids, self._known.mask
+
+    def align(self, values: Tensor, fill: int) -> Tensor:
+        """Cut `[batch, slots]`, computed from `history`, to `x`. Soft tokens get `fill`."""
+        values = self._known.visible(values, fill)
+        return values if self._slots is None else values[:, self._slots]
+
+    @property
+    def examples(self) -> Split | None:
+        """The example of each row, when the model was given examples and not bare inputs."""
+        examples = self._frame.examples
+        return examples if examples is None or self._row is None else examples.take([self._row])
+
+    def pair(self, values: Sequence[Any] | Tensor) -> list[Any]:
+        """Each row's member of `values`, which hold one for each input of the call, or one for all."""
+        rows = len(self._tokens.mask) if self._tokens and self._row is None else self._frame.rows
+        indices, total = self._frame.place or (range(rows or 1), rows or 1)
+        if len(values) not in (1, total):
+            raise InputError(f"{self._hooks.name} has {len(values)} values for {total} inputs.")
+        indices = indices if self._row is None else [indices[self._row]]
+        return [values[index % len(values)] for index in indices]
+
+    @property
+    def seeds(self) -> list[int]:
+        """For each row a seed of the run's seed, the stage, the intervention, the step and the example."""
+        names: Sequence[object]
+        if (examples := self.examples) is not None:
+            names = examples.column("id")
+        elif (tokens := self._tokens) is not None and tokens.ids is not None:
+            rows = zip(tokens.ids, tokens.mask, tokens.prompt, strict=True)
+            names = [ids[mask][:length].tolist() for ids, mask, length in rows]
+        else:
+            names = range(self._frame.rows or 1) if self._row is None else [self._row]
+        hooks = self._hooks
+        return [derive_seed(hooks.seed, hooks.stage, hooks.name, self.step, n) for n in names]
+
+    @property
+    def generator(self) -> torch.Generator:
+        """A seeded CPU generator. An edit that uses it is called one row at a time, so that its
+        draws depend on neither batch mates, padding nor the cache."""
+        if self._generator is None:
+            start = None if self._tokens is None else self.positions[0, 0].item()
+            self._generator = generator(self.seeds[0], self.site, self._call, start)
+        return self._generator
+
+    def donor(
+        self, inputs: Sequence[Any] | Tensor, align: Literal["start", "end"] = "start"
+    ) -> tuple[Tensor, Tensor]:
+        """This site's value when the unedited model reads `inputs`, one for each row.
+
+        Returns the values, laid out like `x`, and the `[batch]` token counts of `inputs`. Tokens
+        pair up from the `start` or from the prompt's `end`; past the donor's, its nearest serves.
+        """
+        site = self._site
+        assert site is not None
+        calls, theirs = self._hooks.host.donor(self._frame, site, inputs)
+        value = calls[self._call]
+        if not self._aligned or theirs is None:
+            if any(t is not None and not t.mask.all() for t in (theirs, self._tokens)):
+                raise InputError(f'"{site.name}" has no position axis: inputs need equal lengths.')
+            return value.clone(), torch.zeros(len(value), dtype=torch.long)
+        lengths = theirs.prompt[:, None]
+        shift = lengths - self.prompt_lengths[:, None] if align == "end" else 0
+
+        def slots(numbers: Tensor, width: int) -> Tensor:
+            prefix = width - theirs.mask.shape[1]
+            return (numbers + shift).clamp(min=0).minimum(lengths - 1) + prefix
+
+        axis = site.position_axis
+        value = take(value, slots(self.positions, value.shape[axis]), axis)
+        if site.pattern:
+            value = take(value, slots(self._known.numbers, value.shape[3]), 3)
+            value = value.where(spread(self._known.mask, value, 3), 0)
+        return value, theirs.prompt
+
+    @property
+    def _known(self) -> Tokens:
+        if self._tokens is None:
+            raise InputError(f"{self._hooks.name} needs tokens, and this call has none.")
+        return self._tokens
+
+    def _pieces(self, rows: int) -> Iterator["Context"]:
+        """Each row's prompt, then each later token: the units that any way of running shares."""
+        for row in range(rows):
+            tokens = self._tokens and self._tokens.rows(slice(row, row + 1))
+            piece = replace(self, _tokens=tokens, _row=row, _generator=None)
+            if tokens is None or not self._aligned:
+                yield piece
+                continue
+            first = tokens.select(["prefix", "prompt"])[0].nonzero()[:, 0]
+            for slots in (first, *tokens.select(["generated"])[0].nonzero()):
+                if len(slots):
+                    yield replace(piece, _slots=slots)

@@ -1,0 +1,126 @@
+"""Models and tokenizers from the Hugging Face hub or a folder, with plain errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from probekit.digests import digest_path
+from probekit.errors import InputError
+
+DType = Literal["float32", "bfloat16", "float16", "float64"]
+_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def dtype_name(value: object) -> str:
+    name = str(value).removeprefix("torch.")
+    return _ALIASES.get(name, name)
+
+
+def find_dtype(value: str | torch.dtype) -> torch.dtype:
+    dtype = getattr(torch, dtype_name(value), None)
+    if not isinstance(dtype, torch.dtype):
+        raise InputError(f'"{value}" is not a dtype. Use float32, bfloat16 or float16.')
+    return dtype
+
+
+def find_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f'"{name}" is not a device. Use cpu, cuda or cuda:N.') from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f'The device "{name}" was asked for, and PyTorch {torch.__version__} finds '
+            f"{torch.cuda.device_count() or 'no'} CUDA devices here. Use the device cpu."
+        )
+    return device
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model by its hub name or folder. Only `module` reads weights. None runs remote code."""
+
+    name: str
+    revision: str | None = None
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        with self._loading():
+            return AutoConfig.from_pretrained(self.name, **self._options)
+
+    def fingerprint(self) -> str:
+        if Path(self.name).is_dir():
+            return digest_path(Path(self.name))
+        from transformers.utils.hub import cached_file
+
+        with self._loading():  # a snapshot's folder is named by its commit
+            return Path(
+                str(cached_file(self.name, "config.json", revision=self.revision))
+            ).parent.name
+
+    def tokenizer(self, required: bool = False) -> Any:
+        """None for a model that reads no text, or a folder that holds no tokenizer."""
+        from transformers import AutoTokenizer
+
+        folder = Path(self.name)
+        saved = not folder.is_dir() or any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
+        if not required and not (saved and hasattr(self.config.get_text_config(), "vocab_size")):
+            return None
+        with self._loading():
+            return AutoTokenizer.from_pretrained(self.name, **self._options)
+
+    def module(self, dtype: str | torch.dtype = "float32") -> nn.Module:
+        """In float32 unless told otherwise, whatever it was saved in."""
+        with self._loading():
+            module: nn.Module = model_class(self.config).from_pretrained(
+                self.name, dtype=find_dtype(dtype), **self._options
+            )
+        return module
+
+    def untrained(self) -> nn.Module:
+        """The same architecture with random weights."""
+        module: nn.Module = model_class(self.config)(self.config)
+        return module.float().eval()
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": False}
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        from transformers.utils import logging
+
+        shown = logging.is_progress_bar_enabled()
+        logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f'Could not load "{self.name}". Check the name or folder, and the network if it has '
+                f"not been downloaded before. Hugging Face says: {str(error).splitlines()[0]}"
+            ) from error
+        finally:
+            if shown:
+                logging.enable_progress_bar()  # type: ignore[no-untyped-call]
+
+
+def model_class(config: Any) -> Any:
+    """The class that the checkpoint was saved from, so that its head comes with it."""
+    import transformers
+
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    seq2seq = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    for mapping in (seq2seq, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        if type(config) in mapping:
+            return mapping[type(config)]
+    return transformers.MODEL_MAPPING[type(config)]
