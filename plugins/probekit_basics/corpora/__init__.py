@@ -1,0 +1,1 @@
+"""Corpora: running text as shuffled rows of tokens, in the splits `train` and `validation`."""

@@ -1,0 +1,52 @@
+"""A Hugging Face data set as a corpus."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import datasets
+from pydantic import PositiveInt
+
+import probekit as pk
+from probekit_basics.corpora.documents import Documents
+
+
+class HubText(Documents):
+    """One text column of a Hugging Face data set as a corpus. Each row is one document."""
+
+    name: str
+    """Its name on the hub, or a folder of data files."""
+    config: str | None = None
+    revision: str | None = None
+    split: str = "train"
+    """The split to read. Validation is held out of it."""
+    text: str = "text"
+    """The column."""
+    documents: PositiveInt | None = None
+    """Stream only this many from the start. Default: download them all."""
+
+    def source(self) -> str:
+        return f"The data set {self.name}, split {self.split}"
+
+    def read(self) -> Sequence[str]:
+        try:
+            rows = datasets.load_dataset(
+                self.name,
+                self.config,
+                split=self.split,
+                revision=self.revision,
+                streaming=self.documents is not None,
+            )
+            return [self._text(row) for row in islice(rows, self.documents)]
+        except pk.InputError:
+            raise
+        except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+            raise pk.InputError(f'Could not load the data set "{self.name}": {error}') from error
+
+    def _text(self, row: dict[str, object]) -> str:
+        if self.text not in row:
+            hint = pk.suggest(self.text, row)
+            raise pk.InputError(f'{self.name} has no column "{self.text}". {hint}')
+        value = row[self.text]
+        if not isinstance(value, str | None):
+            raise pk.InputError(f'The column "{self.text}" holds {type(value).__name__}, not text.')
+        return value or ""
