@@ -70,9 +70,12 @@ class Reader:
         if not len(inputs):
             raise InputError("There are no inputs to run.")
         if isinstance(inputs, Split):
-            if inputs.has("input") and not inputs.has("ids"):
+            # A table may well have columns of text that are called `ids` or `input`.
+            first = inputs[0]
+            held = [key for key in ("ids", "input") if not isinstance(first.get(key), str | None)]
+            if held == ["input"]:
                 return None
-            rows = self.encode(inputs.column("ids" if inputs.has("ids") else "text"))
+            rows = self.encode(inputs.column("ids" if held else "text"))
         elif (
             not isinstance(inputs[0], str | list) and torch.as_tensor(inputs[0]).is_floating_point()
         ):

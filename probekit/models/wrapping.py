@@ -34,7 +34,9 @@ def wrap(
     if isinstance(model, Model):
         if (tokenizer, device, dtype, bos, chat, system) == (None, None, None, None, False, None):
             return model
-        model, tokenizer = model.module, model.tokenizer if tokenizer is None else tokenizer
+        old, model = model.reader, model.module
+        tokenizer = old.tokenizer if tokenizer is None else tokenizer
+        bos, chat, system = old.bos if bos is None else bos, chat or old.chat, system or old.system
     target = None if device is None else find_device(device)
     if isinstance(tokenizer, str):
         tokenizer = Pretrained(tokenizer).tokenizer(required=True)
