@@ -1,0 +1,1 @@
+"""Decode sweeps: measures of generated texts, and analyses of them along a knob."""

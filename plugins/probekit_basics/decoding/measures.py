@@ -1,0 +1,105 @@
+"""Measures of one generated text. Each way of failing has its own, because one score hides them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from pydantic import PositiveInt
+from sacrebleu.metrics import CHRF
+from scipy.special import ndtri
+
+import probekit as pk
+
+
+def repetition(ids: Sequence[int]) -> float:
+    """The share of neighbouring pieces that are equal."""
+    return sum(a == b for a, b in pairwise(ids)) / max(len(ids) - 1, 1)
+
+
+def loop(ids: Sequence[int]) -> float:
+    """The share of 3-grams that repeat an earlier one."""
+    grams = list(zip(ids, ids[1:], ids[2:], strict=False))
+    return (len(grams) - len(set(grams))) / max(len(grams), 1)
+
+
+def formed(ids: Sequence[int], eos: bool, reference_pieces: int | None = None) -> bool:
+    """Whether an output has the shape of a sentence. That says nothing of its meaning."""
+    sized = not reference_pieces or 0.2 <= len(ids) / reference_pieces <= 2.5
+    return bool(ids) and eos and repetition(ids) <= 0.2 and sized
+
+
+def char_f2(output: str, reference: str) -> float:
+    """The mean F2 of character 1- to 6-grams, without white space. Unlike chrF, it counts an
+    order that is longer than either text as 0."""
+    texts = ["".join(text.split()) for text in (output, reference)]
+    total = 0.0
+    for n in range(1, 7):
+        ours, theirs = (Counter(t[i : i + n] for i in range(len(t) - n + 1)) for t in texts)
+        if shared := (ours & theirs).total():
+            precision, recall = shared / ours.total(), shared / theirs.total()
+            total += 5 * precision * recall / (4 * precision + recall)
+    return total / 6
+
+
+def exact(output: str, reference: object) -> bool:
+    return output.strip() == str(reference).strip()
+
+
+class DecodeMeasures(pk.Probe):
+    """For each output of a `generate` stage: `pieces`, `empty`, `eos`, `repetition`, `loop` and
+    `formed`; and where the example has a `reference`, `char_f2`, `chrf` (0 to 1) and `exact`."""
+
+    metrics = ("pieces", "empty", "eos", "repetition", "loop", "formed", "char_f2", "chrf", "exact")
+
+    def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
+        if not cell.outputs:
+            raise pk.InputError("decode_measures belongs in a `generate` stage.")
+        examples, chrf = {example["id"]: example for example in cell.examples}, CHRF()
+        for output in cell.outputs:
+            example, ids, text = examples[output["example"]], output["output_ids"], output["output"]
+            values: dict[str, float] = {
+                "pieces": len(ids),
+                "empty": not ids,
+                "eos": output["eos"],
+                "repetition": repetition(ids),
+                "loop": loop(ids),
+                "formed": formed(ids, output["eos"]),
+            }
+            if example.get("reference") is not None:
+                reference = str(example["reference"])
+                pieces = len(cell.model.encode([reference], special=False)[0])
+                values["formed"] = formed(ids, output["eos"], pieces)
+                values["char_f2"] = char_f2(text, reference)
+                values["chrf"] = chrf.sentence_score(text, [reference]).score / 100
+                values["exact"] = exact(text, reference)
+            about = {"example": example["id"], "group": example.get("group")}
+            for metric, value in values.items():
+                yield {"metric": metric, "value": float(value), **about}
+
+
+class ExactMatch(pk.Probe):
+    """The share of a split whose greedy output is its `reference`, with a 95% Wilson interval.
+
+    It keeps no texts, so it suits a large split, or a `train` stage. The interval counts each
+    `group` once, which is on the safe side.
+    """
+
+    metrics = ("exact_match",)
+
+    max_new_tokens: PositiveInt = 64
+
+    def check(self, cell: pk.Cell) -> None:
+        cell.examples.column("reference")
+
+    def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
+        examples = cell.examples
+        right = 0
+        for batch in examples.batches(cell.batch_size):
+            texts = cell.model.generate(batch, self.max_new_tokens, inputs=cell.inputs)
+            right += sum(map(exact, texts, batch.column("reference")))
+        share = right / len(examples)
+        units = len(set(examples.column("group" if examples.has("group") else "id")))
+        pull = float(ndtri(0.975)) ** 2 / units
+        half = (pull * share * (1 - share) + pull**2 / 4) ** 0.5
+        low, high = ((share + pull / 2 + side) / (1 + pull) for side in (-half, half))
+        yield {"metric": "exact_match", "value": share, "low": low, "high": high}

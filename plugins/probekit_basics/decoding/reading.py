@@ -1,0 +1,59 @@
+"""Analyses that put the texts themselves before the reader."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import pandas as pd
+from pydantic import Field
+
+import probekit as pk
+from probekit_basics.decoding import sweep
+
+
+class Outputs(pk.Analysis):
+    """The viewer of generated texts: each example down a knob, marked against its native output."""
+
+    knob: str | None = None
+    """The axis to read down, or `arm`. The reader can choose another."""
+    native: dict[str, sweep.Value] = {}
+    """The values of axes, or of `arm`, at which the model is unedited: `{scale: 1}`."""
+    title: str = "The outputs"
+
+    def analyse(self, result: pk.Result) -> Iterable[pk.Finding]:
+        sweep.generated(result)
+        sweep.require_axis(result, self.knob or "arm")
+        sweep.require_values(result, self.native)
+        yield pk.OutputView(self.title, self.knob, self.native)
+
+
+class ChangedOutputs(sweep.Sweep):
+    """How many outputs differ from their twin, which has the `native` values and all else equal."""
+
+    native: Annotated[dict[str, sweep.Value], Field(min_length=1)]
+    """What the twins have: `{kup: native}`."""
+    knob: str | None = None
+    """A numeric axis along which to tabulate the counts."""
+
+    def analyse(self, result: pk.Result) -> Iterable[pk.Finding]:
+        outputs = self.outputs(result)
+        edited = ~(outputs[list(self.native)] == pd.Series(self.native)).all(axis=1)
+        outputs = outputs.assign(changed=sweep.changed(outputs, self.natives(result, outputs)))
+        pairs = outputs[edited].dropna(subset="changed")
+        title = f"Outputs changed against {sweep.describe(self.native)}"
+        yield pk.Verdict(
+            title,
+            _count(pairs["changed"]),
+            "Pairs of outputs with the same example, seed and other axes, whose tokens differ.",
+        )
+        if self.knob and len(pairs):
+            counts = {
+                line.name: line.outputs.groupby(self.knob)["changed"].agg(_count)
+                for line in sweep.lines(result, pairs, self.knob)
+                if len(line.outputs)
+            }
+            table = pd.DataFrame(counts).sort_index().rename(index=sweep.label).T.fillna("")
+            yield pk.Table(f"{title}, by {self.knob}", table.reset_index(names="cells"))
+
+
+def _count(changed: pd.Series) -> str:
+    return f"{int(changed.sum())} of {len(changed)}"

@@ -1,0 +1,119 @@
+"""Asking a window for its nodes: the training loss, and accuracy on held-out windows."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+import probekit as pk
+from probekit_treeheap.kernel.model import KernelReader, WindowReader
+from probekit_treeheap.kernel.spans import LEAVES, NODES, TOKENS, labels, spans
+
+_PHRASE_TEMPERATURE = 0.1
+_RETRIEVAL_BATCH = 100
+
+
+def windows(cell: pk.Cell, batch: pk.Split) -> Tensor:
+    """`[batch, 8]` ids."""
+    if not isinstance(cell.model.module, WindowReader):
+        raise pk.InputError("node_read and node_accuracy need the model read_kernel.")
+    rows = batch.column("ids") if batch.has("ids") else [[]]
+    if not all(0 < len(row) <= LEAVES and min(row) > 0 and max(row) < TOKENS for row in rows):
+        raise pk.InputError("read_kernel needs 1 to 8 ids from 1 to 512, as heap_windows gives.")
+    padded = [[*row, *[0] * (LEAVES - len(row))] for row in rows]
+    return torch.tensor(padded, device=cell.model.device)
+
+
+def judge(model: pk.Model, logits: Tensor, under: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss of each answer `[batch, n]`, and whether it is right. `under` is from `spans`."""
+    wanted = labels(under, model.target, model.buckets).gather(1, nodes - 1)
+    logits = logits.float()
+    classes = logits[..., :TOKENS] if model.target == "phrase" else logits
+    loss = F.cross_entropy(classes.mT, wanted, reduction="none")
+    right = classes.argmax(-1) == wanted
+    if model.target != "phrase":
+        return loss, right
+    # The candidates are the same node's spans in all the batch's windows. Equal spans are one answer.
+    inner = nodes.clamp(max=LEAVES - 1) - 1
+    by_node = under[:, : LEAVES - 1].transpose(0, 1)
+    candidates = by_node[inner]  # [batch, n, candidate, 8]
+    own = under[torch.arange(len(under), device=under.device)[:, None], inner]
+    same = (candidates == own[:, :, None]).all(-1)
+    vectors = F.normalize(logits[..., TOKENS:], dim=-1)
+    cosines = torch.einsum("bnw,icw->bnic", vectors, model.phrases(by_node).float())
+    scores = cosines.take_along_dim(inner[..., None, None], 2)[:, :, 0] / _PHRASE_TEMPERATURE
+    scores = scores.where((candidates[..., 0] > 0) | same, -torch.inf)
+    missed = scores.logsumexp(-1) - scores.where(same, -torch.inf).logsumexp(-1)
+    found = same.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
+    return loss.where(nodes >= LEAVES, missed), right.where(nodes >= LEAVES, found)
+
+
+class NodeRead(pk.Objective):
+    """Cross-entropy of the answer for one random non-empty node of each window."""
+
+    read: Literal["target", "soft"] = "target"
+    """`target`: the kernel is shown the right node, and taught the route to it. `soft`: it gets a soft
+    read and no route, so it must find the way from the answers alone."""
+    route_weight: NonNegativeFloat = 0.5
+    """Of the route's cross-entropy, when the true node is read."""
+
+    def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
+        tokens = windows(cell, batch)
+        under = spans(tokens)
+        filled = (under[..., 0] > 0).float().cpu()
+        nodes = 1 + filled.multinomial(1, generator=cell.generator("node", cell.step))
+        nodes = nodes.to(tokens.device)
+        answer = cell.model(tokens, nodes, read=self.read)
+        loss = judge(cell.model, answer.logits, under, nodes)[0].mean()
+        return loss if answer.route_loss is None else loss + self.route_weight * answer.route_loss
+
+
+class NodeAccuracy(pk.Probe):
+    """For each window, the share of its non-empty nodes that are answered rightly.
+
+    `accuracy`, `inner_accuracy` and `leaf_accuracy` are of the hard read. A kernel also gives
+    `route_accuracy` (the walk ends at the queried node), and the first three of the soft read as
+    `soft_accuracy` and so on. `span_accuracy` pools inner nodes by the tokens in their `span`, and
+    `parameters` is the model's size. A phrase is retrieved among 100 windows.
+    """
+
+    metrics = (
+        *(f"{read}{part}accuracy" for read in ("", "soft_") for part in ("", "inner_", "leaf_")),
+        *("route_accuracy", "span_accuracy", "parameters"),
+    )
+    columns = ("span",)
+
+    def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
+        model, tokens = cell.model, windows(cell, cell.examples)
+        under = spans(tokens)
+        nodes = torch.arange(1, NODES + 1, device=tokens.device).expand(len(tokens), -1)
+        lengths = under.count_nonzero(-1)
+        filled = lengths > 0
+        parts = {
+            "": filled,
+            "inner_": filled & (nodes < LEAVES),
+            "leaf_": filled & (nodes >= LEAVES),
+        }
+        scored: dict[str, tuple[Tensor, Tensor]] = {}
+        reads = {"": "hard"} | ({"soft_": "soft"} if isinstance(model.module, KernelReader) else {})
+        for prefix, read in reads.items():
+            right, reached = [], []
+            for rows in torch.arange(len(tokens)).split(_RETRIEVAL_BATCH):
+                answer = model(tokens[rows], nodes[rows], read=read)
+                right.append(judge(model, answer.logits, under[rows], nodes[rows])[1])
+                reached += [] if answer.reached is None else [answer.reached]
+            scored |= {f"{prefix}{p}accuracy": (torch.cat(right), at) for p, at in parts.items()}
+            if reached:
+                scored["route_accuracy"] = torch.cat(reached) == nodes, filled
+        for metric, (hits, counted) in scored.items():
+            shares = (hits & counted).sum(1).double() / counted.sum(1)
+            for example, share in zip(cell.examples.column("id"), shares.tolist(), strict=True):
+                yield {"metric": metric, "value": share, "example": example}
+        hits, inner = scored["inner_accuracy"]
+        for span in lengths[inner].unique().tolist():
+            share = hits[inner & (lengths == span)].double().mean().item()
+            yield {"metric": "span_accuracy", "value": share, "span": span}
+        yield {"metric": "parameters", "value": sum(p.numel() for p in model.parameters())}

@@ -1,0 +1,30 @@
+"""What to know about a TreeHeap besides its outputs."""
+
+from collections.abc import Iterable
+
+import probekit as pk
+from probekit_treeheap.fold import DEFAULT_DEPTH, capacity
+
+
+class SourceCut(pk.Probe):
+    """For each example, how many source pieces do not fit a TreeHeap's slots at the stage's depth."""
+
+    metrics = ("source_cut",)
+
+    def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
+        room = capacity(cell.inputs.get("depth", DEFAULT_DEPTH))
+        sources = cell.model.encode(cell.examples.column("text"))
+        for example, ids in zip(cell.examples, sources, strict=True):
+            about = {"example": example["id"], "group": example.get("group")}
+            yield {"metric": "source_cut", "value": max(len(ids) - room, 0), **about}
+
+
+class NativeScale(pk.Probe):
+    """FOLD's own scale in a TreeHeap at the stage's depth, which `learned_scale` lets move."""
+
+    metrics = ("native_scale",)
+
+    def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
+        with cell.model.capture("encoder.scale") as found:
+            cell.model(cell.examples.take([0]), **cell.inputs)
+        yield {"metric": "native_scale", "value": found["encoder.scale"].item()}
