@@ -43,6 +43,11 @@ class Context:
         return self._frame.step
 
     @property
+    def call(self) -> int:
+        """How often the site has fired before in this pass. Most modules run once, so 0."""
+        return self._call
+
+    @property
     def built(self) -> Any:
         """What the intervention's `build` returned."""
         return self._hooks.built
@@ -92,8 +97,14 @@ class Context:
 
     def pair(self, values: Sequence[Any] | Tensor) -> list[Any]:
         """Each row's member of `values`, which hold one for each input of the call, or one for all."""
-        rows = len(self._tokens.mask) if self._tokens and self._row is None else self._frame.rows
-        indices, total = self._frame.place or (range(rows or 1), rows or 1)
+        shared = self._hooks.rows
+        rows = shared.stop - shared.start if shared else self._frame.rows or 1
+        indices, total = self._frame.place or (range(rows), rows)
+        if len(values) > 1 and self._hooks.stage and not self._frame.place:
+            raise InputError(
+                f"{self._hooks.name} has a value for each input, and this stage chooses its own "
+                "batches. Put the values in a column of the data."
+            )
         if len(values) not in (1, total):
             raise InputError(f"{self._hooks.name} has {len(values)} values for {total} inputs.")
         indices = indices if self._row is None else [indices[self._row]]
@@ -132,25 +143,39 @@ class Context:
         """
         site = self._site
         assert site is not None
-        calls, theirs = self._hooks.host.donor(self._frame, site, inputs)
-        value = calls[self._call]
+        calls, streams = self._hooks.host.donor(self._frame, site, inputs)
+        if self._call >= len(calls):
+            raise InputError(
+                f'"{site.name}" fires less often on the paired input than on this one.'
+            )
+        value, theirs = calls[self._call], streams.get(site.stream)
         if not self._aligned or theirs is None:
             if any(t is not None and not t.mask.all() for t in (theirs, self._tokens)):
                 raise InputError(f'"{site.name}" has no position axis: inputs need equal lengths.')
             return value.clone(), torch.zeros(len(value), dtype=torch.long)
-        lengths = theirs.prompt[:, None]
-        shift = lengths - self.prompt_lengths[:, None] if align == "end" else 0
-
-        def slots(numbers: Tensor, width: int) -> Tensor:
-            prefix = width - theirs.mask.shape[1]
-            return (numbers + shift).clamp(min=0).minimum(lengths - 1) + prefix
-
-        axis = site.position_axis
-        value = take(value, slots(self.positions, value.shape[axis]), axis)
+        shift = (theirs.prompt - self.prompt_lengths)[:, None] if align == "end" else 0
+        value = _at(value, theirs, self.positions + shift, site.position_axis)
         if site.pattern:
-            value = take(value, slots(self._known.numbers, value.shape[3]), 3)
-            value = value.where(spread(self._known.mask, value, 3), 0)
+            ours = self._stream(site.keys) if site.keys else self._known
+            keys = streams[site.keys or site.stream]
+            if not torch.equal(ours.prompt, keys.prompt):
+                raise InputError(
+                    f'"{site.name}" is a pattern, so paired inputs need equal lengths.'
+                )
+            value = _at(value, keys, ours.numbers, 3)
+            value = value.where(
+                spread(ours.mask & (ours.numbers < ours.prompt[:, None]), value, 3), 0
+            )
         return value, theirs.prompt
+
+    def where(self, chosen: Tensor, edited: Tensor, x: Tensor) -> Tensor:
+        """`edited` at the `[batch, position]` places that are `chosen`, and `x` elsewhere."""
+        assert self._site is not None
+        return torch.where(spread(chosen, x, self._site.position_axis), edited, x)
+
+    def _stream(self, name: str) -> Tokens:
+        tokens = self._frame.streams[name].rows(self._hooks.rows or slice(None))
+        return tokens if self._row is None else tokens.rows(slice(self._row, self._row + 1))
 
     @property
     def _known(self) -> Tokens:
@@ -170,3 +195,9 @@ class Context:
             for slots in (first, *tokens.select(["generated"])[0].nonzero()):
                 if len(slots):
                     yield replace(piece, _slots=slots)
+
+
+def _at(value: Tensor, tokens: Tokens, numbers: Tensor, axis: int) -> Tensor:
+    """A right-padded `value` at each row's token `numbers`, or at the nearest that it has."""
+    prefix = value.shape[axis] - tokens.mask.shape[1]
+    return take(value, numbers.clamp(min=0).minimum(tokens.prompt[:, None] - 1) + prefix, axis)

@@ -46,7 +46,7 @@ class Frame:
             tokens = replace(tokens, prefix=0)  # the embedding table never sees soft tokens
         if width != tokens.width:
             return None
-        if not site.known and width > 1:
+        if not site.known and not site.pattern and width > 1:
             heads_first = x.ndim > 3 and x.shape[2] == width
             if heads_first or (len(x) == width and not batch_first):
                 return None

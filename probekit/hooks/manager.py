@@ -40,7 +40,7 @@ class Host(Protocol):
 
     def donor(
         self, frame: Frame, site: Site, inputs: Sequence[Any] | Tensor
-    ) -> tuple[list[Tensor], Tokens | None]: ...
+    ) -> tuple[list[Tensor], dict[str, Tokens]]: ...
 
 
 class Manager:
@@ -203,14 +203,14 @@ class Manager:
         frame = self.frame if self.frame and (self._entered or replaying) else Frame()
         x = given
         for rule in sorted(rules, key=lambda rule: not rule.edits):
-            if not self._acts(rule.hooks) or (replaying and not rule.edits):
+            if not self._acts(rule.hooks) or (replaying and not rule.replayed):
                 continue
             rows = rule.hooks.rows
             view = rule.site.view(x)
             context = self._context(rule, frame, view, replaying)
             if not rule.edits:
-                rule.fired += 1
-                rule.function(view, context)
+                rule.fired += not replaying
+                rule.function(view if rows is None else view[rows], context)
             elif rows is None:
                 edited = rule.apply(view, context)
                 x = x if edited is view else edited.reshape(x.shape)

@@ -28,6 +28,8 @@ class Rule:
     edits: bool
     positions: Sequence[Position] = ALL
     heads: Sequence[int] | None = None
+    replayed: bool = True
+    """It also runs when gradient checkpointing recomputes."""
     fired: int = 0
     draws: bool = False
 

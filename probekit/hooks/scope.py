@@ -77,13 +77,19 @@ class Hooks:
 
         `function` gets a copy of the whole tensor; only the chosen positions and heads are kept.
         """
-        self._add(site, function, True, as_tuple(positions), as_tuple(heads))
+        self._add(site, function, True, as_tuple(positions), as_tuple(heads), True)
 
     def observe(
-        self, site: str | Sequence[str], function: Callable[[Tensor, Context], object]
+        self,
+        site: str | Sequence[str],
+        function: Callable[[Tensor, Context], object],
+        replayed: bool = False,
     ) -> None:
-        """Show `function` a site's tensor after all edits. It must copy what it keeps."""
-        self._add(site, function, False, ALL, None)
+        """Show `function` a site's tensor after all edits. It must copy what it keeps.
+
+        One that feeds an edit must be `replayed`: shown it again when checkpointing recomputes.
+        """
+        self._add(site, function, False, ALL, None, replayed)
 
     def edit_inputs(self, function: Callable[[dict[str, Any], Context], dict[str, Any]]) -> None:
         """Replace the arguments of each call of the model, which `function` gets by name."""
@@ -143,11 +149,13 @@ class Hooks:
     def __exit__(self, *error: object) -> None:
         self.manager.close(self)
 
-    def _add(self, names: Any, function: Any, edits: bool, positions: Any, heads: Any) -> None:
+    def _add(
+        self, names: Any, function: Any, edits: bool, positions: Any, heads: Any, replayed: bool
+    ) -> None:
         for site in self.host.find_sites(names):
             if heads is not None and site.head_axis is None:
                 raise InputError(f'"{site.name}" has no heads: use attn.hook_z or hook_pattern.')
-            self.rules.append(Rule(self, site, function, edits, positions, heads))
+            self.rules.append(Rule(self, site, function, edits, positions, heads, replayed))
             self.manager.add(self.rules[-1])
 
     def _alone(self) -> None:

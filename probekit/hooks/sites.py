@@ -24,6 +24,8 @@ class Site:
     """Whose tokens its positions are: `source` in an encoder that feeds a decoder."""
     head_width: int | None = None
     pattern: bool = False
+    keys: str | None = None
+    """Whose tokens a pattern attends to, if not those of its own stream."""
     known: bool = False
     """From a site table, so it fires once in a pass and its layout need not be guessed."""
 

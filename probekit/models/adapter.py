@@ -94,6 +94,10 @@ class Adapter:
         """The unembedding."""
         return None
 
+    def classes(self) -> Mapping[str, int] | None:
+        """A classifier's labels, if it is known to be one."""
+        return None
+
     def unembed(self, hidden: Tensor) -> Tensor:
         """Logits from the residual stream `[..., width]`, through the model's own last layers."""
         raise InputError(f"probekit does not know the final norm of a {type(self.root).__name__}.")

@@ -60,7 +60,7 @@ class Feed:
             ids, mask = tokens.ids.repeat(times, 1), tokens.mask.repeat(times, 1)
             return replace(tokens, ids=ids, mask=mask, prompt=tokens.prompt.repeat(times))
 
-        return Feed(many(self.main), many(self.source), examples=self.examples)
+        return Feed(many(self.main), many(self.source), examples=self.examples, place=self.place)
 
 
 def pad(rows: Sequence[Sequence[int]], fill: int, left: bool, device: torch.device) -> Tokens:

@@ -90,6 +90,7 @@ class HuggingFaceAdapter(Adapter):
             stack.stream,
             head_width,
             pattern=side == "softmax",
+            keys="source" if "cross_attn" in name else None,
             known=True,
         )
 
@@ -111,6 +112,11 @@ class HuggingFaceAdapter(Adapter):
     def head(self) -> nn.Linear | None:
         head = self.model.get_output_embeddings()
         return head if isinstance(head, nn.Linear) else None
+
+    def classes(self) -> Mapping[str, int] | None:
+        if not type(self.model).__name__.endswith("Classification"):
+            return None
+        return {name: int(number) for number, name in self.config.id2label.items()}
 
     def unembed(self, hidden: Tensor) -> Tensor:
         head = self.head()

@@ -43,9 +43,9 @@ def _named(adapter: Adapter, name: str) -> Iterator[Site]:
 
 
 def _by_path(adapter: Adapter, added: nn.Module, name: str) -> Iterator[Site]:
-    pattern = name.removesuffix(":input")
+    pattern = name.removesuffix(":input").removesuffix(":softmax")
     suffix = name[len(pattern) :]
-    side: Any = "input" if suffix else "output"
+    side: Any = suffix[1:] or "output"
     if "*" in pattern:
         paths = module_paths(adapter, added)
         modules = {path: each for path, each in paths.items() if matches(path, pattern)}
@@ -62,7 +62,7 @@ def _by_path(adapter: Adapter, added: nn.Module, name: str) -> Iterator[Site]:
             )
         modules = {pattern: module}
     for path, module in modules.items():
-        yield Site(path + suffix, module, side, adapter.stream(path))
+        yield Site(path + suffix, module, side, adapter.stream(path), pattern=side == "softmax")
 
 
 def find_parameters(

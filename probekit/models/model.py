@@ -21,7 +21,7 @@ from probekit.hooks.sites import Site
 from probekit.models import decoding, listing, lookup, passes
 from probekit.models.binding import Bound, bind, name_all
 from probekit.models.feed import Feed
-from probekit.models.reader import Reader
+from probekit.models.reader import Reader, input_column
 
 if TYPE_CHECKING:
     from probekit.components.interventions import Intervention
@@ -141,13 +141,12 @@ class Model:
             raise InputError("Give the texts as one list, and other inputs by keyword.")
         left = self.adapter.pads_left and self.tokenizer is not None and self.reader.codec.pads_left
         feed = given if isinstance(given, Feed) else self.feed(given, left=left)
-        if feed.main and not self.adapter.takes_mask and not feed.mask.all():
-            self._require_blind_to_pads(feed, inputs)
+        self.require_blind_to_pads(feed, inputs)
         return passes.run(self, feed, inputs)
 
-    def _require_blind_to_pads(self, feed: Feed, inputs: Mapping[str, Any]) -> None:
+    def require_blind_to_pads(self, feed: Feed, inputs: Mapping[str, Any]) -> None:
         """Without a mask, padding on the right is harmless only if no token looks ahead."""
-        if self._pads_checked:
+        if self._pads_checked or not feed.main or self.adapter.takes_mask or feed.mask.all():
             return
         other = replace(feed.text, ids=feed.ids.where(feed.mask, (feed.ids == 0).long()))
         feeds = feed, replace(feed, **{"source" if feed.source else "main": other})  # type: ignore[arg-type]
@@ -225,11 +224,14 @@ class Model:
         """
         split = examples if isinstance(examples, Split) else Examples(examples)
         found = self.find_sites(sites)
+        if patterns := [site.name for site in found if site.pattern]:
+            raise InputError(f'"{patterns[0]}" is a pattern, whose shape differs between examples.')
         parts: dict[str, list[Tensor]] = {site.name: [] for site in found}
         order: list[int] = []
         with self.evaluating():
             for indices in passes.batches(self, split, batch_tokens):
                 feed = self.feed(split.take(indices))
+                feed.place = indices, len(split)
                 pooling = pool if feed.main else None
                 with self.capture(list(parts), positions=positions, pool=pooling) as captured:
                     passes.run_for(self, feed, inputs or {}, found)
@@ -240,6 +242,10 @@ class Model:
                 order += indices
         back = torch.tensor(order).argsort()
         return {name: torch.cat(parts.pop(name))[back] for name in list(parts)}
+
+    def run_to(self, inputs: Any, sites: str | Sequence[str], **keywords: Any) -> None:
+        """Run a batch for the sake of open captures at `sites`: no logits, and no layers above."""
+        passes.run_for(self, self.feed(inputs), keywords, self.find_sites(sites))
 
     def unembed(self, hidden: Tensor) -> Tensor:
         """Float32 logits from the residual stream `[..., width]`, by the final norm and the head."""
@@ -255,6 +261,11 @@ class Model:
     def encode(self, texts: Sequence[Any], special: bool = True) -> list[list[int]]:
         """Ids as the model is fed them; with `special=False`, with no BOS, EOS or chat template."""
         return self.reader.encode(texts) if special else self.reader.codec.encode(texts, False)
+
+    @staticmethod
+    def input_of(example: Mapping[str, Any]) -> Any:
+        """What a model reads of an example: its `ids`, else its `input` tensor, else its `text`."""
+        return example[input_column(example)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.reader.codec.decode(ids)
@@ -327,7 +338,7 @@ class Model:
 
     def donor(
         self, frame: Frame, site: Site, inputs: Sequence[Any] | Tensor
-    ) -> tuple[list[Tensor], Tokens | None]:
+    ) -> tuple[list[Tensor], dict[str, Tokens]]:
         return passes.donor(self, frame, site, inputs)
 
     def __getattr__(self, name: str) -> Any:

@@ -57,8 +57,7 @@ def logits_at(
     """
     head, done = model.adapter.head(), set[str]()
     with Hooks(model.manager) as hooks:
-        hooked = any(site.module is head for site in model.manager.sites())
-        if head is not None and slots is not None and not hooked:
+        if head is not None and slots is not None and not _hooked(model, head, "output"):
             whole, narrow = head.forward, model.adapter.elementwise_after_head
 
             def forward(x: Tensor) -> Tensor:
@@ -88,6 +87,10 @@ def logits_at(
     return logits.float(), output
 
 
+def _hooked(model: "Model", head: torch.nn.Module, side: str) -> bool:
+    return any(site.module is head and site.side == side for site in model.manager.sites())
+
+
 class _Enough(Exception):
     """Everything wanted has been seen, so the rest of the pass is skipped."""
 
@@ -106,14 +109,14 @@ def run_for(model: "Model", feed: Feed, inputs: Mapping[str, Any], sites: Sequen
         if not edited and all(site.known for site in sites):
             hooks.observe(list(waiting), seen)
         head = model.adapter.head()
-        if head is not None and all(site.module is not head for site in model.manager.sites()):
+        if head is not None and not _hooked(model, head, "output"):
             hooks.set(head, "forward", lambda x: F.linear(x, head.weight[:1]))
         run(model, feed, inputs)
 
 
 def donor(
     model: "Model", frame: Frame, site: Site, inputs: Sequence[Any] | Tensor
-) -> tuple[list[Tensor], Tokens | None]:
+) -> tuple[list[Tensor], dict[str, Tokens]]:
     """The unedited model's value at each call of `site` on `inputs`, and their tokens."""
     key = tuple(each if isinstance(each, str) else _identity(each) for each in inputs)
     if (site.name, key) not in frame.donors.found:
@@ -121,12 +124,13 @@ def donor(
         calls: dict[str, list[Tensor]] = {name: [] for name in wanted}
         with model.unedited(), model.evaluating(), Hooks(model.manager) as hooks:
             feed = model.feed(inputs)
+            model.require_blind_to_pads(feed, frame.inputs)
             for name in wanted:
                 hooks.observe(name, lambda x, context: calls[context.site].append(x.clone()))
             run_for(model, feed, frame.inputs, list(wanted.values()))
-        for name, each in wanted.items():
+        for name in wanted:
             # `inputs` is held so that no other object can take the identity of one of them.
-            frame.donors.found[name, key] = calls[name], feed.streams.get(each.stream), inputs
+            frame.donors.found[name, key] = calls[name], feed.streams, inputs
     return frame.donors.found[site.name, key][:2]  # type: ignore[no-any-return]
 
 

@@ -17,6 +17,12 @@ from probekit.models.feed import Feed, pad, unpadded
 IGNORED = -100
 
 
+def input_column(example: Mapping[str, Any]) -> str:
+    """A table may well have columns of text that are called `ids` or `input`; those are not read."""
+    held = (key for key in ("ids", "input") if not isinstance(example.get(key), str | None))
+    return next(held, "text")
+
+
 @dataclass(eq=False)
 class Reader:
     adapter: Adapter
@@ -70,12 +76,9 @@ class Reader:
         if not len(inputs):
             raise InputError("There are no inputs to run.")
         if isinstance(inputs, Split):
-            # A table may well have columns of text that are called `ids` or `input`.
-            first = inputs[0]
-            held = [key for key in ("ids", "input") if not isinstance(first.get(key), str | None)]
-            if held == ["input"]:
+            if (column := input_column(inputs[0])) == "input":
                 return None
-            rows = self.encode(inputs.column("ids" if held else "text"))
+            rows = self.encode(inputs.column(column))
         elif (
             not isinstance(inputs[0], str | list) and torch.as_tensor(inputs[0]).is_floating_point()
         ):

@@ -1,0 +1,101 @@
+"""Adding a vector to activations, and the random directions that serve as its control."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt, model_validator
+from torch import Tensor
+
+import probekit as pk
+from probekit_basics.values import Values, as_tensor, fitted
+
+Side = Annotated[dict[str, str | bool] | pk.Many[str], Field(min_length=1)]
+
+
+class Add(pk.Edit):
+    """Add `strength` times a vector: a given one, or the mean of `toward` minus that of `away`."""
+
+    strength: float = 1
+    vector: Values | None = None
+    """Numbers, or a tensor in Python."""
+    path: Path | None = None
+    """A `.npy` file that holds the vector."""
+    toward: Side | None = None
+    """Texts; or the values that pick examples from the `train` split: `{label: positive}`."""
+    away: Side | None = None
+    pool: Literal["mean", "last"] = "last"
+    """Which of each text's tokens go into the means."""
+    normalize: bool = False
+    """Make the vector's length 1 first, so that `strength` is the length that is added."""
+    random: NonNegativeInt | None = None
+    """The control: add the random direction of this number instead, at the same length."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        given = [self.vector is not None, self.path is not None, bool(self.toward or self.away)]
+        if sum(given) != 1 or bool(self.toward) != bool(self.away):
+            raise ValueError("give one of `vector`, `path`, or both `toward` and `away`")
+        return self
+
+    def check(self, model: pk.Model, data: pk.Data) -> None:
+        super().check(model, data)
+        for side in filter(None, (self.toward, self.away)):
+            _examples(side, data)
+
+    def build(
+        self, model: pk.Model, data: pk.Data, generator: torch.Generator
+    ) -> dict[str, Tensor]:
+        if self.toward and self.away:
+            toward, away = (self._means(side, model, data) for side in (self.toward, self.away))
+            vectors = {site: toward[site] - away[site] for site in toward}
+        else:
+            given = as_tensor(self._stored() if self.path else self.vector)
+            vectors = {site.name: given for site in model.find_sites(self.site)}
+        if self.random is not None:
+            generator.manual_seed(generator.initial_seed() + self.random)
+        return {
+            site: self._direction(vector, generator).to(model.device) * self.strength
+            for site, vector in vectors.items()
+        }
+
+    def edit(self, x: Tensor, context: pk.Context) -> Tensor:
+        return x + fitted(context.built[context.site], x, context, "The vector of add")
+
+    def _stored(self) -> Any:
+        try:
+            return np.load(str(self.path), allow_pickle=False).astype(np.float32)
+        except (OSError, ValueError, EOFError, AttributeError):
+            raise pk.InputError(f"{self.path} is not a .npy file of numbers.") from None
+
+    def _means(self, side: Any, model: pk.Model, data: pk.Data) -> dict[str, Tensor]:
+        def measure() -> dict[str, Tensor]:
+            found = model.activations(_examples(side, data), self.site, pool=self.pool)
+            return {site: values.float().mean(0) for site, values in found.items()}
+
+        return model.remember(("add", repr(side), self.site, self.pool, data), measure)
+
+    def _direction(self, vector: Tensor, generator: torch.Generator) -> Tensor:
+        # With `heads`, lengths are each head's own, since the other heads' parts are not added.
+        axis = None if self.heads is None else -1
+        length = torch.linalg.vector_norm(vector, dim=axis, keepdim=True)
+        if self.random is not None:
+            noise = torch.randn(vector.shape, generator=generator).to(vector)
+            vector = noise * length / torch.linalg.vector_norm(noise, dim=axis, keepdim=True)
+        if self.normalize and not length.all():
+            raise pk.InputError("The vector of add is zero, so it has no direction to normalize.")
+        return vector / length if self.normalize else vector
+
+
+def _examples(side: dict[str, str | bool] | tuple[str, ...], data: pk.Data) -> pk.Split:
+    if not isinstance(side, dict):
+        return pk.Examples(side)
+    split = data.split("train")
+    for column, wanted in side.items():
+        values = [str(value) for value in split.column(column)]
+        if str(wanted) not in values:
+            hint = pk.suggest(wanted, values)
+            raise pk.InputError(f'No example of train has "{wanted}" in "{column}". {hint}')
+        split = split.take(index for index, value in enumerate(values) if value == str(wanted))
+    return split

@@ -1,0 +1,289 @@
+"""The five checks that every intervention should pass. Each raises `AssertionError` with the cause.
+
+    def test_clamp():
+        pk.testing.check(
+            model,
+            ["The cat sat on", "Hi"],
+            Clamp(site="transformer.h.1.mlp", limit=0.01),
+            neutral=Clamp(site="transformer.h.1.mlp", limit=1e9),
+            oracle=lambda module: module.transformer.h[1].mlp.register_forward_hook(
+                lambda _, args, out: out.clamp(-0.01, 0.01)
+            ),
+        )
+
+`model` is a small float32 model, wrapped or not. `inputs` are texts, mappings (with `ids`, `input`
+or other columns), token rows or a `Split`; unequal lengths test more. `data` is what the
+intervention's `build` gets, by default the inputs. `keywords` are passed to the model.
+"""
+
+import pickle
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from probekit.components.interventions import Intervention
+from probekit.data.data import Data
+from probekit.errors import InputError
+from probekit.hooks.taps import first_tensor
+from probekit.models.feed import Feed
+from probekit.models.model import Model
+from probekit.models.wrapping import wrap
+from probekit.randomness import generator
+
+__all__ = [
+    "check",
+    "check_identity",
+    "check_invariance",
+    "check_liveness",
+    "check_oracle",
+    "check_restoration",
+]
+
+Oracle = Callable[[Any], AbstractContextManager[Any]]
+"""Makes the same change by hand to the user's module, for one block. A torch hook's handle will do."""
+
+TOLERANCE = 1e-4
+"""Rounding: the largest difference allowed, relative to the largest value."""
+
+
+def check(
+    model: nn.Module | Model,
+    inputs: Any,
+    strong: Intervention,
+    *,
+    neutral: Intervention,
+    oracle: Oracle,
+    **options: Any,
+) -> None:
+    """All five. `strong` is a setting that changes the output, and `neutral` one that must not."""
+    model = wrap(model)
+    check_identity(model, inputs, neutral, **options)
+    check_liveness(model, inputs, strong, **options)
+    check_invariance(model, inputs, strong, **options)
+    check_restoration(model, inputs, strong, **options)
+    check_oracle(model, inputs, strong, oracle, **options)
+
+
+def check_identity(
+    model: nn.Module | Model, inputs: Any, neutral: Intervention, **options: Any
+) -> None:
+    """A neutral setting gives the unedited output."""
+    trial = _Trial.of(model, inputs, **options)
+    plain = trial.outputs()
+    with trial.under(neutral):
+        _require_close(trial.outputs(), plain, "Identity: the neutral setting")
+
+
+def check_liveness(
+    model: nn.Module | Model, inputs: Any, strong: Intervention, **options: Any
+) -> None:
+    """A strong setting fires, and changes the output or, as a freeze does, the gradients."""
+    trial = _Trial.of(model, inputs, **options)
+    plain = trial.outputs()
+    with trial.under(strong):
+        if _distance(trial.outputs(), plain) > TOLERANCE:
+            return
+        gradients = trial.gradients()
+    if not _distance(gradients, trial.gradients()) > TOLERANCE:
+        raise AssertionError("Liveness: the strong setting changes neither output nor gradients.")
+
+
+def check_invariance(
+    model: nn.Module | Model, inputs: Any, item: Intervention, **options: Any
+) -> None:
+    """Batch mates, padding side, the key/value cache, gradient checkpointing, sharing and the
+    order of cells change nothing beyond rounding, wherever the model has them."""
+    trial = _Trial.of(model, inputs, **options)
+    model, rows = trial.model, list(range(len(trial.examples)))
+    with trial.under(item):
+        together = trial.outputs()
+        alone = [trial.outputs([row])[0] for row in rows]
+        _require_close(alone, together, "Invariance: running each input alone")
+        _require_close(trial.outputs(rows[::-1])[::-1], together, "Invariance: the order of rows")
+        if model.adapter.pads_left:
+            _require_close(trial.outputs(left=True), together, "Invariance: padding on the left")
+        if model.adapter.causal and together[0].ndim == 2 and trial.feed(rows).main:
+            _require_close(trial.decoded(True), trial.decoded(False), "Invariance: the cache")
+        if getattr(model.adapter.root, "supports_gradient_checkpointing", False):
+            plain = trial.gradients()
+            with _checkpointing(model.adapter.root), suppress(InputError):  # a refusal is fine
+                _require_close(trial.gradients(), plain, "Invariance: gradient checkpointing")
+
+
+def check_restoration(
+    model: nn.Module | Model, inputs: Any, item: Intervention, **options: Any
+) -> None:
+    """Hooks, weights, modes, `requires_grad`, attributes and random state are as before, also
+    after an error or Ctrl-C in the middle of a pass."""
+    trial = _Trial.of(model, inputs, **options)
+    plain, before = trial.outputs(), _state(trial.model)
+    for ending in (None, RuntimeError, KeyboardInterrupt):
+        stop = type("Stop", (ending or Exception,), {})
+
+        def interrupt(*_: object, stop: type[BaseException] = stop) -> None:
+            raise stop
+
+        with suppress(stop), trial.under(item), ExitStack() as stack:
+            trial.outputs()
+            if ending:
+                root = trial.model.adapter.root
+                stack.enter_context(root.register_forward_hook(interrupt, prepend=True))
+                trial.outputs()
+        after, when = _state(trial.model), f"after {ending.__name__ if ending else 'the block'}"
+        if changed := [key for key in before | after if before.get(key) != after.get(key)]:
+            raise AssertionError(f"Restoration: {when}, {changed[0]} is not as it was.")
+        _require_close(trial.outputs(), plain, f"Restoration: {when}, what was left behind")
+
+
+def check_oracle(
+    model: nn.Module | Model, inputs: Any, item: Intervention, oracle: Oracle, **options: Any
+) -> None:
+    """It equals the same change made by hand, on one batch that is padded on the right."""
+    trial = _Trial.of(model, inputs, **options)
+    plain = trial.outputs()
+    with trial.under(item):
+        outputs = trial.outputs()
+        gradients = None if _distance(outputs, plain) > TOLERANCE else trial.gradients()
+    with oracle(trial.model.module):
+        _require_close(outputs, trial.outputs(), "Oracle: making the change by hand")
+        if gradients:
+            _require_close(gradients, trial.gradients(), "Oracle: making the change by hand")
+
+
+@dataclass
+class _Trial:
+    model: Model
+    inputs: Data
+    data: Data
+    keywords: Mapping[str, Any]
+
+    @classmethod
+    def of(
+        cls, model: Any, inputs: Any, data: Any = None, keywords: Mapping[str, Any] | None = None
+    ) -> "_Trial":
+        inputs = Data.of(inputs)
+        return cls(wrap(model), inputs, inputs if data is None else Data.of(data), keywords or {})
+
+    @property
+    def examples(self) -> Any:
+        return self.inputs.split()
+
+    @contextmanager
+    def under(self, item: Intervention) -> Iterator[None]:
+        """A module that it builds is dropped afterwards, so that each check starts alike."""
+        added = set(self.model.added)
+        try:
+            with self.model.intervene(item, data=self.data):
+                yield
+        finally:
+            for name in set(self.model.added) - added:
+                del self.model.added[name]
+
+    def feed(self, rows: list[int], left: bool = False) -> Feed:
+        feed = self.model.feed(self.examples.take(rows), left=left)
+        feed.place = rows, len(self.examples)
+        return feed
+
+    def outputs(self, rows: list[int] | None = None, left: bool = False) -> list[Tensor]:
+        with self.model.evaluating():
+            return self._run(rows or list(range(len(self.examples))), left)
+
+    def _run(self, rows: list[int], left: bool = False) -> list[Tensor]:
+        """Each row's output, without its padding."""
+        feed = self.feed(rows, left)
+        whole = self.model(feed, **self.keywords)
+        output = first_tensor([getattr(whole, "logits", None), whole])
+        assert output is not None, "The model returns no tensor."
+        if feed.main and output.ndim > 2 and output.shape[:2] == feed.main.mask.shape:
+            return [row[mask] for row, mask in zip(output, feed.main.mask, strict=True)]
+        return list(output)
+
+    def gradients(self) -> list[Tensor]:
+        """Of a fixed random projection of the outputs, for the module's own parameters."""
+        parameters = list(self.model.parameters())
+        held = [parameter.grad for parameter in parameters]
+        try:
+            for parameter in parameters:
+                parameter.grad = None
+            with self.model.in_mode(training=False), torch.enable_grad():
+                output = torch.cat(
+                    [row.flatten() for row in self._run(list(range(len(self.examples))))]
+                )
+                if output.requires_grad:
+                    weights = torch.randn(len(output), generator=generator("testing"))
+                    output.backward(weights.to(output))  # type: ignore[no-untyped-call]
+            own = self.model.module.parameters()
+            return [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in own]
+        finally:
+            for parameter, gradient in zip(parameters, held, strict=True):
+                parameter.grad = gradient
+
+    def decoded(self, cache: bool) -> list[Tensor]:
+        """The likeliest probabilities at a few steps. Sampling keeps clear of greedy near-ties."""
+        longest = int(self.feed(list(range(len(self.examples)))).text.prompt.max())
+        steps = min(3, (self.model.adapter.context_length or longest + 3) - longest + 1)
+        settings: dict[str, Any] = {"temperature": 1, "stop_at_eos": False, "candidates": 5}
+        made = self.model.generate_ids(
+            self.examples, steps, inputs=self.keywords, cache=cache, **settings
+        )
+        return [torch.tensor(each.steps["top"])[..., 1] for each in made]
+
+
+def _distance(found: list[Tensor], expected: list[Tensor]) -> float:
+    """NaN if either holds one, so that it counts as neither close nor changed."""
+    if [each.shape for each in found] != [each.shape for each in expected]:
+        return float("inf")
+    one, other = (torch.cat([x.flatten().double() for x in side]) for side in (found, expected))
+    scale = other.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-12)
+    return float((one - other).where(one != other, 0).abs().max() / scale)
+
+
+def _require_close(found: list[Tensor], expected: list[Tensor], what: str) -> None:
+    if not (distance := _distance(found, expected)) <= TOLERANCE:
+        raise AssertionError(f"{what} changes the result by {distance:.2g} of its largest value.")
+
+
+@contextmanager
+def _checkpointing(root: Any) -> Iterator[None]:
+    """Checkpoint each block directly: Hugging Face's own switch works only with dropout on."""
+    from torch.utils.checkpoint import checkpoint
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+    blocks = [each for each in root.modules() if isinstance(each, GradientCheckpointingLayer)]
+    try:
+        for block in blocks:
+            block._call_impl = recomputed(block._call_impl)  # its hooks are recomputed with it
+        yield
+    finally:
+        for block in blocks:
+            del block._call_impl
+
+
+def _state(model: Model) -> dict[str, object]:
+    state: dict[str, object] = {
+        "torch's random state": torch.get_rng_state().numpy().tobytes(),
+        "NumPy's random state": pickle.dumps(np.random.get_state()),
+        "Python's random state": random.getstate(),
+    }
+    for path, module in model.module.named_modules():
+        for name, value in vars(module).items():
+            where = f"{path}.{name}".lstrip(".")
+            if name.endswith("_hooks") and isinstance(value, dict):
+                state[where] = list(value)
+            elif isinstance(value, str | int | float | None) or name == "forward":
+                state[where] = repr(value)
+        state[f"{path or 'the model'}'s children"] = list(map(id, module.children()))
+    for name, tensor in (*model.module.named_parameters(), *model.module.named_buffers()):
+        content = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        state[name] = id(tensor), hash(content.tobytes())
+        state[f"{name}.requires_grad"] = tensor.requires_grad
+    return state
