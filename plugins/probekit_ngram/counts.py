@@ -1,0 +1,192 @@
+"""Exact counts of contexts and their continuations, by one sort.
+
+A context and its next token are packed into one 64-bit key, as digits. Where another digit would
+overflow, the digits so far are replaced by their rank among those that occur. So keys never
+collide, whatever the vocabulary and the order.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import probekit as pk
+from probekit_ngram.contexts import contexts
+
+_CHUNK = 1 << 18
+"""Tokens handled at a time. Only the keys are ever held whole."""
+Batches = Callable[[], Iterator[tuple[Tensor, Tensor]]]
+"""Yields ids and next tokens, both `[batch, position]`. A negative next token is not counted."""
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """One entry for each count f that occurs, ascending."""
+
+    frequency: np.ndarray
+    contexts: np.ndarray
+    """n(f): the contexts seen f times."""
+    singletons: np.ndarray
+    """N1(f): their (context, next token) pairs that were seen once."""
+
+    @property
+    def missing_mass(self) -> np.ndarray:
+        """Good-Turing's M(f) = N1(f) / (f n(f)): the chance that the next token is a new one."""
+        return self.singletons / (self.frequency * self.contexts)
+
+
+class ContextCounts:
+    """How often each context of one order occurs in a split. `counts(found)` looks contexts up."""
+
+    def __init__(self, split: pk.Split, order: int, model: pk.Model | None = None) -> None:
+        """`model` is needed only to tokenize a split of texts."""
+        self.order = order
+        self._ranks: dict[int, Tensor] = {}
+        self._copies: dict[tuple[int, torch.device], Tensor] = {}
+        with torch.device("cpu"):  # also while a recipe is checked on a model without weights
+            keys = self._sorted_keys(partial(token_batches, split, model), order + 1)
+        self.tokens = len(keys)
+        self._keys, self.frequencies, self._singletons = _runs(keys, self._base)
+
+    @classmethod
+    def of(cls, data: pk.Data, order: int, model: pk.Model | None = None) -> "ContextCounts":
+        """Those of the training split, counted once for all who ask."""
+        split = data.split("train")
+        if isinstance(split, pk.TokenRows):
+            return data.remember((cls, order), lambda: cls(split, order))
+        return cls(split, order, model)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __call__(self, found: Tensor) -> Tensor:
+        """The count `[...]` of each context `[..., order]`, on its device."""
+        index = self.index(found)
+        return self._on(self.frequencies, found)[index].where(index >= 0, 0)
+
+    def index(self, found: Tensor) -> Tensor:
+        """Each context's number among the distinct ones, or -1 if it was never seen."""
+        keys = self._rank(self._pack(found), self.order)
+        known = (found < self._base - 1).all(-1)
+        return _find(self._on(self._keys, found), keys).where(known, -1)
+
+    def distinct(self, numbers: slice | Tensor = slice(None)) -> Tensor:
+        """`[contexts, order]`: the contexts of those numbers."""
+        keys, digits = self._keys[numbers], []
+        for place in range(self.order, 0, -1):
+            keys = self._ranks[place][keys] if place in self._ranks else keys
+            digits.append(keys % self._base - 1)
+            keys = keys // self._base
+        return torch.stack(digits[::-1], -1)
+
+    def spectrum(self) -> Spectrum:
+        frequencies = self.frequencies.numpy()
+        number = np.bincount(frequencies)
+        singletons = np.bincount(frequencies, self._singletons.numpy()).astype(np.int64)
+        (occurring,) = number.nonzero()
+        return Spectrum(occurring, number[occurring], singletons[occurring])
+
+    def _sorted_keys(self, batches: Batches, digits: int) -> np.ndarray:
+        total = largest = 0
+        for ids, following in batches():
+            total += int((following >= 0).sum())
+            largest = max(largest, int(ids.max()), int(following.max()))
+        if not total:
+            raise pk.InputError("There is nothing to count: no training example has two tokens.")
+        self._base = largest + 2  # digit 0 is the start of a row
+        keys = np.empty(total, np.int64)
+
+        def fill(places: int) -> None:
+            done = 0
+            for ids, following in batches():
+                whole = torch.cat([contexts(ids, self.order), following[..., None]], -1)
+                part = self._pack(whole[..., :places]).numpy()[following.numpy() >= 0]
+                keys[done : done + len(part)] = part
+                done += len(part)
+            keys.sort()
+
+        bound = 1
+        for place in range(digits):
+            if bound * self._base >= 1 << 63:
+                fill(place)
+                self._ranks[place] = torch.from_numpy(keys[_starts(keys)])
+                bound = len(self._ranks[place])
+            bound *= self._base
+        fill(digits)
+        return keys
+
+    def _pack(self, found: Tensor) -> Tensor:
+        """Negative for a context whose beginning was never seen."""
+        keys = found[..., 0] + 1
+        for place in range(1, found.shape[-1]):
+            keys = self._rank(keys, place) * self._base + (found[..., place] + 1)
+        return keys
+
+    def _rank(self, keys: Tensor, place: int) -> Tensor:
+        return _find(self._on(self._ranks[place], keys), keys) if place in self._ranks else keys
+
+    def _on(self, table: Tensor, like: Tensor) -> Tensor:
+        key = id(table), like.device
+        if key not in self._copies:
+            self._copies[key] = table.to(like.device)
+        return self._copies[key]
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_copies": {}}
+
+
+def token_batches(split: pk.Split, model: pk.Model | None) -> Iterator[tuple[Tensor, Tensor]]:
+    """Ids and next tokens on the CPU, padded on the right."""
+    if isinstance(split, pk.TokenRows):
+        for batch in split.batches(max(1, _CHUNK // split.length)):
+            assert isinstance(batch, pk.TokenRows)
+            tokens = batch.tokens()
+            yield tokens[:, :-1], tokens[:, 1:]
+        return
+    if model is None:
+        raise pk.InputError(
+            "Counting contexts needs a corpus here, such as {use: text, path: ...}."
+        )
+    for batch in split.batches(256):
+        feed = model.feed(batch)
+        if feed.labels is None:
+            raise pk.InputError("Contexts are made of tokens, and this data has none.")
+        yield feed.ids.cpu(), feed.labels.cpu()
+
+
+def _find(ordered: Tensor, keys: Tensor) -> Tensor:
+    index = torch.searchsorted(ordered, keys.contiguous()).clamp(max=len(ordered) - 1)
+    return index.where(ordered[index] == keys, -1)
+
+
+def _starts(ordered: np.ndarray) -> np.ndarray:
+    """True where a run of equal values starts."""
+    return np.concatenate([[True], ordered[1:] != ordered[:-1]])
+
+
+def _runs(keys: np.ndarray, base: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each context's key, count and number of singletons. The keys' memory is used again."""
+    dtype = np.int32 if len(keys) < 1 << 31 else np.int64
+    # Pages that are never written cost nothing.
+    frequencies, singletons = np.empty(len(keys), dtype), np.empty(len(keys), dtype)
+    start = done = 0
+    while start < len(keys):
+        last = keys[min(start + _CHUNK, len(keys)) - 1] // base
+        part = keys[start : start + np.searchsorted(keys[start:], (last + 1) * base)]
+        context, new_pair = part // base, _starts(part)
+        (first,) = _starts(context).nonzero()
+        alone = new_pair & np.append(new_pair[1:], True)
+        filled = slice(done, done + len(first))
+        frequencies[filled] = np.diff(first, append=len(part))
+        singletons[filled] = np.add.reduceat(alone, first, dtype=dtype)
+        keys[filled] = context[first]
+        start, done = start + len(part), filled.stop
+    kept = keys[:done].copy() if 2 * done < len(keys) else keys[:done]
+    return (
+        torch.from_numpy(kept),
+        torch.from_numpy(frequencies[:done]),
+        torch.from_numpy(singletons[:done]),
+    )

@@ -1,0 +1,67 @@
+"""The loss of each token in fixed samples of the training and the validation split."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveInt
+from torch import Tensor
+
+import probekit as pk
+from probekit_ngram.contexts import contexts
+
+_TOKENS_AT_ONCE = {"cpu": 2048}
+"""On a CPU, logits that fit its caches are faster. Elsewhere the limit only saves memory."""
+
+
+@dataclass(frozen=True)
+class Scored:
+    """For each batch: ids, whether a position is scored, and the scored positions' losses."""
+
+    batches: list[tuple[Tensor, Tensor, Tensor]]
+
+    @property
+    def losses(self) -> Tensor:
+        """`[tokens]`"""
+        return torch.cat([losses for _, _, losses in self.batches])
+
+    def contexts(self, order: int) -> Tensor:
+        """`[tokens, order]`"""
+        return torch.cat([contexts(ids, order)[scored] for ids, scored, _ in self.batches])
+
+
+class SampleProbe(pk.Probe):
+    batches: PositiveInt = 4
+    """The size of each sample. It is drawn once for a seed, so all steps and arms share it."""
+
+    def check(self, cell: pk.Cell) -> None:
+        if cell.examples is cell.data.split("train"):
+            raise pk.InputError(
+                f"{self.use} compares the training split with a held-out one, and is given the "
+                "same split for both. Use a corpus, or data with `train` and `validation`."
+            )
+
+    def score(self, cell: pk.Cell) -> tuple[Scored, Scored]:
+        """The training sample, then the validation sample."""
+        self.check(cell)
+        generator = torch.Generator().manual_seed(cell.seed)
+        # Validation is drawn first, so its sample does not depend on the size of the pool.
+        validation = self._score(cell, cell.examples, generator)
+        return self._score(cell, cell.data.split("train"), generator), validation
+
+    def _score(self, cell: pk.Cell, split: pk.Split, generator: torch.Generator) -> Scored:
+        order = torch.randperm(len(split), generator=generator)
+        sample = split.take(order[: self.batches * cell.batch_size].tolist())
+        size = cell.batch_size
+        if isinstance(split, pk.TokenRows):
+            size = max(1, _TOKENS_AT_ONCE.get(cell.model.device.type, 1 << 15) // split.length)
+        parts = []
+        for batch in sample.batches(size):
+            feed = cell.model.feed(batch)
+            if feed.labels is None or feed.source:
+                raise pk.InputError(f"{self.use} needs a causal language model.")
+            logits = cell.model.logits(feed, **cell.inputs).flatten(0, 1).float()
+            losses = F.cross_entropy(logits, feed.labels.flatten(), reduction="none")
+            scored = feed.labels.cpu() >= 0
+            parts.append((feed.ids.cpu(), scored, losses.cpu()[scored.flatten()].double()))
+        return Scored(parts)

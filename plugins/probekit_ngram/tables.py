@@ -1,0 +1,94 @@
+"""Hashed n-gram tables, and the options that describe them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveInt, field_validator
+from torch import Tensor, nn
+
+import probekit as pk
+from probekit_ngram.contexts import contexts, draw_seed, hash_rows
+from probekit_ngram.counts import ContextCounts
+
+
+class NgramTable(nn.Module):
+    """Token ids `[batch, position]` to the rows `[batch, position, width]` of their contexts."""
+
+    seed: Tensor
+
+    def __init__(
+        self,
+        order: int,
+        rows: int | ContextCounts,
+        width: int,
+        row_width: int | None = None,
+        sparse: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        """With counts for `rows`, each counted context has its own row and the unseen share one."""
+        super().__init__()
+        self.order, self.width = order, width
+        self.counts = None if isinstance(rows, int) else rows
+        self.register_buffer("seed", torch.tensor(draw_seed(generator)))
+        self.salt = 0
+        """Added to `seed` by `hash_reseed`. It is not stored: the intervention sets it again."""
+        weight = torch.empty(rows if isinstance(rows, int) else len(rows) + 1, row_width or width)
+        bound = (3 / width) ** 0.5
+        weight.uniform_(-bound, bound, generator=generator)
+        self.embedding = nn.Embedding.from_pretrained(weight, freeze=False, sparse=sparse)
+
+    def rows_of(self, found: Tensor) -> Tensor:
+        """The row `[...]` of each context `[..., order]`."""
+        if self.counts is not None:
+            return self.counts.index(found) + 1
+        return hash_rows(found, self.embedding.num_embeddings, self.seed + self.salt)
+
+    def forward(self, ids: Tensor, mask: Tensor | None = None, last: int | None = None) -> Tensor:
+        """`last` keeps only that many positions at the end, as cached decoding needs."""
+        found = contexts(ids, self.order, mask)
+        vectors: Tensor = self.embedding(self.rows_of(found[:, -last:] if last else found))
+        missing = self.width - vectors.shape[-1]
+        return F.pad(vectors, (0, missing)) if missing else vectors
+
+
+class TableOptions(pk.Options):
+    orders: pk.Many[PositiveInt] = (2, 3)
+    """Tokens in a context, with one table for each order. `[]` gives no tables."""
+    rows: PositiveInt = 1 << 18
+    """In each table."""
+    row_width: PositiveInt | None = None
+    """For rows narrower than the model. They are padded with zeros."""
+    collision_free: bool = False
+    """In place of the hash and `rows`: one row for each training context, and one for all others."""
+
+    @field_validator("orders")
+    @classmethod
+    def _distinct(cls, orders: tuple[int, ...]) -> tuple[int, ...]:
+        if len(set(orders)) < len(orders):
+            raise ValueError("each order may be given once")
+        return orders
+
+    def tables(
+        self, width: int, data: pk.Data, model: pk.Model | None = None, sparse: bool = True
+    ) -> nn.ModuleDict:
+        """By order. An order's hash and values do not depend on which other orders there are."""
+        if (self.row_width or width) > width:
+            raise pk.InputError(f"row_width is {self.row_width}, and the model's width is {width}.")
+        seed, tables = draw_seed(), nn.ModuleDict()
+        for order in self.orders:
+            rows = ContextCounts.of(data, order, model) if self.collision_free else self.rows
+            generator = torch.Generator().manual_seed(seed + order)
+            tables[str(order)] = NgramTable(order, rows, width, self.row_width, sparse, generator)
+        return tables
+
+
+def intervention_defaults(parameters: str, sites: str, hashed: bool) -> Mapping[str, Any]:
+    """What the named interventions need to know of a module that holds `NgramTable`s."""
+    return {
+        **{use: {"parameters": parameters} for use in ("table_freeze", "table_reset")},
+        "backbone_freeze": {"parameters": parameters},
+        "hash_reseed": {"site": sites, "method": "rehash" if hashed else "permute"},
+        **{use: {"site": sites} for use in ("mask_low", "mask_high")},
+    }
