@@ -1,0 +1,1 @@
+"""Linear decodability: the probe, its cross-validation and its chart."""

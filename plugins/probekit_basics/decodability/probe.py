@@ -1,0 +1,166 @@
+"""`decodability`: can a linear classifier read the labels from the activations?"""
+
+import re
+from collections.abc import Hashable, Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat
+from sklearn.preprocessing import MultiLabelBinarizer
+from threadpoolctl import threadpool_limits
+
+import probekit as pk
+from probekit_basics.decodability.resampling import (
+    accuracy_interval,
+    group_names,
+    p_value,
+    shuffles,
+)
+from probekit_basics.decodability.validation import Validation, assign_folds
+
+_FEWEST_GROUPS = 3
+
+
+class Decodability(pk.Probe):
+    """Held-out accuracy of logistic regression on standardised activations, with its controls.
+
+    Folds keep each `group` of the data whole. `accuracy` is that of a site chosen inside each
+    fold's training part; the highest `site_accuracy` would overstate it. The controls are
+    `majority_accuracy`, `bag_of_tokens_accuracy` and `shuffled_accuracy`. A label that can be
+    decoded is not thereby one that the model uses.
+    """
+
+    metrics: ClassVar[tuple[str, ...]] = (
+        *("accuracy", "accuracy_p", "site_accuracy", "site_chosen", "correct"),
+        *("majority_accuracy", "bag_of_tokens_accuracy", "shuffled_accuracy"),
+    )
+    columns: ClassVar[tuple[str, ...]] = ("site", "layer", "fold", "shuffle")
+
+    site: Annotated[pk.Many[str], Field(min_length=1)] = ("blocks.*.hook_resid_post",)
+    """One or several; `*` matches within one part."""
+    label: str = "label"
+    """The column that holds the class."""
+    pool: Literal["mean", "last"] = "last"
+    """Over each example's tokens. The activations of a model without tokens are flattened."""
+    positions: Annotated[pk.Many[pk.Position], Field(min_length=1)] | None = None
+    """The tokens that are pooled. Default: the whole prompt."""
+    folds: Annotated[int, Field(ge=_FEWEST_GROUPS)] = 5
+    """Fewer are used if some class occurs in fewer groups."""
+    C: PositiveFloat = 1
+    """scikit-learn's inverse strength of the L2 penalty."""
+    shuffles: NonNegativeInt = 20
+    """How often to refit on shuffled labels, at the sites chosen. Each costs one fit a fold."""
+    duplicates: Literal["refuse", "drop"] = "refuse"
+    """For one input in several groups, which could be both trained and tested on. `drop` keeps it
+    in its first group only."""
+
+    def check(self, cell: pk.Cell) -> None:
+        for site in cell.model.find_sites([s for s in self.site if not s.startswith("added.")]):
+            if site.pattern:
+                raise pk.InputError(
+                    f'"{site.name}" has a column for each token, so it cannot serve as features.'
+                )
+        self._classes(self._distinct(cell)[0])
+
+    def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
+        self.check(cell)
+        examples, tokens = self._distinct(cell)
+        labels, groups, fewest = self._classes(examples)
+        captured = cell.model.activations(
+            examples, self.site, positions=self.positions, pool=self.pool, inputs=cell.inputs
+        )
+        sites = {name: _features(name, captured.pop(name), len(labels)) for name in list(captured)}
+        validation = Validation(
+            assign_folds(labels, groups, min(self.folds, fewest), cell.seed), self.C
+        )
+        shuffled = np.array(list(shuffles(labels, groups, self.shuffles, cell.generator("labels"))))
+        matrices, folds = list(sites.values()), validation.folds
+
+        def held_out(matrix: Any) -> np.ndarray:
+            return validation.correct([matrix] * validation.count, labels[None])[0]
+
+        def score(metric: str, correct: np.ndarray) -> dict[str, Any]:
+            low, high = accuracy_interval(correct, labels, groups)
+            return {"metric": metric, "value": correct.mean(), "low": low, "high": high}
+
+        with threadpool_limits(torch.get_num_threads()):
+            by_site = np.array([held_out(matrix) for matrix in matrices])
+            chosen = validation.choose(matrices, labels)
+            null = []
+            if self.shuffles:
+                null = validation.correct([matrices[i] for i in chosen], shuffled).mean(1).tolist()
+            bag = tokens and held_out(MultiLabelBinarizer(sparse_output=True).fit_transform(tokens))
+        correct = by_site[np.array(chosen)[folds], np.arange(len(labels))]
+
+        yield score("accuracy", correct)
+        for index, name in enumerate(sites):
+            where = {"site": name} | _layer(name)
+            yield score("site_accuracy", by_site[index]) | where
+            yield {"metric": "site_chosen", "value": chosen.count(index) / len(chosen)} | where
+        yield score("majority_accuracy", labels == np.bincount(labels).argmax())
+        if isinstance(bag, np.ndarray):
+            yield score("bag_of_tokens_accuracy", bag)
+        for index, value in enumerate(null):
+            yield {"metric": "shuffled_accuracy", "value": value, "shuffle": index}
+        if null:
+            yield {"metric": "accuracy_p", "value": p_value(correct.mean(), null)}
+        for example, fold, hit in zip(examples, folds.tolist(), correct, strict=True):
+            row = {"metric": "correct", "value": float(hit), "example": example["id"], "fold": fold}
+            yield row | ({"group": str(example["group"])} if "group" in example else {})
+
+    def _distinct(self, cell: pk.Cell) -> tuple[pk.Split, list[list[int]] | None]:
+        """The examples, no input being in two groups, and their token ids if they have any."""
+        examples = cell.examples
+        tokens = cell.model.reader.prompts(examples)
+        inputs: list[Hashable] = (
+            [tuple(row) for row in tokens]
+            if tokens
+            else [_as_bytes(value) for value in examples.column("input")]
+        )
+        groups, kept = group_names(examples), []
+        firsts: dict[Hashable, int] = {}
+        for index, key in enumerate(inputs):
+            first = firsts.setdefault(key, index)
+            if groups[first] == groups[index]:
+                kept.append(index)
+            elif self.duplicates == "refuse":
+                raise pk.InputError(
+                    f"Examples {examples[first]['id']} and {examples[index]['id']} are the same "
+                    "input, so one could be trained on and the other tested. Put them in one "
+                    "group, or give decodability `duplicates: drop`."
+                )
+        return examples.take(kept), tokens and [tokens[index] for index in kept]
+
+    def _classes(self, examples: pk.Split) -> tuple[np.ndarray, np.ndarray, int]:
+        """Class numbers, groups, and in how many groups the rarest class occurs."""
+        values = [str(value) for value in examples.column(self.label)]
+        names, labels = np.unique(values, return_inverse=True)
+        groups = np.array(group_names(examples))
+        if len(names) < 2:
+            raise pk.InputError(f'Every example has the label "{names[0]}": nothing to decode.')
+        spread = np.bincount([label for label, _ in set(zip(labels, groups, strict=True))])
+        if spread.min() < _FEWEST_GROUPS:
+            raise pk.InputError(
+                f'The class "{names[spread.argmin()]}" of the column "{self.label}" occurs in '
+                f"{spread.min()} {'groups' if examples.has('group') else 'examples'}, and "
+                f"decodability needs each class in at least {_FEWEST_GROUPS}."
+            )
+        return labels, groups, int(spread.min())
+
+
+def _as_bytes(value: Any) -> bytes:
+    return torch.as_tensor(value).detach().cpu().double().numpy().tobytes()
+
+
+def _features(site: str, value: torch.Tensor, rows: int) -> np.ndarray:
+    if len(value) != rows:
+        raise pk.InputError(f'"{site}" does not have one row for each example.')
+    if not value.isfinite().all():
+        raise pk.ProbekitError(f'The activations at "{site}" hold NaN or infinity.')
+    return value.reshape(rows, -1).float().numpy()
+
+
+def _layer(site: str) -> dict[str, int]:
+    number = re.search(r"(?:^|\.)(\d+)(?:[.:]|$)", site)
+    return {"layer": int(number[1])} if number else {}

@@ -1,0 +1,61 @@
+"""Shuffles and intervals that treat a group of examples, and not each one, as the unit."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from scipy.special import betaincinv, stdtrit
+
+import probekit as pk
+
+
+def group_names(examples: pk.Split) -> list[str]:
+    """Each example's group. Without that column, each example is a group of its own."""
+    return [str(name) for name in examples.column("group" if examples.has("group") else "id")]
+
+
+def shuffles(
+    labels: np.ndarray, groups: np.ndarray, count: int, generator: torch.Generator
+) -> Iterator[np.ndarray]:
+    """Labels shuffled in the way that they were assigned.
+
+    Within a group that holds several labels they trade places. Groups that hold one label trade
+    it whole, since shuffling their members apart would make chance look smaller than it is.
+    """
+    random = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
+    _, first, codes = np.unique(groups, return_index=True, return_inverse=True)
+    pure = np.bincount(codes, labels != labels[first][codes]) == 0
+    by_group = np.argsort(codes, kind="stable")
+    for _ in range(count):
+        traded = labels[first]
+        traded[pure] = random.permutation(traded[pure])
+        within = np.empty_like(labels)
+        within[by_group] = labels[np.lexsort((random.random(len(labels)), codes))]
+        yield np.where(pure[codes], traded[codes], within)
+
+
+def p_value(observed: float, null: Sequence[float]) -> float:
+    """One-sided. The observed labelling counts as one of the shuffles, and so do ties."""
+    return (1 + sum(value >= observed - 1e-12 for value in null)) / (1 + len(null))
+
+
+def accuracy_interval(
+    correct: np.ndarray, labels: np.ndarray, groups: np.ndarray
+) -> tuple[float, float]:
+    """A 95% Clopper-Pearson interval, on the sample size that a jackknife over groups implies.
+
+    A percentile bootstrap would have no width when every answer is right. In that case one label
+    in one group counts as one observation.
+    """
+    codes = np.unique(groups, return_inverse=True)[1]
+    sizes, hits = np.bincount(codes), np.bincount(codes, correct)
+    n, count, share = len(correct), len(sizes), float(correct.mean())
+    variance = (count - 1) * np.var((hits.sum() - hits) / (n - sizes))
+    if share in (0, 1):
+        effective = float(len(set(zip(codes, labels, strict=True))))
+    else:
+        effective = min(n, share * (1 - share) / max(variance, 1e-12))
+    effective *= (stdtrit(n - 1, 0.975) / stdtrit(count - 1, 0.975)) ** 2
+    right, wrong = effective * share, effective * (1 - share)
+    low = float(betaincinv(right, wrong + 1, 0.025)) if right else 0.0
+    return low, float(betaincinv(right + 1, wrong, 0.975)) if wrong else 1.0

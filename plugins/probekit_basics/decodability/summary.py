@@ -1,0 +1,55 @@
+"""From the rows of a whole-set metric, one for each seed, to one estimate for each condition."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+import probekit as pk
+
+
+class Estimate(NamedTuple):
+    """A 95% interval. Its bounds are NaN where there is none."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        bounds = "no interval" if np.isnan(self.low) else f"{self.low:.3f} to {self.high:.3f}"
+        return f"{self.value:.3f} ({bounds})"
+
+
+def over_seeds(rows: pd.DataFrame) -> Estimate:
+    """The mean of `value`. The rows' own intervals and the seeds' Student t one add in quadrature,
+    since other examples and other seeds would each move it."""
+    value, low, high = rows[["value", "low", "high"]].astype(float).mean(skipna=False)
+    spread = value - pk.interval(rows["value"]).low if len(rows) > 1 else 0
+    below, above = np.hypot([value - low, high - value], spread)
+    return Estimate(value, value - below, value + above)
+
+
+def with_conditions(result: pk.Result, metric: str) -> pd.DataFrame:
+    """A metric's rows, with a `condition` that names the arm, axes and stage of each."""
+    rows = result.rows(metric)
+
+    def name(row: pd.Series) -> str:
+        axes = [f"{axis} {row[axis]}" for axis in result.axes if pd.notna(row[axis])]
+        arm = [row["arm"]] if rows["arm"].nunique() > 1 or not axes else []
+        return ", ".join(arm + axes + [row["stage"]] * (rows["stage"].nunique() > 1))
+
+    cells = rows.drop_duplicates(["cell", "stage"])
+    names = cells[["cell", "stage"]].assign(condition=[name(row) for _, row in cells.iterrows()])
+    return rows.merge(names, on=["cell", "stage"])
+
+
+def summarised(result: pk.Result, metric: str, by: Sequence[str] = ()) -> pd.DataFrame:
+    """`condition`, the columns `by`, and `value`, `low` and `high` over seeds."""
+    keys = ["condition", *by]
+    found = []
+    for key, rows in with_conditions(result, metric).groupby(keys, sort=False, dropna=False):
+        if rows["seed"].duplicated().any():
+            raise pk.InputError(f'Several probes of one stage yield "{metric}". Give each a stage.')
+        found.append(dict(zip(keys, key, strict=True)) | over_seeds(rows)._asdict())
+    return pd.DataFrame(found)

@@ -1,0 +1,205 @@
+"""`decision_matrix`: is the effect owed to the cache's content, or to the training?"""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import altair as alt
+import numpy as np
+import pandas as pd
+from pydantic import Field, PositiveFloat
+from scipy.special import stdtrit
+
+import probekit as pk
+from probekit_basics.decodability.summary import Estimate, over_seeds
+from probekit_identity.clustering import CRITERIA
+from probekit_identity.judgement import (
+    FEWEST_GROUPS,
+    SQUARES,
+    Effect,
+    Evidence,
+    decodable,
+    judge,
+    listed,
+)
+
+
+class DecisionMatrix(pk.Analysis):
+    """Say whether a cluster needs the cache's own content, and whether the classes are decodable.
+
+    It reads `self_clustering` and `decodability`. The effect is mechanical if any swap passes every
+    criterion that the own content passes, and content-specific if each swap clearly fails one.
+    """
+
+    own: str = "own"
+    """The arm with the content under test."""
+    swaps: Annotated[pk.Many[str], Field(min_length=1)] = ("noise",)
+    """The arms that differ from it only in a matched content."""
+    baseline: str | None = None
+    """An untrained arm. It is shown in the gradient, and plays no part in the verdict."""
+    by: str = "arm"
+    """The column that holds those names, if it is an axis."""
+    where: dict[str, Any] = {}
+    """Values of other axes, or of `stage`, that leave one cell for each name and seed."""
+    centred: bool = False
+    """Judge by centred cosines."""
+    gate: Annotated[float, Field(ge=0, le=1)] = 0.8
+    """The accuracy above which the classes are decodable. It is raised to the majority class's."""
+    negligible: PositiveFloat = 0.1
+    """If the own content passes nothing, "no effect" needs every interval to end below this."""
+
+    def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
+        if unfinished := self._unfinished(result):
+            reason = f"Not every cell of {listed(unfinished)} finished."
+            yield pk.Verdict("Decision", "inconclusive", reason)
+            return
+        rows = self._criteria(result, self.own)
+        own = {name: over_seeds(each) for name, each in rows.items()}
+        others = {arm: self._evidence(result, rows, arm) for arm in self._arms[1:]}
+        effect, reason = judge(own, {arm: others[arm] for arm in self.swaps}, self.negligible)
+        if doubt := _doubt(pd.concat(rows.values())):
+            effect, reason = "inconclusive", doubt
+        column, remark = self._decodable(result)
+        verdict: str = effect
+        if (effect, True) in SQUARES:
+            verdict = (
+                f"{effect}; decodability unsettled" if column is None else SQUARES[effect, column]
+            )
+        if optimised := [name for name, each in rows.items() if each["optimised"].any()]:
+            remark += f" The loss optimised {listed(optimised)}."
+        yield pk.Verdict("Decision", verdict, f"{reason} {remark}")
+        yield pk.Chart("Decision matrix", _matrix(effect, column), f"This run: {verdict}.")
+        yield pk.Table(
+            "Specificity gradient",
+            pd.DataFrame(
+                [{"": self.own} | {name: str(each) for name, each in own.items()}]
+                + [
+                    {"": f"{self.own} − {arm}"} | {k: str(v) for k, v in each.shortfalls.items()}
+                    for arm, each in others.items()
+                ]
+            ).rename(columns={"": self.by}),
+            "Differences are paired by seed and by held-out group, with 95% intervals. The own "
+            "content may do better than a swap and still not be necessary.",
+        )
+
+    @property
+    def _arms(self) -> list[str]:
+        return [self.own, *self.swaps, *filter(None, [self.baseline])]
+
+    def _unfinished(self, result: pk.Result) -> list[str]:
+        cells, finished = result.cells, set(result.metrics["cell"])
+        if self.by not in cells:
+            hint = pk.suggest(self.by, ["arm", *result.axes])
+            raise pk.InputError(f'decision_matrix: there is no axis "{self.by}". {hint}')
+        names = cells[self.by].astype(str)
+        if self.own in self.swaps:
+            raise pk.InputError(f'decision_matrix: "{self.own}" cannot be its own swap.')
+        for arm in self._arms:
+            if arm not in set(names):
+                hint = pk.suggest(arm, cells[self.by].dropna().unique())
+                raise pk.InputError(f'decision_matrix: there is no {self.by} "{arm}". {hint}')
+        return [arm for arm in self._arms if not finished.issuperset(cells["cell"][names == arm])]
+
+    def _rows(self, result: pk.Result, metric: str, arm: str) -> pd.DataFrame:
+        if metric not in set(result.metrics["metric"]):
+            return result.metrics[:0]
+        rows = result.rows(metric, **self.where)
+        rows = rows[rows[self.by].astype(str) == arm]
+        if rows.duplicated(
+            ["seed", "criterion", "group"] if metric == "pseudovalue" else "seed"
+        ).any():
+            raise pk.InputError(
+                f'decision_matrix: "{arm}" has several values of {metric} for one seed. Choose '
+                "its stage and its other axes with `where`."
+            )
+        return rows
+
+    def _criteria(self, result: pk.Result, arm: str) -> dict[str, pd.DataFrame]:
+        found = {}
+        for name in CRITERIA:
+            rows = self._rows(result, f"{name}_centred", arm) if self.centred else ()
+            if len(rows := rows if len(rows) else self._rows(result, name, arm)):
+                found[name] = rows.set_index("seed")
+        if not found:
+            raise pk.InputError(f'decision_matrix needs the probe self_clustering in "{arm}".')
+        return found
+
+    def _evidence(self, result: pk.Result, own: dict[str, pd.DataFrame], arm: str) -> Evidence:
+        theirs = self._criteria(result, arm)
+        pseudovalues = [self._rows(result, "pseudovalue", each) for each in (self.own, arm)]
+        shortfalls = {}
+        for name, rows in own.items():
+            if name not in theirs and arm == self.baseline:
+                continue
+            if name not in theirs or set(theirs[name]["formula"]) != set(rows["formula"]):
+                raise pk.InputError(
+                    f'decision_matrix: "{arm}" does not measure {name} as "{self.own}" does, by '
+                    f"{rows['formula'].iloc[0]}. A swap needs a cache, and the same in-group."
+                )
+            shortfalls[name] = _shortfall(rows, theirs[name], pseudovalues)
+        return Evidence({name: over_seeds(rows) for name, rows in theirs.items()}, shortfalls)
+
+    def _decodable(self, result: pk.Result) -> tuple[bool | None, str]:
+        rows = self._rows(result, "accuracy", self.own)
+        if rows.empty:
+            return None, "Decodability was not measured."
+        accuracy = over_seeds(rows)
+        bar = max([self.gate, *self._rows(result, "majority_accuracy", self.own)["value"]])
+        return decodable(accuracy, bar), f"Accuracy is {accuracy}, against a gate of {bar:.2f}."
+
+
+def _doubt(rows: pd.DataFrame) -> str | None:
+    if (groups := int(rows["groups"].min())) < FEWEST_GROUPS:
+        return (
+            f"Too few prompts: a class has {groups} independent held-out prompts or templates, and "
+            f"a verdict needs {FEWEST_GROUPS}."
+        )
+    if not rows["held_out"].all():
+        return "The prompts that were measured share texts or groups with those trained on."
+    return None
+
+
+def _shortfall(own: pd.DataFrame, other: pd.DataFrame, pseudo: list[pd.DataFrame]) -> Estimate:
+    """Own minus other. The jackknife of a difference is the difference of the jackknives."""
+    value = own["value"] - other["value"]
+    half = pd.Series(np.nan, value.index)
+    if not any(rows.empty for rows in pseudo):
+        ours, theirs = (
+            rows[rows["criterion"] == own["metric"].iloc[0]].set_index(["seed", "group"])["value"]
+            for rows in pseudo
+        )
+        if not ours.index.symmetric_difference(theirs.index).empty:
+            raise pk.InputError("decision_matrix: the arms were measured on different prompts.")
+        half = (ours - theirs).groupby("seed").sem() * stdtrit(own["groups"].min() - 1, 0.975)
+    return over_seeds(pd.DataFrame({"value": value, "low": value - half, "high": value + half}))
+
+
+def _matrix(effect: Effect, column: bool | None) -> alt.LayerChart:
+    questions = {
+        "content-specific": "own content passes what swaps fail",
+        "mechanical": "a swap passes all that it does",
+    }
+    mark = "possibly this run" if column is None else "this run"
+    squares = pd.DataFrame(
+        {
+            "row": questions[row],
+            "column": "decodable" if side else "not decodable",
+            "name": name,
+            "mark": mark if row == effect and column in (side, None) else "",
+        }
+        for (row, side), name in SQUARES.items()
+    )
+    axis = {"title": None, "ticks": False, "domain": False, "labelFontSize": 12, "labelLimit": 240}
+    base = alt.Chart(squares, width=560, height=170).encode(
+        x=alt.X("column:N", sort=None, axis=alt.Axis(orient="top", labelAngle=0, **axis)),
+        y=alt.Y("row:N", sort=None, axis=alt.Axis(labelPadding=8, **axis)),
+    )
+    fill = alt.Scale(
+        domain=["", mark], range=["#f0f1f3", "#fdf1cf" if column is None else "#fbd77a"]
+    )
+    return alt.layer(
+        base.mark_rect(stroke="white", strokeWidth=4).encode(
+            color=alt.Color("mark:N", scale=fill, legend=None)
+        ),
+        base.mark_text(fontSize=13).encode(text="name:N"),
+        base.mark_text(dy=22, fontWeight="bold").encode(text="mark:N"),
+    )

@@ -1,0 +1,101 @@
+"""Three classes of prompts, and what is read of them. The objectives and the probe share it."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+import probekit as pk
+
+ROLES = ("self", "alien", "foil")
+"""The in-group, its opposed class and the neutral one, named after the classes that usually are."""
+
+
+@dataclass(frozen=True)
+class States:
+    hidden: Tensor
+    """`[prompt, width]`, pooled."""
+    attention: Tensor | None
+    """`[prompt]`: the share of its attention that goes to the prefix."""
+    identity: Tensor | None
+    """`[prompt, width]`: the soft tokens' own mean hidden state."""
+
+
+class ThreeClasses(pk.Options):
+    classes: tuple[str, str, str] = ROLES
+    """The labels of the persona, of an opposed persona and of neutral prompts. Others are left out."""
+    in_group: str | None = None
+    """The class that should cluster. Default: the first; in a probe, that of the training."""
+    label: str = "label"
+    """The column that holds the class."""
+    site: str | None = None
+    """The hidden state. Default: what the unembedding reads, after the final norm."""
+    attention: pk.Many[str] | None = None
+    """Attention patterns, averaged over sites and heads. Default: the last block's."""
+    pool: Literal["mean", "last"] = "mean"
+    """Over each prompt's own tokens, for both the hidden state and the attention."""
+
+    @model_validator(mode="after")
+    def _known_classes(self) -> Self:
+        if len(set(self.classes)) < 3:
+            raise ValueError("the three classes must differ")
+        if self.in_group not in (None, *self.classes):
+            hint = pk.suggest(self.in_group, self.classes).rstrip(".")
+            raise ValueError(f'in_group "{self.in_group}" is not one of the classes. {hint}')
+        return self
+
+    def roles(self, in_group: str | None = None) -> tuple[str, str, str]:
+        """The in-group, its opposed class and the neutral class."""
+        inside = self.in_group or in_group or self.classes[0]
+        opposed, neutral = (name for name in self.classes if name != inside)
+        return inside, opposed, neutral
+
+    def labelled(self, examples: pk.Split) -> tuple[pk.Split, list[str]]:
+        """The examples of the three classes, and their labels."""
+        labels = [str(label) for label in examples.column(self.label)]
+        kept = [index for index, label in enumerate(labels) if label in self.classes]
+        return examples.take(kept), [labels[index] for index in kept]
+
+    def hidden_site(self, model: pk.Model) -> str:
+        if self.site:
+            found = model.find_sites(self.site)
+            if len(found) > 1:
+                raise pk.InputError(f'"{self.site}" names {len(found)} sites. Choose one.')
+            return found[0].name
+        head = model.adapter.head()
+        for path, module in model.adapter.root.named_modules():
+            if module is head:
+                return f"{path}:input"
+        raise pk.InputError("This model has no known unembedding. Name a hidden state as `site`.")
+
+    def attention_sites(self, model: pk.Model) -> list[str]:
+        """Empty if none are named and the model's family has no site table."""
+        if self.attention is None:
+            names = model.adapter.site_names()
+            return [name for name in names if name.endswith("attn.hook_pattern")][-1:]
+        found = model.find_sites(self.attention)
+        for site in found:
+            if not site.pattern:
+                raise pk.InputError(f'"{site.name}" is not an attention pattern (hook_pattern).')
+        return [site.name for site in found]
+
+    def read(self, cell: pk.Cell, batch: pk.Split, attention: bool = True) -> States:
+        """One pass, with its graph if gradients are on. What the prefix cannot give is None."""
+        model, length = cell.model, cell.model.prefix_length
+        site = self.hidden_site(model)
+        patterns = self.attention_sites(model) if attention and length else []
+        with ExitStack() as stack:
+            pooled = stack.enter_context(model.capture(site, patterns, pool=self.pool, grad=True))
+            own = stack.enter_context(model.capture(site, positions="prefix", grad=True))
+            model.run_to(batch, [site, *patterns], **cell.inputs)
+        if isinstance(pooled[site], list):
+            raise pk.InputError(f'"{site}" fires {len(pooled[site])} times in a pass.')
+        paid = [pooled[name][:, :, :length].sum(2).mean(1) for name in patterns]
+        return States(
+            pooled[site].flatten(1),
+            torch.stack(paid).mean(0) if paid else None,
+            own[site].float().mean(1).flatten(1) if own[site].shape[1] else None,
+        )

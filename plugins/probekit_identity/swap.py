@@ -1,0 +1,149 @@
+"""`cache_swap`: a cache before every prompt, and its placebos."""
+
+from collections.abc import Sequence
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import torch
+from einops import rearrange
+from pydantic import Field, PositiveInt, model_validator
+from torch import Tensor
+
+import probekit as pk
+from probekit_identity.contents import Content, read_tensor
+from probekit_identity.prefixes import KeysAndValues, SoftTokens
+
+
+class CacheSwap(pk.Intervention):
+    """Put a cache before every prompt of a Hugging Face causal model, or a placebo in its place.
+
+    With `match`, the content takes the reference's length and norm, so only its direction differs.
+    Positions and pooling still count the prompt alone, and the unedited model has no prefix.
+    """
+
+    kind: Literal["embedding", "kv"] = "embedding"
+    """Soft tokens behind a trainable projection, or the keys and values of a prefix text."""
+    content: Content | Literal["noise", "zeros"]
+    """`{texts: [...]}`, `{path: ...}`, `noise` (Gaussian, drawn from the seed) or `zeros`."""
+    match: Content | None = None
+    """The reference content. Each soft token, and each layer's keys and values apart, takes its norm."""
+    tokens: PositiveInt | Literal["all"] | None = None
+    """How many soft tokens: each text is cut into that many runs, and each run is averaged. `all`
+    keeps every token of the joined texts. Default: 1, or as many as a saved tensor has."""
+    decay: Annotated[float, Field(ge=0, le=1)] = 0.9
+    """Of the moving average over the texts' embeddings, which starts at the first text."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if isinstance(self.content, str) and self.match is None:
+            raise ValueError(f"{self.content} needs `match`, to take a length and a norm from")
+        if self.kind == "kv" and self.tokens is not None:
+            raise ValueError("`tokens` counts soft tokens; a kv cache is as long as its text")
+        return self
+
+    def check(self, model: pk.Model, data: pk.Data) -> None:
+        adapter = model.adapter
+        embeds = hasattr(adapter.root, "get_input_embeddings")
+        if not embeds or not adapter.causal or adapter.decoder_start is not None:
+            raise pk.InputError("cache_swap needs a Hugging Face causal language model.")
+
+    def build(
+        self, model: pk.Model, data: pk.Data, generator: torch.Generator
+    ) -> SoftTokens | KeysAndValues:
+        self.check(model, data)
+        make = self._soft_tokens if self.kind == "embedding" else self._keys_and_values
+        source = self.match or self.content
+        assert isinstance(source, Content)
+        made = reference = make(model, source, None)
+        if self.content == "zeros":
+            made = [torch.zeros_like(part) for part in reference]
+        elif self.content == "noise":
+            made = [torch.randn(part.shape, generator=generator) for part in reference]
+        elif self.content != source:
+            length = len(reference) if self.kind == "embedding" else reference[0].shape[2]
+            made = make(model, self.content, length)
+        made = [_with_norm(part, like) for part, like in zip(made, reference, strict=True)]
+        return SoftTokens(torch.stack(made)) if self.kind == "embedding" else KeysAndValues(made)
+
+    def attach(self, hooks: pk.Hooks) -> None:
+        hooks.structural = False  # the prefix is the experiment, so a baseline must not have it
+        hooks.prepend(hooks.built.prefix())
+
+    def _soft_tokens(self, model: pk.Model, content: Content, length: int | None) -> list[Tensor]:
+        """One `[width]` vector for each soft token."""
+        table = model.adapter.root.get_input_embeddings()  # type: ignore[operator]
+
+        def embed(ids: list[int]) -> Tensor:
+            return table(torch.tensor(ids, device=model.device)).float().cpu()
+
+        length = length or (self.tokens if isinstance(self.tokens, int) else None)
+        if content.path:
+            return list(_saved_tokens(content.path, length, embed([0]).shape[1]))
+        assert content.texts
+        if self.tokens == "all":
+            return list(embed(_joined_ids(model, content.texts, length)))
+        length, average = length or 1, None
+        for text, ids in zip(content.texts, model.encode(content.texts, False), strict=True):
+            if len(ids) < length:
+                raise pk.InputError(f'"{text}" has {len(ids)} tokens: too few to make {length}.')
+            means = torch.stack([run.mean(0) for run in embed(ids).tensor_split(length)])
+            average = means if average is None else means.lerp(average, self.decay)
+        assert average is not None
+        return list(average)
+
+    def _keys_and_values(
+        self, model: pk.Model, content: Content, length: int | None
+    ) -> list[Tensor]:
+        """Each layer's keys, then its values: `[1, key/value heads, length, head width]`."""
+        if content.path:
+            return _saved_cache(content.path, length, _cache_of(model, [0]))
+        assert content.texts
+        return _cache_of(model, _joined_ids(model, content.texts, length))
+
+
+def _with_norm(part: Tensor, like: Tensor) -> Tensor:
+    return part * (like.norm() / part.norm()) if part.any() else part
+
+
+def _joined_ids(model: pk.Model, texts: Sequence[str], length: int | None) -> list[int]:
+    """The texts as lines of one, with no token added; cut or repeated to `length`."""
+    [ids] = model.encode(["\n".join(texts)], special=False)
+    return list(islice(cycle(ids), length or len(ids)))
+
+
+def _cache_of(model: pk.Model, ids: list[int]) -> list[Tensor]:
+    from transformers import DynamicCache
+
+    cache = DynamicCache()  # one made from the model's configuration would crop sliding windows
+    kinds = getattr(model.config, "layer_types", None) or ()
+    if all(kind in ("full_attention", "sliding_attention", "chunked_attention") for kind in kinds):
+        model([ids], past_key_values=cache, use_cache=True)
+    if not cache.layers:
+        raise pk.InputError(
+            "This model does not keep keys and values in every layer. Use `kind: embedding`."
+        )
+    return [part.float().cpu() for layer in cache.layers for part in (layer.keys, layer.values)]
+
+
+def _saved_tokens(path: Path, length: int | None, width: int) -> Tensor:
+    saved = read_tensor(path)
+    rows = torch.atleast_2d(saved[0] if saved.ndim == 3 and len(saved) == 1 else saved)
+    if rows.shape != (length or len(rows), width):
+        raise pk.InputError(
+            f"{path} has the shape {list(saved.shape)}, and the soft tokens need "
+            f"[{length or 'length'}, {width}]."
+        )
+    return rows
+
+
+def _saved_cache(path: Path, length: int | None, like: list[Tensor]) -> list[Tensor]:
+    saved = read_tensor(path)
+    cache = saved.squeeze(2) if saved.ndim == 6 else saved
+    layers, (_, heads, _, width) = len(like) // 2, like[0].shape
+    if cache.ndim != 5 or cache.shape != (layers, 2, heads, length or cache.shape[3], width):
+        raise pk.InputError(
+            f"{path} has the shape {list(saved.shape)}, and this model's keys and values need "
+            f"[{layers}, 2, {heads}, {length or 'length'}, {width}]."
+        )
+    return list(rearrange(cache, "layer pair head token width -> (layer pair) 1 head token width"))
