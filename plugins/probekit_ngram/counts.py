@@ -7,7 +7,7 @@ collide, whatever the vocabulary and the order.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -82,6 +82,7 @@ class ContextCounts:
             keys = keys // self._base
         return torch.stack(digits[::-1], -1)
 
+    @cached_property
     def spectrum(self) -> Spectrum:
         frequencies = self.frequencies.numpy()
         number = np.bincount(frequencies)
