@@ -50,7 +50,9 @@ class FoldScale(_ModelSited):
                 )
             return x * (self.scale / seen["native"])
 
-        hooks.observe(self.native, lambda value, _: seen.update(native=value.clone()))
+        hooks.observe(
+            self.native, lambda value, _: seen.update(native=value.clone()), replayed=True
+        )
         hooks.edit(self.site, rescale, self.positions, self.heads)
 
     @model_validator(mode="after")

@@ -1,0 +1,148 @@
+import pytest
+
+import probekit as pk
+import sweeps
+from probekit.report.outputs import render_outputs
+
+pytestmark = pytest.mark.slow
+
+MARKUP = '</script><img src=x onerror="throw 1"> <!-- <b>&amp;</b>'
+VIEW = pk.OutputView("Outputs", "scale", {"scale": 1, "kup": "native"})
+
+
+def page_of(tmp_path, *viewers):
+    file = tmp_path / "page.html"
+    body = "".join(render_outputs(view, result) for view, result in viewers)
+    file.write_text(f'<!doctype html><meta charset="utf-8">{body}', encoding="utf-8")
+    return file
+
+
+def microscope():
+    steps = {
+        "entropy": [0.5, 2.0],
+        "eos_probability": [0.0, 0.75],
+        "top": [[["<s>", 0.9]], [["</s>", 0.75]]],
+    }
+    first = {1: "the cat sat down", 0.5: "the dog sat", 0: "so it goes so it goes so it goes"}
+    second = {1: "老师买了书。", 0.5: "医生买了书。", 0: ""}
+    cells = [
+        (
+            {"scale": scale, "kup": kup, "depth": depth},
+            [
+                {
+                    "output": first[scale] + " deep" * (depth == 7),
+                    "category": "plain",
+                    "eos": scale > 0,
+                },
+                {"output": second[scale], "category": "中文", "char_f2": scale},
+                {
+                    "output": "<s>" if kup == "native" else MARKUP,
+                    "input": MARKUP,
+                    "category": MARKUP,
+                }
+                | {"steps": steps if kup == "native" else None},
+            ],
+        )
+        for depth in (6, 7)
+        for scale in (1, 0, 0.5)
+        for kup in ("native", "bypass")
+    ]
+    return sweeps.result(["depth", "scale", "kup"], cells, ["char_f2"])
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
+
+
+def choose(page, menu, label):
+    page.get_by_label(menu, exact=True).select_option(label=label)
+
+
+def test_outputs_run_down_the_knob_with_changes_marked_and_failures_flagged(tmp_path, browse):
+    with browse(page_of(tmp_path, (VIEW, microscope()))) as page:
+        assert texts(page, ".ov-label") == ["0", "0.5", "1"]
+        assert texts(page, ".ov-head span") == ["scale", "kup native", "kup bypass"]
+        low, middle, native = page.locator(".ov-row:not(.ov-head)").all()
+        assert texts(low, ".ov-flag") == ["loop", "unfinished"] * 2
+        assert texts(middle, "ins") == [" dog"] * 2
+        assert middle.locator("del").first.get_attribute("title") == "native:  down"
+        assert (texts(native, "ins"), texts(native, ".ov-flag")) == ([], ["native"])
+
+        choose(page, "depth", "7")  # which has a native output of its own
+        assert texts(page, ".ov-text")[-1] == "the cat sat down deep"
+        assert texts(middle, "ins") == [" dog"] * 2
+
+        choose(page, "category", "中文")
+        assert texts(page, ".ov-count") == ["1 of 3 examples, 6 of 36 outputs"]
+        assert (texts(low, ".ov-flag"), texts(middle, "ins")) == (["empty"] * 2, ["医生"] * 2)
+        assert "char_f2 0.5" in middle.text_content()
+
+
+def test_filters_narrow_the_outputs_and_any_axis_can_be_the_knob(tmp_path, browse):
+    with browse(page_of(tmp_path, (VIEW, microscope()))) as page:
+        choose(page, "Show", "loop")
+        assert texts(page, ".ov-count") == ["1 of 3 examples, 2 of 36 outputs"]
+        choose(page, "Show", "changed")
+        assert texts(page, ".ov-count") == ["3 of 3 examples, 11 of 36 outputs"]
+        choose(page, "Show", "all")
+        page.get_by_label("Find").fill("医生")
+        assert texts(page, ".ov-text") == ["医生买了书。"] * 2
+        page.get_by_label("Find").fill("nowhere")
+        assert texts(page, ".ov-sheet") == ["No output matches these filters."]
+        page.get_by_label("Find").fill("")
+        choose(page, "Read down", "depth")
+        choose(page, "Side by side", "nothing")
+        assert texts(page, ".ov-text") == ["the cat sat down", "the cat sat down deep"]
+
+
+def test_markup_stays_text_and_each_step_shows_its_uncertainty(tmp_path, browse):
+    with browse(page_of(tmp_path, (VIEW, microscope()))) as page:
+        page.locator(".ov-specimen").last.click()
+        assert texts(page, ".ov-text") == ["<s>", MARKUP] * 3
+        assert texts(page, ".ov-about dd")[0] == MARKUP
+        assert page.locator("img, b, s").count() == 0
+        page.locator(".ov-output").first.click()
+        assert texts(page, ".ov-step") == ["<s>", "EOS"]
+        page.locator(".ov-step").last.hover()
+        assert texts(page, ".ov-candidates") == [
+            "Step 2: entropy 2 nats, EOS probability 0.75. Likeliest: “</s>” 0.75"
+        ]
+
+
+def test_arms_stages_and_failed_cells_need_no_knob_and_viewers_share_a_page(tmp_path, browse):
+    def said(text):
+        return [
+            {"output": f"{text} {stage}", "stage": stage, "example": "0"}
+            for stage in ("early", "late")
+        ]
+
+    cells = [
+        ({"arm": "plain"}, said("calm")),
+        ({"arm": "steered", "strength": 2}, said("angry")),
+        ({"arm": "steered", "strength": 4}, None),
+    ]
+    result = sweeps.result(["strength"], cells)
+    views = pk.OutputView("A"), pk.OutputView("B", "strength", {"arm": "plain"})
+    with browse(page_of(tmp_path, *((view, result) for view in views))) as page:
+        default, steering = page.locator(".outputs").all()
+        assert texts(default, ".ov-label") == ["plain", "steeredstrength 2", "steeredstrength 4"]
+        assert texts(default, ".ov-gap") == ["This cell failed."]
+        choose(steering, "stage", "late")
+        assert texts(steering, ".ov-about dd")[1] == "calm late"
+        assert texts(steering, "ins") == ["angry"]
+        assert texts(default, ".ov-text") == ["calm early", "angry early"]
+
+
+def test_ten_thousand_outputs_are_all_reachable_and_few_are_drawn(tmp_path, browse):
+    cells = [
+        ({"scale": scale}, [{"output": f"text {n} at {scale}"} for n in range(1000)])
+        for scale in range(10)
+    ]
+    view = pk.OutputView("Many", "scale", {"scale": 1})
+    with browse(page_of(tmp_path, (view, sweeps.result(["scale"], cells)))) as page:
+        assert texts(page, ".ov-count") == ["1,000 of 1,000 examples, 10,000 of 10,000 outputs"]
+        assert page.locator("*").count() < 3000
+        page.get_by_text("Show more").click()
+        assert page.locator(".ov-specimen").count() == 200
+        page.get_by_label("Find").fill("text 999 at 7")
+        assert texts(page, ".ov-text") == ["text 999 at 7"]
