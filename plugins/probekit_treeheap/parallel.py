@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
+from unicodedata import normalize
 
 from pydantic import Field, PositiveInt
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -84,7 +85,7 @@ class Parallel(pk.Dataset):
             raise pk.InputError("parallel: `languages` must name two different columns.")
         found: dict[tuple[str, str], Any] = {}
         for record in read_table(self.path, self.languages, ["category"], self.columns):
-            first, second = (str(record[language]).strip() for language in self.languages)
+            first, second = (normalize("NFC", str(record[name]).strip()) for name in self.languages)
             found.setdefault((first, second), record.get("category"))
         texts = sorted(found, key=lambda pair: (len(pair[0]) + len(pair[1]), pair))
         if any(found.values()):

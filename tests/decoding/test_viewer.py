@@ -129,7 +129,7 @@ def test_arms_stages_and_failed_cells_need_no_knob_and_viewers_share_a_page(tmp_
         assert texts(default, ".ov-gap") == ["This cell failed."]
         choose(steering, "stage", "late")
         assert texts(steering, ".ov-about dd")[1] == "calm late"
-        assert texts(steering, "ins") == ["angry"]
+        assert texts(steering, ".ov-text ins") == ["angry"]
         assert texts(default, ".ov-text") == ["calm early", "angry early"]
 
 

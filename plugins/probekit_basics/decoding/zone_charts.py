@@ -62,6 +62,7 @@ class Plane:
                 values=list(range(len(labels))),
                 labelExpr=f"{json.dumps(labels)}[datum.value]",
                 labelLimit=260,
+                labelOverlap=False,
                 grid=False,
                 ticks=False,
                 domain=False,
@@ -95,15 +96,18 @@ class Plane:
         base = alt.Chart()
         zone_colours = alt.Scale(domain=list(_ZONE_COLOURS), range=list(_ZONE_COLOURS.values()))
         measures = list(self.means["measure"].unique())
-        colours = ["#2563eb", "#93c5fd", "#6b7280", "#dc2626", "#111827"]
+        colours = ["#2563eb", "#bfdbfe", "#d1d5db", "#dc2626", "#111827"]
+        curves = base.transform_filter("isValid(datum.measure)").encode(
+            alt.X("setting:Q", title=self.knob, scale=alt.Scale(zero=False, nice=False)),
+            alt.Y("mean:Q", title=None, axis=alt.Axis(tickCount=3)),
+            alt.Color("measure:N", scale=alt.Scale(domain=measures, range=colours)),
+        )
+        # These two often lie under another curve, so they are drawn first and broad.
+        broad = alt.FieldOneOfPredicate(field="measure", oneOf=["eos", "empty"])
+        dots = alt.OverlayMarkDef(size=16)
         layers = [
-            base.transform_filter("isValid(datum.measure)")
-            .mark_line(point=alt.OverlayMarkDef(size=18), strokeWidth=1.5)
-            .encode(
-                alt.X("setting:Q", title=self.knob, scale=alt.Scale(zero=False, nice=False)),
-                alt.Y("mean:Q", title=None, axis=alt.Axis(tickCount=3)),
-                alt.Color("measure:N", scale=alt.Scale(domain=measures, range=colours)),
-            ),
+            curves.transform_filter(broad).mark_line(strokeWidth=5),
+            curves.transform_filter({"not": broad}).mark_line(point=dots, strokeWidth=1.5),
             base.transform_filter("isValid(datum.zone)")
             .mark_rule(strokeWidth=5)
             .encode(alt.Stroke("zone:N", scale=zone_colours), x="low:Q", x2="high", y="height:Q"),
