@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self
 
+import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 import probekit as pk
-from probekit_ngram.tables import TableOptions, intervention_defaults
+from probekit_ngram.footprint import Footprint
+from probekit_ngram.tables import Gate, TableOptions, intervention_defaults
 
 Inject = Literal["input", "v", "y"]
 Read = Callable[[Tensor], Tensor]
@@ -59,14 +61,13 @@ class Memory(nn.Module):
         self.tables, self.gates = tables, nn.ModuleDict()
         self.channels = min(GATE_CHANNELS, width // max(1, len(tables)))
         for order in tables if gated else ():
-            self.gates[order] = gate = nn.Linear(self.channels, heads, bias=False)
-            nn.init.zeros_(gate.weight)
+            self.gates[order] = Gate(self.channels, heads)
 
     def gated(self, vectors: Sequence[Tensor], h: Tensor) -> Tensor:
         slices = h.split(self.channels, -1)
         parts = []
         for gate, vector, part in zip(self.gates.values(), vectors, slices, strict=False):
-            opening = 2 * gate(part).sigmoid()
+            opening = gate(part)
             parts.append(opening[..., None] * vector.unflatten(-1, (opening.shape[-1], -1)))
         return sum(parts[1:], parts[0])
 
@@ -138,6 +139,28 @@ class NgramGPT(TableOptions, pk.Architecture):
 
     def create(self, data: pk.Data) -> nn.Module:
         return GPT(self, data)
+
+    def footprint(
+        self, data: pk.Data, batch_size: int, accumulate: int, autocast: bool
+    ) -> Footprint:
+        with torch.device("meta"):
+            model = GPT(self, data)
+        backbone = (p for name, p in model.named_parameters() if not name.startswith("memory."))
+        return Footprint.of(
+            sum(parameter.numel() for parameter in backbone),
+            [(len(table), table.shape[1]) for table in model.memory.tables.parameters()],
+            self.layers,
+            self.width,
+            _vocabulary(data),
+            min(batch_size, len(data.split("train"))) * model.context_length,
+            accumulate,
+            autocast,
+        )
+
+    def check_training(
+        self, data: pk.Data, batch_size: int, accumulate: int, autocast: bool
+    ) -> None:
+        self.footprint(data, batch_size, accumulate, autocast).require(torch.device(self.device))
 
     def training(self) -> Mapping[str, Any]:
         tables = {"use": "table_rmsprop", "parameters": "memory", "optional": True, "warmup": 20}

@@ -43,9 +43,7 @@ class NgramMemory(TableOptions, pk.Intervention):
             raise pk.InputError(
                 f'ngram_memory adds to a [batch, position, width] that passes once, unlike "{site}".'
             )
-        tables = self.tables(x.shape[2], data, model, self.sparse)
-        for weight in tables.parameters() if self.zero_init else ():
-            weight.zero_()
+        tables = self.tables(x.shape[2], data, model, sparse=self.sparse, zero_init=self.zero_init)
         return AddedTables(tables, site, self.id or f"{self.use}*", not self.collision_free)
 
     def attach(self, hooks: pk.Hooks) -> None:

@@ -24,20 +24,26 @@ class NgramTable(nn.Module):
         rows: int | ContextCounts,
         width: int,
         row_width: int | None = None,
+        *,
+        seed: int = 0,
         sparse: bool = True,
-        generator: torch.Generator | None = None,
+        zero_init: bool = False,
     ) -> None:
         """With counts for `rows`, each counted context has its own row and the unseen share one."""
         super().__init__()
         self.order, self.width = order, width
         self.counts = None if isinstance(rows, int) else rows
-        self.register_buffer("seed", torch.tensor(draw_seed(generator)))
+        self.shape = rows if isinstance(rows, int) else len(rows) + 1, row_width or width
+        self.bound = 0 if zero_init else (3 / width) ** 0.5
+        self.register_buffer("seed", torch.tensor(seed))
         self.salt = 0
         """Added to `seed` by `hash_reseed`. It is not stored: the intervention sets it again."""
-        weight = torch.empty(rows if isinstance(rows, int) else len(rows) + 1, row_width or width)
-        bound = (3 / width) ** 0.5
-        weight.uniform_(-bound, bound, generator=generator)
-        self.embedding = nn.Embedding.from_pretrained(weight, freeze=False, sparse=sparse)
+        self.embedding = nn.Embedding.from_pretrained(self.draw(seed), freeze=False, sparse=sparse)
+
+    def draw(self, seed: int) -> Tensor:
+        """The initial weights."""
+        generator = torch.Generator().manual_seed(seed)
+        return torch.empty(self.shape).uniform_(-self.bound, self.bound, generator=generator)
 
     def rows_of(self, found: Tensor) -> Tensor:
         """The row `[...]` of each context `[..., order]`."""
@@ -51,6 +57,17 @@ class NgramTable(nn.Module):
         vectors: Tensor = self.embedding(self.rows_of(found[:, -last:] if last else found))
         missing = self.width - vectors.shape[-1]
         return F.pad(vectors, (0, missing)) if missing else vectors
+
+
+class Gate(nn.Linear):
+    """Channels `[..., n]` to one factor for each head, `[..., heads]`. It starts at exactly 1."""
+
+    def __init__(self, channels: int, heads: int) -> None:
+        super().__init__(channels, heads, bias=False)
+        nn.init.zeros_(self.weight)
+
+    def forward(self, h: Tensor) -> Tensor:
+        return 2 * super().forward(h).sigmoid()
 
 
 class TableOptions(pk.Options):
@@ -71,7 +88,7 @@ class TableOptions(pk.Options):
         return orders
 
     def tables(
-        self, width: int, data: pk.Data, model: pk.Model | None = None, sparse: bool = True
+        self, width: int, data: pk.Data, model: pk.Model | None = None, **settings: bool
     ) -> nn.ModuleDict:
         """By order. An order's hash and values do not depend on which other orders there are."""
         if (self.row_width or width) > width:
@@ -79,8 +96,9 @@ class TableOptions(pk.Options):
         seed, tables = draw_seed(), nn.ModuleDict()
         for order in self.orders:
             rows = ContextCounts.of(data, order, model) if self.collision_free else self.rows
-            generator = torch.Generator().manual_seed(seed + order)
-            tables[str(order)] = NgramTable(order, rows, width, self.row_width, sparse, generator)
+            tables[str(order)] = NgramTable(
+                order, rows, width, self.row_width, seed=seed + order, **settings
+            )
         return tables
 
 

@@ -1,5 +1,7 @@
 """Interventions on weights: stop the tables or the rest from learning, or take the tables back."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -7,6 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 import probekit as pk
+from probekit_ngram.tables import Gate, NgramTable
 
 
 class OnTables(pk.Intervention):
@@ -43,13 +46,34 @@ class BackboneFreeze(OnTables):
 class TableReset(OnTables):
     """The tables and their gates return to their initial values. Optimizer state is kept.
 
-    Initial means before the first stage in which this acts. In your own loop it means on entering
-    `model.intervene`, so call `load_state_dict` there instead.
+    probekit's tables are drawn again from their seed. Other parameters return to their values at
+    the start of the `train` stage, so resetting those needs such a stage.
     """
 
-    def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> list[Tensor]:
-        return [each.detach().to("cpu", copy=True) for each in self.tables(model).values()]
+    def build(
+        self, model: pk.Model, data: pk.Data, generator: torch.Generator
+    ) -> dict[str, Tensor]:
+        ours = _redrawn(model)
+        others = {name: each for name, each in self.tables(model).items() if each not in ours}
+        return {name: each.detach().to("cpu", copy=True) for name, each in others.items()}
 
     def attach(self, hooks: pk.Hooks) -> None:
-        for parameter, initial in zip(self.tables(hooks.model).values(), hooks.built, strict=True):
+        ours = _redrawn(hooks.model)
+        for name, parameter in self.tables(hooks.model).items():
+            initial = ours[parameter]() if parameter in ours else hooks.built[name]
+            if parameter not in ours and not hooks.write and initial.equal(parameter.cpu()):
+                raise pk.InputError(
+                    f'table_reset did not see the initial value of "{name}". Let it act in the '
+                    "`train` stage, or in your own loop keep a copy and call load_state_dict."
+                )
             hooks.overwrite(parameter, initial)
+
+
+def _redrawn(model: pk.Model) -> dict[Tensor, Callable[[], Tensor]]:
+    found: dict[Tensor, Callable[[], Tensor]] = {}
+    for module in (*model.module.modules(), *model.added.modules()):
+        if isinstance(module, NgramTable):
+            found[module.embedding.weight] = partial(module.draw, int(module.seed))
+        elif isinstance(module, Gate):
+            found[module.weight] = partial(torch.zeros_like, module.weight)
+    return found
