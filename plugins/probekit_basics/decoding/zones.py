@@ -15,7 +15,8 @@ _ROUNDING = 1e-9
 
 def stable(outputs: pd.DataFrame) -> bool:
     """At least 90% formed and ended, at most 5% empty. In counts, so that a bound is included."""
-    n, formed, eos, empty = len(outputs), *outputs[["formed", "eos", "empty"]].sum()
+    n = len(outputs)
+    formed, eos, empty = outputs[["formed", "eos", "empty"]].sum()
     return bool(n and 10 * formed >= 9 * n and 10 * eos >= 9 * n and 20 * empty <= n)
 
 
