@@ -116,9 +116,10 @@ class DecisionMatrix(pk.Analysis):
     def _criteria(self, result: pk.Result, arm: str) -> dict[str, pd.DataFrame]:
         found = {}
         for name in CRITERIA:
-            rows = self._rows(result, f"{name}_centred", arm) if self.centred else ()
-            if len(rows := rows if len(rows) else self._rows(result, name, arm)):
-                found[name] = rows.set_index("seed")
+            # A criterion of attention has no centred form.
+            for metric in [name] + [f"{name}_centred"] * self.centred:
+                if len(rows := self._rows(result, metric, arm)):
+                    found[name] = rows.set_index("seed")
         if not found:
             raise pk.InputError(f'decision_matrix needs the probe self_clustering in "{arm}".')
         return found

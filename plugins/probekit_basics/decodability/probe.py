@@ -71,11 +71,9 @@ class Decodability(pk.Probe):
             examples, self.site, positions=self.positions, pool=self.pool, inputs=cell.inputs
         )
         sites = {name: _features(name, captured.pop(name), len(labels)) for name in list(captured)}
-        validation = Validation(
-            assign_folds(labels, groups, min(self.folds, fewest), cell.seed), self.C
-        )
-        shuffled = np.array(list(shuffles(labels, groups, self.shuffles, cell.generator("labels"))))
-        matrices, folds = list(sites.values()), validation.folds
+        folds = assign_folds(labels, groups, min(self.folds, fewest), cell.seed)
+        validation, matrices = Validation(folds, self.C), list(sites.values())
+        shuffled = list(shuffles(labels, groups, self.shuffles, cell.generator("labels"), folds))
 
         def held_out(matrix: Any) -> np.ndarray:
             return validation.correct([matrix] * validation.count, labels[None])[0]
@@ -88,8 +86,9 @@ class Decodability(pk.Probe):
             by_site = np.array([held_out(matrix) for matrix in matrices])
             chosen = validation.choose(matrices, labels)
             null = []
-            if self.shuffles:
-                null = validation.correct([matrices[i] for i in chosen], shuffled).mean(1).tolist()
+            if shuffled:
+                picked = [matrices[site] for site in chosen]
+                null = validation.correct(picked, np.array(shuffled)).mean(1).tolist()
             bag = tokens and held_out(MultiLabelBinarizer(sparse_output=True).fit_transform(tokens))
         correct = by_site[np.array(chosen)[folds], np.arange(len(labels))]
 

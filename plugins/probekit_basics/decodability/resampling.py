@@ -15,23 +15,34 @@ def group_names(examples: pk.Split) -> list[str]:
 
 
 def shuffles(
-    labels: np.ndarray, groups: np.ndarray, count: int, generator: torch.Generator
+    labels: np.ndarray,
+    groups: np.ndarray,
+    count: int,
+    generator: torch.Generator,
+    folds: np.ndarray | None = None,
 ) -> Iterator[np.ndarray]:
     """Labels shuffled in the way that they were assigned.
 
     Within a group that holds several labels they trade places. Groups that hold one label trade
-    it whole, since shuffling their members apart would make chance look smaller than it is.
+    it whole, since shuffling their members apart would make chance look smaller than it is. So
+    would unbalancing stratified `folds`, which no label leaves.
     """
     random = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
     _, first, codes = np.unique(groups, return_index=True, return_inverse=True)
     pure = np.bincount(codes, labels != labels[first][codes]) == 0
-    by_group = np.argsort(codes, kind="stable")
+    strata = np.zeros(pure.sum()) if folds is None else folds[first][pure]
+
+    def within(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+        moved = np.empty_like(values)
+        moved[blocks.argsort(kind="stable")] = values[
+            np.lexsort((random.random(len(values)), blocks))
+        ]
+        return moved
+
     for _ in range(count):
         traded = labels[first]
-        traded[pure] = random.permutation(traded[pure])
-        within = np.empty_like(labels)
-        within[by_group] = labels[np.lexsort((random.random(len(labels)), codes))]
-        yield np.where(pure[codes], traded[codes], within)
+        traded[pure] = within(traded[pure], strata)
+        yield np.where(pure[codes], traded[codes], within(labels, codes))
 
 
 def p_value(observed: float, null: Sequence[float]) -> float:
