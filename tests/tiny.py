@@ -68,12 +68,12 @@ def model(family="gpt2", **overrides):
     return pk.wrap(module(family, **overrides), tokenizer())
 
 
-def lens(folder=None):
-    """A TransformerLens model: its own kind, or a bridge over a tiny GPT-2 saved in `folder`."""
+def lens(folder=None, family="gpt2"):
+    """A TransformerLens model: its own kind, or a bridge over a tiny model saved in `folder`."""
     from transformer_lens import TransformerBridge
 
     if folder is not None:
-        module("gpt2").save_pretrained(folder)
+        module(family).save_pretrained(folder)
         tokenizer().save_pretrained(folder)
         bridge = TransformerBridge.boot_transformers(str(folder), device="cpu")
         return pk.wrap(bridge.eval(), tokenizer())

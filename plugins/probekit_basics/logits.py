@@ -159,6 +159,8 @@ def _one_token(model: pk.Model, examples: pk.Split, column: str) -> Tensor:
     if model.tokenizer is None and all(str(answer).isdecimal() for answer in answers):
         return torch.tensor([int(answer) for answer in answers])
     if not isinstance(answers[0], str):
+        if wrong := [a for a in answers if not isinstance(a, int) or a < 0]:
+            raise pk.InputError(f'"{column}" holds {wrong[0]!r}, which is no token number.')
         return torch.tensor(answers)
     encoded = model.encode([str(answer) for answer in answers], special=False)
     for example, answer, ids in zip(examples, answers, encoded, strict=True):

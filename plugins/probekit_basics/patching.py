@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor
@@ -118,7 +119,8 @@ class Ablate(pk.Edit):
         drawn = torch.randperm(len(split), generator=generator)[: self.sample]
         chosen = tuple(sorted(drawn.tolist()))
         if self.method == "resample":
-            return self._inputs(split.take(chosen))
+            inputs = [model.input_of(each) for each in self._inputs(split.take(chosen))]
+            return model.reader.prompts(inputs) or inputs
         known = [p for p in self.positions if p not in ("generated", "prefix", "all")]
         positions = tuple(known) if len(known) == len(self.positions) else None
 
@@ -135,9 +137,8 @@ class Ablate(pk.Edit):
             return torch.zeros_like(x)
         if self.method == "mean":
             return context.built[context.site].expand_as(x)  # type: ignore[no-any-return]
-        seeds = context.seeds
-        own = context.examples or [None] * len(seeds)
-        drawn = [_another(context.built, *pair) for pair in zip(own, seeds, strict=True)]
+        pairs = zip(context.inputs, context.seeds, strict=True)
+        drawn = [_another(context.built, own, seed) for own, seed in pairs]
         return context.donor(drawn, _alignment(self.positions))[0]
 
     def _inputs(self, split: pk.Split) -> pk.Split:
@@ -153,19 +154,12 @@ def _alignment(positions: Sequence[pk.Position]) -> Literal["start", "end"]:
     return "end" if all(isinstance(p, int) and p < 0 for p in positions) else "start"
 
 
-def _another(pool: pk.Split, own: Any, seed: int) -> Any:
-    """A random member's input that is not the example's own, which would ablate nothing."""
-    ours = None if own is None else pk.Model.input_of(own)
+def _another(pool: Sequence[Any], own: Any, seed: int) -> Any:
+    """A random member that is not the row's own input, which would ablate nothing."""
     for index in torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed)):
-        theirs = pk.Model.input_of(pool[int(index)])
-        if not _same(ours, theirs):
-            return theirs
+        other = pool[index]
+        if own is None or not np.array_equal(own, other):
+            return other
     raise pk.InputError(
         "To resample, ablate needs a reference example that differs from the input."
     )
-
-
-def _same(one: Any, other: Any) -> bool:
-    if isinstance(one, str | list | None) or isinstance(other, str | list):
-        return type(one) is type(other) and bool(one == other)
-    return torch.equal(torch.as_tensor(one), torch.as_tensor(other))

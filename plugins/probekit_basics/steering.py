@@ -56,12 +56,13 @@ class Add(pk.Edit):
         if self.random is not None:
             generator.manual_seed(generator.initial_seed() + self.random)
         return {
-            site: self._direction(vector, generator).to(model.device) * self.strength
+            site: self._direction(vector, generator).to(model.device)
             for site, vector in vectors.items()
         }
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
-        return x + fitted(context.built[context.site], x, context, "The vector of add")
+        vector = fitted(context.built[context.site], x, context, "The vector of add")
+        return x + self.strength * vector
 
     def _stored(self) -> Any:
         try:

@@ -44,7 +44,8 @@ class Activations(Mapping[str, Any]):
                 raise InputError(f'"{site.name}" has no heads: use attn.hook_z or hook_pattern.')
             heads = torch.tensor(self.heads, device=x.device) % head_count(site, x, self.heads)
             x = x.index_select(site.head_axis, heads)
-        if self.positions is None and self.pool is None:
+        pooled = x.ndim == 2 and len(x) == context._frame.rows and not context.has_positions
+        if self.positions is None and (self.pool is None or pooled):
             part = _Part(x.clone())
         else:
             part = self._choose(x, context, site.position_axis)

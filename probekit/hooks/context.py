@@ -95,6 +95,17 @@ class Context:
         examples = self._frame.examples
         return examples if examples is None or self._row is None else examples.take([self._row])
 
+    @property
+    def inputs(self) -> list[Any]:
+        """Each row's prompt as a list of ids; without tokens, its example's `input`, or None."""
+        stream = "source" if "source" in self._frame.streams else "main"
+        if stream in self._frame.streams and (tokens := self._stream(stream)).ids is not None:
+            rows = zip(tokens.ids, tokens.mask, tokens.prompt, strict=True)
+            return [ids[mask][:length].tolist() for ids, mask, length in rows]
+        if (examples := self.examples) is not None:
+            return [example.get("input") for example in examples]
+        return [None] * (self._frame.rows or 1) if self._row is None else [None]
+
     def pair(self, values: Sequence[Any] | Tensor) -> list[Any]:
         """Each row's member of `values`, which hold one for each input of the call, or one for all."""
         shared = self._hooks.rows
@@ -116,10 +127,7 @@ class Context:
         names: Sequence[object]
         if (examples := self.examples) is not None:
             names = examples.column("id")
-        elif (tokens := self._tokens) is not None and tokens.ids is not None:
-            rows = zip(tokens.ids, tokens.mask, tokens.prompt, strict=True)
-            names = [ids[mask][:length].tolist() for ids, mask, length in rows]
-        else:
+        elif None in (names := self.inputs):
             names = range(self._frame.rows or 1) if self._row is None else [self._row]
         hooks = self._hooks
         return [derive_seed(hooks.seed, hooks.stage, hooks.name, self.step, n) for n in names]

@@ -74,6 +74,8 @@ class Manager:
             raise InputError(f'"{site.name}" lies in a compiled module. Take it out of `compile`.')
         if site.side == "softmax":
             self.changes.add(rule.hooks, self.host.adapter.eager_attention, lifts=False)
+        if site.pattern and rule.edits:
+            self.changes.add(rule.hooks, self.host.adapter.editable_attention, lifts=False)
         key = site.module, site.side
         if key not in self._rules:
             self._rules[key] = []

@@ -7,6 +7,7 @@ it is the one that predicts the first new token; `generated` are the tokens fed 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Integral
 from typing import Literal
 
 import torch
@@ -79,6 +80,10 @@ class Tokens:
             return (numbers >= 0) & (numbers < prompt)
         if position == "generated":
             return numbers >= prompt
+        if not isinstance(position, Integral):
+            raise InputError(
+                f"{position!r} is not a position. Give a token's number, prefix, prompt, generated or all."
+            )
         if position < 0 or not self.growing:
             shortest = int((self.prompt if position < 0 else self.mask.sum(1)).min())
             if not -shortest <= position < shortest:

@@ -61,12 +61,20 @@ class Adapter:
         return getattr(self.root, "context_length", None)
 
     @property
+    def vocabulary(self) -> int | None:
+        """How many token ids it can read, if that is known."""
+        return None
+
+    @property
     def stop_tokens(self) -> Sequence[int]:
         stop = getattr(self.root, "eos_token_id", None)
         return [] if stop is None else [stop]
 
     def modules(self) -> Iterator[nn.Module]:
         return self.root.modules()
+
+    def named_parameters(self, remove_duplicate: bool) -> Iterator[tuple[str, nn.Parameter]]:
+        return self.root.named_parameters(remove_duplicate=remove_duplicate)
 
     def batch_first(self) -> bool:
         return all(getattr(module, "batch_first", True) for module in self.modules())
@@ -104,6 +112,10 @@ class Adapter:
 
     def eager_attention(self) -> Undo:
         """Make attention compute its pattern."""
+        return lambda: None
+
+    def editable_attention(self) -> Undo:
+        """Make sure that an edit of a pattern either counts or fails."""
         return lambda: None
 
     def entries(self) -> Sequence[nn.Module]:

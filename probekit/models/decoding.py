@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
-from probekit.errors import InputError, ProbekitError
+from probekit.errors import InputError, ProbekitError, suggest
 from probekit.hooks.frame import Donors
 from probekit.models import passes
 from probekit.models.feed import Feed
@@ -31,6 +31,19 @@ class Decoding(BaseModel, frozen=True, extra="forbid"):
     """Above 0, keep each step's entropy, EOS probability and this many likeliest tokens."""
     cache: bool = True
     """False recomputes the whole sequence at each step."""
+
+
+def settings_of(**given: Any) -> Decoding:
+    try:
+        return Decoding(**given)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    name = error["loc"][0]
+    if error["type"] == "extra_forbidden":
+        raise InputError(
+            f'generate has no setting "{name}". {suggest(name, Decoding.model_fields)}'
+        )
+    raise InputError(f"{name}: {error['msg']}, not {error['input']!r}.")
 
 
 @dataclass

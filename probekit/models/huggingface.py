@@ -50,6 +50,10 @@ class HuggingFaceAdapter(Adapter):
         return getattr(self.config, "max_position_embeddings", None)
 
     @property
+    def vocabulary(self) -> int | None:
+        return self.config.vocab_size if self.stacks else None
+
+    @property
     def stop_tokens(self) -> Sequence[int]:
         stop = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
         return [] if stop is None else [stop] if isinstance(stop, int) else list(stop)

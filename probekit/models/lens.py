@@ -1,20 +1,46 @@
 """The adapter for TransformerLens models, whose hook points are ordinary modules."""
 
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
+from probekit.hooks.changes import Undo
 from probekit.hooks.sites import Side, Site
 from probekit.models.adapter import Adapter
+from probekit.models.feed import Feed
 
 
 class LensAdapter(Adapter):
     def __init__(self, root: Any) -> None:
         super().__init__(root)
         self.model, self.config = root, getattr(root, "cfg", None)
+        self._original: Any = getattr(root, "original_model", root)
+        """The model inside a bridge."""
+        self.causal = getattr(self.config, "attention_dir", "causal") == "causal"
+        if hasattr(self._original, "can_generate"):
+            self.causal = self._original.can_generate()
+
+    @property
+    def decoder_start(self) -> int | None:
+        config = getattr(self._original, "config", None)
+        two_sided = getattr(config, "is_encoder_decoder", False)
+        return config.decoder_start_token_id if config and two_sided else None
+
+    def stream(self, path: str) -> str:
+        inside = path.startswith("encoder") or ".cross_attn.k" in path or ".cross_attn.v" in path
+        return "source" if inside and self.decoder_start is not None else "main"
+
+    def named_parameters(self, remove_duplicate: bool) -> Iterator[tuple[str, nn.Parameter]]:
+        """A bridge's parameters also answer to the names of its state dict: `blocks.0.mlp.in.weight`."""
+        yield from super().named_parameters(remove_duplicate)
+        if not remove_duplicate and self._original is not self.root:
+            named = nn.Module.named_parameters(self.root, remove_duplicate=False)
+            yield from ((name.replace("._original_component", ""), p) for name, p in named)
 
     @cached_property
     def _points(self) -> dict[str, nn.Module]:
@@ -25,8 +51,7 @@ class LensAdapter(Adapter):
         return getattr(self.config, "n_ctx", None)
 
     def modules(self) -> Iterator[nn.Module]:
-        original = getattr(self.model, "original_model", self.root)
-        return iter(dict.fromkeys(chain(self.root.modules(), original.modules())))
+        return iter(dict.fromkeys(chain(self.root.modules(), self._original.modules())))
 
     def site_names(self) -> Sequence[str]:
         return self._points.keys()  # type: ignore[return-value]
@@ -42,10 +67,25 @@ class LensAdapter(Adapter):
             name,
             point,
             side,
+            self.stream(name),
             head_width=getattr(self.config, "d_head", None) if heads else None,
             pattern=last in ("hook_pattern", "hook_attn_scores"),
             known=heads or last in ("hook_pattern", "hook_attn_scores"),
         )
+
+    def call(
+        self, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None = None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, named = super().call(feed, inputs, cache)
+        fills_cache = getattr(getattr(self._original, "config", None), "use_cache", False)
+        return args, {"use_cache": False} | named if fills_cache else named
+
+    def editable_attention(self) -> Undo:
+        """Some bridges show a pattern only after it was used, and merely warn of a lost edit."""
+        stack = ExitStack()
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("error", "A hook on .* returned a modified tensor, but")
+        return stack.close
 
     def unembed(self, hidden: Tensor) -> Tensor:
         if not hasattr(self.model, "ln_final"):

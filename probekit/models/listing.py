@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from probekit.errors import InputError
 from probekit.hooks.scope import Hooks
 from probekit.hooks.taps import first_tensor
 from probekit.models import lookup
@@ -38,6 +39,21 @@ class SiteList(list[SiteInfo]):
 
 def _shape(site: SiteInfo) -> str:
     return f"{list(site.shape)}" + (f"  ({site.calls} calls)" if site.calls > 1 else "")
+
+
+def example_for(model: "Model") -> Any:
+    if model.tokenizer is not None:
+        return ["The cat sat on the"]
+    root = model.adapter.root
+    if getattr(root, "main_input_name", None) == "pixel_values":
+        size = getattr(root.config, "image_size", 224)
+        shape = (size, size) if isinstance(size, int) else size
+        return next(model.parameters()).new_zeros(
+            1, getattr(root.config, "num_channels", 3), *shape
+        )
+    if any(isinstance(module, nn.Embedding) for module in model.adapter.modules()):
+        return [[1, 2, 3, 4, 5]]
+    raise InputError("This model reads no tokens, so give an example input: model.sites(batch).")
 
 
 def list_sites(model: "Model", example: Any) -> SiteList:

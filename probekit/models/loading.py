@@ -79,6 +79,8 @@ class Pretrained:
                 )
         if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
             config.decoder_start_token_id = config.pad_token_id or 0 if self._is_type else None
+        if getattr(config, "attn_logit_softcapping", None):  # SDPA would leave the cap out
+            config._attn_implementation = "eager"
         return config
 
     def fingerprint(self) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from probekit.data.data import Data
-from probekit.data.splits import Examples, Split
+from probekit.data.splits import Split
 from probekit.errors import InputError
 from probekit.hooks.capture import Activations, Pool
 from probekit.hooks.frame import Frame
@@ -21,7 +21,7 @@ from probekit.hooks.sites import Site
 from probekit.models import decoding, listing, lookup, passes
 from probekit.models.binding import Bound, bind, name_all
 from probekit.models.feed import Feed
-from probekit.models.reader import Reader, input_column
+from probekit.models.reader import Reader, as_batch, input_column
 
 if TYPE_CHECKING:
     from probekit.components.interventions import Intervention
@@ -133,7 +133,7 @@ class Model:
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         """The module's own output, for texts, chats or a `Split`. Tensors pass straight through."""
-        given = [args[0]] if args and isinstance(args[0], str) else args[0] if args else None
+        given = as_batch(args[0]) if args else None
         texts = isinstance(given, list | tuple) and not any(isinstance(x, Tensor) for x in given)
         if not texts and not isinstance(given, Split | Feed):
             return self.module(*args, **inputs)
@@ -187,8 +187,8 @@ class Model:
         **settings: Any,
     ) -> list[decoding.Generation]:
         """As `generate`, giving token ids. It needs no tokenizer if the prompts are ids."""
-        chosen = decoding.Decoding(max_new_tokens=max_new_tokens, **settings)
-        prompts = [prompts] if isinstance(prompts, str) else prompts
+        chosen = decoding.settings_of(max_new_tokens=max_new_tokens, **settings)
+        prompts = as_batch(prompts)
         rows = self.reader.prompts(prompts)
         if rows is None:
             raise InputError("Only a model that reads tokens can generate.")
@@ -222,7 +222,7 @@ class Model:
 
         Each batch is pooled as it is captured, and skips the unembedding and the layers above.
         """
-        split = examples if isinstance(examples, Split) else Examples(examples)
+        split = Data.of(examples).split()
         found = self.find_sites(sites)
         if patterns := [site.name for site in found if site.pattern]:
             raise InputError(f'"{patterns[0]}" is a pattern, whose shape differs between examples.')
@@ -275,7 +275,7 @@ class Model:
 
         `target` names a column of answers that follow the prompts; then only they are labelled.
         """
-        return self.reader.feed(inputs, self.device, target, left)
+        return self.reader.feed(as_batch(inputs), self.device, target, left)
 
     def logits(self, inputs: Any, **keywords: Any) -> Tensor:
         """Call the model, and take the logits out of whatever it returns."""
@@ -296,8 +296,7 @@ class Model:
 
     def sites(self, example: Any = None) -> listing.SiteList:
         """The sites that fire on `example` (by default a short text), with their shapes."""
-        default = ["The cat sat on the"] if self.tokenizer is not None else [[1, 2, 3, 4, 5]]
-        return listing.list_sites(self, default if example is None else example)
+        return listing.list_sites(self, listing.example_for(self) if example is None else example)
 
     def find_sites(self, names: str | Sequence[str]) -> list[Site]:
         return lookup.find_sites(self.adapter, self.added, names)
@@ -309,7 +308,7 @@ class Model:
         return lookup.find_parameters(list(self.named_parameters(False)), patterns, required)
 
     def named_parameters(self, remove_duplicate: bool = True) -> Iterator[tuple[str, nn.Parameter]]:
-        yield from self.adapter.root.named_parameters(remove_duplicate=remove_duplicate)
+        yield from self.adapter.named_parameters(remove_duplicate)
         yield from self.added.named_parameters("added", remove_duplicate=remove_duplicate)
 
     def parameters(self) -> Iterator[nn.Parameter]:

@@ -9,12 +9,19 @@ import torch
 import torch.nn.functional as F
 
 from probekit.data.codec import Codec
-from probekit.data.splits import Split, TokenRows
+from probekit.data.splits import Examples, Split, TokenRows
 from probekit.errors import InputError
 from probekit.models.adapter import Adapter
 from probekit.models.feed import Feed, pad, unpadded
 
 IGNORED = -100
+
+
+def as_batch(inputs: Any) -> Any:
+    """One text or one chat is a batch of one, and mappings are examples."""
+    if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
+        return [inputs] if "role" in inputs[0] else Examples(inputs)
+    return [inputs] if isinstance(inputs, str) else inputs
 
 
 def input_column(example: Mapping[str, Any]) -> str:
@@ -85,18 +92,15 @@ class Reader:
             return None
         else:
             rows = self.encode(inputs)
+        limit, size = self.adapter.context_length, self.adapter.vocabulary
         for index, row in enumerate(rows):
-            self._check_length(len(row), inputs, index)
+            _check_length(len(row), limit, inputs, index)
+            if size and max(row) >= size:
+                raise InputError(
+                    f"{_name(inputs, index)} has the token {max(row)}, and the model knows {size} "
+                    "tokens. Is the tokenizer the model's own?"
+                )
         return rows
-
-    def _check_length(self, length: int, inputs: Split | Sequence[Any], index: int) -> None:
-        limit = self.adapter.context_length
-        if length and (limit is None or length <= limit):
-            return
-        name = f"Example {inputs[index]['id']}" if isinstance(inputs, Split) else f"Input {index}"
-        if not length:
-            raise InputError(f"{name} is empty: it has no tokens.")
-        raise InputError(f"{name} has {length} tokens, and the model reads at most {limit}.")
 
     def feed(
         self, inputs: Any, device: torch.device, target: str | None = None, left: bool = False
@@ -104,7 +108,7 @@ class Reader:
         """`target` names a column whose text follows each prompt, and is all that `labels` score."""
         examples = inputs if isinstance(inputs, Split) else None
         if isinstance(inputs, TokenRows) and not target and self.adapter.decoder_start is None:
-            self._check_length(inputs.length, inputs, 0)
+            _check_length(inputs.length, self.adapter.context_length, inputs, 0)
             tokens = inputs.tokens().to(device)
             return Feed(unpadded(tokens[:, :-1]), labels=tokens[:, 1:], examples=inputs)
         rows = self.prompts(inputs)
@@ -122,7 +126,7 @@ class Reader:
             answers = self._answers(inputs.column(target))
             whole = [row + answer for row, answer in zip(rows, answers, strict=True)]
             for index, row in enumerate(whole):
-                self._check_length(len(row), inputs, index)
+                _check_length(len(row), self.adapter.context_length, inputs, index)
         main = pad(whole, fill, left, device)
         main = replace(main, prompt=torch.tensor([len(row) for row in rows], device=device))
         assert main.ids is not None
@@ -135,3 +139,18 @@ class Reader:
         if not isinstance(answers[0], str):
             return [[int(token) for token in answer] for answer in answers]
         return self.codec.encode(answers, special=self.adapter.decoder_start is not None)
+
+
+def _name(inputs: Split | Sequence[Any], index: int) -> str:
+    return f"Example {inputs[index]['id']}" if isinstance(inputs, Split) else f"Input {index}"
+
+
+def _check_length(
+    length: int, limit: int | None, inputs: Split | Sequence[Any], index: int
+) -> None:
+    if not length:
+        raise InputError(f"{_name(inputs, index)} is empty: it has no tokens.")
+    if limit is not None and length > limit:
+        raise InputError(
+            f"{_name(inputs, index)} has {length} tokens, and the model reads at most {limit}."
+        )

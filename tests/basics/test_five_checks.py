@@ -1,5 +1,6 @@
 """Every general intervention, on every kind of model, against a hook that is written by hand."""
 
+import operator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -63,9 +64,8 @@ def subject(request, tmp_path_factory):
         return Subject(tiny.convnet(), examples, "3", "3", "2", "2", "3.weight")
     if kind in ("lens", "bridge"):
         model = tiny.lens(tmp_path_factory.mktemp("gpt2") if kind == "bridge" else None)
-        name = next(name for name, p in model.module.named_parameters() if "blocks.1" in name)
         names = "blocks.1.hook_mlp_out", "blocks.1.mlp", "blocks.1.hook_resid_post", "blocks.1"
-        return Subject(model, texts, *names, name)
+        return Subject(model, texts, *names, "blocks.1.mlp.in.weight")
     stack, block, mlp, weight = {
         "gpt2": ("blocks", "transformer.h.1", "mlp", "c_fc"),
         "llama": ("blocks", "model.layers.1", "mlp", "up_proj"),
@@ -185,7 +185,7 @@ def test_bypass(subject):
 def test_freeze(subject):
     @contextmanager
     def frozen(module):
-        parameter = dict(module.named_parameters())[subject.parameter]
+        parameter = operator.attrgetter(subject.parameter)(module)
         parameter.requires_grad_(False)
         yield
         parameter.requires_grad_(True)
