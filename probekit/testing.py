@@ -110,7 +110,9 @@ def check_invariance(
             _require_close(trial.outputs(left=True), together, "Invariance: padding on the left")
         if model.adapter.causal and together[0].ndim == 2 and trial.feed(rows).main:
             _require_close(trial.decoded(True), trial.decoded(False), "Invariance: the cache")
-        if getattr(model.adapter.root, "supports_gradient_checkpointing", False):
+        prefix = model.manager.prefix()
+        cached = prefix is not None and prefix.cache is not None  # checkpointing drops any cache
+        if getattr(model.adapter.root, "supports_gradient_checkpointing", False) and not cached:
             plain = trial.gradients()
             with _checkpointing(model.adapter.root), suppress(InputError):  # a refusal is fine
                 _require_close(trial.gradients(), plain, "Invariance: gradient checkpointing")
@@ -217,7 +219,7 @@ class _Trial:
                 )
                 if output.requires_grad:
                     weights = torch.randn(len(output), generator=generator("testing"))
-                    output.backward(weights.to(output))  # type: ignore[no-untyped-call]
+                    output.backward(weights.to(output))
             own = self.model.module.parameters()
             return [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in own]
         finally:

@@ -135,8 +135,8 @@ class Python(Reads):
                 raise ValueError(f"there is no file {file}")
             self._folder, self._module = file.parent, file.stem
         else:
-            file = self._module.replace(".", "/")
-            for name in (f"{file}.py", f"{file}/__init__.py"):
+            stem = self._module.replace(".", "/")
+            for name in (f"{stem}.py", f"{stem}/__init__.py"):
                 if (found := _beside_recipe(name, info)).is_file():
                     self._folder = found.parents[name.count("/")]
         return self

@@ -136,7 +136,7 @@ class Ablate(pk.Edit):
         if self.method == "zero":
             return torch.zeros_like(x)
         if self.method == "mean":
-            return context.built[context.site].expand_as(x)  # type: ignore[no-any-return]
+            return context.built[context.site].expand_as(x)
         pairs = zip(context.inputs, context.seeds, strict=True)
         drawn = [_another(context.built, own, seed) for own, seed in pairs]
         return context.donor(drawn, _alignment(self.positions))[0]

@@ -135,7 +135,7 @@ class Manager:
                 )
             self.frame = frame if frame.recomputes else None
 
-        tensor.register_hook(restore)  # type: ignore[no-untyped-call]
+        tensor.register_hook(restore)
 
     def _acts(self, hooks: Hooks) -> bool:
         return hooks.structural or hooks.level == self._level

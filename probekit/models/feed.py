@@ -70,7 +70,8 @@ def pad(rows: Sequence[Sequence[int]], fill: int, left: bool, device: torch.devi
     mask = mask[:, ::-1].copy() if left else mask
     ids = np.full(mask.shape, fill, dtype=np.int64)
     ids[mask] = np.concatenate(rows)
-    return Tokens(*(torch.from_numpy(part).to(device) for part in (ids, mask, lengths)))
+    tokens, real, prompt = (torch.from_numpy(part).to(device) for part in (ids, mask, lengths))
+    return Tokens(tokens, real, prompt)
 
 
 def unpadded(ids: Tensor) -> Tokens:

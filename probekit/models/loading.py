@@ -144,7 +144,7 @@ class Pretrained:
         from transformers.utils import logging
 
         shown = logging.is_progress_bar_enabled()
-        logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        logging.disable_progress_bar()
         try:
             yield
         except InputError:
@@ -156,7 +156,7 @@ class Pretrained:
             ) from error
         finally:
             if shown:
-                logging.enable_progress_bar()  # type: ignore[no-untyped-call]
+                logging.enable_progress_bar()
 
 
 def model_class(config: Any) -> Any:

@@ -333,7 +333,7 @@ class Model:
             return make()
         if key not in self.remembered:
             self.remembered[key] = make()
-        return self.remembered[key]  # type: ignore[no-any-return]
+        return self.remembered[key]
 
     def donor(
         self, frame: Frame, site: Site, inputs: Sequence[Any] | Tensor

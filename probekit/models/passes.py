@@ -61,7 +61,7 @@ def logits_at(
             whole, narrow = head.forward, model.adapter.elementwise_after_head
 
             def forward(x: Tensor) -> Tensor:
-                assert feed.main is not None
+                assert feed.main is not None and slots is not None
                 x = take(x, slots + x.shape[1] - feed.main.width)  # after any soft tokens
                 done.add("slots")
                 if columns is None or not narrow or type(head) is not torch.nn.Linear:
@@ -131,7 +131,7 @@ def donor(
         for name in wanted:
             # `inputs` is held so that no other object can take the identity of one of them.
             frame.donors.found[name, key] = calls[name], feed.streams, inputs
-    return frame.donors.found[site.name, key][:2]  # type: ignore[no-any-return]
+    return frame.donors.found[site.name, key][:2]
 
 
 def _identity(value: Any) -> object:

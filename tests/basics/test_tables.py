@@ -13,8 +13,10 @@ ROWS = [
     ("北京; 上海", "007", "b"),
     ("two\nlines", "1.0", "c"),
 ]
-CLEAN = 'statement,label,city\n"Paris, he said",NA,a\n"a ""quoted"" word",no,a\n北京; 上海,007,b\n"two\nlines",1.0,c\n'
-SEMICOLONS = 'statement;label;city\nParis, he said;NA;a\n"a ""quoted"" word";no;a\n"北京; 上海";007;b\n"two\nlines";1.0;c\n'
+CLEAN = 'statement,label,city\n"Paris, he said",NA,a\n"a ""quoted"" word",no,a\n'
+CLEAN += '北京; 上海,007,b\n"two\nlines",1.0,c\n'
+SEMICOLONS = 'statement;label;city\nParis, he said;NA;a\n"a ""quoted"" word";no;a\n'
+SEMICOLONS += '"北京; 上海";007;b\n"two\nlines";1.0;c\n'
 RECORDS = [dict(zip(("Statement", "label", "city"), row, strict=True)) for row in ROWS]
 BODY = CLEAN.partition("\n")[2]
 

@@ -11,7 +11,8 @@ import probekit as pk
 import tiny
 
 SITE = "blocks.1.hook_resid_pre"
-TEMPLATE = "<s> {% for m in messages %}{{ 'big' if m.role == 'system' else 'a' }} {{ m.content }} {% endfor %}then"
+TEMPLATE = "<s> {% for m in messages %}{{ 'big' if m.role == 'system' else 'a' }} "
+TEMPLATE += "{{ m.content }} {% endfor %}then"
 GREEDY = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
 
 
