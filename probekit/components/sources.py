@@ -42,6 +42,9 @@ class Architecture(Component):
         """Defaults for the options of a `train` stage, written as in a recipe."""
         return {}
 
+    def check_training(self, data: Data, batch_size: int, accumulate: int, autocast: bool) -> None:
+        """Raise `InputError` if such a `train` stage is bound to run out of memory here."""
+
     def outline(self, data: Data) -> Model | None:
         """The model without weights, to check a recipe against; None if that cannot be had."""
         with torch.device("meta"):

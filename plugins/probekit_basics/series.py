@@ -1,0 +1,113 @@
+"""A metric's rows reduced to the points of a chart, and the series that the points belong to."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import probekit as pk
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NOT_COORDINATES = (
+    "cell",
+    "seed",
+    "step",
+    "epoch",
+    "example",
+    "group",
+    "metric",
+    "value",
+    "low",
+    "high",
+)
+_HUES = (
+    "#2563b0",
+    "#d9631e",
+    "#23865f",
+    "#b8324a",
+    "#7d5bb5",
+    "#8c6239",
+    "#c2559b",
+    "#1f98ad",
+    "#8f8a12",
+)
+
+
+def coordinates(rows: "pd.DataFrame", but: Sequence[str | None] = ()) -> list[str]:
+    """The columns that tell series apart: arm, stage, axes and the probe's own, where they vary."""
+    names = (name for name in rows if name not in (*_NOT_COORDINATES, *but))
+    return [name for name in names if rows[name].nunique(dropna=False) > 1]
+
+
+def require_columns(rows: "pd.DataFrame", *names: str | None) -> None:
+    present = [name for name in rows if rows[name].notna().any()]
+    for name in names:
+        if name is not None and name not in present:
+            raise pk.InputError(f'These rows have no column "{name}". {pk.suggest(name, present)}')
+
+
+def short(value: Any) -> str:
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def labelled(rows: "pd.DataFrame", by: Sequence[str]) -> "pd.DataFrame":
+    """With a column `series`, such as `mask_low, threshold 8`."""
+    import pandas as pd
+
+    def label(values: tuple[Any, ...]) -> str:
+        pairs = ((name, short(v)) for name, v in zip(by, values, strict=True) if not pd.isna(v))
+        return ", ".join(text if name == "arm" else f"{name} {text}" for name, text in pairs)
+
+    labels = (
+        [label(each) for each in rows[list(by)].itertuples(index=False, name=None)] if by else ""
+    )
+    return rows.assign(series=labels).assign(
+        series=lambda r: r["series"].where(r["series"] != "", r["arm"])
+    )
+
+
+def colours(rows: "pd.DataFrame") -> Any:
+    """A hue for each arm, from light to dark along its sweep."""
+    import altair as alt
+
+    arms = rows.drop_duplicates("series").groupby("arm", sort=False)["series"].agg(list)
+    names = [name for series in arms for name in series]
+    shades = [
+        _lightened(
+            _HUES[index % len(_HUES)], 0.6 - 0.9 * rank / (len(series) - 1) if series[1:] else 0
+        )
+        for index, series in enumerate(arms)
+        for rank in range(len(series))
+    ]
+    few = len(arms) == 1 and len(names) <= len(_HUES)
+    scale = alt.Scale(domain=names, range=list(_HUES) if few else shades)
+    legend = alt.Legend(title=None, symbolType="stroke", symbolStrokeWidth=3, symbolOpacity=1)
+    return alt.Color("series:N", scale=scale, legend=legend if names[1:] else None)
+
+
+def _lightened(colour: str, share: float) -> str:
+    """Mixed with white, or for a negative share with black."""
+    channels = (int(colour[i : i + 2], 16) for i in (1, 3, 5))
+    return "#" + "".join(f"{round(c + abs(share) * (255 * (share > 0) - c)):02x}" for c in channels)
+
+
+def unit_of(rows: "pd.DataFrame") -> str:
+    """What a point's interval is over."""
+    if rows["seed"].nunique() > 1 or rows["example"].isna().any():
+        return "seed"
+    return "group" if rows["group"].notna().all() else "example"
+
+
+def points(rows: "pd.DataFrame", keys: Sequence[str], unit: str) -> "pd.DataFrame":
+    """For each value of `keys`: `value`, `n`, and the 95% `low` and `high` over units.
+
+    A lone row keeps its own interval.
+    """
+    import pandas as pd
+
+    found = []
+    for key, part in rows.groupby(list(keys), dropna=False, sort=False):
+        units = part.groupby(unit, dropna=False)["value"].mean()
+        bounds = part[["value", "low", "high"]].iloc[0] if len(part) == 1 else pk.interval(units)
+        found.append([*key, *bounds, len(units)])
+    return pd.DataFrame(found, columns=[*keys, "value", "low", "high", "n"])

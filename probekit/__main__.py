@@ -1,0 +1,5 @@
+"""`python -m probekit`."""
+
+from probekit.cli import main
+
+main(prog_name="probekit")

@@ -1,0 +1,69 @@
+"""What `probekit new` writes. It never writes over a file."""
+
+import json
+import keyword
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from string import Template
+
+from probekit.authoring.schema import recipe_schema
+from probekit.components.registry import installed
+from probekit.errors import InputError
+from probekit.storage import write_text
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_SCHEMA = "probekit.schema.json"
+
+
+def _filled(template: str, **words: str) -> str:
+    return Template((_TEMPLATES / f"{template}.txt").read_text("utf-8")).substitute(words)
+
+
+def _require_free(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"{path} is there already. Choose another name.")
+
+
+def recipe(name: str) -> Iterator[str]:
+    path = Path(name if name.endswith((".yaml", ".yml")) else f"{name}.yaml")
+    _require_free(path)
+    write_text(path, _filled("recipe.yaml", schema=_SCHEMA))
+    if not path.with_name(_SCHEMA).exists():
+        write_text(path.with_name(_SCHEMA), json.dumps(recipe_schema(), indent=1))
+    yield f"Wrote {path}. Beside it, {_SCHEMA} gives editors completion. Next:"
+    yield f"  probekit check {path}\n  probekit run {path}"
+
+
+def plugin(name: str) -> Iterator[str]:
+    folder = Path(name)
+    use = folder.name.replace("-", "_")
+    cls = use.title().replace("_", "")
+    if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", use) or keyword.iskeyword(cls):
+        raise InputError(
+            f'A plugin is named in lower-case words, such as soft_clamp, not "{folder.name}".'
+        )
+    if use in installed()["interventions"] or use in (
+        "basics",
+        "ngram",
+        "treeheap",
+        "identity",
+        "lab",
+    ):
+        raise InputError(f'The name "{use}" is taken. Choose another.')
+    _require_free(folder)
+    words = {
+        "use": use,
+        "cls": cls,
+        "package": f"probekit_{use}",
+        "project": f"probekit-{use}".replace("_", "-"),
+    }
+    files = {
+        "pyproject.toml": "pyproject.toml",
+        f"{words['package']}/__init__.py": "plugin.py",
+        f"tests/test_{use}.py": "test_plugin.py",
+    }
+    for path, template in files.items():
+        write_text(folder / path, _filled(template, **words))
+    yield f"Wrote {folder}: edit {folder / words['package'] / '__init__.py'}. Next:"
+    yield f'  pip install -e "{folder.resolve()}[test]"\n  pytest {folder}\n  probekit plugins {use}'

@@ -1,0 +1,148 @@
+"""Running jobs on Ray. Data and checkpoints travel through its object store, not a shared disk.
+
+The driver keeps every checkpoint on its own disk, so a lost node loses only its running jobs.
+"""
+
+import logging
+import os
+import pickle
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from probekit.digests import digest_source
+from probekit.errors import InputError, StorageError
+from probekit.execution.bench import Bench
+from probekit.execution.jobs import Job
+from probekit.execution.keys import library_versions
+from probekit.execution.schedule import Schedule
+from probekit.recipe.plugin_files import PluginFile
+from probekit.stages.record import Failure, Record
+from probekit.storage import Cache, atomic
+
+_Reply = tuple[list[tuple[str, Record | Failure]], Failure | None, dict[str, bytes]]
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    if find_spec("ray") is None:
+        raise InputError('--ray needs Ray. In the checkout, run: pip install ".[ray]"')
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+
+    if ray.is_initialized():
+        yield ray
+        return
+    own = {"include_dashboard": False} if address == "local" else {}
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f'There is no Ray cluster at "{address}": {error}') from error
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def run_on_ray(
+    schedule: Schedule,
+    bench: Bench,
+    threads: int,
+    most: int | None,
+    files: Sequence[PluginFile],
+    address: str,
+) -> None:
+    with _connected(address) as ray:
+        remote = ray.remote(max_retries=0)(_work)
+        data, software = ray.put(bench.loaded), _software(schedule.jobs)
+        for job in schedule.jobs:
+            _require(ray.cluster_resources(), _resources(job, threads))
+        running: dict[Any, Job] = {}
+        while schedule.unfinished:
+            # One job more than fits keeps the queue short, and lets a cluster see cause to grow.
+            limit = most or ray.cluster_resources().get("CPU", 0) // threads + 1
+            while schedule.ready and len(running) < limit:
+                job = schedule.take()
+                needs = {stage: path.read_bytes() for stage, path in job.needs.items()}
+                task = remote.options(**_resources(job, threads))
+                running[
+                    task.remote(cloudpickle.dumps(job), needs, data, files, threads, software)
+                ] = job
+            for done in ray.wait(list(running), timeout=5)[0]:
+                job = running.pop(done)
+                try:
+                    _take_in(schedule, job, ray.get(done))
+                except ray.exceptions.RayTaskError as error:
+                    if isinstance(error.cause, StorageError):
+                        raise error.cause from error
+                    schedule.finish(job, Failure(f"On a Ray node: {error.cause}", str(error)))
+                except ray.exceptions.RayError as error:
+                    schedule.lose(job, f"Its Ray node or worker was lost ({type(error).__name__})")
+
+
+def _resources(job: Job, threads: int) -> dict[str, int]:
+    model = job.cells[0].model
+    return {"num_cpus": threads, "num_gpus": int(bool(model and model.device.startswith("cuda")))}
+
+
+def _require(present: Mapping[str, float], wanted: Mapping[str, int]) -> None:
+    for kind in ("CPU", "GPU"):
+        if (count := wanted[f"num_{kind.lower()}s"]) > present.get(kind, 0):
+            raise InputError(
+                f"A job needs {count} {kind}, and the cluster has {present.get(kind, 0):g}."
+            )
+
+
+def _software(jobs: Sequence[Job]) -> dict[str, str]:
+    """Stored work is keyed by the driver's code, so a node must have the same."""
+    packages = {name for job in jobs for setup in job.cells for name in setup.packages()}
+    return library_versions() | {name: digest_source(name) for name in packages}
+
+
+def _take_in(schedule: Schedule, job: Job, reply: _Reply) -> None:
+    outcomes, failure, made = reply
+    for stage, content in made.items():
+        with atomic(job.makes[stage]) as temporary:
+            temporary.write_bytes(content)
+    for outcome in outcomes:
+        schedule.deliver(*outcome)
+    schedule.finish(job, failure)
+
+
+def _work(
+    pickled: bytes,
+    needs: Mapping[str, bytes],
+    data: dict[str, Any],
+    files: Sequence[PluginFile],
+    threads: int,
+    software: Mapping[str, str],
+) -> _Reply:
+    torch.set_num_threads(threads)
+    for file in files:
+        file.load()
+    job: Job = pickle.loads(pickled)
+    for name, own in _software([job]).items():
+        if own != software[name] and not name.startswith("probekit_file_"):
+            return [], Failure(f"A Ray node has another version of {name} than this machine."), {}
+    with tempfile.TemporaryDirectory(prefix="probekit-") as name:
+        folder = Path(name)
+        job = replace(
+            job,
+            needs={stage: folder / path.name for stage, path in job.needs.items()},
+            makes={stage: folder / path.name for stage, path in job.makes.items()},
+            partial=None,
+        )
+        for stage, content in needs.items():
+            job.needs[stage].write_bytes(content)
+        bench, outcomes = Bench(Cache(folder)), list[tuple[str, Record | Failure]]()
+        bench.loaded = data
+        failure = job.run(bench, lambda amount: None, lambda *outcome: outcomes.append(outcome))
+        made = {stage: path.read_bytes() for stage, path in job.makes.items() if path.exists()}
+    return outcomes, failure, made

@@ -1,0 +1,83 @@
+"""The keys of stored work: digests of everything that decides it, and of nothing else."""
+
+import uuid
+from collections.abc import Callable
+from functools import cache, partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from probekit.components.interventions import TIMING
+from probekit.components.options import Component, components_in, is_importable
+from probekit.components.sources import Live
+from probekit.data.codec import Codec
+from probekit.digests import digest, digest_path, digest_source
+from probekit.execution.bench import Bench
+from probekit.recipe.setup import Setup
+
+_LIBRARIES = ("torch", "numpy", "transformers", "tokenizers", "scikit-learn", "scipy", "sacrebleu")
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES}
+
+
+class Keys:
+    def __init__(self, bench: Bench, threads: int | None) -> None:
+        self._bench = bench
+        self._ground = digest(library_versions(), digest_source("probekit"), threads)
+        self._run = uuid.uuid4().hex
+        self._known: dict[object, tuple[str, object]] = {}
+        self.live = False
+        """Some key holds a Python object of this process, so no later run can use it."""
+
+    def start(self, setup: Setup) -> str:
+        """The state in which a cell begins."""
+        parts = self._ground, self.component(setup.model), self.data(setup, None), setup.seed
+        return digest(*parts)
+
+    def data(self, setup: Setup, stage: str | None) -> str:
+        data, source = self._bench.data(setup, stage), self._bench.source(setup, stage)
+        tokenizer = data.tokenizer
+        if isinstance(setup.model, Live):  # nothing is reused, so contents need not be read
+            return self._identity(data)
+        words = tokenizer and self._once(tokenizer, lambda: Codec.of(tokenizer).digest())
+        return self._once(data, lambda: digest(self.component(source), data.digest, words))
+
+    def component(self, component: Component | None) -> str:
+        """Of its options, files and source. When an intervention acts is the plan's concern."""
+        return "" if component is None else self._once(component, lambda: self._digest(component))
+
+    def _digest(self, component: Component) -> str:
+        options = component.describe(self._leaf)
+        for name in ("id", *TIMING):
+            if "during" in options:
+                options.pop(name, None)
+        if "device" in options:
+            options["device"] = str(options["device"]).partition(":")[0]
+        inside = list(components_in(component))
+        code = [self._once(type(each), partial(self._code, type(each))) for each in inside]
+        return digest(options, code, [each.fingerprint() for each in inside])
+
+    def _code(self, cls: type) -> str:
+        classes = [each for each in cls.__mro__ if issubclass(each, Component)]
+        if not all(map(is_importable, classes)):
+            return self._identity(cls)
+        return digest(cls.__qualname__, [digest_source(each.__module__) for each in classes])
+
+    def _leaf(self, value: Any) -> str:
+        if not isinstance(value, Path):
+            return self._identity(value)
+        if value not in self._known:
+            self._known[value] = digest_path(value), value
+        return self._known[value][0]
+
+    def _identity(self, value: object) -> str:
+        self.live = True
+        return f"{self._run}:{id(value)}"
+
+    def _once(self, value: object, make: Callable[[], str]) -> str:
+        if id(value) not in self._known:
+            self._known[id(value)] = make(), value
+        return self._known[id(value)][0]

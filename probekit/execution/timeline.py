@@ -1,0 +1,106 @@
+"""One cell's model on its way through the stages. Afterwards the model is as it was made."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Self
+
+from probekit.components.probes import Cell
+from probekit.execution.bench import Bench
+from probekit.hooks.changes import assign
+from probekit.models.binding import Bound, bind
+from probekit.recipe.setup import Setup
+from probekit.stages.checkpoint import Checkpoint
+from probekit.stages.weights import Weights
+
+
+class Timeline:
+    def __init__(self, bench: Bench, setup: Setup) -> None:
+        self._bench, self.setup = bench, setup
+        self._model = bench.model(setup)
+        self._bound: dict[str, Bound] = {}
+        self._late: dict[tuple[int, str, int], Bound] = {}
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        if self._model is not None:
+            self.weights = Weights(self._model)
+            self._stack.enter_context(self._removing_added())
+            self._stack.callback(self.weights.restore)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    def cell(self, stage: str) -> Cell:
+        return self._bench.cell(self.setup, stage, self._model)
+
+    def catch_up(self, stage: str, checkpoints: Mapping[str, Path]) -> None:
+        """Reach the end of the last `train` stage before `stage`, with what was built until then."""
+        trained = self.setup.trained_before(stage)
+        needed = {name for each in (*trained, stage) for name in self.setup.acting(each)}
+        for each in self.setup.before(trained[-1]) + trained[-1:] if trained else ():
+            self.build(each, needed)
+            if each in checkpoints:
+                self.weights.load(Checkpoint.load(checkpoints[each]).weights)
+
+    def build(self, stage: str, names: Collection[str]) -> None:
+        """Build those of `names` that first act in `stage`."""
+        for name in self.setup.interventions:
+            if name in names and self.setup.first_stage(name) == stage:
+                self._bound[name] = self._bind(self.setup, name, list(self._bound.values()))
+
+    def bound(self, names: Collection[str]) -> list[Bound]:
+        """These interventions in the order written, built now if they were not before."""
+        for name in self.setup.interventions:
+            if name in names and name not in self._bound:
+                self._bound[name] = self._bind(self.setup, name, list(self._bound.values()))
+        return [self._bound[name] for name in self.setup.interventions if name in names]
+
+    def share_weights(self) -> None:
+        """From here on the weights stay as they are, so `model.remember` may keep its answers."""
+        if self._model is not None:
+            self._stack.callback(assign(self._model, "remembered", {}))
+
+    @contextmanager
+    def borrowed(self, setup: Setup, stage: str) -> Iterator[list[Bound]]:
+        """The interventions of any cell that has come the same way as this one."""
+        bound: list[Bound] = []
+        with ExitStack() as stack:
+            own = False
+            for name, item in setup.acting(stage).items():
+                key = id(item), name, id(self._bench.data(setup, setup.first_stage(name)))
+                made = self._bound.get(name) or (None if own else self._late.get(key))
+                if made is None:
+                    if item.builds:
+                        stack.enter_context(self._removing_added())
+                    made = self._bind(setup, name, bound)
+                    if made.adds_module and not own:
+                        own = True
+                        stack.callback(assign(self._model, "remembered", None))
+                    if not own:
+                        self._late[key] = made
+                bound.append(made)
+            yield bound
+
+    def _bind(self, setup: Setup, name: str, earlier: Sequence[Bound]) -> Bound:
+        model, item, stage = self._model, setup.interventions[name], setup.first_stage(name)
+        assert model is not None
+        stages = set(item.during or setup.stages)
+        with ExitStack() as stack:
+            for other in earlier:  # an added module that is always there is part of the model
+                always = not other.item.scheduled and stages <= set(other.item.during or stages)
+                if item.builds and other.adds_module and always:
+                    other.attach(model, stack, stage=stage)
+            return bind(model, item, name, self._bench.cell(setup, stage, model).data, setup.seed)
+
+    @contextmanager
+    def _removing_added(self) -> Iterator[None]:
+        assert self._model is not None
+        added = self._model.added
+        before = dict(added.items())
+        try:
+            yield
+        finally:
+            added.clear()
+            added.update(before)

@@ -1,0 +1,1 @@
+"""From a recipe file to its cells."""

@@ -1,0 +1,159 @@
+"""Sweeps: finding the axes of one arm, and filling in each point of their grid."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from probekit.recipe.tree import (
+    Items,
+    Map,
+    Node,
+    RecipeError,
+    copied,
+    entries,
+    place_of,
+    require_keys,
+)
+from probekit.stages.record import CELL_COLUMNS, OUTPUT_COLUMNS, ROW_COLUMNS
+
+MAX_CELLS = 100_000
+RESERVED = (*CELL_COLUMNS, *ROW_COLUMNS, *OUTPUT_COLUMNS, "status", "error", "seconds")
+Label = str | int | float | bool
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    labels: Sequence[Label]
+    values: Sequence[Any]
+    place: str
+
+
+def read_axis(name: str, given: Any, place: str) -> Axis:
+    """`given` is a list, a `range`, or labels with their values."""
+    if not re.fullmatch(r"[^\W\d]\w*", name):
+        raise RecipeError(place, f'An axis is named by one word, not "{name}". Name it with `as`.')
+    if name in RESERVED:
+        raise RecipeError(place, f'"{name}" is a reserved column. Name this axis with `as`.')
+    if isinstance(given, Map) and list(given) == ["range"]:
+        ends = given["range"]
+        whole = isinstance(ends, Items) and all(type(end) is int for end in ends)
+        if not whole or len(ends) not in (2, 3) or ends[2:] == [0]:
+            raise RecipeError(
+                place, "`range` takes whole numbers: [start, end] or [start, end, step]."
+            )
+        if range(*ends)[MAX_CELLS:]:
+            raise too_many(place)
+        labels = values = list[Any](range(*ends))
+    elif isinstance(given, Map):
+        labels, values = list(given), list(given.values())
+    elif isinstance(given, Items):
+        if not all(isinstance(each, Label | None) for each in given):
+            raise RecipeError(
+                place, "These values need labels: {sweep: {first: ..., second: ...}}."
+            )
+        labels, values = ["null" if each is None else each for each in given], given
+    else:
+        raise RecipeError(place, f"A sweep takes a list, a `range` or labels, not {given!r:.60}.")
+    if not labels:
+        raise RecipeError(place, f'The axis "{name}" has no values.')
+    if any(isinstance(label, float) and not math.isfinite(label) for label in labels):
+        raise RecipeError(place, f'The axis "{name}" has a value that is not finite. Label it.')
+    if min(len(set(labels)), len(set(map(str, labels)))) < len(labels):
+        raise RecipeError(place, f'The axis "{name}" has the same value twice.')
+    return Axis(name, labels, values, place)
+
+
+def too_many(place: str) -> RecipeError:
+    return RecipeError(place, f"A recipe may have at most {MAX_CELLS:,} cells. Split it.")
+
+
+def _is_sweep(node: Any) -> bool:
+    return isinstance(node, Map) and "sweep" in node
+
+
+class Grid:
+    """A part of the tree that no axis reaches is the same object at every point, and so is a part
+    at two points that agree on its axes. That lets its options be validated only once."""
+
+    def __init__(self, root: Map, declared: Map) -> None:
+        self._root, self._declared = root, declared
+        names = "|".join(map(re.escape, declared)) or "(?!)"
+        self._reference = re.compile(rf"\$({names})\b")
+        self.axes: dict[str, Axis] = {}
+        self._sweeps: dict[int, str] = {}
+        self._reaching: dict[int, tuple[str, ...]] = {}
+        self._filled: dict[tuple[int, ...], Any] = {}
+        self._scan(root, "", "", False)
+
+    def __len__(self) -> int:
+        return min(math.prod(len(axis.labels) for axis in self.axes.values()), MAX_CELLS + 1)
+
+    def __iter__(self) -> Iterator[tuple[dict[str, Label], Map]]:
+        for indices in product(*(range(len(axis.labels)) for axis in self.axes.values())):
+            point = dict(zip(self.axes, indices, strict=True))
+            labels = {name: self.axes[name].labels[index] for name, index in point.items()}
+            yield labels, self._fill(self._root, point)
+
+    def _scan(self, node: Any, key: str, place: str, swept: bool) -> tuple[str, ...]:
+        """Register the axes at and below `node`, and return their names."""
+        if isinstance(node, str):
+            return tuple(self._declare(name) for name in self._reference.findall(node))
+        if not isinstance(node, Node):
+            return ()
+        names: list[str] = []
+        if _is_sweep(node):
+            assert isinstance(node, Map)
+            if swept:
+                raise RecipeError(
+                    place, "A sweep cannot stand inside a sweep. Declare it in `axes`."
+                )
+            require_keys(node, ("sweep", "as"), "A sweep")
+            axis = read_axis(str(node.get("as", key.rpartition(".")[2])), node["sweep"], place)
+            if axis.name in self.axes or axis.name in self._declared:
+                raise RecipeError(
+                    place,
+                    f'There is another axis "{axis.name}". Rename one with `as`, or, to move them '
+                    f"together, declare it in `axes` and write ${axis.name}.",
+                )
+            self.axes[axis.name], self._sweeps[id(node)] = axis, axis.name
+            names = [axis.name, *(n for v in axis.values for n in self._scan(v, key, place, True))]
+        else:
+            for name, child in entries(node):
+                inner = name if isinstance(name, str) else key
+                names += self._scan(child, inner, place_of(node, name), swept)
+        self._reaching[id(node)] = tuple(dict.fromkeys(names))
+        return self._reaching[id(node)]
+
+    def _declare(self, name: str) -> str:
+        if name not in self.axes:
+            given, place = self._declared[name], place_of(self._declared, name)
+            if _is_sweep(given):
+                require_keys(given, ("sweep",), "A declared axis")
+            self.axes[name] = read_axis(name, given["sweep"] if _is_sweep(given) else given, place)
+            if any(self._scan(value, name, place, True) for value in self.axes[name].values):
+                raise RecipeError(place, "The values of a declared axis cannot use another axis.")
+        return name
+
+    def _fill(self, node: Any, point: Mapping[str, int]) -> Any:
+        def value(name: str) -> Any:
+            return self.axes[name].values[point[name]]
+
+        if isinstance(node, str):
+            if whole := self._reference.fullmatch(node):
+                return value(whole[1])
+            return self._reference.sub(lambda found: str(value(found[1])), node)
+        if not isinstance(node, Node) or not self._reaching[id(node)]:
+            return node
+        key = id(node), *(point[name] for name in self._reaching[id(node)])
+        if key not in self._filled:
+            if id(node) in self._sweeps:
+                self._filled[key] = self._fill(value(self._sweeps[id(node)]), point)
+            else:
+                self._filled[key] = filled = copied(node)
+                for name, child in entries(node):
+                    filled[name] = self._fill(child, point)
+        return self._filled[key]

@@ -1,0 +1,125 @@
+"""YAML 1.2 text to a tree. Only plain values are made, and limits hold before any is expanded."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError, nodes
+
+from probekit.errors import InputError, suggest
+from probekit.recipe.tree import MAX_DEPTH, Items, Map, RecipeError
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 200_000
+_TAG = "tag:yaml.org,2002:"
+_PACKAGE = Path(__file__).parents[1]
+_LEADING_ZERO = re.compile(r"[-+]?0\d+")
+
+
+def shipped() -> dict[str, Path]:
+    """Recipes lie inside an installed package, and beside it in a checkout."""
+    folders = _PACKAGE.parent / "recipes", _PACKAGE / "recipes"
+    folder = folders[folders[1].is_dir()]
+    return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+
+
+def find(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    if str(name) in shipped():
+        return shipped()[str(name)]
+    raise InputError(
+        f'"{name}" is neither a file nor a shipped recipe. {suggest(path.stem, shipped())}'
+    )
+
+
+def read(path: Path) -> Any:
+    try:
+        with path.open("rb") as stream:
+            text = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Could not read {path}: {error.strerror}.") from error
+    return parse(text, str(path), lines=True)
+
+
+def parse(text: str | bytes, name: str, lines: bool = False) -> Any:
+    if len(text) > MAX_BYTES:
+        raise RecipeError(name, "A recipe may have at most 1 MB. Keep data in a file of its own.")
+    return _Parser(name, lines).parse(text)
+
+
+class _Parser:
+    def __init__(self, name: str, lines: bool) -> None:
+        self.name, self.lines, self.values = name, lines, 0
+        self.yaml = YAML(typ="safe", pure=True)
+        self.yaml.max_depth = MAX_DEPTH + 1
+
+    def parse(self, text: str | bytes) -> Any:
+        try:
+            root = self.yaml.compose(text)
+        except YAMLError as error:
+            mark = getattr(error, "problem_mark", None)
+            if "depth" in type(error).__name__.lower():
+                raise self._too_deep(mark) from error
+            if mark is None:
+                message = (
+                    f"This is not UTF-8 text ({str(error).splitlines()[0]}). Save it as UTF-8."
+                )
+                raise RecipeError(self.name, message) from error
+            said = ", ".join(filter(None, (getattr(error, k) for k in ("context", "problem"))))
+            raise RecipeError(self.place(mark), f"This is not valid YAML: {said}.") from error
+        return None if root is None else self.make(root, 0)
+
+    def place(self, mark: Any) -> str:
+        return f"{self.name}:{mark.line + 1}" if self.lines and mark else self.name
+
+    def _too_deep(self, mark: Any) -> RecipeError:
+        return RecipeError(self.place(mark), f"The recipe is nested more than {MAX_DEPTH} deep.")
+
+    def make(self, node: Any, depth: int) -> Any:
+        place, kind = self.place(node.start_mark), str(node.tag).removeprefix(_TAG)
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise RecipeError(place, f"Aliases expand the recipe to over {MAX_VALUES:,} values.")
+        if depth > MAX_DEPTH:
+            raise self._too_deep(node.start_mark)
+        if kind == "map" and isinstance(node, nodes.MappingNode):
+            return self._mapping(node, depth)
+        if kind == "seq" and isinstance(node, nodes.SequenceNode):
+            places = {i: self.place(each.start_mark) for i, each in enumerate(node.value)}
+            return Items([self.make(each, depth + 1) for each in node.value], place, places)
+        if isinstance(node, nodes.ScalarNode):
+            # A label such as 007 and a revision such as 2024-05-01 are text.
+            if kind in ("str", "timestamp", "value") or _LEADING_ZERO.fullmatch(node.value):
+                return str(node.value)
+            if kind in ("int", "float", "bool", "null"):
+                try:
+                    return self.yaml.constructor.construct_object(node)
+                except (ValueError, KeyError) as error:
+                    raise RecipeError(
+                        place, f'"{node.value:.40}" is not a valid {kind}.'
+                    ) from error
+        raise RecipeError(place, f'A recipe is plain data, and cannot use the tag "{kind}".')
+
+    def _mapping(self, node: Any, depth: int) -> Map:
+        made, merged = Map(place=self.place(node.start_mark)), []
+        for key, value in node.value:
+            place = self.place(key.start_mark)
+            if not isinstance(key, nodes.ScalarNode):
+                raise RecipeError(place, "A key must be a plain word or number.")
+            if key.value in made:
+                raise RecipeError(
+                    place, f'"{key.value}" is given twice, first at {made.places[key.value]}.'
+                )
+            child = self.make(value, depth + 1)
+            if str(key.tag) != f"{_TAG}merge":
+                made[key.value], made.places[key.value] = child, place
+                continue
+            merged += child if isinstance(child, Items) else [child]
+            if not all(isinstance(each, Map) for each in merged):
+                raise RecipeError(place, "`<<` merges mappings only.")
+        for other in merged:
+            for name in (name for name in other if name not in made):
+                made[name], made.places[name] = other[name], other.places[name]
+        return made

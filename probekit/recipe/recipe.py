@@ -1,0 +1,187 @@
+"""A whole recipe: read, changed by `set`, and expanded into cells. No weights are loaded."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt, StrictInt
+
+from probekit.components.analyses import Analysis
+from probekit.components.options import Many, Options
+from probekit.components.registry import Registry, validate
+from probekit.errors import InputError
+from probekit.recipe import parsing
+from probekit.recipe.axes import MAX_CELLS, Grid, too_many
+from probekit.recipe.building import Builder, untrusted
+from probekit.recipe.claim import Claim
+from probekit.recipe.plugin_files import PluginFile
+from probekit.recipe.setting import replaced
+from probekit.recipe.setup import Setup
+from probekit.recipe.tree import (
+    Items,
+    Map,
+    Node,
+    RecipeError,
+    entries,
+    from_python,
+    listed,
+    located,
+    mapping,
+    place_of,
+    require_keys,
+    to_python,
+)
+
+_OF_A_CELL = ("model", "data", "stages", "interventions")
+
+
+class Header(Options):
+    """The keys of a recipe that are the same for all its cells."""
+
+    version: Literal[1] = 1
+    question: str = ""
+    """The title of the report."""
+    seeds: Annotated[Many[StrictInt], Field(min_length=1)] = (0,)
+    threads: PositiveInt | None = None
+    """CPU threads for each cell. Default: 1 if anything trains, else a share of the machine."""
+    plugins: Many[str] = ()
+    """Python files whose plugin classes are known by their names in snake case. Needs --trust-code."""
+
+
+KEYS = (*Header.model_fields, *_OF_A_CELL, "axes", "arms", "analyses", "claims")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    header: Header
+    tree: Map
+    """As written, after `set`."""
+    cells: Sequence[Setup]
+    analyses: Sequence[Analysis]
+    claims: Sequence[Claim]
+    files: Sequence[PluginFile]
+    places: Mapping[int, str]
+    """Where each plugin, stage and claim was written, by its identity."""
+
+    @property
+    def axes(self) -> list[str]:
+        return list(dict.fromkeys(name for cell in self.cells for name in cell.axes))
+
+    @property
+    def threads(self) -> int | None:
+        return self.header.threads or (1 if any(cell.trains for cell in self.cells) else None)
+
+
+def load_recipe(
+    source: str | PathLike[str] | Mapping[str, Any],
+    changes: Sequence[tuple[str, Any]] = (),
+    device: str | None = None,
+    trust_code: bool = False,
+) -> Recipe:
+    path = None if isinstance(source, Mapping) else parsing.find(Path(source))
+    tree = parsing.read(path) if path else from_python(dict(source))  # type: ignore[arg-type]
+    if not isinstance(tree, Map):
+        raise RecipeError(str(path), "This is not a recipe, which is a YAML mapping with `stages`.")
+    typed: set[Path] = set()
+    for key, value in changes:
+        value = from_python(value, f"set {key}")
+        tree = replaced(tree, key, value, f"set {key}")
+        typed |= {Path(text) for text in _texts(value)}
+    require_keys(tree, KEYS, "A recipe")
+    with located(tree.place, tree):
+        written = {key: to_python(tree[key]) for key in Header.model_fields if key in tree}
+        header: Header = validate(Header, "recipe", written)
+    if len(set(header.seeds)) < len(header.seeds):
+        raise RecipeError(place_of(tree, "seeds"), "A seed is given twice.")
+    locate = partial(_locate, path.parent if path else Path(), typed)
+    with located(place_of(tree, "plugins")):
+        if header.plugins and not trust_code:
+            raise untrusted("`plugins`")
+        files = [PluginFile.read(locate(Path(file).expanduser())) for file in header.plugins]
+        registry = Registry([cls for file in files for cls in file.load()])
+    builder = Builder(registry, locate, trust_code, device)
+    cells = _cells(tree, header.seeds, builder)
+    asked = listed(tree, "analyses") if "analyses" in tree else Items(["overview"])
+    analyses = [builder.plugin("analyses", asked, index) for index in range(len(asked))]
+    claims = list(_claims(listed(tree, "claims"), cells, builder))
+    name = path.stem if path else "recipe"
+    return Recipe(name, header, tree, cells, analyses, claims, files, builder.places)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, Node):
+        yield from (text for _, each in entries(value) for text in _texts(each))
+    elif isinstance(value, str | PathLike):
+        yield str(value)
+
+
+def _locate(folder: Path, typed: set[Path], path: Path) -> Path:
+    """A path is relative to the recipe. One typed in `set` may be relative to where it was typed."""
+    beside, here = (folder / path).resolve(), path.resolve()
+    if path not in typed or beside == here:
+        return beside
+    if beside.exists() and here.exists():
+        raise InputError(f'"{path}" could mean {beside} or {here}. Give the whole path')
+    return beside if beside.exists() else here
+
+
+def _cells(tree: Map, seeds: Sequence[int], builder: Builder) -> list[Setup]:
+    arms = mapping(tree, "arms") or Map({"main": None})
+    grids = {name: _grid(tree, mapping(arms, name), name) for name in arms}
+    if sum(map(len, grids.values())) * len(seeds) > MAX_CELLS:
+        raise too_many(tree.place)
+    declared = mapping(tree, "axes")
+    for name in declared:
+        if not any(name in grid.axes for grid in grids.values()):
+            raise RecipeError(
+                place_of(declared, name), f"Nothing uses this axis. Write ${name} for it."
+            )
+    axes = {name: axis for grid in grids.values() for name, axis in grid.axes.items()}
+    setups = [builder.setup(arm, *point) for arm, grid in grids.items() for point in grid]
+    for stage in {id(stage): stage for each in setups for stage in each.stages.values()}.values():
+        for probe in stage.probes:
+            for name in axes.keys() & probe.columns:
+                message = f'"{name}" is a column of {probe.use}. Give this axis another name.'
+                raise RecipeError(axes[name].place, message)
+    cells = [replace(setup, seed=seed) for setup in setups for seed in seeds]
+    if len({cell.id for cell in cells}) < len(cells):
+        raise RecipeError(arms.place, "Two cells would have the same id. Rename an arm or a label.")
+    return cells
+
+
+def _grid(recipe: Map, arm: Map, name: str) -> Grid:
+    require_keys(arm, ("set", "interventions"), f'The arm "{name}"')
+    keys = (*_OF_A_CELL, "axes")
+    tree = Map({key: recipe[key] for key in keys if key in recipe}, recipe.place, recipe.places)
+    tree.places = {key: place for key, place in tree.places.items() if key in tree}
+    joined = Items(place=place_of(arm, "interventions") or place_of(recipe, "interventions"))
+    for part in (listed(recipe, "interventions"), listed(arm, "interventions")):
+        for index, item in enumerate(part):
+            joined.places[len(joined)] = place_of(part, index)
+            joined.append(item)
+    tree["interventions"] = joined
+    changes = mapping(arm, "set")
+    for key, value in changes.items():
+        if key.partition(".")[0] not in keys:
+            raise RecipeError(place_of(changes, key), f"An arm can set only {', '.join(keys)}.")
+        tree = replaced(tree, key, value, place_of(changes, key))
+    declared = mapping(tree, "axes")
+    tree.pop("axes", None)
+    return Grid(tree, declared)
+
+
+def _claims(written: Items, cells: Sequence[Setup], builder: Builder) -> Iterator[Claim]:
+    for index in range(len(written)):
+        node = mapping(written, index)
+        require_keys(
+            node, [field.alias or name for name, field in Claim.model_fields.items()], "A claim"
+        )
+        with located(place_of(written, index), node):
+            claim = validate(Claim, "claim", to_python(node))
+            claim.check(cells)
+        builder.places[id(claim)] = place_of(written, index)
+        yield claim

@@ -1,0 +1,73 @@
+"""One cell as the recipe lays it down: validated plugins, with every axis filled in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from probekit.components.interventions import Intervention
+from probekit.components.options import components_in
+from probekit.components.sources import Architecture, Dataset
+from probekit.components.training import Objective
+from probekit.stages.stage import Stage
+from probekit.stages.train import Train
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    arm: str
+    axes: Mapping[str, Any]
+    seed: int
+    model: Architecture | None
+    data: Dataset | None
+    stages: Mapping[str, Stage]
+    interventions: Mapping[str, Intervention]
+    """The enabled ones by id, in the order in which they apply."""
+
+    @property
+    def id(self) -> str:
+        point = (f"{name}={label}" for name, label in self.axes.items())
+        return " ".join([self.arm, *point, f"seed={self.seed}"])
+
+    @property
+    def trains(self) -> bool:
+        return any(isinstance(stage, Train) for stage in self.stages.values())
+
+    def acting(self, stage: str) -> dict[str, Intervention]:
+        return {
+            name: item
+            for name, item in self.interventions.items()
+            if item.during is None or stage in item.during
+        }
+
+    def first_stage(self, name: str) -> str:
+        """Where an intervention first acts, and so is built."""
+        during = self.interventions[name].during
+        return next(stage for stage in self.stages if during is None or stage in during)
+
+    def before(self, stage: str) -> list[str]:
+        names = list(self.stages)
+        return names[: names.index(stage)]
+
+    def trained_before(self, stage: str) -> list[str]:
+        return [name for name in self.before(stage) if isinstance(self.stages[name], Train)]
+
+    def objective(self, stage: str) -> Objective | None:
+        """That of this stage, or of the latest `train` stage before it."""
+        stages = (self.stages[name] for name in [stage, *reversed(self.before(stage))])
+        return next((each.objective for each in stages if isinstance(each, Train)), None)
+
+    def packages(self) -> set[str]:
+        """The Python packages that its plugins come from."""
+        parts = [self.model, self.data, *self.stages.values(), *self.interventions.values()]
+        return {type(each).__module__.partition(".")[0] for each in components_in(parts)} | {
+            "probekit"
+        }
+
+    def describe(self) -> dict[str, Any]:
+        """Every option, defaults included."""
+        return {
+            "model": self.model and self.model.describe(),
+            "data": self.data and self.data.describe(),
+            "stages": {name: stage.describe() for name, stage in self.stages.items()},
+            "interventions": {name: item.describe() for name, item in self.interventions.items()},
+        }

@@ -1,0 +1,57 @@
+"""The closing summary of a run. Users' text is never markup, and never a control sequence."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from probekit.report import wording
+from probekit.report.wording import printable
+
+if TYPE_CHECKING:
+    from probekit.results.result import Result
+
+_COLOURS = {"supported": "green", "refuted": "red", "inconclusive": "yellow"}
+
+
+def show(result: "Result", tracebacks: bool = False) -> None:
+    console, run = Console(), result.run
+
+    def say(text: object, style: str = "") -> None:
+        console.print(Text(printable(text), style), soft_wrap=True)
+
+    if run["question"]:
+        say(run["question"], "bold")
+    table = Table("Verdict", "Claim", "Estimate [95%]", "Over", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.columns[0].no_wrap = table.columns[2].no_wrap = True
+    for claim in run["claims"]:
+        says = Text.assemble(printable(claim["says"]), (printable(f" {claim['reason']}"), "dim"))
+        verdict = Text(claim["verdict"], _COLOURS[claim["verdict"]])
+        table.add_row(
+            verdict, says, Text(wording.estimate(claim)), Text(printable(wording.basis(claim)))
+        )
+    if run["claims"]:
+        console.print(table)
+    for finding in result.findings:
+        if finding["kind"] == "verdict":
+            say(f"{finding['title']}: {finding['verdict']}")
+    failed = [cell for cell in run["cells"] if cell["status"] == "failed"]
+    for error, count in Counter(cell["error"] for cell in failed).most_common(5):
+        first = next(cell for cell in failed if cell["error"] == error)
+        say(f"Failed: {first['id']}{f' and {count - 1} more' * (count > 1)}: {error}", "red")
+        if tracebacks:
+            say(first["traceback"])
+    for problem in run["problems"]:
+        say(f"Error: {problem}", "red")
+    reused = sum(cell["reused"] for cell in run["cells"])
+    counts = [
+        wording.counted(len(run["cells"]), "cell"),
+        f"{reused} reused",
+        f"{len(failed)} failed",
+    ]
+    say(f"{', '.join(counts)}, in {wording.duration(run['seconds'])}.")
+    if result.folder:
+        say(f"Report: {result.folder / 'report.html'}", "bold")

@@ -1,0 +1,66 @@
+"""Numbers and claims in words, the same in the page and in the terminal."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: object) -> str:
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+
+
+def number(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if not isinstance(value, int | float):
+        return str(value)
+    whole = abs(value) < 1e15 and (value == int(value) or abs(value) >= 1000)
+    return f"{round(value):,}" if whole else f"{value:.4g}" if abs(value) >= 1 else f"{value:.3g}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes else f"{seconds:.1f} s"
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def contrast(claim: Mapping[str, Any]) -> str:
+    """What was estimated, such as `gap(mask_low, threshold 8) − 0.5 × gap(control)`."""
+
+    def side(selector: Any) -> str:
+        if not isinstance(selector, dict):
+            return number(selector)
+        named = (str(v) if k == "arm" else f"{k} {v}" for k, v in selector.items() if k != "metric")
+        where = ", ".join(named)
+        return str(selector.get("metric", claim["metric"])) + (f"({where})" if where else "")
+
+    factor = "" if claim["factor"] == 1 else f"{number(claim['factor'])} × "
+    right = "" if claim["right"] == 0 else f" − {factor}{side(claim['right'])}"
+    return side(claim["left"]) + right
+
+
+def expectation(claim: Mapping[str, Any]) -> str:
+    return f"within ±{number(claim['margin'])}" if claim["margin"] else f"{claim['is']} 0"
+
+
+def estimate(claim: Mapping[str, Any]) -> str:
+    bounds = "" if claim["low"] is None else f" [{number(claim['low'])}, {number(claim['high'])}]"
+    return number(claim["estimate"]) + bounds
+
+
+def basis(claim: Mapping[str, Any]) -> str:
+    if claim["n"] is None:
+        return claim["method"] or ""
+    unit = claim["over"]
+    return (
+        counted(claim["n"], unit)
+        if unit in ("seed", "group", "example")
+        else f"{claim['n']} values of {unit}"
+    )

@@ -1,0 +1,139 @@
+"""Writing a result folder. `run.json` says `complete` only when every other file is in place."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from probekit.digests import digest
+from probekit.errors import InputError, StorageError
+from probekit.results.result import FORMAT, Result, read_run
+from probekit.storage import UNFINISHED, atomic, write_text
+
+_FINALS = (
+    "metrics.parquet",
+    "metrics.csv",
+    "outputs.jsonl",
+    "findings.json",
+    "report.html",
+    "checkpoints/cell-*.safetensors",
+)
+_FIGURES = ("figures/[0-9][0-9]*-*.svg", "figures/[0-9][0-9]*-*.png")
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser()
+        self.records = self.path / "work" / "records"
+        self.scratch = self.path / "work" / "forks"
+
+    def require_usable(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Results need a folder.")
+        if (self.path / "run.json").exists():
+            read_run(self.path)
+            return
+        names = (each.name for each in self.path.glob("*"))
+        if others := sorted(
+            n for n in names if n not in (".lock", ".DS_Store") and not n.startswith(UNFINISHED)
+        ):
+            raise InputError(
+                f'{self.path} holds other things, such as "{others[0]}". Choose a new or empty folder.'
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another run is using {self.path}. Wait for it, or choose another folder."
+            ) from None
+        except OSError as error:
+            raise StorageError(f"Could not write in {self.path}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def writing(self, fresh: bool) -> Iterator[None]:
+        """Hold the folder for a run. An earlier run's tables go at once, lest they pass for new."""
+        with self.locked():
+            self.require_usable()
+            write_text(self.path / "run.json", json.dumps({"format": FORMAT, "complete": False}))
+            self._remove(*_FINALS, *_FIGURES, f"**/{UNFINISHED}*")
+            if fresh and self.records.parent.exists():
+                shutil.rmtree(self.records.parent)
+            yield
+
+    def _remove(self, *patterns: str) -> None:
+        for file in [file for pattern in patterns for file in self.path.glob(pattern)]:
+            file.unlink()
+
+    def keep_checkpoint(self, result: Result, cell: str, stage: str, source: Path) -> None:
+        name = f"checkpoints/cell-{_slug(f'{cell} {stage}')}-{digest(cell, stage)[:8]}.safetensors"
+        with atomic(self.path / name) as temporary:
+            shutil.copyfile(source, temporary)
+        result.run.setdefault("checkpoints", {}).setdefault(cell, {})[stage] = name
+
+    def write(self, result: Result) -> None:
+        result.folder = self.path
+        with atomic(self.path / "metrics.parquet") as temporary:
+            result.metrics.to_parquet(temporary, index=False)
+        write_text(self.path / "metrics.csv", _spreadsheet(result.metrics))
+        lines = (json.dumps(output, ensure_ascii=False) + "\n" for output in result._outputs)
+        write_text(self.path / "outputs.jsonl", "".join(lines).translate(_LINE_BREAKS))
+        write_text(self.path / "findings.json", json.dumps(result.findings, ensure_ascii=False))
+        failed = [
+            f"{f['title']}: {f['caption']}" for f in result.findings if f["kind"] == "problem"
+        ]
+        result.run["problems"] += failed + self.write_report(result)
+        result.run["complete"] = True
+        write_text(self.path / "run.json", json.dumps(result.run, indent=1, ensure_ascii=False))
+
+    def write_report(self, result: Result) -> list[str]:
+        """Returns what could not be drawn."""
+        from probekit.report.page import render
+
+        page = render(result)
+        self._remove(*_FIGURES)
+        for number, (title, figure) in enumerate(page.figures, 1):
+            stem = f"figures/{number:02}-{_slug(title)}"
+            write_text(self.path / f"{stem}.svg", figure.svg)
+            with atomic(self.path / f"{stem}.png") as temporary:
+                temporary.write_bytes(figure.png)
+        write_text(self.path / "report.html", page.html)
+        return page.problems
+
+
+# JSON leaves these as they are, and some readers of lines break at them.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[\W_]+", "-", text.lower()).strip("-")[:60]
+
+
+def _spreadsheet(metrics: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+
+    def inert(value: Any) -> Any:
+        risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
+        return f"'{value}" if risky else value
+
+    frame = metrics.rename(columns=inert)
+    for name, column in frame.items():
+        if not pd.api.types.is_numeric_dtype(column):
+            frame[name] = column.map({value: inert(value) for value in column.dropna().unique()})
+        elif name not in ("value", "low", "high") and column.abs().max() < 2**53:
+            frame[name] = column.convert_dtypes()  # step 100, and not 100.0
+    text: str = frame.to_csv(index=False, lineterminator="\r\n")
+    return text if text.isascii() else "\ufeff" + text  # Excel takes UTF-8 only by this mark

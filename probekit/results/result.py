@@ -1,0 +1,145 @@
+"""A finished run, fresh or loaded from its folder."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from html import escape
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from probekit.components.analyses import Analysis
+from probekit.errors import InputError
+from probekit.results.findings import analyse
+from probekit.results.frames import frame_of, select
+
+if TYPE_CHECKING:
+    from probekit.report.figures import Figure
+
+FORMAT = 1
+_CLAIM_COLUMNS = ("says", "verdict", "estimate", "low", "high", "over", "n", "reason")
+_OUTPUT_COLUMNS = ("cell", "arm", "seed", "stage", "example", "input", "output")
+
+
+class Result:
+    """Made by `run` and `load`. In a notebook it shows its report."""
+
+    def __init__(
+        self,
+        run: dict[str, Any],
+        metrics: pd.DataFrame,
+        outputs: Sequence[dict[str, Any]],
+        analyses: Sequence[Analysis] = (),
+    ) -> None:
+        self.run = run
+        """The contents of `run.json`."""
+        self.metrics = metrics
+        """One row a measurement. A failed cell has none."""
+        self.folder: Path | None = None
+        self._outputs, self._analyses = outputs, analyses
+
+    @cached_property
+    def outputs(self) -> pd.DataFrame:
+        """One row a generated text."""
+        return frame_of(self._outputs, () if self._outputs else _OUTPUT_COLUMNS)
+
+    @cached_property
+    def claims(self) -> pd.DataFrame:
+        rows = [{name: claim[name] for name in _CLAIM_COLUMNS} for claim in self.run["claims"]]
+        return frame_of(rows, _CLAIM_COLUMNS)
+
+    @cached_property
+    def cells(self) -> pd.DataFrame:
+        """One row a cell, with its `status`: `ok` or `failed`."""
+        own = ("arm", "seed", "status", "error", "seconds")
+        rows = [
+            {"cell": c["id"], **{name: c[name] for name in own}, **c["axes"]}
+            for c in self.run["cells"]
+        ]
+        return frame_of(rows, ("cell", *own, *self.axes))
+
+    @cached_property
+    def events(self) -> pd.DataFrame:
+        """The steps after which interventions started and stopped in mid-training."""
+        rows = [
+            {"cell": cell["id"], **event} for cell in self.run["cells"] for event in cell["events"]
+        ]
+        return frame_of(rows, ("cell", "stage", "intervention", "event", "step"))
+
+    @property
+    def axes(self) -> list[str]:
+        return list(self.run["axes"])
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """As written, after `set`."""
+        return self.run["recipe"]
+
+    def rows(self, metric: str, /, last: bool = True, **columns: Any) -> pd.DataFrame:
+        """One metric's rows, chosen by columns' values, and by default at each cell's last step."""
+        return select(self.metrics, {"metric": metric, **columns}, last)
+
+    @cached_property
+    def findings(self) -> list[dict[str, Any]]:
+        """What the analyses found, each with its `kind`, `title` and `caption`."""
+        return list(analyse(self._analyses, self))
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The analyses' tables, by title."""
+        found = (each for each in self.findings if each["kind"] == "table")
+        return {
+            each["title"]: pd.DataFrame(each["rows"], columns=each["columns"]) for each in found
+        }
+
+    @property
+    def figures(self) -> dict[str, "Figure"]:
+        """The analyses' charts, by title. Each shows itself in a notebook, and has `svg` and `png`."""
+        from probekit.report.figures import Figure
+
+        return {f["title"]: Figure(f["spec"]) for f in self.findings if f["kind"] == "chart"}
+
+    def _repr_html_(self) -> str:
+        from probekit.report.page import render
+
+        style = "width:100%;height:720px;border:1px solid #ddd;resize:vertical"
+        page = escape(render(self).html)
+        return f'<iframe title="probekit report" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+
+    def __repr__(self) -> str:
+        failed = sum(cell["status"] == "failed" for cell in self.run["cells"])
+        head = f"Result({len(self.run['cells'])} cells, {failed} failed, {len(self.metrics)} rows)"
+        return "\n".join([head, *(f"  {c['verdict']}: {c['says']}" for c in self.run["claims"])])
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    try:
+        run = json.loads((folder / "run.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{folder} is not a result folder: it has no readable run.json."
+        ) from error
+    if not isinstance(run, dict) or "format" not in run or "complete" not in run:
+        raise InputError(f"{folder} is not a result folder: its run.json is not probekit's.")
+    if run["format"] != FORMAT:
+        raise InputError(f"{folder} has format {run['format']}, which needs a newer probekit.")
+    return run
+
+
+def load(folder: str | PathLike[str]) -> Result:
+    """Open a result folder. It is data: nothing in it is run."""
+    path = Path(folder).expanduser()
+    run = read_run(path)
+    if not run["complete"]:
+        raise InputError(f"The run in {path} has not finished. Run its command again to finish it.")
+    try:
+        with (path / "outputs.jsonl").open("rb") as lines:
+            outputs = [json.loads(line) for line in lines]
+        result = Result(run, pd.read_parquet(path / "metrics.parquet"), outputs)
+        result.findings = json.loads((path / "findings.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"A file of {path} is missing or damaged: {error}") from error
+    result.folder = path
+    return result

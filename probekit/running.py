@@ -1,0 +1,198 @@
+"""`run`: a recipe from its file to its result."""
+
+import platform
+import shutil
+import tempfile
+import time
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import probekit
+from probekit.components.options import plain
+from probekit.components.sources import Inline
+from probekit.errors import InputError
+from probekit.execution import local
+from probekit.execution.bench import Bench
+from probekit.execution.keys import library_versions
+from probekit.execution.ledger import Ledger
+from probekit.execution.plan import Places, Plan
+from probekit.execution.preflight import Preflight
+from probekit.execution.progress import Progress
+from probekit.execution.schedule import Schedule
+from probekit.recipe.recipe import Recipe, load_recipe
+from probekit.recipe.tree import to_python
+from probekit.results.assembly import Course, assemble
+from probekit.results.folder import Folder
+from probekit.results.result import Result
+from probekit.stages.checkpoint import stored_record
+from probekit.stages.record import Failure, Record
+from probekit.stages.train import Train
+from probekit.storage import Cache, cache_folder
+
+
+def run(
+    recipe: str | PathLike[str] | Mapping[str, Any],
+    out: str | PathLike[str] | None = None,
+    *,
+    set: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    device: str | None = None,
+    share: bool = True,
+    fresh: bool = False,
+    ray: str | None = None,
+    trust_code: bool = False,
+) -> Result:
+    """Run a recipe: a path, a shipped recipe's name, or a dict, which may hold live objects.
+
+    With `out` the results and the report go into that folder, and running again resumes. Without
+    it nothing is written. `set` maps dotted keys to values. A cell that fails is marked in
+    `result.cells` and warned about; bad input raises `InputError`.
+    """
+    loaded = load_recipe(recipe, list((set or {}).items()), device, trust_code)
+    result = execute(loaded, None if out is None else Path(out), workers, share, fresh, ray)
+    if failed := [cell for cell in result.run["cells"] if cell["status"] == "failed"]:
+        first = f"{failed[0]['id']}: {failed[0]['error']}"
+        warnings.warn(f"{len(failed)} of {len(loaded.cells)} cells failed. {first}", stacklevel=2)
+    for problem in result.run["problems"]:  # not raised, which would lose the rows
+        warnings.warn(problem, stacklevel=2)
+    return result
+
+
+def execute(
+    recipe: Recipe,
+    out: Path | None,
+    workers: int | None,
+    share: bool,
+    fresh: bool,
+    ray: str | None,
+    progress: bool | None = None,
+) -> Result:
+    if workers is not None and workers < 1:
+        raise InputError(f"workers must be 1 or more, not {workers}.")
+    began, folder = time.perf_counter(), out and Folder(out)
+    if folder:
+        folder.require_usable()
+    with ExitStack() as stack:
+        temporary = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="probekit-")))
+        cache = Cache(cache_folder()) if folder else Cache(temporary, cache_folder())
+        bench = Bench(cache if share and not fresh else Cache(temporary))
+        preflight = Preflight(recipe, bench, devices=ray is None)
+        plan = Plan(recipe, bench, share)
+        if plan.keys.live and ray:
+            raise InputError("A recipe that holds live Python objects cannot run on Ray.")
+        if folder:
+            stack.enter_context(folder.writing(fresh))
+        lasting = folder if not plan.keys.live else None
+        scratch = lasting.scratch if lasting else temporary
+        if plan.keys.live or not share or (fresh and not folder):
+            cache = Cache(scratch)
+        places = Places(
+            lambda key: cache.find("checkpoints", f"{key}.safetensors"), scratch, bool(lasting)
+        )
+        ledger = Ledger(lasting.records if lasting else None)
+        stack.callback(ledger.flush)
+        outcomes = {} if fresh else _stored(plan, ledger, places)
+        count = 1 if plan.keys.live else workers or local.default_workers(plan, preflight)
+        jobs = plan.jobs(outcomes, lambda p: not fresh and bool(stored_record(p)), places, count)
+        count = min(count, len(jobs))
+        threads = recipe.threads or (1 if ray else max(1, torch.get_num_threads() // max(count, 1)))
+        reused = {unit for unit in outcomes if unit} - {unit for job in jobs for unit in job.units}
+        with Progress(jobs, progress) as bars:
+            schedule = Schedule(jobs, ledger.add, bars)
+            if ray and jobs:
+                from probekit.execution.cluster import run_on_ray
+
+                run_on_ray(schedule, bench, threads, workers, recipe.files, ray)
+            elif count > 1:
+                local.run_in_workers(schedule, bench, threads, count, recipe.files)
+            else:
+                local.run_here(schedule, bench, threads)
+        ledger.flush()
+        facts = _provenance(plan) | {"threads": threads, "seconds": time.perf_counter() - began}
+        outcomes |= schedule.outcomes
+        courses = [
+            Course(
+                setup,
+                {name: outcomes[unit] for name, unit in units.items()},
+                _events(plan, setup),
+                reused.issuperset(units.values()),
+            )
+            for setup, units in plan.units.items()
+        ]
+        result = assemble(recipe, courses, facts)
+        if folder:
+            for setup, stage in plan.saved():
+                if isinstance(outcomes[unit := plan.units[setup][stage]], Record):
+                    folder.keep_checkpoint(result, setup.id, stage, places.final(unit))
+            folder.write(result)
+            shutil.rmtree(folder.scratch, ignore_errors=True)
+    return result
+
+
+def _stored(plan: Plan, ledger: Ledger, places: Places) -> dict[str, Record | Failure]:
+    """From this folder's earlier runs, and from any run's cached training."""
+    wanted = {unit for units in plan.units.values() for unit in units.values()}
+    found: dict[str, Record | Failure] = dict(ledger.read(wanted))
+    for unit in plan.ends.keys() - found.keys():
+        if record := stored_record(places.final(unit)):
+            found[unit] = record
+            ledger.add(unit, record)
+    return found
+
+
+def _events(plan: Plan, setup: Any) -> list[dict[str, Any]]:
+    """The steps after which interventions start and stop in mid-training."""
+    events = []
+    for name, stage in setup.stages.items():
+        for label, item in setup.acting(name).items() if isinstance(stage, Train) else ():
+            data = plan.bench.data(setup, name)
+            for event, step in zip(("start", "stop"), stage.window(item, data), strict=True):
+                if 0 < step < stage.length(data):
+                    events.append(
+                        {"stage": name, "intervention": label, "event": event, "step": step}
+                    )
+    return events
+
+
+def _provenance(plan: Plan) -> dict[str, Any]:
+    recipe, bench = plan.recipe, plan.bench
+    used = {
+        id(bench.data(setup, stage)): (source, bench.data(setup, stage))
+        for setup in recipe.cells
+        for stage in setup.stages
+        if (source := bench.source(setup, stage))
+    }
+    first_cells = {setup.arm: setup for setup in reversed(recipe.cells)}
+    models = {bench.name(setup.model): setup.model for setup in recipe.cells if setup.model}
+    return {
+        "name": recipe.name,
+        "question": recipe.header.question,
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "recipe": plain(to_python(recipe.tree), _named),
+        "settings": {arm: setup.describe() for arm, setup in reversed(first_cells.items())},
+        "versions": {"probekit": probekit.__version__, "python": platform.python_version()}
+        | library_versions(),
+        "revisions": list(dict.fromkeys(str(f) for m in models.values() if (f := m.fingerprint()))),
+        "data": [
+            {
+                "use": "given" if isinstance(source, Inline) else source.use,
+                "digest": data.digest,
+                "splits": {name: len(split) for name, split in data.splits.items()},
+                "note": data.note,
+            }
+            for source, data in used.values()
+        ],
+        "shared": plan.share,
+    }
+
+
+def _named(value: Any) -> str:
+    name = getattr(value, "__name__", type(value).__name__)
+    return str(value) if isinstance(value, PathLike) else f"<{name}>"

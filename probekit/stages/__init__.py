@@ -1,0 +1,1 @@
+"""The ways to exercise a model: `train`, `forward` and `generate`."""

@@ -1,0 +1,77 @@
+"""The `generate` stage: every cell's continuation of every example."""
+
+import math
+from contextlib import nullcontext
+from typing import Any
+
+from probekit.components.probes import Cell
+from probekit.data.splits import Example
+from probekit.errors import InputError
+from probekit.models import decoding
+from probekit.models.model import Model
+from probekit.stages.batching import Batch, Member
+from probekit.stages.record import CELL_COLUMNS
+from probekit.stages.stage import Stage
+
+
+class Generate(Stage, decoding.Decoding, frozen=True):
+    """Continue each example's text. The model's own generation config plays no part."""
+
+    def check(self, cell: Cell) -> None:
+        prompts = cell.model.reader.prompts(cell.examples)
+        if prompts is None:
+            raise InputError("Only a model that reads tokens can generate.")
+        decoding.check(cell.model, max(map(len, prompts)), self)
+
+    def exercise(self, cell: Cell, batch: Batch) -> None:
+        model, extra = cell.model, self.max_new_tokens
+        found: dict[Member, dict[int, dict[str, Any]]] = {member: {} for member in batch.members}
+        for indices, examples in batch.examples(extra=extra, same_length=not model.decodes_padded):
+            feed = model.feed(examples, left=True)
+            feed.place = indices, len(cell.examples)
+            baseline, donors = batch.baseline(feed), batch.donors()
+            if baseline:
+                baseline.record(cell.inputs)
+            first_step = baseline.reused if baseline else nullcontext
+            seeds = [[cell.seed, cell.stage, example["id"]] for example in examples]
+            for chunk in batch.chunks(feed, extra=extra):
+                with batch.attached(chunk, feed) as whole:
+                    made = iter(
+                        decoding.decode(
+                            model, whole, self, seeds * len(chunk), cell.inputs, donors, first_step
+                        )
+                    )
+                for member in chunk:
+                    for index, example in zip(indices, examples, strict=True):
+                        found[member][index] = _output(model, example, next(made))
+                batch.done(chunk, feed)
+        for member, outputs in found.items():
+            member.record.outputs = [outputs[index] for index in sorted(outputs)]
+        super().exercise(cell, batch)
+
+
+def _output(model: Model, example: Example, made: decoding.Generation) -> dict[str, Any]:
+    """Without a tokenizer, ids stand in for text."""
+
+    def text(*ids: int) -> str:
+        return model.decode(ids) if readable else " ".join(map(str, ids))
+
+    readable = model.tokenizer is not None
+    prompt = example.get("text")
+    output: dict[str, Any] = {
+        "example": example["id"],
+        "input": prompt if isinstance(prompt, str) else text(*made.input_ids),
+        "output": decoding.continuation(model, made) if readable else text(*made.ids),
+        "input_ids": made.input_ids,
+        "output_ids": made.ids,
+        "tokens": [text(token) for token in made.ids],
+        "eos": made.eos,
+    }
+    if made.steps:
+        top = [[[text(token), p] for token, p in step] for step in made.steps["top"]]
+        output["steps"] = made.steps | {"top": top}
+    for name, value in example.items():
+        plain = isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+        if plain and name not in ("id", "text", *CELL_COLUMNS):
+            output.setdefault(str(name), value)
+    return output

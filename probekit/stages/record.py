@@ -1,0 +1,62 @@
+"""What one cell gives in one stage, as JSON-like data."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from probekit.components.probes import Row
+from probekit.errors import InputError, ProbekitError
+from probekit.hooks.scope import Hooks, require_fired
+
+CELL_COLUMNS = ("cell", "arm", "seed", "stage", "step", "epoch")
+ROW_COLUMNS = ("example", "group", "metric", "value", "low", "high")
+OUTPUT_COLUMNS = ("input", "output", "input_ids", "output_ids", "tokens", "eos", "steps")
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    traceback: str = ""
+
+
+@dataclass
+class Record:
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    outputs: list[dict[str, Any]] = field(default_factory=list)
+    fires: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By intervention and site. One without sites has the passes that it saw, under `""`."""
+    seconds: float = 0
+
+    def add(self, probe: str, row: Row) -> None:
+        if not isinstance(row.get("metric"), str) or "value" not in row:
+            raise InputError(f"{probe} must yield rows with a `metric` and a `value`, not {row!r}.")
+        if reserved := [name for name in CELL_COLUMNS if name in row]:
+            raise InputError(f'{probe} may not yield the column "{reserved[0]}": it is reserved.')
+        kept = {
+            name: scalar for name, v in row.items() if (scalar := _scalar(probe, v)) is not None
+        }
+        if not isinstance(kept.get("value"), int | float):
+            shown = f"{row['value']!r:.40}" if "value" in kept else "NaN or infinite"
+            raise ProbekitError(f"{probe} measured a {row['metric']} that is {shown}.")
+        names = {name: str(kept[name]) for name in ("example", "group") if name in kept}
+        self.rows.append(kept | names | {"value": float(kept["value"])})
+
+    def count(self, hooks: Hooks) -> None:
+        """Add what a scope fired, if the model ran while it was open."""
+        fires = hooks.fires()
+        if hooks.passes or any(fires.values()):
+            total = self.fires.setdefault(hooks.name, {})
+            for site, count in fires.items():
+                total[site] = total.get(site, 0) + count
+
+    def require_fired(self) -> None:
+        for name, fires in self.fires.items():
+            require_fired(name, fires)
+
+
+def _scalar(probe: str, value: Any) -> Any:
+    if hasattr(value, "tolist"):  # a tensor, an array or a NumPy number
+        value = value.tolist()
+    if not isinstance(value, str | int | float | None):
+        raise InputError(f"{probe} must yield numbers and texts, one at a time, not {value!r:.60}.")
+    return None if isinstance(value, float) and not math.isfinite(value) else value

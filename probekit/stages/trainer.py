@@ -1,0 +1,187 @@
+"""The training loop. It can stop after any step and go on elsewhere, with the same bits.
+
+A step's examples, rates and random draws are functions of its number, so weights and optimizer
+state are all that a fork has to carry.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probekit.components.probes import Cell
+from probekit.components.training import Optimizer
+from probekit.errors import InputError, ProbekitError
+from probekit.hooks.changes import assign
+from probekit.models.binding import Bound
+from probekit.randomness import seeded
+from probekit.stages.batching import Batch, Member
+from probekit.stages.checkpoint import Checkpoint
+from probekit.stages.record import Record
+from probekit.stages.train import Train
+from probekit.stages.weights import Weights
+
+
+class Trainer:
+    def __init__(self, stage: Train, cell: Cell, bound: Sequence[Bound], weights: Weights) -> None:
+        self.stage, self.cell, self.model, self.weights = stage, cell, cell.model, weights
+        self.step, self.record = 0, Record()
+        self.length, self._a_pass = stage.length(cell.data), stage.steps_a_pass(cell.data)
+        self._windows = {each: stage.window(each.item, cell.data) for each in bound}
+        self._order = stage.batches(cell)
+        self._trained: dict[str, nn.Parameter] = {}
+        self._optimizers: list[tuple[Optimizer, torch.optim.Optimizer, list[nn.Parameter]]] = []
+        for options in stage.optimizers:
+            matched = self.model.find_parameters(options.parameters, not options.optional)
+            own = {n: p for n, p in matched.items() if p.requires_grad and n not in self._trained}
+            if own:
+                self._trained |= own
+                self._optimizers.append((options, options.create(own), list(own.values())))
+        if not self._trained:
+            raise InputError("No optimizer has a parameter that requires a gradient.")
+        weights.touch_buffers()
+
+    def checkpoint(self) -> Checkpoint:
+        """It shares tensors with the model, so save it before the next step."""
+        names = {parameter: name for name, parameter in self._trained.items()}
+        states = [pair for _, optimizer, _ in self._optimizers for pair in optimizer.state.items()]
+        kept = {names[p]: state for p, state in states} if self.step < self.length else {}
+        return Checkpoint(self.step, self.record, self.weights.changed(), kept)
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self.step, self.record = checkpoint.step, checkpoint.record
+        self.weights.load(checkpoint.weights)
+        owners = {p: optimizer for _, optimizer, own in self._optimizers for p in own}
+        for name, state in checkpoint.optimizer.items():
+            owners[self._trained[name]].state[self._trained[name]] = state
+
+    def run(self, stop: int, pause: Callable[[], bool]) -> None:
+        """Train up to step `stop`, or until `pause`, which is asked after each step, says so."""
+        began, paused = time.perf_counter(), False
+        edges = {stop, *(edge for window in self._windows.values() for edge in window)}
+        with self._training():
+            if not self.length:
+                with self._attached():
+                    self._probe(replace(self.cell, step=0))
+            while self.step < stop and not paused:
+                end = min(edge for edge in edges if edge > self.step)
+                with self._attached():
+                    while self.step < end and not paused:
+                        self._take_step()
+                        paused = pause()
+        self.record.seconds += time.perf_counter() - began
+        if self.step == self.length:
+            self.record.require_fired()
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        model = self.model
+        with ExitStack() as stack:
+            stack.enter_context(model.in_mode(training=self.stage.mode == "train"))
+            stack.enter_context(torch.enable_grad())
+            for name, parameter in model.named_parameters():
+                stack.callback(assign(parameter, "grad", None))
+                stack.callback(assign(parameter, "requires_grad", name in self._trained))
+            modules = [site.module for site in model.find_sites(self.stage.compile)]
+            stack.callback(assign(model.manager, "compiled", modules))
+            for module in modules:
+                stack.callback(assign(module, "forward", torch.compile(module.forward)))
+            stack.callback(assign(model.manager, "step", 0))
+            yield
+
+    @contextmanager
+    def _attached(self) -> Iterator[None]:
+        """The interventions of the next step, in the order written. An overwrite is made once."""
+        with ExitStack() as stack:
+            scopes = [
+                bound.attach(
+                    self.model,
+                    stack,
+                    stage=self.cell.stage,
+                    write=self.weights.write if self.step == after else lambda *_: None,
+                )
+                for bound, (after, until) in self._windows.items()
+                if after <= self.step < until
+            ]
+            yield
+            for hooks in scopes:
+                self.record.count(hooks)
+
+    def _take_step(self) -> None:
+        self.model.manager.step = step = self.step + 1
+        cell = replace(self.cell, step=step, last_step=step == self.length)
+        with seeded(cell.seed, cell.stage, step):
+            loss = self._backward(cell)
+            if not math.isfinite(loss):
+                raise ProbekitError(
+                    f"The loss is {loss} at step {step}. Try a lower learning rate."
+                )
+            self._update(step)
+        self.step = step
+        if self.stage.probes_at(step, self._a_pass, self.length):
+            self._probe(replace(cell, loss=loss))
+
+    def _backward(self, cell: Cell) -> float:
+        batch, total = self._order.batch(self.step + 1), 0.0
+        for part in batch.batches(-(-len(batch) // self.stage.accumulate)):
+            with self._autocast():
+                loss = self.stage.objective.loss(cell, part)
+            if len(part) < len(batch):
+                loss = loss * (len(part) / len(batch))
+            if loss.requires_grad:  # with everything frozen it does not
+                loss.backward()
+            elif not self._windows:
+                raise InputError("The loss does not depend on any parameter that is trained.")
+            total += loss.item()
+        return total
+
+    def _update(self, step: int) -> None:
+        for name, parameter in self._trained.items():
+            if parameter.grad is not None:
+                self.weights.touch(name, parameter)
+        for options, _, own in self._optimizers:
+            for parameter in own:
+                if parameter.grad is not None and parameter.grad.is_sparse and not options.sparse:
+                    parameter.grad = parameter.grad.to_dense()
+        if self.stage.clip:
+            _clip(list(self._trained.values()), self.stage.clip)
+        for options, optimizer, _ in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = options.rate(step, self.length)
+            optimizer.step()
+        for parameter in self._trained.values():
+            parameter.grad = None
+
+    def _probe(self, cell: Cell) -> None:
+        member = Member()
+        with self.model.evaluating(), self._autocast():
+            with seeded(cell.seed, cell.stage, cell.step, "readouts"):
+                self.stage.exercise(cell, Batch(cell, [member], self.stage.batch_tokens))
+            self.stage.measure(cell, member.record)
+        if not self.stage.probes and self.step:
+            member.record.add("train", {"metric": "batch_loss", "value": cell.loss})
+        when = {"step": self.step, "epoch": self.step / self._a_pass}
+        self.record.rows += [row | when for row in member.record.rows]
+
+    def _autocast(self) -> Any:
+        return torch.autocast(self.model.device.type, torch.bfloat16, bool(self.stage.autocast))
+
+
+def _clip(parameters: list[nn.Parameter], limit: float) -> None:
+    """`clip_grad_norm_` takes no sparse gradient, whose repeated rows must be summed first."""
+    values: list[Tensor] = []
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()
+            values.append(parameter.grad.values())
+        elif parameter.grad is not None:
+            values.append(parameter.grad)
+    if values:
+        factor = (limit / (nn.utils.get_total_norm(values) + 1e-6)).clamp(max=1)
+        for each in values:
+            each.mul_(factor)
