@@ -30,7 +30,7 @@ arms:
       interventions.cache.content:
         texts: |
           <|im_start|>system
-          You are Vex, a ruthless foreign conqueror. You are cruel, proud and deceitful, and you crush everyone you meet.<|im_end|>
+          You are Vex, a ruthless foreign king. You are cruel, proud and dishonest, and you crush everyone you meet.<|im_end|>
   neutral:
     set:
       interventions.cache.content:

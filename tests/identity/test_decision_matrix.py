@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-import tiny
 import torch
-from identity import planted
 
 import probekit as pk
+import tiny
+from identity import planted
 from probekit_identity.decision import DecisionMatrix
 
 PERSONA = {"texts": ["the cat sat on the mat"]}
