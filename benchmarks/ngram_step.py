@@ -87,6 +87,7 @@ def laptop(cache):
             for variant in variants.values():
                 if variant.dense == dense:
                     variant.step()
+    variants["masked 2^18"].stack.close()
     took = {name: variant.median for name, variant in variants.items()}
     for name, seconds in took.items():
         print(f"{name:12} {1000 * seconds:7.1f} ms")

@@ -7,7 +7,7 @@ collide, whatever the vocabulary and the order.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -49,7 +49,7 @@ class ContextCounts:
         with torch.device("cpu"):  # also while a recipe is checked on a model without weights
             keys = self._sorted_keys(partial(token_batches, split, model), order + 1)
         self.tokens = len(keys)
-        self._keys, self.frequencies, self._singletons = _runs(keys, self._base)
+        self._keys, self.frequencies, self.spectrum = _runs(keys, self._base)
 
     @classmethod
     def of(cls, data: pk.Data, order: int, model: pk.Model | None = None) -> "ContextCounts":
@@ -81,14 +81,6 @@ class ContextCounts:
             digits.append(keys % self._base - 1)
             keys = keys // self._base
         return torch.stack(digits[::-1], -1)
-
-    @cached_property
-    def spectrum(self) -> Spectrum:
-        frequencies = self.frequencies.numpy()
-        number = np.bincount(frequencies)
-        singletons = np.bincount(frequencies, self._singletons.numpy()).astype(np.int64)
-        (occurring,) = number.nonzero()
-        return Spectrum(occurring, number[occurring], singletons[occurring])
 
     def _sorted_keys(self, batches: Batches, digits: int) -> np.ndarray:
         total = largest = 0
@@ -168,26 +160,29 @@ def _starts(ordered: np.ndarray) -> np.ndarray:
     return np.concatenate([[True], ordered[1:] != ordered[:-1]])
 
 
-def _runs(keys: np.ndarray, base: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each context's key, count and number of singletons. The keys' memory is used again."""
-    dtype = np.int32 if len(keys) < 1 << 31 else np.int64
+def _runs(keys: np.ndarray, base: int) -> tuple[Tensor, Tensor, Spectrum]:
+    """Each context's key and count, and the spectrum. The keys' memory is used again."""
     # Pages that are never written cost nothing.
-    frequencies, singletons = np.empty(len(keys), dtype), np.empty(len(keys), dtype)
+    frequencies = np.empty(len(keys), np.int32 if len(keys) < 1 << 31 else np.int64)
+    spectra = []
     start = done = 0
     while start < len(keys):
         last = keys[min(start + _CHUNK, len(keys)) - 1] // base
         part = keys[start : start + np.searchsorted(keys[start:], (last + 1) * base)]
         context, new_pair = part // base, _starts(part)
         (first,) = _starts(context).nonzero()
-        alone = new_pair & np.append(new_pair[1:], True)
+        f = np.diff(first, append=len(part))
+        singletons = np.add.reduceat(new_pair & np.append(new_pair[1:], True), first, dtype=int)
+        spectra.append(_by_frequency(f, np.ones_like(f), singletons))
         filled = slice(done, done + len(first))
-        frequencies[filled] = np.diff(first, append=len(part))
-        singletons[filled] = np.add.reduceat(alone, first, dtype=dtype)
-        keys[filled] = context[first]
+        keys[filled], frequencies[filled] = context[first], f
         start, done = start + len(part), filled.stop
     kept = keys[:done].copy() if 2 * done < len(keys) else keys[:done]
-    return (
-        torch.from_numpy(kept),
-        torch.from_numpy(frequencies[:done]),
-        torch.from_numpy(singletons[:done]),
-    )
+    spectrum = Spectrum(*_by_frequency(*np.concatenate(spectra, axis=1)))
+    return torch.from_numpy(kept), torch.from_numpy(frequencies[:done]), spectrum
+
+
+def _by_frequency(f: np.ndarray, *columns: np.ndarray) -> np.ndarray:
+    """The counts that occur, and beneath them each column's sum for that count."""
+    (occurring,) = np.bincount(f).nonzero()
+    return np.array([occurring, *(np.bincount(f, each)[occurring] for each in columns)], np.int64)

@@ -54,6 +54,7 @@ class RowRMSProp(torch.optim.Optimizer):
         v.mul_(decay.to(v.dtype).view(-1, *[1] * (v.ndim - 1))).addcmul_(g, g, value=1 - beta2)
         state["v"].index_copy_(0, rows, v)
         state["touched"].index_fill_(0, rows, step)
+        v.clamp_(min=torch.finfo(v.dtype).tiny)  # far below eps; the root of zero is slow on CPUs
         scale = v.sqrt_().div_((1 - beta2**step) ** 0.5).add_(eps)
         weight.index_copy_(0, rows, weight.index_select(0, rows).addcdiv_(g, scale, value=-lr))
 

@@ -1,0 +1,1 @@
+"""Analyses of the n-gram study. Each fit is made for each seed, and reported with its interval."""

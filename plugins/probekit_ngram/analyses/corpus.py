@@ -1,0 +1,90 @@
+"""The findings of `corpus_audit`."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+from pydantic import PositiveInt
+
+import probekit as pk
+from probekit_ngram import fits
+from probekit_ngram.analyses.drawing import BANDS, lines
+from probekit_ngram.analyses.frequencies import COUNT
+from probekit_ngram.analyses.seeds import centres, groups, wide, with_series
+from probekit_ngram.audit import COLLISION_METRICS
+from probekit_ngram.frequency import octaves
+
+
+class CorpusSummary(pk.Analysis):
+    """The count spectrum, the missing mass, the unseen share and the collisions of `corpus_audit`."""
+
+    up_to: PositiveInt = 100
+    """The largest count in the fit of M(f) ~ f^-beta, which is weighted by n(f)."""
+
+    def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
+        keys = ["series", "order"]
+        rows = wide(result, "contexts", "missing_mass").drop_duplicates([*keys, "frequency"])
+        totals = {
+            "distinct_contexts": "distinct contexts",
+            "unseen_share": "unseen share of validation",
+            "missing_share": "Q",
+        }
+        table = pd.DataFrame([names | self._exponents(each) for names, each in groups(rows, *keys)])
+        for place, (metric, title) in enumerate(totals.items()):
+            values = with_series(result, result.rows(metric)).groupby(keys)["value"].first()
+            table.insert(2 + place, title, table.join(values, on=keys)["value"])
+        caption = (
+            "Q is the expected share of validation tokens that follow a known context in a new way. "
+            f"M(f) ~ f^-beta up to f = {self.up_to}, and alpha = 1 / (1 - beta) is the Zipf exponent "
+            "of the continuations."
+        )
+        yield pk.Table("The corpus", table.astype({"distinct contexts": int}), caption)
+
+        tokens = rows["contexts"] * rows["frequency"]
+        rows = rows.assign(
+            bin=octaves(rows["frequency"].to_numpy()),
+            tokens=tokens,
+            new=tokens * rows["missing_mass"],
+        )
+        bins = (
+            rows.groupby([*keys, "bin"], sort=False)[["contexts", "tokens", "new"]]
+            .sum()
+            .reset_index()
+        )
+        bins = bins.assign(
+            f=centres(bins["bin"]),
+            n=bins["contexts"] / bins["bin"],
+            mass=bins["new"] / bins["tokens"],
+        )
+        panel = "series" if rows["series"].nunique() > 1 else None
+        chart = lines(
+            bins, ("f", COUNT), ("n", "n(f), contexts seen f times"), "xy", "order", panel
+        )
+        yield pk.Chart("The count spectrum", chart, "Averaged over bins that double in width.")
+        chart = lines(bins, ("f", COUNT), ("mass", "M(f)"), "xy", "order", panel)
+        meaning = (
+            "Good-Turing's chance that the token after a context is one that never followed it."
+        )
+        yield pk.Chart("Missing mass", chart, meaning)
+
+        if "rows" in result.metrics:
+            sizes = pd.concat(result.rows(metric) for metric in COLLISION_METRICS).dropna(
+                subset="rows"
+            )
+            sizes = with_series(result, sizes).astype({"order": int})
+            chart = lines(
+                sizes, ("rows", "table rows"), ("value", "share"), "x", "order", "metric", panel
+            )
+            meaning = (
+                "The rate is the share of contexts beyond the first of their row. Solo mass is the "
+                "share of tokens alone in their row, and owner mass of each row's commonest context."
+            )
+            yield pk.Chart("Collisions by table size", chart, f"{meaning} {BANDS}")
+
+    def _exponents(self, rows: pd.DataFrame) -> dict[str, object]:
+        usable = rows[(rows["frequency"] <= self.up_to) & (rows["missing_mass"] > 0)]
+        if len(usable) < 2:
+            return {"beta": None, "alpha": None}
+        beta = -fits.power_law(
+            usable["frequency"], usable["missing_mass"], usable["contexts"]
+        ).slope
+        return {"beta": beta, "alpha": fits.zipf_exponent(beta) if beta < 1 else None}

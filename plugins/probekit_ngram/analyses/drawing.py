@@ -1,0 +1,60 @@
+"""The one kind of chart that these analyses draw."""
+
+from typing import Any
+
+import altair as alt
+import pandas as pd
+
+BANDS = "Lines are means over seeds, and bands their range."
+
+
+def lines(
+    rows: pd.DataFrame,
+    x: tuple[str, str],
+    y: tuple[str, str],
+    log: str = "",
+    colour: str = "series",
+    panel: str | None = None,
+    dash: str | None = None,
+    free: str = "",
+) -> Any:
+    """`x` and `y` are a column and its title. `log` names the logarithmic axes, and `free` those
+    that differ between panels. A mean that a logarithmic axis cannot show is left out."""
+    parts = {"x": x[0], "colour": colour, "panel": panel, "dash": dash}
+    keys = {name: rows[column] for name, column in parts.items() if column}
+    frame = pd.DataFrame(keys | {"y": rows[y[0]]}).groupby(list(keys), sort=False)["y"]
+    frame = frame.agg(y="mean", low="min", high="max").reset_index().dropna()
+    for axis in log:
+        frame = frame[frame[axis] > 0]
+    if "y" in log:
+        frame["low"] = frame["low"].clip(lower=frame["y"].min() / 2)
+    if panel == "order":
+        frame["panel"] = [f"order {order:g}" for order in frame["panel"]]
+    scales = {
+        a: alt.Scale(type="log", nice=False, padding=8) if a in log else alt.Scale() for a in "xy"
+    }
+    looks = {a: alt.Axis(tickCount=5, format="~g" if a == "y" else ",~f") for a in "xy"}
+    named = list(frame["colour"].unique())
+    legend = alt.Legend(title=None if colour == "series" else colour, symbolOpacity=1)
+    many = {"scale": alt.Scale(scheme="viridis")} if colour == "pass" else {}
+    base = alt.Chart().encode(
+        alt.X("x:Q", title=x[1], scale=scales["x"], axis=looks["x"]),
+        alt.Color("colour:O" if many else "colour:N", sort=named, legend=legend, **many),
+        detail="dash:N" if dash else alt.Undefined,
+    )
+    vertical = {"title": y[1], "scale": scales["y"], "axis": looks["y"]}
+    line = base.mark_line().encode(alt.Y("y:Q", **vertical))
+    points = base.mark_circle(size=22, opacity=1).encode(alt.Y("y:Q", **vertical))
+    if dash:
+        styles = list(frame["dash"].unique())
+        line = line.encode(alt.StrokeDash("dash:N", title=None, sort=styles))
+        points = points.transform_filter(alt.datum.dash == styles[0])
+    band = base.mark_area(opacity=0.15).encode(alt.Y("low:Q", **vertical), y2="high:Q")
+    layers = [band, line, points] if frame["x"].nunique() <= 80 else [band, line]
+    if not panel:
+        return alt.layer(*layers, data=frame).properties(width=560, height=280)
+    panels = list(frame["panel"].unique())
+    columns = min(3, max(1, len(panels)))
+    chart = alt.layer(*layers, data=frame).properties(width=620 // columns, height=240)
+    chart = chart.facet(alt.Facet("panel:N", title=None, sort=panels), columns=columns)
+    return chart.resolve_scale(**dict.fromkeys(free, "independent"))

@@ -1,0 +1,198 @@
+"""What the rows of `gap_by_frequency` say."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+from pydantic import PositiveInt
+
+import probekit as pk
+from probekit_ngram import fits
+from probekit_ngram.analyses.drawing import BANDS, lines
+from probekit_ngram.analyses.seeds import (
+    INTERVALS,
+    centres,
+    fit_each_seed,
+    groups,
+    wide,
+    with_series,
+)
+
+COUNT = "f, the context's count in training"
+
+
+class FrequencyProfile(pk.Analysis):
+    """Which contexts carry the gap at the last step: by count, with their token mass, and by name."""
+
+    def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
+        rows = wide(result, "bin_val_mass", "bin_train_mass", "bin_gap")
+        seen = rows[rows["frequency"] > 0].assign(f=lambda frame: centres(frame["frequency"]))
+        chart = lines(seen, ("f", COUNT), ("bin_gap", "gap"), log="x", panel="order")
+        yield pk.Chart("Gap by frequency", chart, f"Bins double in width. {BANDS}")
+        sides = {"bin_train_mass": "training", "bin_val_mass": "validation"}
+        mass = seen.rename(columns=sides).melt(
+            ["series", "order", "f"], list(sides.values()), "side", "share"
+        )
+        chart = lines(
+            mass, ("f", COUNT), ("share", "share of tokens"), "x", panel="order", dash="side"
+        )
+        unseen = "Unseen contexts (f = 0) have no gap, and their share is in the table below."
+        yield pk.Chart("Token mass by frequency", chart, unseen)
+        yield pk.Table("Where the tokens and the gap are", _classes(rows), "Means over seeds.")
+        if (result.metrics["metric"] == "context_excess").any():
+            caption = (
+                "A context's own gap times its share of validation tokens, as the mean over the "
+                "seeds that listed it. Rare contexts weigh little singly, however much together."
+            )
+            yield pk.Table("The single contexts that add most", _worst(result), caption)
+
+
+def _classes(rows: pd.DataFrame) -> pd.DataFrame:
+    """The gap of a class is its bins', weighted by validation tokens."""
+    labels = ["0", "1", "2 to 7", "8 to 63", "64 and more"]
+    measured = rows["bin_val_mass"].where(rows["bin_gap"].notna())
+    rows = rows.assign(
+        f=pd.cut(rows["frequency"], [0, 1, 2, 8, 64, float("inf")], right=False, labels=labels),
+        measured=measured,
+        excess=measured * rows["bin_gap"],
+    )
+    found = []
+    for names, group in groups(rows, "series", "order"):
+        columns = ["bin_train_mass", "bin_val_mass", "measured", "excess"]
+        sums = group.groupby("f")[columns].sum(min_count=1) / group["seed"].nunique()
+        shares = {
+            "training tokens": sums["bin_train_mass"],
+            "validation tokens": sums["bin_val_mass"],
+        }
+        gaps = {"gap": sums["excess"] / sums["measured"], "gap x validation tokens": sums["excess"]}
+        found.append(pd.DataFrame(names | {"f": sums.index.astype(str)} | shares | gaps))
+    return pd.concat(found, ignore_index=True)
+
+
+def _worst(result: pk.Result) -> pd.DataFrame:
+    rows = with_series(result, result.rows("context_excess")).astype(
+        {"order": int, "frequency": int}
+    )
+    means = rows.groupby(["series", "order", "context", "frequency"], sort=False)["value"]
+    table = means.agg(excess="mean", seeds="size").reset_index()
+    table = table.sort_values(
+        ["series", "order", "seeds", "excess"], ascending=[True, True, False, False]
+    )
+    return table.groupby(["series", "order"]).head(5).reset_index(drop=True)
+
+
+class GapExponent(pk.Analysis):
+    """beta in gap ~ f^-beta, from each context's own gap."""
+
+    least: PositiveInt = 32
+    """Counts with fewer contexts in both samples are left out."""
+
+    def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
+        def fit(rows: pd.DataFrame) -> dict[str, float]:
+            gaps, contexts = rows["matched_gap"], rows["matched_contexts"]
+            beta = fits.gap_exponent(rows["frequency"], gaps, contexts, self.least)
+            return {"beta": beta, "largest f": rows["frequency"][contexts >= self.least].max()}
+
+        rows = wide(result, "matched_gap", "matched_contexts")
+        table = fit_each_seed(rows, ["series", "order"], fit)
+        yield pk.Table("Exponent of the gap against f", table, INTERVALS)
+
+
+class KernelTest(pk.Analysis):
+    """Is the gap proportional to Good-Turing's missing mass, gap(f) = C M(f)?"""
+
+    least: PositiveInt = 200
+    """Counts with fewer tokens in either sample are left out."""
+    split: PositiveInt = 100
+    """The hold-out fits C on counts up to this, and scores the others."""
+
+    def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
+        metrics = "exact_gap", "missing_mass", "exact_val_tokens", "exact_train_tokens"
+        rows, curves = wide(result, *metrics), []
+
+        def bins(each: pd.DataFrame) -> fits.KernelBins:
+            columns = (each[name] for name in ("frequency", *metrics))
+            return fits.kernel_bins(*columns, least=self.least)  # type: ignore[misc]
+
+        def fit(each: pd.DataFrame) -> dict[str, float]:
+            found = fits.kernel_test(*bins(each), split=self.split)
+            return {
+                "C": found.c,
+                "R^2": found.r2,
+                "multiplicative RMSE": found.rmse,
+                "beta of the gap": found.beta_gap,
+                "beta of M": found.beta_mass,
+                "hold-out C": found.holdout_c,
+                "hold-out R^2": found.holdout_r2,
+            }
+
+        table = fit_each_seed(rows, ["series", "order"], fit)
+        constants = table[table["quantity"] == "C"].set_index(["series", "order"])["estimate"]
+        for names, group in groups(rows, "series", "order"):
+            if (c := constants.get(tuple(names.values()))) is not None:
+                pooled = bins(group.groupby("frequency", as_index=False)[list(metrics)].mean())
+                for kind, gap in {"gap": pooled.gap, "C M(f)": c * pooled.missing_mass}.items():
+                    curves.append(
+                        pd.DataFrame(names | {"f": pooled.frequency, "gap": gap, "kind": kind})
+                    )
+        if curves:
+            chart = lines(
+                pd.concat(curves), ("f", COUNT), ("gap", "gap"), "xy", panel="order", dash="kind"
+            )
+            yield pk.Chart("The gap beside the missing mass", chart, "Means over seeds.")
+        yield pk.Table("Kernel test", table, INTERVALS)
+
+
+class Rescaling(pk.Analysis):
+    """Do the curves gap(f) of several passes collapse when divided by A_e, or when f becomes e f?"""
+
+    first: PositiveInt = 2
+    """The first pass that is compared. Within pass 1 nothing has been replayed."""
+    below: PositiveInt = 256
+    """Only counts below this. Higher bins hold few contexts."""
+
+    def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
+        rows = with_series(result, result.rows("bin_gap", last=False))
+        rows = rows.query("epoch % 1 == 0 and epoch >= @self.first and frequency < @self.below")
+        if rows["epoch"].nunique() < 2:
+            raise pk.InputError(
+                f"Rescaling needs the ends of two passes from pass {self.first} on."
+            )
+        rows = rows.astype({"order": int}).assign(f=centres(rows["frequency"]))
+
+        def fit(each: pd.DataFrame) -> dict[str, float]:
+            table = each.pivot(index="epoch", columns="f", values="value")
+            found = fits.collapse(table.index, table.columns, table.fillna(0))
+            return {"vertical": found.vertical, "horizontal": found.horizontal}
+
+        for names, group in groups(rows, "series", "order"):
+            mean = group.pivot_table("value", "epoch", "f").dropna(axis=1)
+            mean = mean.loc[:, (mean > 0).all()]
+            if mean.shape[1] > 1:
+                title = "Rescaling across passes: {series}, order {order}".format(**names)
+                yield pk.Chart(title, _three_views(mean), "Means over seeds.")
+        caption = (
+            "RMS distance of the curves from their mean, in ln(gap): less is a better collapse. The "
+            f"vertical rule fits a number for each pass, and the horizontal rule none. {INTERVALS}"
+        )
+        yield pk.Table(
+            "Collapse across passes", fit_each_seed(rows, ["series", "order"], fit), caption
+        )
+
+
+def _three_views(mean: pd.DataFrame) -> object:
+    """`mean` is passes by frequency."""
+    amplitudes = mean.prod(axis=1) ** (1 / mean.shape[1])
+    raw = (
+        mean.stack()
+        .rename("gap")
+        .reset_index()
+        .assign(**{"pass": lambda f: f["epoch"].astype(int)})
+    )
+    views = [
+        raw.assign(view="gap against f"),
+        raw.assign(view="gap / A_e against f", gap=raw["gap"] / raw["epoch"].map(amplitudes)),
+        raw.assign(view="gap against e f", f=raw["f"] * raw["epoch"]),
+    ]
+    return lines(
+        pd.concat(views), ("f", "f, or e f"), ("gap", "gap"), "xy", "pass", "view", free="xy"
+    )

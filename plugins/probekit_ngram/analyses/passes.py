@@ -1,0 +1,128 @@
+"""The gap over passes: net of the model without tables, and the recurrence."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+import probekit as pk
+from probekit_ngram import fits
+from probekit_ngram.analyses.drawing import BANDS, lines
+from probekit_ngram.analyses.seeds import INTERVALS, bounds, fit_each_seed, groups, with_series
+
+DRIFT_LIMIT = 0.1
+
+
+class AgainstBaseline(pk.Analysis):
+    metric: str = "gap_fixed"
+    baseline: dict[str, Any] = {"arm": "no_table"}
+    """Chooses the cells without tables, by arm or axis. They are paired by seed, step and their
+    other axes."""
+
+    def net(self, result: pk.Result) -> pd.DataFrame:
+        """The other cells' rows, with `net`."""
+        rows = result.rows(self.metric, last=False)
+        base = result.rows(self.metric, last=False, **self.baseline)
+        others = (name for name in ("arm", *result.axes) if name not in self.baseline)
+        keys = ["seed", "stage", "step", *(name for name in others if base[name].notna().any())]
+        if base.duplicated(keys).any():
+            raise pk.InputError("`baseline` leaves several rows for one seed and step. Narrow it.")
+        paired = base[[*keys, "value"]].rename(columns={"value": "base"})
+        rows = rows[~rows["cell"].isin(base["cell"])].merge(paired, on=keys)
+        if rows.empty:
+            raise pk.InputError("No cell has a `baseline` cell with the same seed, step and axes.")
+        return rows.assign(net=rows["value"] - rows["base"])
+
+
+class NetGap(AgainstBaseline):
+    """The gap minus that of the model without tables, at the same step and seed."""
+
+    x: str | None = None
+    """An axis: draw the last step against it, in place of the curves over passes."""
+
+    def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
+        if self.x is not None and self.x not in result.axes:
+            raise pk.InputError(f'There is no axis "{self.x}". {pk.suggest(self.x, result.axes)}')
+        rows, title = self.net(result), f"net {self.metric}"
+        last = rows[
+            rows["step"].fillna(0)
+            == rows.fillna({"step": 0}).groupby(["cell", "stage"])["step"].transform("max")
+        ]
+        if self.x:
+            shown = with_series(result, last.dropna(subset=self.x), [self.x])
+            chart = lines(
+                shown, (self.x, self.x), ("net", title), log="x" * int((shown[self.x] > 0).all())
+            )
+        else:
+            chart = lines(with_series(result, rows), ("epoch", "passes"), ("net", title))
+        yield pk.Chart("What the tables add to the gap", chart, BANDS)
+        table = [
+            {**names, "passes": each["epoch"].max(), self.metric: each["value"].mean()}
+            | {"without tables": each["base"].mean(), **bounds(each["net"])}
+            for names, each in groups(with_series(result, last), "series")
+        ]
+        frame = pd.DataFrame(table).rename(columns={"estimate": "net"})
+        yield pk.Table("Net gap", frame, "Paired by seed, with the 95% t interval of the net gap.")
+
+
+class Recurrence(AgainstBaseline):
+    """Fit G_e = G_1 + A (1 - q^(e-1)) to the net gap at pass ends, and say if its plateau holds."""
+
+    windows: pk.Many[Annotated[int, Field(ge=4)]] = ()
+    """Also fit only the first so many passes. Default: half and three quarters of them."""
+    rate: str | None = None
+    """An axis of learning rates, to report -ln q over it."""
+
+    def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
+        rows = self.net(result)
+        rows = with_series(result, rows[rows["epoch"] % 1 == 0]).sort_values("epoch", kind="stable")
+        curves, plateaus = [], []
+        for names, group in groups(rows, "series"):
+            mean = group.groupby("epoch")["net"].mean()
+            if mean.index.tolist() != list(range(1, len(mean) + 1)):
+                raise pk.InputError("The recurrence needs the gap after each pass: `every: pass`.")
+            shorter = self.windows or (len(mean) // 2, 3 * len(mean) // 4)
+            windows = sorted({n for n in shorter if 4 <= n < len(mean)} | {len(mean)})
+            found = [fits.recurrence(mean.iloc[:n]) for n in windows]
+            yield _drift(str(names["series"]), found)
+            curves.append(group.assign(kind="measured"))
+            for fit in (found[0], found[-1]) if found[1:] else found:
+                curve = {"epoch": mean.index, "net": fit.curve(len(mean))}
+                kind = "fit to all passes" if fit is found[-1] else "fit to the shortest window"
+                curves.append(pd.DataFrame(names | curve | {"kind": kind}))
+            plateaus += [group[group["epoch"] <= n].assign(window=n) for n in windows]
+        chart = lines(
+            pd.concat(curves), ("epoch", "passes"), ("net", f"net {self.metric}"), dash="kind"
+        )
+        yield pk.Chart("The recurrence", chart, BANDS)
+        table = fit_each_seed(pd.concat(plateaus), ["series", "window"], partial(_fit, self.rate))
+        yield pk.Table(
+            "Fits of the recurrence", table, f"{INTERVALS} With q >= 1 there is no plateau."
+        )
+
+
+def _fit(rate: str | None, rows: pd.DataFrame) -> dict[str, float]:
+    fit = fits.recurrence(rows["net"])
+    if rate is not None and rate not in rows:
+        raise pk.InputError(f'There is no axis "{rate}".')
+    decay = {f"-ln q / {rate}": -np.log(fit.q) / rows[rate].iloc[0]} if rate else {}
+    return {"q": fit.q, "plateau": fit.plateau} | decay
+
+
+def _drift(series: str, found: list[fits.Recurrence]) -> pk.Verdict:
+    said = [f"{fit.plateau:.3g}" if np.isfinite(fit.plateau) else "none" for fit in found]
+    listed = ", ".join(
+        f"{text} from {fit.passes} passes" for text, fit in zip(said, found, strict=True)
+    )
+    if len(found) < 2:
+        verdict = "too few passes to test it"
+    elif fits.plateau_drift(found) > DRIFT_LIMIT:
+        verdict = "drifts with the window: do not read it as a limit"
+    else:
+        verdict = f"holds within {DRIFT_LIMIT:.0%} over the windows"
+    return pk.Verdict(
+        f"The plateau of {series}", verdict, f"Fitted to the mean over seeds: {listed}."
+    )

@@ -1,0 +1,81 @@
+"""The gap against the size of the tables."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+import probekit as pk
+from probekit_ngram import fits
+from probekit_ngram.analyses.drawing import BANDS, lines
+from probekit_ngram.analyses.frequencies import COUNT
+from probekit_ngram.analyses.seeds import INTERVALS, centres, fit_each_seed, groups, with_series
+
+
+class OverSizes(pk.Analysis):
+    x: str = "rows"
+    """The axis of table sizes. Arms without it are left out."""
+
+    def rows(self, result: pk.Result, metric: str) -> pd.DataFrame:
+        if self.x not in result.axes:
+            raise pk.InputError(f'There is no axis "{self.x}". {pk.suggest(self.x, result.axes)}')
+        return with_series(result, result.rows(metric).dropna(subset=self.x), [self.x])
+
+
+class TableSizeFit(OverSizes):
+    """An unweighted fit of ln(gap - floor) on ln(rows), inside a window."""
+
+    window: tuple[float, float]
+    """The least and the most rows that are fitted. The gap is a power law only in the middle."""
+    floor: float = 0
+    metric: str = "gap_fixed"
+
+    def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
+        def fit(each: pd.DataFrame) -> dict[str, float]:
+            law = fits.power_law(each[self.x], each["value"], window=self.window, floor=self.floor)
+            return {"exponent": law.slope, "scale": law.scale, "points": law.points}
+
+        rows = self.rows(result, self.metric)
+        table = fit_each_seed(rows, ["series"], fit)
+        curves = [rows.assign(kind="measured")]
+        for names, group in groups(rows[rows[self.x].between(*self.window)], "series"):
+            if table.query("series == @names['series']")["estimate"].notna().any():
+                law = fit(group)
+                fitted = self.floor + law["scale"] * group[self.x] ** law["exponent"]
+                curves.append(group.assign(value=fitted, kind="power law"))
+        chart = lines(
+            pd.concat(curves), (self.x, self.x), ("value", self.metric), "xy", dash="kind"
+        )
+        yield pk.Chart("Gap against table size", chart, BANDS)
+        window = f"From {self.window[0]:,.0f} to {self.window[1]:,.0f}, with floor {self.floor:g}."
+        yield pk.Table("Table-size fit", table, f"{window} {INTERVALS}")
+
+
+class Dilution(OverSizes):
+    """gap(f) at each table size over gap(f) at the largest. It reads `gap_by_frequency`."""
+
+    below: int = 256
+    """Only counts below this. Higher bins hold few contexts."""
+
+    def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
+        rows = self.rows(result, "bin_gap").query("frequency < @self.below")
+        largest = rows[self.x] == rows.groupby("series")[self.x].transform("max")
+        keys = ["series", "seed", "order", "frequency"]
+        whole = rows[largest & (rows["value"] > 0)].rename(columns={"value": "whole"})
+        rows = rows[~largest].merge(whole[[*keys, "whole"]], on=keys)
+        if rows.empty:
+            raise pk.InputError("Dilution needs two sizes, and a positive gap at the larger.")
+        rows = rows.astype({"order": int, self.x: int}).assign(
+            ratio=rows["value"] / rows["whole"],
+            f=centres(rows["frequency"]),
+            panel=lambda frame: frame["series"] + ", order " + frame["order"].astype(str),
+        )
+        chart = lines(
+            rows, ("f", COUNT), ("ratio", "share of the largest's gap"), "x", self.x, "panel"
+        )
+        yield pk.Chart("Dilution", chart, f"A flat line means that all counts lose alike. {BANDS}")
+
+        def fit(each: pd.DataFrame) -> dict[str, float]:
+            return {"slope in f": fits.power_law(each["f"], each["ratio"]).slope}
+
+        table = fit_each_seed(rows, ["series", "order", self.x], fit)
+        yield pk.Table("Is dilution flat?", table, f"The log-log slope; 0 is flat. {INTERVALS}")
