@@ -52,4 +52,4 @@ claims:
     factor: 0.5
 analyses:
   - {use: curves, metrics: [gap, val_loss]}
-  - frequency_profile
+  - {use: frequency_profile, where: {arm: control}}

@@ -1,6 +1,7 @@
 """What the rows of `gap_by_frequency` say."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 from pydantic import PositiveInt
@@ -20,11 +21,16 @@ from probekit_ngram.analyses.seeds import (
 COUNT = "f, the context's count in training"
 
 
-class FrequencyProfile(pk.Analysis):
+class OverCounts(pk.Analysis):
+    where: dict[str, Any] = {}
+    """Only the rows with these values of columns: `{arm: control}`."""
+
+
+class FrequencyProfile(OverCounts):
     """Which contexts carry the gap at the last step: by count, with their token mass, and by name."""
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
-        rows = wide(result, "bin_val_mass", "bin_train_mass", "bin_gap")
+        rows = wide(result, "bin_val_mass", "bin_train_mass", "bin_gap", **self.where)
         seen = rows[rows["frequency"] > 0].assign(f=lambda frame: centres(frame["frequency"]))
         chart = lines(seen, ("f", COUNT), ("bin_gap", "gap"), log="x", panel="order")
         yield pk.Chart("Gap by frequency", chart, f"Bins double in width. {BANDS}")
@@ -43,7 +49,11 @@ class FrequencyProfile(pk.Analysis):
                 "A context's own gap times its share of validation tokens, as the mean over the "
                 "seeds that listed it. Rare contexts weigh little singly, however much together."
             )
-            yield pk.Table("The single contexts that add most", _worst(result), caption)
+            yield pk.Table(
+                "The single contexts that add most",
+                _worst(with_series(result, result.rows("context_excess", **self.where))),
+                caption,
+            )
 
 
 def _classes(rows: pd.DataFrame) -> pd.DataFrame:
@@ -68,10 +78,8 @@ def _classes(rows: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(found, ignore_index=True)
 
 
-def _worst(result: pk.Result) -> pd.DataFrame:
-    rows = with_series(result, result.rows("context_excess")).astype(
-        {"order": int, "frequency": int}
-    )
+def _worst(rows: pd.DataFrame) -> pd.DataFrame:
+    rows = rows.astype({"order": int, "frequency": int})
     means = rows.groupby(["series", "order", "context", "frequency"], sort=False)["value"]
     table = means.agg(excess="mean", seeds="size").reset_index()
     table = table.sort_values(
@@ -80,7 +88,7 @@ def _worst(result: pk.Result) -> pd.DataFrame:
     return table.groupby(["series", "order"]).head(5).reset_index(drop=True)
 
 
-class GapExponent(pk.Analysis):
+class GapExponent(OverCounts):
     """beta in gap ~ f^-beta, from each context's own gap."""
 
     least: PositiveInt = 32
@@ -92,12 +100,12 @@ class GapExponent(pk.Analysis):
             beta = fits.gap_exponent(rows["frequency"], gaps, contexts, self.least)
             return {"beta": beta, "largest f": rows["frequency"][contexts >= self.least].max()}
 
-        rows = wide(result, "matched_gap", "matched_contexts")
+        rows = wide(result, "matched_gap", "matched_contexts", **self.where)
         table = fit_each_seed(rows, ["series", "order"], fit)
         yield pk.Table("Exponent of the gap against f", table, INTERVALS)
 
 
-class KernelTest(pk.Analysis):
+class KernelTest(OverCounts):
     """Is the gap proportional to Good-Turing's missing mass, gap(f) = C M(f)?"""
 
     least: PositiveInt = 200
@@ -107,7 +115,7 @@ class KernelTest(pk.Analysis):
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         metrics = "exact_gap", "missing_mass", "exact_val_tokens", "exact_train_tokens"
-        rows, curves = wide(result, *metrics), []
+        rows, curves = wide(result, *metrics, **self.where), []
 
         def bins(each: pd.DataFrame) -> fits.KernelBins:
             columns = (each[name] for name in ("frequency", *metrics))
@@ -142,7 +150,7 @@ class KernelTest(pk.Analysis):
         yield pk.Table("Kernel test", table, INTERVALS)
 
 
-class Rescaling(pk.Analysis):
+class Rescaling(OverCounts):
     """Do the curves gap(f) of several passes collapse when divided by A_e, or when f becomes e f?"""
 
     first: PositiveInt = 2
@@ -151,7 +159,7 @@ class Rescaling(pk.Analysis):
     """Only counts below this. Higher bins hold few contexts."""
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
-        rows = with_series(result, result.rows("bin_gap", last=False))
+        rows = with_series(result, result.rows("bin_gap", last=False, **self.where))
         rows = rows.query("epoch % 1 == 0 and epoch >= @self.first and frequency < @self.below")
         if rows["epoch"].nunique() < 2:
             raise pk.InputError(

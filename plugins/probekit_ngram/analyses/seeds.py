@@ -1,37 +1,29 @@
 """Rows as named series, and fits that are repeated over seeds."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 import probekit as pk
+from probekit_basics.series import labelled
 
 INTERVALS = "Fitted for each seed: the mean and its 95% t interval."
 
 
 def with_series(result: pk.Result, rows: pd.DataFrame, without: Sequence[str] = ()) -> pd.DataFrame:
     """Add `series`: the arm, and whichever stage and axes, but for `without`, tell rows apart."""
-    varying = [c for c in ("stage", *result.axes) if rows[c].nunique(dropna=False) > 1]
-    columns = [column for column in varying if column not in without]
-    named = rows["arm"].nunique() > 1 or not columns
-
-    def name(row: pd.Series) -> str:
-        values = [(column, row[column]) for column in columns if pd.notna(row[column])]
-        parts = [f"{c} {v:.10g}" if isinstance(v, float) else f"{c} {v}" for c, v in values]
-        return ", ".join([row["arm"]] * named + parts)
-
-    keys = ["cell", "stage"]
-    cells = rows.drop_duplicates(keys)
-    return rows.merge(cells[keys].assign(series=cells.apply(name, axis=1)), on=keys)
+    columns = [name for name in ("arm", "stage", *result.axes) if name not in without]
+    return labelled(rows, [name for name in columns if rows[name].nunique(dropna=False) > 1])
 
 
-def wide(result: pk.Result, *metrics: str) -> pd.DataFrame:
+def wide(result: pk.Result, *metrics: str, **where: Any) -> pd.DataFrame:
     """The last step's rows by order and frequency, with a column for each metric."""
     keys = ["cell", "stage", "order", "frequency"]
-    rows = result.rows(metrics[0]).rename(columns={"value": metrics[0]})
+    rows = result.rows(metrics[0], **where).rename(columns={"value": metrics[0]})
     for metric in metrics[1:]:
-        other = result.rows(metric)[[*keys, "value"]].rename(columns={"value": metric})
+        other = result.rows(metric, **where)[[*keys, "value"]].rename(columns={"value": metric})
         rows = rows.merge(other, on=keys, how="left", validate="1:1")
     return with_series(result, rows).astype({"order": int, "frequency": int})
 

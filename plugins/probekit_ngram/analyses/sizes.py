@@ -38,7 +38,7 @@ class TableSizeFit(OverSizes):
         table = fit_each_seed(rows, ["series"], fit)
         curves = [rows.assign(kind="measured")]
         for names, group in groups(rows[rows[self.x].between(*self.window)], "series"):
-            if table.query("series == @names['series']")["estimate"].notna().any():
+            if table["estimate"][table["series"] == names["series"]].notna().any():
                 law = fit(group)
                 fitted = self.floor + law["scale"] * group[self.x] ** law["exponent"]
                 curves.append(group.assign(value=fitted, kind="power law"))
