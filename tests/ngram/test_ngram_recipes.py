@@ -22,7 +22,7 @@ CHANGES = {
     "freeze": {},
     "hash_reseed": {},
     "mask_high": {},
-    "frequency": {"data.train_tokens": 8192, "stages.fit.batch_size": 128},
+    "frequency": {"data.train_tokens": 8192, "claims": [], "stages.fit.batch_size": 128},
     "table_size": {},
     "epoch_length": POOLS,
     "replay": {},
