@@ -1,39 +1,32 @@
 """`run`: a recipe from its file to its result."""
 
-import platform
 import shutil
 import tempfile
 import time
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
-from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import probekit
-from probekit.components.options import plain
-from probekit.components.sources import Inline
 from probekit.errors import InputError
 from probekit.execution import local
 from probekit.execution.bench import Bench
-from probekit.execution.keys import library_versions
 from probekit.execution.ledger import Ledger
 from probekit.execution.plan import Places, Plan
 from probekit.execution.preflight import Preflight
 from probekit.execution.progress import Progress
+from probekit.execution.provenance import events, provenance
 from probekit.execution.schedule import Schedule
 from probekit.recipe.recipe import Recipe, load_recipe
-from probekit.recipe.tree import to_python
 from probekit.results.assembly import Course, assemble
 from probekit.results.folder import Folder
 from probekit.results.result import Result
 from probekit.stages.checkpoint import stored_record
 from probekit.stages.record import Failure, Record
-from probekit.stages.train import Train
 from probekit.storage import Cache, cache_folder
 
 
@@ -60,7 +53,11 @@ def run(
     if failed := [cell for cell in result.run["cells"] if cell["status"] == "failed"]:
         first = f"{failed[0]['id']}: {failed[0]['error']}"
         warnings.warn(f"{len(failed)} of {len(loaded.cells)} cells failed. {first}", stacklevel=2)
-    for problem in result.run["problems"]:  # not raised, which would lose the rows
+    if any(claim["faulty"] for claim in result.run["claims"]):
+        error = InputError(result.run["problems"][0])
+        vars(error)["result"] = result  # the rows are not lost
+        raise error
+    for problem in result.run["problems"]:
         warnings.warn(problem, stacklevel=2)
     return result
 
@@ -103,7 +100,7 @@ def execute(
         jobs = plan.jobs(outcomes, lambda p: not fresh and bool(stored_record(p)), places, count)
         count = min(count, len(jobs))
         threads = recipe.threads or (1 if ray else max(1, torch.get_num_threads() // max(count, 1)))
-        reused = {unit for unit in outcomes if unit} - {unit for job in jobs for unit in job.units}
+        reused = outcomes.keys() - {unit for job in jobs for unit in job.units}
         with Progress(jobs, progress) as bars:
             schedule = Schedule(jobs, ledger.add, bars)
             if ray and jobs:
@@ -115,13 +112,13 @@ def execute(
             else:
                 local.run_here(schedule, bench, threads)
         ledger.flush()
-        facts = _provenance(plan) | {"threads": threads, "seconds": time.perf_counter() - began}
+        facts = provenance(plan) | {"threads": threads, "seconds": time.perf_counter() - began}
         outcomes |= schedule.outcomes
         courses = [
             Course(
                 setup,
                 {name: outcomes[unit] for name, unit in units.items()},
-                _events(plan, setup),
+                events(plan, setup),
                 reused.issuperset(units.values()),
             )
             for setup, units in plan.units.items()
@@ -145,54 +142,3 @@ def _stored(plan: Plan, ledger: Ledger, places: Places) -> dict[str, Record | Fa
             found[unit] = record
             ledger.add(unit, record)
     return found
-
-
-def _events(plan: Plan, setup: Any) -> list[dict[str, Any]]:
-    """The steps after which interventions start and stop in mid-training."""
-    events = []
-    for name, stage in setup.stages.items():
-        for label, item in setup.acting(name).items() if isinstance(stage, Train) else ():
-            data = plan.bench.data(setup, name)
-            for event, step in zip(("start", "stop"), stage.window(item, data), strict=True):
-                if 0 < step < stage.length(data):
-                    events.append(
-                        {"stage": name, "intervention": label, "event": event, "step": step}
-                    )
-    return events
-
-
-def _provenance(plan: Plan) -> dict[str, Any]:
-    recipe, bench = plan.recipe, plan.bench
-    used = {
-        id(bench.data(setup, stage)): (source, bench.data(setup, stage))
-        for setup in recipe.cells
-        for stage in setup.stages
-        if (source := bench.source(setup, stage))
-    }
-    first_cells = {setup.arm: setup for setup in reversed(recipe.cells)}
-    models = {bench.name(setup.model): setup.model for setup in recipe.cells if setup.model}
-    return {
-        "name": recipe.name,
-        "question": recipe.header.question,
-        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-        "recipe": plain(to_python(recipe.tree), _named),
-        "settings": {arm: setup.describe() for arm, setup in reversed(first_cells.items())},
-        "versions": {"probekit": probekit.__version__, "python": platform.python_version()}
-        | library_versions(),
-        "revisions": list(dict.fromkeys(str(f) for m in models.values() if (f := m.fingerprint()))),
-        "data": [
-            {
-                "use": "given" if isinstance(source, Inline) else source.use,
-                "digest": data.digest,
-                "splits": {name: len(split) for name, split in data.splits.items()},
-                "note": data.note,
-            }
-            for source, data in used.values()
-        ],
-        "shared": plan.share,
-    }
-
-
-def _named(value: Any) -> str:
-    name = getattr(value, "__name__", type(value).__name__)
-    return str(value) if isinstance(value, PathLike) else f"<{name}>"

@@ -44,3 +44,30 @@ def browse():
         assert faults == []
 
     return opened
+
+
+@pytest.fixture
+def probekit(tmp_path, monkeypatch):
+    """`probekit("run", ...)`: the command in this process, in an empty folder."""
+    from click.testing import CliRunner
+
+    from probekit.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+    return lambda *words: CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+
+
+@pytest.fixture
+def events(tmp_path, monkeypatch):
+    """`events()`: what `small.Watch` has measured since it was last asked. The cache starts empty."""
+    log = tmp_path / "log"
+    monkeypatch.setenv("SMALL_LOG", str(log))
+    monkeypatch.setenv("PROBEKIT_CACHE", str(tmp_path / "cache"))
+
+    def taken():
+        lines = log.read_text().splitlines() if log.exists() else []
+        log.write_text("")
+        return lines
+
+    return taken

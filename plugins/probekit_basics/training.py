@@ -1,6 +1,7 @@
 """The usual objective and optimizers."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -41,7 +42,7 @@ class AdamW(pk.Optimizer):
         for name, parameter in parameters.items():
             decays = self.decay is None or (parameter.ndim > 1 and pk.covers(name, self.decay))
             (decayed if decays else others).append(parameter)
-        groups = [{"params": decayed}, {"params": others, "weight_decay": 0}]
+        groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0}]
         return torch.optim.AdamW(
             groups, self.lr, self.betas, self.eps, self.weight_decay, fused=True
         )

@@ -55,7 +55,8 @@ def recipe_schema() -> Schema:
     }
     own = {"data": data, "probes": _many(_ref("probes"))}
     training = {"objective": _ref("objectives"), "optimizers": _many(_ref("optimizers"))}
-    stages = {name: _options(cls, name, definitions) for name, cls in {"": Stage, **STAGES}.items()}
+    classes = {"": Stage, **STAGES}
+    stages = {name: _options(cls, name, definitions) for name, cls in classes.items()}
     for name, stage in stages.items():
         stage["properties"] |= own | (training if name == "train" else {})
     bare = stages.pop("")

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import new_class
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
@@ -75,7 +76,7 @@ class Component(Options):
 
     def describe(self, leaf: Callable[[Any], object] | None = None) -> dict[str, Any]:
         """Its name and options as JSON-like data. `leaf` stands in for paths and live objects."""
-        return plain(self, leaf or _identify)  # type: ignore[no-any-return]
+        return plain(self, leaf or _identify)
 
     def with_defaults(self, supplied: Mapping[str, Any]) -> Self:
         """A copy in which `supplied` fills the options that were left unsaid."""
@@ -98,7 +99,7 @@ class Component(Options):
             "__module__": "__main__",
             "__doc__": function.__doc__,
         }
-        return type(cls)(name, (cls,), body)  # type: ignore[return-value]
+        return new_class(name, (cls,), exec_body=lambda namespace: namespace.update(body))
 
 
 def snake_case(name: str) -> str:

@@ -60,7 +60,7 @@ class Data:
         """Compute something of the data alone, such as counts, once in each process."""
         if key not in self._remembered:
             self._remembered[key] = make()
-        return self._remembered[key]  # type: ignore[no-any-return]
+        return self._remembered[key]
 
     @cached_property
     def digest(self) -> str:

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from probekit.errors import StorageError, cause
 from probekit.execution.bench import Bench
@@ -111,12 +111,12 @@ class Alone(Job):
                 if isinstance(stage, Train):
                     trainer = _trainer(timeline, name)
                     share = 1 / (trainer.length or 1) / len(self.units)
-                    trainer.run(trainer.length, lambda share=share: advance(share) and False)  # type: ignore[misc]
+                    trainer.run(trainer.length, partial(advance, share))
                     if name in self.makes:
                         trainer.checkpoint().save(self.makes[name])
                     yield unit, trainer.record
                     continue
-                binder = partial(nullcontext, timeline.bound(setup.acting(name)))
+                binder: Any = partial(nullcontext, timeline.bound(setup.acting(name)))
                 [(_, outcome)] = measure_cells(stage, timeline.cell(name), [binder], lambda _: None)
                 if isinstance(outcome, Exception):
                     raise outcome

@@ -7,9 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from probekit.components.interventions import TIMING
+from probekit.components.interventions import TIMING, Intervention
 from probekit.components.options import Component, components_in, is_importable
-from probekit.components.sources import Live
+from probekit.components.sources import Architecture, Live
 from probekit.data.codec import Codec
 from probekit.digests import digest, digest_path, digest_source
 from probekit.execution.bench import Bench
@@ -51,10 +51,11 @@ class Keys:
 
     def _digest(self, component: Component) -> str:
         options = component.describe(self._leaf)
-        for name in ("id", *TIMING):
-            if "during" in options:
-                options.pop(name, None)
-        if "device" in options:
+        if isinstance(component, Intervention):
+            options = {
+                name: value for name, value in options.items() if name not in ("id", *TIMING)
+            }
+        if isinstance(component, Architecture):
             options["device"] = str(options["device"]).partition(":")[0]
         inside = list(components_in(component))
         code = [self._once(type(each), partial(self._code, type(each))) for each in inside]

@@ -38,9 +38,9 @@ class Preflight:
     def _check(self, setup: Setup) -> None:
         bench = self._bench
         self._once(setup.model, (), partial(self._check_model, setup))
-        for stage in (None, *setup.stages):
+        for user in (None, *setup.stages):
             self._once(
-                bench.source(setup, stage), (id(setup.model),), partial(bench.data, setup, stage)
+                bench.source(setup, user), (id(setup.model),), partial(bench.data, setup, user)
             )
         key = bench.name(setup.model), id(bench.data(setup))
         if key not in self.outlines:

@@ -48,7 +48,7 @@ def _measuring(plan: Plan, preflight: Preflight, name: str) -> Iterator[str]:
     groups = [[s for s, stage in each.values() if stage == name] for each in plan.groups.values()]
     if not (groups := [group for group in groups if group]):
         return
-    yield f"{sum(map(len, groups)):,} distinct cells, in {len(groups):,} group(s) with equal weights and inputs."
+    yield f"{sum(map(len, groups)):,} distinct cells, on {len(groups):,} set(s) of weights and inputs."
     for group in groups:
         first, stage = group[0], group[0].stages[name]
         model = preflight.outlines[plan.bench.name(first.model), id(plan.bench.data(first))]
@@ -61,7 +61,7 @@ def _measuring(plan: Plan, preflight: Preflight, name: str) -> Iterator[str]:
             yield f"Cells with {', '.join(alone)} run alone: they do more than edit a site."
         if all(item.use in alone for item in items.values()):
             continue
-        yield "Cells share batches where their sites are laid out as [batch, position, ...]; others run alone."
+        yield "Cells share batches, but for those whose sites are not laid out as [batch, position, ...]."
         adapter = model.adapter
         if adapter.blocks() or adapter.tokenwise():
             yield "What lies below the first edited site is computed once."

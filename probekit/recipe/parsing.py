@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError, nodes
+from ruamel.yaml import YAML, nodes
+from ruamel.yaml.error import YAMLError
 
 from probekit.errors import InputError, suggest
 from probekit.recipe.tree import MAX_DEPTH, Items, Map, RecipeError

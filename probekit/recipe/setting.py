@@ -25,6 +25,7 @@ def _set(node: Any, parts: list[str], above: str, value: Any, place: str) -> Any
         labels = isinstance(node, Map) and parts[0] in ("sweep", "as")
         if not labels:
             raise RecipeError(place, f'"{above}" has no parts to set. Replace it whole.')
+    key: Any
     key, rest = (
         _index(node, parts, above, place) if isinstance(node, Items) else _key(node, parts, above)
     )

@@ -52,9 +52,10 @@ class Setup:
         return [name for name in self.before(stage) if isinstance(self.stages[name], Train)]
 
     def objective(self, stage: str) -> Objective | None:
-        """That of this stage, or of the latest `train` stage before it."""
+        """That of this stage, or of the latest stage before it that took a training step."""
         stages = (self.stages[name] for name in [stage, *reversed(self.before(stage))])
-        return next((each.objective for each in stages if isinstance(each, Train)), None)
+        trained = (s for s in stages if isinstance(s, Train) and (s.steps or s.passes))
+        return next((each.objective for each in trained), None)
 
     def packages(self) -> set[str]:
         """The Python packages that its plugins come from."""

@@ -28,7 +28,9 @@ def show(result: "Result", tracebacks: bool = False) -> None:
     table = Table("Verdict", "Claim", "Estimate [95%]", "Over", box=box.SIMPLE_HEAD, pad_edge=False)
     table.columns[0].no_wrap = table.columns[2].no_wrap = True
     for claim in run["claims"]:
-        says = Text.assemble(printable(claim["says"]), (printable(f" {claim['reason']}"), "dim"))
+        says = Text.assemble(
+            printable(claim["says"]), (printable(claim["reason"] and f"\n{claim['reason']}"), "dim")
+        )
         verdict = Text(claim["verdict"], _COLOURS[claim["verdict"]])
         table.add_row(
             verdict, says, Text(wording.estimate(claim)), Text(printable(wording.basis(claim)))

@@ -46,7 +46,7 @@ def assemble(recipe: Recipe, courses: Sequence[Course], facts: Mapping[str, Any]
         try:
             run["claims"].append(judge.verdict(claim))
         except InputError as error:
-            run["claims"].append(undecided(claim, str(error)))
+            run["claims"].append(undecided(claim, str(error), faulty=True))
             run["problems"].append(f"{recipe.places[id(claim)]}: {error}")
     return Result(run, metrics, outputs, recipe.analyses)
 

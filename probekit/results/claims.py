@@ -20,10 +20,15 @@ class _TooLittle(Exception):
     """The rows cannot decide the claim, for the reason given."""
 
 
-def undecided(claim: Claim, reason: str) -> dict[str, Any]:
+def undecided(claim: Claim, reason: str, faulty: bool = False) -> dict[str, Any]:
+    """`faulty`: the claim does not fit the rows, which is the recipe's fault."""
     numbers = dict.fromkeys(("estimate", "low", "high", "over", "n", "method"))
     stated = claim.model_dump(by_alias=True, exclude={"over"})
-    return {"says": claim.says, "verdict": "inconclusive", "reason": reason} | numbers | stated
+    return (
+        {"says": claim.says, "verdict": "inconclusive", "reason": reason, "faulty": faulty}
+        | numbers
+        | stated
+    )
 
 
 @dataclass
@@ -64,6 +69,8 @@ class Judge:
         own = whole_set and all(rows[["low", "high"]].notna().all(axis=None) for rows in sides)
         over = found["over"] = claim.over or self._unit(sides, whole_set, own)
         if own and over in ("group", "example"):
+            if several := [rows for rows in sides if len(rows) > 1]:
+                raise _several(several[0], [], "one side")
             found["method"] = "the metric's own interval"
             return _combined(claim, sides)
         values = [_by_unit(rows, over) for rows in sides]
@@ -71,7 +78,7 @@ class Judge:
             raise InputError(
                 f"The rows of {claim.metric} have no `{over}`, so the claim cannot be over it."
             )
-        left, right = values[0], values[1] if values[1:] else claim.right
+        left, right = [*values, claim.right][:2]
         predicts = len(values) == 2 and any(isinstance(each, float) for each in values)
         differences = left - claim.factor * right
         if differences.isna().any():
@@ -89,6 +96,13 @@ class Judge:
         found |= {"n": len(differences), "estimate": bounds.estimate, "method": method}
         if len(differences) < 2:
             raise _TooLittle(f"There is only one {over}, so no interval.")
+        if own and claim.over is None:  # every seed saw the same examples, so their error remains
+            found["method"] += " widened by the metric's own"
+            mean, low, high = _combined(claim, sides)
+            half = bounds.high - bounds.estimate
+            return Interval(
+                mean, mean - math.hypot(half, mean - low), mean + math.hypot(half, high - mean)
+            )
         if over not in ("group", "example") and all(map(_constant, values)):
             raise _TooLittle(
                 f"Changing the {over} changed nothing, so these are not {len(differences)} measurements."
@@ -130,11 +144,7 @@ def _several(rows: pd.DataFrame, keys: Sequence[str], what: str) -> InputError:
 
 def _combined(claim: Claim, sides: list[pd.DataFrame]) -> Interval:
     """Two such intervals may be correlated in any way, so their widths are added."""
-    bounds = []
-    for rows in sides:
-        if len(rows) > 1:
-            raise _several(rows, [], "one side")
-        bounds.append(rows[["value", "low", "high"]].iloc[0].tolist())
+    bounds = [rows[["value", "low", "high"]].mean().tolist() for rows in sides]
     left, right = bounds[0], [claim.factor * x for x in (bounds[1:] or [[claim.right] * 3])[0]]
     return Interval(left[0] - right[0], left[1] - max(right[1:]), left[2] - min(right[1:]))
 

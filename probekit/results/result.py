@@ -106,7 +106,7 @@ class Result:
 
         style = "width:100%;height:720px;border:1px solid #ddd;resize:vertical"
         page = escape(render(self).html)
-        return f'<iframe title="probekit report" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+        return f'<iframe title="Report" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
     def __repr__(self) -> str:
         failed = sum(cell["status"] == "failed" for cell in self.run["cells"])

@@ -48,7 +48,7 @@ class Trainer:
 
     def checkpoint(self) -> Checkpoint:
         """It shares tensors with the model, so save it before the next step."""
-        names = {parameter: name for name, parameter in self._trained.items()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self._trained.items()}
         states = [pair for _, optimizer, _ in self._optimizers for pair in optimizer.state.items()]
         kept = {names[p]: state for p, state in states} if self.step < self.length else {}
         return Checkpoint(self.step, self.record, self.weights.changed(), kept)
@@ -60,8 +60,8 @@ class Trainer:
         for name, state in checkpoint.optimizer.items():
             owners[self._trained[name]].state[self._trained[name]] = state
 
-    def run(self, stop: int, pause: Callable[[], bool]) -> None:
-        """Train up to step `stop`, or until `pause`, which is asked after each step, says so."""
+    def run(self, stop: int, pause: Callable[[], object]) -> None:
+        """Train up to step `stop`, or until `pause`, which is asked after each step, returns True."""
         began, paused = time.perf_counter(), False
         edges = {stop, *(edge for window in self._windows.values() for edge in window)}
         with self._training():
@@ -73,7 +73,7 @@ class Trainer:
                 with self._attached():
                     while self.step < end and not paused:
                         self._take_step()
-                        paused = pause()
+                        paused = pause() is True
         self.record.seconds += time.perf_counter() - began
         if self.step == self.length:
             self.record.require_fired()
