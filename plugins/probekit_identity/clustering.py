@@ -175,6 +175,8 @@ def _terms_of(formula: str, order: list[int]) -> list[Term]:
 
 def _held_out(cell: pk.Cell, groups: np.ndarray) -> bool:
     """Whether the measured prompts share neither a group nor a text with the training split."""
+    if not {"train", "all"} & set(cell.data.splits):
+        return True  # an earlier stage trained on data of its own
     trained, measured = cell.data.split("train"), cell.examples
     if trained is measured or (measured.has("group") and set(group_names(trained)) & set(groups)):
         return False

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 import probekit as pk
+from probekit_basics.series import labelled
 
 
 class Estimate(NamedTuple):
@@ -33,15 +34,9 @@ def over_seeds(rows: pd.DataFrame) -> Estimate:
 def with_conditions(result: pk.Result, metric: str) -> pd.DataFrame:
     """A metric's rows, with a `condition` that names the arm, axes and stage of each."""
     rows = result.rows(metric)
-
-    def name(row: pd.Series) -> str:
-        axes = [f"{axis} {row[axis]}" for axis in result.axes if pd.notna(row[axis])]
-        arm = [row["arm"]] if rows["arm"].nunique() > 1 or not axes else []
-        return ", ".join(arm + axes + [row["stage"]] * (rows["stage"].nunique() > 1))
-
-    cells = rows.drop_duplicates(["cell", "stage"])
-    names = cells[["cell", "stage"]].assign(condition=[name(row) for _, row in cells.iterrows()])
-    return rows.merge(names, on=["cell", "stage"])
+    by = ["arm"] * (result.cells["arm"].nunique() > 1) + result.axes
+    by += ["stage"] * (rows["stage"].nunique() > 1)
+    return labelled(rows, by).rename(columns={"series": "condition"})
 
 
 def summarised(result: pk.Result, metric: str, by: Sequence[str] = ()) -> pd.DataFrame:
