@@ -1,5 +1,5 @@
 # The study's own size, on one CUDA GPU. It needs a corpus of at least 56M tokens:
-#   probekit run full_size --set data.name=YOUR_DATA_SET
+#   probekit run full_size
 #   probekit run full_size --set 'data={use: token_shards, path: shards, length: 2048, train_tokens: 49692672}'
 # To compile the blocks, add --set 'stages.fit.compile=["blocks.*"]'.
 version: 1
@@ -8,6 +8,7 @@ model: {use: ngram_gpt, layers: 8, heads: 6, width: 768, rows: 1048576, device: 
 data:
   use: hub_text
   name: HuggingFaceFW/fineweb-edu
+  config: sample-10BT
   documents: 60000
   vocabulary: 8192
   length: 2048

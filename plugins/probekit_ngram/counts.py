@@ -56,7 +56,7 @@ class ContextCounts:
         """Those of the training split, counted once for all who ask."""
         split = data.split("train")
         if isinstance(split, pk.TokenRows):
-            return data.remember((cls, order), lambda: cls(split, order))
+            return data.remember(("context counts", order), lambda: cls(split, order))
         return cls(split, order, model)
 
     def __len__(self) -> int:

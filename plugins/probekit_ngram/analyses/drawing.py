@@ -1,5 +1,6 @@
 """The one kind of chart that these analyses draw."""
 
+import math
 from typing import Any
 
 import altair as alt
@@ -33,7 +34,7 @@ def lines(
     scales = {
         a: alt.Scale(type="log", nice=False, padding=8) if a in log else alt.Scale() for a in "xy"
     }
-    looks = {a: alt.Axis(tickCount=5, format="~g" if a == "y" else ",~f") for a in "xy"}
+    looks = {a: _decades(frame[a]) if a in log else alt.Axis(tickCount=6) for a in "xy"}
     named = list(frame["colour"].unique())
     legend = alt.Legend(title=None if colour == "series" else colour, symbolOpacity=1)
     many = {"scale": alt.Scale(scheme="viridis")} if colour == "pass" else {}
@@ -55,6 +56,17 @@ def lines(
         return alt.layer(*layers, data=frame).properties(width=560, height=280)
     panels = list(frame["panel"].unique())
     columns = min(3, max(1, len(panels)))
-    chart = alt.layer(*layers, data=frame).properties(width=620 // columns, height=240)
+    chart = alt.layer(*layers, data=frame).properties(width=690 // columns, height=240)
     chart = chart.facet(alt.Facet("panel:N", title=None, sort=panels), columns=columns)
     return chart.resolve_scale(**dict.fromkeys(free, "independent"))
+
+
+def _decades(values: pd.Series) -> Any:
+    """A logarithmic axis with ticks at powers of ten, and at 2 and 5 where those are few."""
+    if values.empty:
+        return alt.Axis()
+    low, high = math.floor(math.log10(values.min())), math.ceil(math.log10(values.max()))
+    steps = (1, 2, 5) if high - low <= 3 else (1,)
+    ticks = [step * 10.0**power for power in range(low, high + 1) for step in steps]
+    label = "format(datum.value, datum.value < 1000 ? '~f' : '~s')"
+    return alt.Axis(values=ticks, labelExpr=label, labelOverlap="greedy")
