@@ -3,14 +3,10 @@
 The driver keeps every checkpoint on its own disk, so a lost node loses only its running jobs.
 """
 
-import logging
-import os
 import pickle
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -22,33 +18,13 @@ from probekit.errors import InputError, StorageError
 from probekit.execution.bench import Bench
 from probekit.execution.jobs import Job
 from probekit.execution.keys import library_versions
+from probekit.execution.ray_session import connected
 from probekit.execution.schedule import Schedule
 from probekit.recipe.plugin_files import PluginFile
 from probekit.stages.record import Failure, Record
 from probekit.storage import Cache, atomic
 
 _Reply = tuple[list[tuple[str, Record | Failure]], Failure | None, dict[str, bytes]]
-
-
-@contextmanager
-def _connected(address: str) -> Iterator[Any]:
-    if find_spec("ray") is None:
-        raise InputError('--ray needs Ray. In the checkout, run: pip install ".[ray]"')
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    import ray
-
-    if ray.is_initialized():
-        yield ray
-        return
-    own = {"include_dashboard": False} if address == "local" else {}
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
-    except (ConnectionError, ValueError) as error:
-        raise InputError(f'There is no Ray cluster at "{address}": {error}') from error
-    try:
-        yield ray
-    finally:
-        ray.shutdown()
 
 
 def run_on_ray(
@@ -59,7 +35,7 @@ def run_on_ray(
     files: Sequence[PluginFile],
     address: str,
 ) -> None:
-    with _connected(address) as ray:
+    with connected(address) as ray:
         remote = ray.remote(max_retries=0)(_work)
         data, software = ray.put(bench.loaded), _software(schedule.jobs)
         for job in schedule.jobs:

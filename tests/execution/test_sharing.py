@@ -31,7 +31,7 @@ def staged(**changes):
     recipe["stages"] = {
         "before": read,
         "fit": fit | {"order": "shuffle"},
-        "more": fit | {"passes": 1},
+        "more": fit | {"passes": 2},
         "read": read,
     }
     return recipe

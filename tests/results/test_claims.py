@@ -53,7 +53,16 @@ def null_against_random_controls(random):
     return judge(table, over="draw")
 
 
-@pytest.mark.parametrize("null", [null_over_seeds, null_over_groups, null_against_random_controls])
+@pytest.mark.parametrize(
+    "null",
+    [
+        null_over_seeds,
+        *(
+            pytest.param(n, marks=pytest.mark.slow)
+            for n in (null_over_groups, null_against_random_controls)
+        ),
+    ],
+)
 def test_a_true_null_gets_a_false_verdict_about_one_time_in_twenty(null):
     random, trials = np.random.default_rng(0), 500
     wrong = sum(null(random)["verdict"] != "inconclusive" for _ in range(trials))

@@ -1,0 +1,57 @@
+"""Joining a Ray cluster, or starting one that talks to nothing beyond this machine."""
+
+import logging
+import os
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from probekit.errors import InputError
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """Variables under which Ray's processes stay on loopback and report nothing.
+
+    Even with usage reporting off, a head node asks the cloud providers' metadata addresses where it
+    runs, unless it finds a cluster configuration in its home folder. So it gets a home with one.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    """Ray itself. A session that the user has opened is used, and left open."""
+    if find_spec("ray") is None:
+        raise InputError('--ray needs Ray. In the checkout, run: pip install ".[ray]"')
+    with ExitStack() as stack:
+        options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+        variables = {"RAY_USAGE_STATS_ENABLED": "0"}
+        if address == "local":
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="probekit-"))
+            variables = private_environment(Path(home))
+            options |= {
+                "include_dashboard": False,
+                "_node_ip_address": "127.0.0.1",
+                "runtime_env": {"env_vars": {"HOME": str(Path.home())}},
+            }
+        with patch.dict(os.environ, variables):
+            import ray
+
+            if not ray.is_initialized():
+                try:
+                    ray.init(address, **options)
+                except (ConnectionError, ValueError) as error:
+                    raise InputError(f'There is no Ray cluster at "{address}": {error}') from error
+                stack.callback(ray.shutdown)
+        yield ray
