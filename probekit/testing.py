@@ -19,22 +19,27 @@ intervention's `build` gets, by default the inputs. `keywords` are passed to the
 import pickle
 import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from probekit.components.interventions import Intervention
+from probekit.components.interventions import Edit, Intervention
+from probekit.components.probes import Cell, Reading, Readout, Row
 from probekit.data.data import Data
 from probekit.errors import InputError
 from probekit.hooks.taps import first_tensor
+from probekit.models.binding import Bound, bind
 from probekit.models.feed import Feed
 from probekit.models.model import Model
 from probekit.models.wrapping import wrap
 from probekit.randomness import generator
+from probekit.stages.measuring import measure_cells
+from probekit.stages.stage import Forward
 
 __all__ = [
     "check",
@@ -116,6 +121,12 @@ def check_invariance(
             plain = trial.gradients()
             with _checkpointing(model.adapter.root), suppress(InputError):  # a refusal is fine
                 _require_close(trial.gradients(), plain, "Invariance: gradient checkpointing")
+    if isinstance(item, Edit) and trial.has_logits():
+        cells = [[item], [], [item], [item]]
+        apart = [trial.swept([cell])[0] for cell in cells[:2]]
+        expected = [apart[0], apart[1], apart[0], apart[0]]
+        _require_close(trial.swept(cells), expected, "Invariance: sharing a batch with other cells")
+        _require_close(trial.swept(cells[::-1])[::-1], expected, "Invariance: the order of cells")
 
 
 def check_restoration(
@@ -158,6 +169,13 @@ def check_oracle(
             _require_close(gradients, trial.gradients(), "Oracle: making the change by hand")
 
 
+class _LastOutput(Readout):
+    def read(self, reading: Reading) -> Iterator[Row]:
+        logits = reading.logits[:, 0].flatten(1)
+        for column in logits[:, :: 1 + logits.shape[1] // 32].T:
+            yield {"metric": "logit", "value": column}
+
+
 @dataclass
 class _Trial:
     model: Model
@@ -184,8 +202,7 @@ class _Trial:
             with self.model.intervene(item, data=self.data):
                 yield
         finally:
-            for name in set(self.model.added) - added:
-                del self.model.added[name]
+            self._drop_added(added)
 
     def feed(self, rows: list[int], left: bool = False) -> Feed:
         feed = self.model.feed(self.examples.take(rows), left=left)
@@ -225,6 +242,34 @@ class _Trial:
         finally:
             for parameter, gradient in zip(parameters, held, strict=True):
                 parameter.grad = gradient
+
+    def has_logits(self) -> bool:
+        with self.model.evaluating(), suppress(InputError):
+            return self.model.logits(self.feed([0]), **self.keywords).ndim in (2, 3)
+        return False
+
+    def swept(self, cells: list[list[Intervention]]) -> list[Tensor]:
+        """Each cell's last output for each input, as a recipe's `forward` stage computes it."""
+        stage, added = Forward(probes=(_LastOutput(),)), set(self.model.added)
+        cell = Cell(self.model, self.inputs, inputs=self.keywords)
+
+        def binder(items: list[Intervention]) -> AbstractContextManager[list[Bound]]:
+            return nullcontext([bind(self.model, each, each.use, self.data, 0) for each in items])
+
+        outcomes = dict(
+            measure_cells(stage, cell, [partial(binder, c) for c in cells], lambda _: None)
+        )
+        self._drop_added(added)
+        found = []
+        for _, outcome in sorted(outcomes.items()):
+            if isinstance(outcome, Exception):
+                raise outcome
+            found.append(torch.tensor([row["value"] for row in outcome.rows]))
+        return found
+
+    def _drop_added(self, kept: set[str]) -> None:
+        for name in set(self.model.added) - kept:
+            del self.model.added[name]
 
     def decoded(self, cache: bool) -> list[Tensor]:
         """The likeliest probabilities at a few steps. Sampling keeps clear of greedy near-ties."""

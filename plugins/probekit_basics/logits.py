@@ -94,7 +94,7 @@ class LogitLens(pk.Readout):
     """
 
     metrics: ClassVar = ("lens_kl", "lens_log_prob", "lens_rank")
-    columns: ClassVar = ("site", "layer")
+    columns: ClassVar = ("lens_site", "lens_layer")
 
     sites: Annotated[pk.Many[str], Field(min_length=1)] = ("blocks.*.hook_resid_post",)
     answer: str | None = None
@@ -114,7 +114,7 @@ class LogitLens(pk.Readout):
             answers = _one_token(reading.model, reading.examples, self.answer)[:, None]
         for order, site in enumerate(reading.model.find_sites(self.sites)):
             number = re.search(r"\.(\d+)(\.|:|$)", site.name)
-            row = {"site": site.name, "layer": int(number[1]) if number else order}
+            row = {"lens_site": site.name, "lens_layer": int(number[1]) if number else order}
             logits = reading.model.unembed(reading.activations[site.name][:, 0])
             yield row | {"metric": "lens_kl", "value": _divergence(reading.logits[:, 0], logits)}
             if answers is not None:

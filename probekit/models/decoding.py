@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
 from probekit.errors import InputError, ProbekitError, suggest
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from probekit.models.model import Model
 
 
-class Decoding(BaseModel, frozen=True, extra="forbid"):
+class Decoding(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
     max_new_tokens: Annotated[int, Field(gt=0)] = 32
     temperature: Annotated[float, Field(ge=0)] = 0
     """0 is greedy. Above 0, each row is sampled from a seed of its own."""

@@ -1,5 +1,6 @@
 """The sites of a model that really fire, with their shapes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING, Any
@@ -56,7 +57,7 @@ def example_for(model: "Model") -> Any:
     raise InputError("This model reads no tokens, so give an example input: model.sites(batch).")
 
 
-def list_sites(model: "Model", example: Any) -> SiteList:
+def list_sites(model: "Model", example: Any, inputs: Mapping[str, Any]) -> SiteList:
     """Named sites first, then module paths, each in the order of their first firing."""
     named: dict[str, list[Tensor]] = {}
     paths: dict[str, list[Tensor]] = {}
@@ -70,7 +71,7 @@ def list_sites(model: "Model", example: Any) -> SiteList:
                     paths.setdefault(path, []).append(_outline(x))
 
             hooks.change(lambda m=module, s=seen: m.register_forward_hook(s).remove)  # type: ignore[misc]
-        model(example)
+        model(example, **inputs)
     found = (named | {k: v for k, v in paths.items() if k not in named}).items()
     return SiteList(SiteInfo(name, tuple(calls[0].shape), len(calls)) for name, calls in found)
 

@@ -294,9 +294,10 @@ class Model:
 
     # Names
 
-    def sites(self, example: Any = None) -> listing.SiteList:
+    def sites(self, example: Any = None, **inputs: Any) -> listing.SiteList:
         """The sites that fire on `example` (by default a short text), with their shapes."""
-        return listing.list_sites(self, listing.example_for(self) if example is None else example)
+        example = listing.example_for(self) if example is None else example
+        return listing.list_sites(self, example, inputs)
 
     def find_sites(self, names: str | Sequence[str]) -> list[Site]:
         return lookup.find_sites(self.adapter, self.added, names)

@@ -103,7 +103,10 @@ class Baseline:
         self, module: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor
     ) -> Tensor:
         before, after = self._seen[module]
-        changed = (x.unflatten(0, (-1, len(before))) != before).any(-1).flatten(0, 1)
+        changed = (x.unflatten(0, (-1, len(before))) != before).any(-1)
+        if self.feed.source is None:  # no real token reads what stands at a pad
+            changed &= self.feed.mask
+        changed = changed.flatten(0, 1)
         count = int(changed.sum())
         if count > 0.9 * changed.numel():
             return forward(x)

@@ -14,7 +14,7 @@ from probekit.stages.record import CELL_COLUMNS
 from probekit.stages.stage import Stage
 
 
-class Generate(Stage, decoding.Decoding, frozen=True):
+class Generate(Stage, decoding.Decoding):
     """Continue each example's text. The model's own generation config plays no part."""
 
     def check(self, cell: Cell) -> None:

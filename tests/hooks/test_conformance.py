@@ -52,6 +52,19 @@ def test_invariance_names_what_an_edit_depends_on(function, cause):
         pk.testing.check_invariance(tiny.model(), tiny.TEXTS, edit(function))
 
 
+def test_invariance_catches_an_edit_that_changes_in_a_shared_batch():
+    latest = []
+
+    class Stateful(pk.Edit):
+        def attach(self, hooks):
+            if hooks.rows is not None:  # only in a shared batch
+                latest.append(2.0)
+            hooks.edit(self.site, lambda x, context: x * (latest[-1] if latest else 3.0))
+
+    with pytest.raises(AssertionError, match="sharing a batch"):
+        pk.testing.check_invariance(tiny.model(), tiny.TEXTS, Stateful(site=SITE))
+
+
 @pytest.mark.parametrize(
     ("leak", "cause"),
     [

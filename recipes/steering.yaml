@@ -1,0 +1,72 @@
+# A steering vector for sentiment, beside random directions of the same length. Any large vector
+# changes the output, so the effect counts only where it leaves the band of the random ones.
+version: 1
+question: Does a difference of means steer GPT-2's sentiment, more than a random direction does?
+model: {use: hf, name: openai-community/gpt2, bos: true}
+data:
+  use: table
+  path: data/steering.csv
+  note: 20 model-written prompts, each with a positive and a negative next word. None went into the vector.
+axes:
+  strength: [-4, -2, -1, 0, 1, 2, 4]
+interventions:
+  - use: add
+    site: blocks.6.hook_resid_pre
+    strength: $strength
+    toward:
+      - I love this so much
+      - What a delightful surprise
+      - We were thrilled and grateful
+      - It made me very happy
+      - A joy from start to finish
+      - Everyone was kind and helpful
+    away:
+      - I hate this so much
+      - What a nasty surprise
+      - We were furious and disgusted
+      - It made me very miserable
+      - A disaster from start to finish
+      - Everyone was rude and useless
+stages:
+  read: {use: forward, probes: [logit_diff, kl]}
+  write: {use: generate, max_new_tokens: 12}
+arms:
+  sentiment: {}
+  random:
+    set:
+      interventions.add.random: {sweep: {range: [0, 12]}, as: direction}
+      stages.write: {}  # the controls write no text
+analyses:
+  - use: response
+    title: Positive minus negative word, against strength
+    metric: logit_diff
+    x: strength
+    over: direction
+  - use: response
+    title: Each prompt's own effect
+    metric: logit_diff
+    x: strength
+    where: {arm: sentiment}
+    units: true
+  - use: response
+    title: How far the whole next-token distribution moves
+    metric: kl
+    x: strength
+    over: direction
+claims:
+  - says: Adding the vector favours the positive word
+    metric: logit_diff
+    left: {arm: sentiment, strength: 2}
+    is: above
+    right: {arm: sentiment, strength: 0}
+  - says: Subtracting it favours the negative word
+    metric: logit_diff
+    left: {arm: sentiment, strength: -2}
+    is: below
+    right: {arm: sentiment, strength: 0}
+  - says: The vector does more than a random direction of its length
+    metric: logit_diff
+    left: {arm: sentiment, strength: 2}
+    is: above
+    right: {arm: random, strength: 2}
+    over: direction
