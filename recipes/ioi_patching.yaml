@@ -33,8 +33,18 @@ arms:
         site: blocks.$layer.attn.hook_z
         heads: {sweep: {range: [0, 12]}, as: head}
 analyses:
-  - {use: heatmap, metric: logit_diff, x: position, y: layer}
-  - {use: heatmap, metric: logit_diff, x: head, y: layer}
+  - use: heatmap
+    title: Patching the residual stream at one token (10 is the repeated name; white is no effect)
+    metric: logit_diff
+    x: position
+    y: layer
+    center: {arm: corrupt}
+  - use: heatmap
+    title: Patching one attention head (blue moves toward the clean answer)
+    metric: logit_diff
+    x: head
+    y: layer
+    center: {arm: corrupt}
 claims:
   - says: At layer 4, patching the repeated name restores more than patching the last token
     metric: logit_diff

@@ -28,14 +28,14 @@ interventions:
       - A disaster from start to finish
       - Everyone was rude and useless
 stages:
-  read: {use: forward, probes: [logit_diff, kl]}
+  read: &read {use: forward, probes: [logit_diff, kl]}
   write: {use: generate, max_new_tokens: 12}
 arms:
   sentiment: {}
   random:
     set:
       interventions.add.random: {sweep: {range: [0, 12]}, as: direction}
-      stages.write: {}  # the controls write no text
+      stages: {read: *read}  # the controls write no text
 analyses:
   - use: response
     title: Positive minus negative word, against strength
