@@ -18,6 +18,8 @@ SMALL = {
 
 def finished(result):
     assert result.cells["error"].dropna().tolist() == []
+    assert result.run["problems"] == []
+    assert [each for each in result.findings if each["kind"] == "problem"] == []
     return result
 
 
