@@ -29,7 +29,11 @@ analyses:
   - {use: zones, knob: scale, native: {scale: *native, kup: native}}
   - {use: changed_outputs, knob: scale, native: {kup: native}}
   - {use: category_focus, knob: scale, native: {scale: *native}}
-  - {use: response, metric: exact_match, x: depth, where: {scale: *native, kup: native}}
+  - use: response
+    title: Held-out sentences that the unedited model translates exactly
+    metric: exact_match
+    x: depth
+    where: {scale: *native, kup: native}
 # There is one checkpoint, so the claims are about it, and not about every seed.
 claims:
   - says: At depth 6, over 90% of held-out sentences are translated exactly

@@ -12,7 +12,7 @@ arms:
   kernel_32: {set: {model.buckets: 32, stages.fit.passes: 80}}
 analyses:
   - read_table
-  - {use: response, metric: span_accuracy, x: span}
+  - {use: response, metric: span_accuracy, x: span, title: Accuracy at inner nodes by the tokens in their span}
 # One model is trained for each arm, so the unit is the held-out window.
 claims:
   - {says: The kernel reads over 99% of leaves, metric: leaf_accuracy, left: {arm: kernel_128}, is: above, right: 0.99, over: example}

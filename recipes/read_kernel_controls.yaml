@@ -18,7 +18,7 @@ arms:
   transformer: {set: {model.reader: transformer}}
 analyses:
   - read_table
-  - {use: response, metric: span_accuracy, x: span}
+  - {use: response, metric: span_accuracy, x: span, title: Accuracy at inner nodes by the tokens in their span}
 # One model is trained for each arm, so the unit is the held-out window.
 claims:
   - says: An inner node can give its span's first token over 90% of the time

@@ -5,7 +5,8 @@
   const root = document.currentScript.parentElement;
   const data = JSON.parse(root.querySelector('script[type="application/json"]').textContent);
   const part = (name) => root.querySelector(`.ov-${name}`);
-  const ALL = "all", PAGE = 100, MOST_COLUMNS = 4, MOST_DOTS = 60, MOST_CHOICES = 30, LOOP = 0.25;
+  const ALL = "all", PAGE = 100, MOST_COLUMNS = 4, MOST_DOTS = 60, MOST_CHOICES = 30;
+  const LOOP = 0.25, LONG_OPENING = 12;
   const FLAGS = ["empty", "loop", "unfinished"];
 
   // Strings become text nodes, so nothing in the data is ever parsed as markup.
@@ -228,10 +229,10 @@
     const text = element("span", "ov-text", native ? marked(output.said.text, native.said.text) : output.said.text);
     const kind = isNative ? "native" : native && !differs(output, native) ? "same" : "";
     const box = button(`ov-output ${kind}`, () => {
-      const opening = box.getAttribute("aria-expanded") !== "true";
-      for (const each of row.querySelectorAll(".ov-output")) each.setAttribute("aria-expanded", opening && each === box);
+      const expand = box.getAttribute("aria-expanded") !== "true";
+      for (const each of row.querySelectorAll(".ov-output")) each.setAttribute("aria-expanded", expand && each === box);
       if (row.nextElementSibling?.matches(".ov-detail")) row.nextElementSibling.remove();
-      if (opening) row.after(detail(output));
+      if (expand) row.after(detail(output));
     }, text, notes);
     box.setAttribute("aria-expanded", false);
     return box;
@@ -301,6 +302,12 @@
     })));
   }
 
+  // An instruction that opens every input would fill the list's one line, so it is left out there.
+  const inputs = distinct(data.sources.map(([input]) => input)).sort();
+  const firstDifference = inputs[0].split("").findIndex((letter, i) => letter !== inputs.at(-1)[i]);
+  const opening = inputs[0].slice(0, Math.max(firstDifference, 0)).replace(/\S*$/, "");
+  const caption = (input) => (opening.length > LONG_OPENING ? `… ${input.slice(opening.length)}` : input);
+
   function draw() {
     const rows = layOut();
     const inView = rows.flatMap((row) => row.settings);
@@ -309,7 +316,8 @@
       const wanted = (o) => o && passes(specimen, o) && chosen.every(([i, value]) => o.source[i] === value);
       return { specimen, outputs: inView.map((setting) => specimen.outputs.get(setting)).filter(wanted) };
     }).filter((each) => each.outputs.length);
-    const current = found.find((each) => each.specimen === state.specimen) ?? found[0];
+    const eventful = ({ specimen, outputs }) => outputs.some((output) => status(specimen, output) !== "same");
+    const current = found.find((each) => each.specimen === state.specimen) ?? found.slice(0, PAGE).find(eventful) ?? found[0];
     state.specimen = current?.specimen;
     const count = (n) => n.toLocaleString("en");
     const shown = found.reduce((sum, each) => sum + each.outputs.length, 0);
@@ -321,7 +329,7 @@
         state.specimen = each.specimen;
         for (const other of part("list").children) other.setAttribute("aria-current", other === item);
         drawSheet(each, rows);
-      }, element("span", "ov-input", each.outputs[0].source[0] || each.specimen.id), element("span", "ov-strips", strips(each.specimen, rows)));
+      }, element("span", "ov-input", caption(each.outputs[0].source[0]) || each.specimen.id), element("span", "ov-strips", strips(each.specimen, rows)));
       item.setAttribute("aria-current", each === current);
       return item;
     });

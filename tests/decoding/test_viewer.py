@@ -103,10 +103,11 @@ def test_markup_stays_text_and_each_step_shows_its_uncertainty(tmp_path, browse)
         assert page.locator("img, b, s").count() == 0
         page.locator(".ov-output").first.click()
         assert texts(page, ".ov-step") == ["<s>", "EOS"]
-        page.locator(".ov-step").last.hover()
         assert texts(page, ".ov-candidates") == [
             "Step 2: entropy 2 nats, EOS probability 0.75. Likeliest: “</s>” 0.75"
         ]
+        page.locator(".ov-step").first.hover()
+        assert texts(page, ".ov-candidates")[0].startswith("Step 1: entropy 0.5 nats")
 
 
 def test_arms_stages_and_failed_cells_need_no_knob_and_viewers_share_a_page(tmp_path, browse):

@@ -4,6 +4,7 @@ import math
 import pytest
 
 import probekit as pk
+import tiny
 
 NATIVE = math.sqrt(0.5)
 SMALL = {
@@ -94,8 +95,6 @@ def test_the_tatoeba_file_goes_from_file_to_report(outside_data, tmp_path):
 
 
 def test_the_t5_recipe_runs_on_a_tiny_t5_and_its_native_cell_is_the_models_own():
-    import tiny
-
     model = tiny.model("t5")
     changes = {"model": model, "stages.decode.max_new_tokens": 3}
     outputs = finished(pk.run("t5_microscope", set=changes)).outputs
@@ -125,3 +124,20 @@ def test_every_arm_of_the_controls_runs():
     result = finished(pk.run("read_kernel_controls", set=changes))
     assert result.rows("inner_accuracy")["arm"].nunique() == 10
     assert result.rows("route_accuracy")["arm"].nunique() == 7
+
+
+@pytest.mark.slow
+def test_at_full_size_the_kernel_reads_leaves_and_routes_and_far_outdoes_the_root():
+    arms = {"root": {"set": {"model.reader": "root"}}, "kernel": {}}
+    result = finished(pk.run("read_kernel", set={"arms": arms, "claims": []}))
+    table = result.tables["Held-out accuracy of the reads"].set_index("arm")
+    assert table.loc["kernel", "leaf"] >= 0.99
+    assert table.loc["kernel", "route"] >= 0.99
+    assert table.loc["kernel", "all"] >= table.loc["root", "all"] + 0.3
+
+
+@pytest.mark.slow
+def test_the_translator_learns_the_grammar_in_half_the_recipes_steps():
+    bare = {"interventions": [], "analyses": [], "claims": []}
+    result = finished(pk.run("fold_microscope", set=bare | {"stages.fit.steps": 1200}))
+    assert result.rows("exact_match", depth=[6, 7])["value"].min() >= 0.9

@@ -39,20 +39,22 @@ class ChangedOutputs(sweep.Sweep):
         edited = ~(outputs[list(self.native)] == pd.Series(self.native)).all(axis=1)
         outputs = outputs.assign(changed=sweep.changed(outputs, self.natives(result, outputs)))
         pairs = outputs[edited].dropna(subset="changed")
-        title = f"Outputs changed against {sweep.describe(self.native)}"
+        others = pairs[list(self.native)].drop_duplicates().dropna()
+        change = sweep.describe(others.iloc[0].to_dict()) if len(others) == 1 else "the edits"
+        title = f"Outputs changed by {change}"
         yield pk.Verdict(
             title,
             _count(pairs["changed"]),
-            "Pairs of outputs with the same example, seed and other axes, whose tokens differ.",
+            f"Their tokens differ from those at {sweep.describe(self.native)}, all else being equal.",
         )
         if self.knob and len(pairs):
             counts = {
                 line.name: line.outputs.groupby(self.knob)["changed"].agg(_count)
-                for line in sweep.lines(result, pairs, self.knob)
+                for line in self.lines(result, pairs, self.knob)
                 if len(line.outputs)
             }
             table = pd.DataFrame(counts).sort_index().rename(index=sweep.label).T.fillna("")
-            yield pk.Table(f"{title}, by {self.knob}", table.reset_index(names="cells"))
+            yield pk.Table(f"{title}, at each {self.knob}", table.reset_index(names="cells"))
 
 
 def _count(changed: pd.Series) -> str:

@@ -78,6 +78,23 @@ class Sweep(pk.Analysis):
         wanted = pd.MultiIndex.from_arrays([outputs["cell"].map(partner), outputs["example"]])
         return outputs.set_index(["cell", "example"]).reindex(wanted).set_axis(outputs.index)
 
+    def lines(self, result: pk.Result, outputs: pd.DataFrame, knob: str) -> Iterator[Line]:
+        """One line for each arm that has the knob, and each combination of the other axes."""
+        require_axis(result, knob)
+        cells = result.cells.dropna(subset=knob)
+        if not all(isinstance(value, int | float) for value in cells[knob].tolist()):
+            raise pk.InputError(f'The knob must be an axis of numbers, and "{knob}" is not.')
+        varied = [name for name in ("arm", *result.axes) if name != knob]
+        varied = [name for name in varied if cells[name].nunique(dropna=False) > 1]
+        varied.sort(key=lambda name: name not in ("arm", *self.native))
+        # In the recipe's order of values, with the edited axes varying slowest.
+        cells = cells.sort_values(varied, key=lambda column: pd.Series(column.factorize()[0]))
+        groups = cells.groupby(varied, sort=False, dropna=False) if varied else [((), cells)]
+        for _, group in groups:
+            name = describe(group[varied].iloc[0].dropna().to_dict()) or "all outputs"
+            grid = sorted(map(float, group[knob].unique()))
+            yield Line(name, grid, outputs[outputs["cell"].isin(group["cell"])])
+
 
 def generated(result: pk.Result) -> pd.DataFrame:
     if result.outputs.empty:
@@ -102,18 +119,3 @@ def changed(outputs: pd.DataFrame, natives: pd.DataFrame) -> pd.Series:
     paired = natives["output_ids"].dropna()
     differs = outputs.loc[paired.index, "output_ids"].map(tuple) != paired.map(tuple)
     return differs.astype(float).reindex(outputs.index)
-
-
-def lines(result: pk.Result, outputs: pd.DataFrame, knob: str) -> Iterator[Line]:
-    """One line for each arm that has the knob, and each combination of the other axes."""
-    require_axis(result, knob)
-    cells = result.cells.dropna(subset=knob)
-    if not all(isinstance(value, int | float) for value in cells[knob].tolist()):
-        raise pk.InputError(f'The knob must be an axis of numbers, and "{knob}" is not.')
-    varied = [name for name in ("arm", *result.axes) if name != knob]
-    varied = [name for name in varied if cells[name].nunique(dropna=False) > 1]
-    groups = cells.groupby(varied, sort=False, dropna=False) if varied else [((), cells)]
-    for _, group in groups:
-        name = describe(group[varied].iloc[0].dropna().to_dict()) or "all outputs"
-        grid = sorted(map(float, group[knob].unique()))
-        yield Line(name, grid, outputs[outputs["cell"].isin(group["cell"])])

@@ -63,6 +63,7 @@ class Plane:
                 labelExpr=f"{json.dumps(labels)}[datum.value]",
                 labelLimit=260,
                 labelOverlap=False,
+                tickCount=len(labels),
                 grid=False,
                 ticks=False,
                 domain=False,

@@ -45,7 +45,7 @@ class Zones(sweep.Sweep):
         outputs, score = self._scored(result)
         shown = list(dict.fromkeys(["formed", "eos", "empty", "loop", *filter(None, [score])]))
         settings, zones, rows = [], [], []
-        for line in sweep.lines(result, outputs, self.knob):
+        for line in self.lines(result, outputs, self.knob):
             parts = [line.outputs[line.outputs[self.knob] == value] for value in line.grid]
             settings += [
                 {"line": line.name, "setting": value, "measure": name, "mean": part[name].mean()}
@@ -134,7 +134,7 @@ class CategoryFocus(sweep.Sweep):
             hint = pk.suggest(self.category, outputs.columns)
             raise pk.InputError(f'The outputs have no column "{self.category}". {hint}')
         rows, ties, total = [], 0, 0
-        for line in sweep.lines(result, outputs.dropna(subset=self.score), self.knob):
+        for line in self.lines(result, outputs.dropna(subset=self.score), self.knob):
             row: dict[str, object] = {"cells": line.name}
             best = []
             for category, part in line.outputs.groupby(self.category, sort=False):
