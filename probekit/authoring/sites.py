@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from probekit.errors import InputError
 from probekit.execution.bench import Bench
 from probekit.models.listing import SiteList
@@ -21,7 +19,4 @@ def sites_of(name: str, trust_code: bool) -> SiteList:
             raise InputError(f"The recipe {name} has no model.")
         cell = bench.cell(setup, stage, model)
         return model.sites(cell.examples.take([0]), **cell.inputs)
-    model = wrap(name)
-    channels, side = (getattr(model.config, key, None) for key in ("num_channels", "image_size"))
-    side = side if isinstance(side, int) else 224
-    return model.sites(torch.zeros(1, channels, side, side) if channels else None)
+    return wrap(name).sites()

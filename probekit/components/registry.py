@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import Distribution, EntryPoint, entry_points
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -50,7 +50,12 @@ def installed() -> dict[str, dict[str, list[EntryPoint]]]:
 
 
 def package_of(point: EntryPoint) -> str:
-    return point.dist.name if point.dist else point.module
+    return _name_of(point.dist) if point.dist else point.module
+
+
+@cache
+def _name_of(distribution: Distribution) -> str:
+    return distribution.name  # each reading parses all of its metadata
 
 
 def load(kind: str, point: EntryPoint) -> type[Component]:
@@ -87,7 +92,9 @@ class Registry:
         if name not in installed()[kind]:  # it may have been installed since, in a notebook
             importlib.invalidate_caches()
             installed.cache_clear()
-        points = [p for p in installed()[kind].get(name, []) if package in ("", package_of(p))]
+        points = [
+            p for p in installed()[kind].get(name, []) if not package or package == package_of(p)
+        ]
         if len(points) == 1:
             return load(kind, points[0])
         if points:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import Iterator
@@ -13,9 +14,11 @@ from unittest.mock import patch
 
 from probekit.errors import InputError
 
+_TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process
+
 
 def private_environment(home: Path) -> dict[str, str]:
-    """Variables under which Ray's processes stay on loopback and report nothing.
+    """Variables under which Ray's processes stay on loopback, share a token and report nothing.
 
     Even with usage reporting off, a head node asks the cloud providers' metadata addresses where it
     runs, unless it finds a cluster configuration in its home folder. So it gets a home with one.
@@ -24,6 +27,8 @@ def private_environment(home: Path) -> dict[str, str]:
     return {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
@@ -45,13 +50,13 @@ def connected(address: str) -> Iterator[Any]:
                 "_node_ip_address": "127.0.0.1",
                 "runtime_env": {"env_vars": {"HOME": str(Path.home())}},
             }
-        with patch.dict(os.environ, variables):
-            import ray
+        stack.enter_context(patch.dict(os.environ, variables))
+        import ray
 
-            if not ray.is_initialized():
-                try:
-                    ray.init(address, **options)
-                except (ConnectionError, ValueError) as error:
-                    raise InputError(f'There is no Ray cluster at "{address}": {error}') from error
-                stack.callback(ray.shutdown)
+        if not ray.is_initialized():
+            try:
+                ray.init(address, **options)
+            except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+                raise InputError(f'Could not join a Ray cluster at "{address}": {error}') from error
+            stack.callback(ray.shutdown)
         yield ray

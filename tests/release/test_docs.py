@@ -1,0 +1,95 @@
+"""The manual's snippets and commands, run as they are written."""
+
+import re
+import shlex
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from probekit.cli import run
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def pages_with(language):
+    return pytest.mark.parametrize(
+        "page", [p for p in PAGES if blocks(p, language)], ids=lambda p: p.stem
+    )
+
+
+@pytest.fixture
+def reader(probekit, tmp_path):
+    """The command, in a folder with the files that the manual supposes its reader to have."""
+    shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
+    Path("sentences.csv").write_text("sentence\nThe river froze.\nBread rises slowly.\n")
+    Path("corpus.txt").write_text("".join(page.read_text() for page in PAGES) * 8)
+    Path("pairs.tsv").write_text("".join(f"I see {n}.\t我看见{n}。\tcredit\n" for n in range(2000)))
+    return probekit
+
+
+@pages_with("python")
+def test_python_snippets_run_in_order(page, reader):
+    names = {"__name__": "__main__"}
+    for snippet in blocks(page, "python"):
+        exec(compile(snippet, page.name, "exec"), names)
+
+
+@pages_with("bash")
+def test_commands_work(page, reader):
+    """A run is only checked: each recipe has a test that runs it at a small size."""
+    for line in "\n".join(blocks(page, "bash")).replace("\\\n", " ").splitlines():
+        words = shlex.split(line.partition(" > ")[0], comments=True)
+        if words[:1] == ["make"]:
+            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+        elif words[:1] == ["python"]:
+            assert (ROOT / words[1]).is_file()
+        elif words[:1] == ["probekit"]:
+            if words[1] == "run":
+                given = run.make_context("run", words[2:]).params
+                words = [
+                    "",
+                    "check",
+                    given["recipe"],
+                    *(f"--set={each}" for each in given["changes"]),
+                ]
+            ended = reader(*words[1:])
+            assert ended.exit_code == 0, f"{line}\n{ended.output}"
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [b for page in PAGES for b in blocks(page, "yaml") if b.startswith("version")],
+    ids=lambda b: b.splitlines()[1][:40],
+)
+def test_whole_recipes_are_valid(recipe, reader):
+    Path("recipe.yaml").write_text(recipe)
+    ended = reader("check", "recipe.yaml")
+    assert ended.exit_code == 0, ended.output
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_is_what_the_options_say(probekit):
+    assert probekit("plugins", "--markdown").output == (ROOT / "docs" / "reference.md").read_text()
+
+
+def test_the_reference_has_every_plugin():
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    headings = re.findall(
+        r"^### `(\w+)`", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE
+    )
+    assert sorted(headings) == sorted(
+        ["train", "forward", "generate", *(n for g in groups.values() for n in g)]
+    )
