@@ -30,6 +30,9 @@ _HUES = (
     "#c2559b",
     "#1f98ad",
     "#8f8a12",
+    "#5b6675",
+    "#16356b",
+    "#e0a526",
 )
 
 
@@ -47,7 +50,9 @@ def require_columns(rows: "pd.DataFrame", *names: str | None) -> None:
 
 
 def short(value: Any) -> str:
-    return f"{value:.10g}" if isinstance(value, float) else str(value)
+    if not isinstance(value, float):
+        return str(value)
+    return str(int(value)) if value.is_integer() else f"{value:.6g}"
 
 
 def labelled(rows: "pd.DataFrame", by: Sequence[str]) -> "pd.DataFrame":

@@ -37,7 +37,11 @@ def contrast(claim: Mapping[str, Any]) -> str:
     def side(selector: Any) -> str:
         if not isinstance(selector, dict):
             return number(selector)
-        named = (str(v) if k == "arm" else f"{k} {v}" for k, v in selector.items() if k != "metric")
+        named = (
+            str(v) if k == "arm" else f"{k} {number(v)}"
+            for k, v in selector.items()
+            if k != "metric"
+        )
         where = ", ".join(named)
         return str(selector.get("metric", claim["metric"])) + (f"({where})" if where else "")
 

@@ -25,17 +25,23 @@ def cluster(tmp_path, tmp_path_factory):
     """Each node has a folder of its own, with its own log and trap."""
     pytest.importorskip("ray", reason="the extra `ray` is not installed")
     with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
+        free.bind(("127.0.0.2", 0))
         port = free.getsockname()[1]
     environment = os.environ | private_environment(tmp_path_factory.mktemp("home"))
+    environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # else no second node may join
     roles = {
-        "head": ["--head", f"--port={port}", "--include-dashboard=false", "--disable-usage-stats"],
-        "other": [f"--address=127.0.0.1:{port}"],
+        "head": [
+            "--head",
+            "--node-ip-address=127.0.0.2",
+            f"--port={port}",
+            "--include-dashboard=false",
+            "--disable-usage-stats",
+        ],
+        "other": ["--node-ip-address=127.0.0.3", f"--address=127.0.0.2:{port}"],
     }
     common = [
         "--block",
         "--num-cpus=1",
-        "--node-ip-address=127.0.0.1",
         "--object-store-memory=200000000",
     ]
     nodes = []
@@ -53,7 +59,7 @@ def cluster(tmp_path, tmp_path_factory):
             while "Ray runtime started" not in (said := (folder / "ray.out").read_text()):
                 assert time.monotonic() < deadline and nodes[-1].poll() is None, said
                 time.sleep(0.2)
-        yield f"127.0.0.1:{port}", environment
+        yield f"127.0.0.2:{port}", environment
     finally:
         for node in nodes:
             with suppress(psutil.NoSuchProcess):
