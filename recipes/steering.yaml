@@ -1,5 +1,5 @@
 # A steering vector for sentiment, beside random directions of the same length. Any large vector
-# changes the output, so the effect counts only where it leaves the band of the random ones.
+# changes the output, so the effect counts only where it exceeds that of the random ones.
 version: 1
 question: Does a difference of means steer GPT-2's sentiment, more than a random direction does?
 model: {use: hf, name: openai-community/gpt2, bos: true}
@@ -53,6 +53,7 @@ analyses:
     metric: kl
     x: strength
     over: direction
+  - {use: outputs, knob: strength, native: {strength: 0}}
 claims:
   - says: Adding the vector favours the positive word
     metric: logit_diff
