@@ -107,6 +107,8 @@ def _exact(
 
 def _spell(model: pk.Model, tokens: Tensor) -> str:
     def one(token: int) -> str:
-        return str(token) if model.tokenizer is None else repr(model.decode([token]))
+        return (
+            str(token) if model.tokenizer is None else repr(model.decode([token]).replace(" ", "·"))
+        )
 
     return " ".join("start" if token == START else one(token) for token in tokens.tolist())

@@ -6,6 +6,9 @@ import sysconfig
 import tokenize
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 import probekit as pk
 from probekit_basics.corpora.documents import Documents
@@ -15,7 +18,7 @@ class Text(Documents):
     """A UTF-8 text file, or a folder of them, as a corpus. Each file is one document."""
 
     path: Path
-    files: str = "*"
+    files: Annotated[str, Field(pattern=r"^[^/]")] = "*"
     """In a folder, the names to read, at any depth: `*.txt`. Hidden files are left out."""
 
     def source(self) -> str:

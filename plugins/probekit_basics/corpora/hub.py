@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from itertools import islice
 
 import datasets
-from pydantic import PositiveInt
+from pydantic import PositiveInt, ValidationInfo, field_validator
 
 import probekit as pk
 from probekit_basics.corpora.documents import Documents
+from probekit_basics.models import folder_or_name
 
 
 class HubText(Documents):
@@ -23,6 +24,11 @@ class HubText(Documents):
     """The column."""
     documents: PositiveInt | None = None
     """Stream only this many from the start. Default: download them all."""
+
+    @field_validator("name")
+    @classmethod
+    def _folder(cls, name: str, info: ValidationInfo) -> str:
+        return folder_or_name(name, info)
 
     def source(self) -> str:
         return f"The data set {self.name}, split {self.split}"

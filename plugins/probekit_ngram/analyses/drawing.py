@@ -37,6 +37,7 @@ def lines(
     looks = {a: _decades(frame[a]) if a in log else alt.Axis(tickCount=6) for a in "xy"}
     named = list(frame["colour"].unique())
     legend = alt.Legend(title=None if colour == "series" else colour, symbolOpacity=1)
+    legend = legend if named[1:] else None
     many = {"scale": alt.Scale(scheme="viridis")} if colour == "pass" else {}
     base = alt.Chart().encode(
         alt.X("x:Q", title=x[1], scale=scales["x"], axis=looks["x"]),

@@ -43,11 +43,16 @@ class FrequencyProfile(OverCounts):
         )
         unseen = "Unseen contexts (f = 0) have no gap, and their share is in the table below."
         yield pk.Chart("Token mass by frequency", chart, unseen)
-        yield pk.Table("Where the tokens and the gap are", _classes(rows), "Means over seeds.")
+        caption = (
+            "Means over seeds. Each class is compared with training tokens of the same count. "
+            "Unseen contexts have none, so the last column does not add up to the whole gap."
+        )
+        yield pk.Table("Where the tokens and the gap are", _classes(rows), caption)
         if (result.metrics["metric"] == "context_excess").any():
             caption = (
                 "A context's own gap times its share of validation tokens, as the mean over the "
-                "seeds that listed it. Rare contexts weigh little singly, however much together."
+                "seeds that listed it. Rare contexts weigh little singly, however much together. "
+                "A dot is a space."
             )
             yield pk.Table(
                 "The single contexts that add most",
