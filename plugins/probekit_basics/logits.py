@@ -130,7 +130,7 @@ def _divergence(reference: Tensor, other: Tensor) -> Tensor:
 
 
 def _where_it_answers(model: pk.Model) -> pk.Request:
-    masked = not model.adapter.causal and model.adapter.head() is not None
+    masked = not model.adapter.causal and model.adapter.classes() is None
     if masked and model.tokenizer is not None:
         return pk.Request(token=pk.Codec.of(model.tokenizer).mask)
     return pk.Request()

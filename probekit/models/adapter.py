@@ -66,6 +66,11 @@ class Adapter:
         return None
 
     @property
+    def pad_token(self) -> int | None:
+        """The token by which the model itself tells padding, if it does."""
+        return None
+
+    @property
     def stop_tokens(self) -> Sequence[int]:
         stop = getattr(self.root, "eos_token_id", None)
         return [] if stop is None else [stop]

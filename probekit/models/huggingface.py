@@ -54,6 +54,11 @@ class HuggingFaceAdapter(Adapter):
         return self.config.vocab_size if self.stacks else None
 
     @property
+    def pad_token(self) -> int | None:
+        """A causal classifier finds each row's last token by it, and not by the mask."""
+        return getattr(self.config, "pad_token_id", None) if self.classes() else None
+
+    @property
     def stop_tokens(self) -> Sequence[int]:
         stop = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
         return [] if stop is None else [stop] if isinstance(stop, int) else list(stop)
@@ -152,6 +157,8 @@ class HuggingFaceAdapter(Adapter):
             named["position_ids"] = main.numbers[:, main.past :].clamp(min=0)
         if "past_key_values" in self.arguments:
             named = {"use_cache": cache is not None} | named | (cache or {})
+        elif "use_cache" in self.arguments:  # a state of another kind, as in Mamba, is not kept
+            named = {"use_cache": False} | named
         if "encoder_outputs" in named:
             del named["input_ids"]
         return (), named

@@ -21,7 +21,7 @@ from probekit.hooks.sites import Site
 from probekit.models import decoding, listing, lookup, passes
 from probekit.models.binding import Bound, bind, name_all
 from probekit.models.feed import Feed
-from probekit.models.reader import Reader, as_batch, input_column
+from probekit.models.reader import Reader, as_batch, as_examples, input_column
 
 if TYPE_CHECKING:
     from probekit.components.interventions import Intervention
@@ -222,7 +222,7 @@ class Model:
 
         Each batch is pooled as it is captured, and skips the unembedding and the layers above.
         """
-        split = Data.of(examples).split()
+        split = as_examples(examples)
         found = self.find_sites(sites)
         if patterns := [site.name for site in found if site.pattern]:
             raise InputError(f'"{patterns[0]}" is a pattern, whose shape differs between examples.')

@@ -57,7 +57,7 @@ def logits_at(
     """
     head, done = model.adapter.head(), set[str]()
     with Hooks(model.manager) as hooks:
-        if head is not None and slots is not None and not _hooked(model, head, "output"):
+        if head is not None and slots is not None and not _hooked(model, head):
             whole, narrow = head.forward, model.adapter.elementwise_after_head
 
             def forward(x: Tensor) -> Tensor:
@@ -87,8 +87,10 @@ def logits_at(
     return logits.float(), output
 
 
-def _hooked(model: "Model", head: torch.nn.Module, side: str) -> bool:
-    return any(site.module is head and site.side == side for site in model.manager.sites())
+def _hooked(model: "Model", head: torch.nn.Module) -> bool:
+    """Whether some site holds the logits: the head's output, or that of a module around it."""
+    outputs = {site.module for site in model.manager.sites() if site.side == "output"}
+    return any(head in module.modules() for module in outputs)
 
 
 class _Enough(Exception):
@@ -109,7 +111,7 @@ def run_for(model: "Model", feed: Feed, inputs: Mapping[str, Any], sites: Sequen
         if not edited and all(site.known for site in sites):
             hooks.observe(list(waiting), seen)
         head = model.adapter.head()
-        if head is not None and not _hooked(model, head, "output"):
+        if head is not None and not _hooked(model, head):
             hooks.set(head, "forward", lambda x: F.linear(x, head.weight[:1]))
         run(model, feed, inputs)
 

@@ -24,6 +24,18 @@ def as_batch(inputs: Any) -> Any:
     return [inputs] if isinstance(inputs, str) else inputs
 
 
+def as_examples(inputs: Any) -> Split:
+    """Whatever a model can be called on, as a split."""
+
+    def example(value: Any) -> Any:
+        if isinstance(value, str) or not len(value) or isinstance(value[0], Mapping):
+            return {"text": value}
+        return {"input" if torch.as_tensor(value).is_floating_point() else "ids": value}
+
+    batch = as_batch(inputs)
+    return batch if isinstance(batch, Split) else Examples(map(example, batch))
+
+
 def input_column(example: Mapping[str, Any]) -> str:
     """A table may well have columns of text that are called `ids` or `input`; those are not read."""
     held = (key for key in ("ids", "input") if not isinstance(example.get(key), str | None))
@@ -117,7 +129,9 @@ class Reader:
             stacked = torch.stack([torch.as_tensor(value) for value in values])
             like = next(self.adapter.root.parameters(), torch.empty(0))
             return Feed(values=stacked.to(device, like.dtype), examples=examples)
-        fill = (self.codec.pad or 0) if self.tokenizer is not None else 0
+        fill = self.adapter.pad_token
+        if fill is None:
+            fill = (self.codec.pad or 0) if self.tokenizer is not None else 0
         start, source = self.adapter.decoder_start, None
         if start is not None:
             source, rows = pad(rows, fill, False, device), [[start]] * len(rows)

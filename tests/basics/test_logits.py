@@ -38,9 +38,11 @@ def test_logit_diff_is_read_at_each_prompts_last_token(family):
     assert measure(model, "logit_diff", "logit_diff") == near(map(difference, logits, DATA))
 
 
-def test_a_masked_language_model_is_read_at_its_mask():
-    model, example = tiny.model("bert"), DATA[0] | {"text": "the <mask> sat on"}
-    expected = difference(model.module(tiny.ids(example["text"])).logits[0, 1], example)
+@pytest.mark.parametrize("bridged", [False, True])
+def test_a_masked_language_model_is_read_at_its_mask(bridged, tmp_path):
+    model = tiny.lens(tmp_path, "bert") if bridged else tiny.model("bert")
+    example = DATA[0] | {"text": "the <mask> sat on"}
+    expected = difference(tiny.module("bert")(tiny.ids(example["text"])).logits[0, 1], example)
     assert measure(model, "logit_diff", "logit_diff", [example]) == near([expected])
 
 
@@ -105,3 +107,23 @@ def test_the_logit_lens_norms_each_layer_once():
     ranks = [each.argsort(descending=True).tolist().index(cat) + 1 for each in first]
     assert measure(model, probe, "lens_rank", lens_layer=0) == ranks
     assert measure(model, probe, "lens_kl", lens_layer=2) == pytest.approx([0, 0, 0], abs=1e-5)
+
+
+def test_a_causal_classifier_is_read_by_label_at_each_rows_last_token():
+    from transformers import GPT2ForSequenceClassification
+
+    config = tiny.module(pad_token_id=1, id2label={0: "no", 1: "yes"}).config
+    module = GPT2ForSequenceClassification(config).eval()
+    data = [{"text": text, "answer": "yes", "distractor": "no"} for text in tiny.TEXTS]
+    expected = [module(tiny.ids(text)).logits[0].diff()[0] for text in tiny.TEXTS]
+    assert measure(pk.wrap(module, tiny.tokenizer()), "logit_diff", "logit_diff", data) == near(
+        expected
+    )
+
+
+def test_an_edit_of_a_module_around_the_head_gets_all_of_the_logits():
+    model, example = tiny.model("bert"), DATA[0] | {"text": "the <mask> sat on"}
+    reverse = {"use": lambda x, context: x.flip(1, 2), "site": "cls"}
+    logits = model.module(tiny.ids(example["text"])).logits.flip(1, 2)[0, 1]
+    found = measure(model, "logit_diff", "logit_diff", [example], [reverse])
+    assert found == near([difference(logits, example)])

@@ -238,3 +238,10 @@ def test_other_devices_and_dtypes_agree_with_float32_on_the_cpu(device, dtype, t
             found.append(model.activations(tiny.TEXTS, "lm_head")["lm_head"])
             assert len(model.generate(tiny.TEXTS, 3, temperature=1)) == 3
     assert found[1].dtype == torch.float32 and torch.allclose(*found, atol=tolerance)
+
+
+def test_activations_read_ids_whole_as_they_read_texts():
+    model, ids = tiny.model(), tiny.ids(tiny.TEXTS[0])
+    expected = model.activations(tiny.TEXTS[0], SITE)[SITE]
+    for given in (ids, ids.tolist(), [{"text": tiny.TEXTS[0]}]):
+        assert torch.equal(model.activations(given, SITE)[SITE], expected)
