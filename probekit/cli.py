@@ -123,7 +123,8 @@ def run(
     from probekit.running import execute
 
     recipe = _load(**named)
-    variant = f"-{digest(named['changes'])[:6]}" if named["changes"] else ""
+    changes = [*named["changes"], *filter(None, [named["device"]])]
+    variant = f"-{digest(changes)[:6]}" if changes else ""
     out = out or Path("runs", f"{recipe.name}{variant}{'-alone' * no_share}")
     result = execute(recipe, out, workers, not no_share, fresh, ray, progress=True)
     show(result, click.get_current_context().meta["traceback"])

@@ -10,7 +10,7 @@ from torch import nn
 from probekit.components.interventions import Intervention
 from probekit.components.options import Component
 from probekit.components.registry import KINDS, SINGULAR, Registry, validate
-from probekit.components.sources import Architecture, Inline, Live
+from probekit.components.sources import Architecture, Dataset, Inline, Live
 from probekit.errors import InputError, suggest
 from probekit.models.binding import name_all
 from probekit.models.model import Model
@@ -83,10 +83,7 @@ class Builder:
             return self._placed(value, place)
         options = to_python(value) if isinstance(value, Map) else {"use": value}
         if "use" not in options:
-            near = f' "{next(iter(options))}" is not it.' if len(options) == 1 else ""
-            raise RecipeError(
-                place, f"This {SINGULAR[kind]} needs `use`, which names its plugin.{near}"
-            )
+            raise RecipeError(place, f"This {SINGULAR[kind]} needs `use`, which names its plugin.")
         use = options.pop("use")
         if kind == "models" and self.device:
             options["device"] = self.device
@@ -117,12 +114,7 @@ class Builder:
         value = parent.get("data")
         if value is None:
             return None
-        splits = isinstance(value, Map) and "use" not in value and value
-        if splits and not any(
-            isinstance(each, str | int | float | None) for each in splits.values()
-        ):
-            pass
-        elif isinstance(value, Map | str | type | KINDS["datasets"]):
+        if isinstance(value, Map | str | type | Dataset) and not _holds_splits(value):
             return self.plugin("datasets", parent, "data")
         place = place_of(parent, "data")
         return self._once(
@@ -157,6 +149,13 @@ class Builder:
         if cls in (Stage, Forward) and not stage.probes:
             raise RecipeError(place, f'The stage "{name}" would measure nothing. Give it `probes`.')
         return self._placed(stage, place)
+
+
+def _holds_splits(data: Any) -> bool:
+    """`{train: [...], test: [...]}`, as opposed to a plugin whose `use` was forgotten."""
+    if not isinstance(data, Map) or not data or "use" in data:
+        return False
+    return not any(isinstance(each, str | int | float | None) for each in data.values())
 
 
 def untrusted(what: str) -> InputError:
