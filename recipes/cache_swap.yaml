@@ -9,7 +9,6 @@ data:
   group: template
   split: split
   note: The prompts are model-written and model-labelled. Held-out prompts share no template with training.
-seeds: [0, 1, 2]
 
 interventions:
   - use: cache_swap
@@ -25,17 +24,20 @@ interventions:
 stages:
   fit:
     use: train
-    passes: 2
-    batch_size: 12
+    # Chosen so that the training loss nears its floor of -1. With much less training, GPT-2's
+    # cosines all stay near 1 and no arm learns anything.
+    passes: 6
+    batch_size: 24
+    clip: 0.1
     balance: label
     mode: eval
     objective: {use: contrastive, in_group: self}
     optimizers:
-      - {use: adamw, lr: 1e-4, parameters: [transformer.h.4, transformer.h.5, added.cache]}
+      - {use: adamw, lr: 1e-3, parameters: [transformer.h.4, transformer.h.5, added.cache]}
     every: end
     probes:
       - self_clustering
-      - {use: decodability, site: blocks.5.hook_resid_post, pool: mean}
+      - {use: decodability, pool: mean}
 
 arms:
   untrained: {set: {stages.fit.passes: 0}}

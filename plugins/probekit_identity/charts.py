@@ -110,8 +110,8 @@ def _scatter(points: pd.DataFrame, order: list[str], classes: list[str]) -> alt.
         .encode(
             x=alt.X("value1:Q", title=None, axis=axis),
             y=alt.Y("value2:Q", title=None, axis=axis),
-            color=alt.Color("class:N", sort=classes, legend=legend),
-            shape=alt.Shape("class:N", sort=classes, legend=legend),
+            color=alt.Color("class:N", scale=alt.Scale(domain=classes), legend=legend),
+            shape=alt.Shape("class:N", scale=alt.Scale(domain=classes), legend=legend),
         )
         .facet(alt.Facet("condition:N", sort=order, title=None), columns=min(len(order), 3))
         .resolve_scale(x="independent", y="independent")

@@ -66,6 +66,8 @@ class DecisionMatrix(pk.Analysis):
             )
         if optimised := [name for name, each in rows.items() if each["optimised"].any()]:
             remark += f" The loss optimised {listed(optimised)}."
+        if result.cells["seed"].nunique() == 1:
+            remark += " With one seed, the intervals cover other prompts, and not other runs."
         yield pk.Verdict("Decision", verdict, f"{reason} {remark}")
         yield pk.Chart("Decision matrix", _matrix(effect, column), f"This run: {verdict}.")
         yield pk.Table(

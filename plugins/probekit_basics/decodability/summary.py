@@ -18,8 +18,10 @@ class Estimate(NamedTuple):
     high: float
 
     def __str__(self) -> str:
-        bounds = "no interval" if np.isnan(self.low) else f"{self.low:.3f} to {self.high:.3f}"
-        return f"{self.value:.3f} ({bounds})"
+        size = np.nanmax(np.abs(self))
+        places = 3 if not 0 < size < 0.01 else min(1 - int(np.floor(np.log10(size))), 7)
+        value, low, high = (f"{number:.{places}f}" for number in self)
+        return f"{value} (no interval)" if np.isnan(self.low) else f"{value} ({low} to {high})"
 
 
 def over_seeds(rows: pd.DataFrame) -> Estimate:
