@@ -104,7 +104,8 @@ def test_noise_with_a_large_shared_offset_is_no_effect():
 def test_a_swap_that_failed_leaves_the_question_open(keyed, tmp_path):
     torch.save(torch.ones(3), tmp_path / "wrong.pt")
     alien = {"set": {"interventions.cache.content": {"path": str(tmp_path / "wrong.pt")}}}
-    result = pk.run(keyed(8) | {"arms": ARMS | {"alien": alien}}, workers=1)
+    with pytest.warns(UserWarning, match="1 of 3 cells failed"):
+        result = pk.run(keyed(8) | {"arms": ARMS | {"alien": alien}}, workers=1)
     found = decide(result, swaps=("noise", "alien"))
     assert (found.verdict, found.caption) == ("inconclusive", "Not every cell of alien finished.")
 

@@ -71,7 +71,9 @@ def test_arms_store_only_what_they_train_and_equal_a_run_without_sharing(tmp_pat
         "version": 1,
         "model": tiny.model(),
         "data": planted.worded_prompts(3),
-        "interventions": [{"use": "cache_swap", "id": "cache", "content": persona, "match": persona}],
+        "interventions": [
+            {"use": "cache_swap", "id": "cache", "content": persona, "match": persona}
+        ],
         "stages": {"fit": stage | {"probes": [{"use": "self_clustering", "permutations": 9}]}},
         "arms": {"own": {}, "noise": {"set": {"interventions.cache.content": "noise"}}},
         "analyses": [],
