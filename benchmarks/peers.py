@@ -243,14 +243,14 @@ def with_pyvene(work):
     }
 
 
-def race(job, runners, rounds):
+def race(job, runners, rounds, clock):
     """Median seconds by tool. The first tool's answer is the reference."""
     names, seconds, answers = list(runners), {name: [] for name in runners}, {}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            began = time.perf_counter()
+            began = clock()
             answers[name] = runners[name]()
-            seconds[name].append(time.perf_counter() - began)
+            seconds[name].append(clock() - began)
     print(f"\n{job}")
     for name in names:
         found, expected = answers[name], answers[names[0]]
@@ -270,7 +270,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else time.perf_counter
     torch.set_num_threads(options.threads)
     torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()
@@ -290,7 +292,9 @@ def main():
     }
 
     def timed(job, rounds):
-        return race(job, {name: jobs[job] for name, jobs in tools.items() if job in jobs}, rounds)
+        return race(
+            job, {name: jobs[job] for name, jobs in tools.items() if job in jobs}, rounds, clock
+        )
 
     edit = timed("one edit", 20 * options.rounds)
     patching, steering = timed("patching", options.rounds), timed("steering", options.rounds)

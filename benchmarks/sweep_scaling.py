@@ -32,10 +32,10 @@ def sweep(model, count):
     assert len(pk.run(recipe, fresh=True).metrics) == 12 * count
 
 
-def measure(model, count):
-    began = time.perf_counter()
+def measure(model, count, clock):
+    began = clock()
     sweep(model, count)
-    seconds = time.perf_counter() - began
+    seconds = clock() - began
     with torch.profiler.profile(profile_memory=True) as profile:
         sweep(model, count)
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -48,11 +48,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--prompts", type=int, default=40)
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else time.perf_counter
     torch.set_num_threads(options.threads)
     model = pk.wrap("distilbert/distilgpt2", bos=True)
     sweep(model, 1)  # imports
-    few, many = (measure(model, options.prompts * times) for times in (1, 10))
+    few, many = (measure(model, options.prompts * times, clock) for times in (1, 10))
     print(f"time x {many[0] / few[0]:.1f} (target: about 10)")
     print(f"memory x {many[1] / few[1]:.2f} (target: about 1)")
 

@@ -122,7 +122,7 @@ def check_invariance(
             with _checkpointing(model.adapter.root), suppress(InputError):  # a refusal is fine
                 _require_close(trial.gradients(), plain, "Invariance: gradient checkpointing")
     if isinstance(item, Edit) and trial.has_logits():
-        cells = [[item], [], [item], [item]]
+        cells: list[list[Intervention]] = [[item], [], [item], [item]]
         apart = [trial.swept([cell])[0] for cell in cells[:2]]
         expected = [apart[0], apart[1], apart[0], apart[0]]
         _require_close(trial.swept(cells), expected, "Invariance: sharing a batch with other cells")
