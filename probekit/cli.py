@@ -34,7 +34,8 @@ class _Command(click.Command):
         try:
             return super().invoke(context)
         except KeyboardInterrupt:
-            click.echo("\nStopped. Finished work is kept: run the same command to go on.", err=True)
+            again = "run the same command" + " without --fresh" * context.params.get("fresh", False)
+            click.echo(f"\nStopped. Finished work is kept: {again} to go on.", err=True)
             sys.exit(_INTERRUPTED)
         except BrokenPipeError:
             raise
@@ -120,12 +121,15 @@ def run(
     1 when one failed, and 2 for bad input.
     """
     from probekit.report.terminal import show
+    from probekit.results.folder import Folder
     from probekit.running import execute
 
     recipe = _load(**named)
     changes = [*named["changes"], *filter(None, [named["device"]])]
     variant = f"-{digest(changes)[:6]}" if changes else ""
-    out = out or Path("runs", f"{recipe.name}{variant}{'-alone' * no_share}")
+    if out is None:
+        out = Path("runs", f"{recipe.name}{variant}{'-alone' * no_share}")
+        Folder(out).require_same_origin(recipe.path)
     result = execute(recipe, out, workers, not no_share, fresh, ray, progress=True)
     show(result, click.get_current_context().meta["traceback"])
     if any(cell["status"] == "failed" for cell in result.run["cells"]):

@@ -4,8 +4,9 @@ import hashlib
 import json
 import sys
 from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 
 def digest(*parts: object) -> str:
@@ -34,14 +35,21 @@ def digest_path(path: Path) -> str:
     return _digest_files(files_under(path), path)
 
 
-@cache
-def digest_source(module: str) -> str:
-    """A digest of the source of the imported top-level package that holds `module`."""
-    package = sys.modules[module.partition(".")[0]]
-    if folders := list(getattr(package, "__path__", [])):
-        roots = map(Path, folders)
-        return digest([_digest_files(sorted(root.rglob("*.py")), root) for root in roots])
-    return digest_path(Path(str(package.__file__)))
+class Source(NamedTuple):
+    digest: str
+    edited_at: int
+    """In nanoseconds, as `time.time_ns` counts them."""
+
+
+def read_source(package: str) -> Source:
+    """The source of an imported top-level package, as it is on disk now."""
+    module = sys.modules[package]
+    if own := getattr(module, "__source_digest__", None):
+        return Source(own, 0)
+    roots = [Path(each) for each in getattr(module, "__path__", [module.__file__])]
+    files = {root: sorted(root.rglob("*.py")) if root.is_dir() else [root] for root in roots}
+    edited = max((file.stat().st_mtime_ns for own in files.values() for file in own), default=0)
+    return Source(digest([_digest_files(own, root) for root, own in files.items()]), edited)
 
 
 def _digest_files(files: Iterable[Path], root: Path) -> str:

@@ -85,7 +85,7 @@ def execute(
         if plan.keys.live and ray:
             raise InputError("A recipe that holds live Python objects cannot run on Ray.")
         if folder:
-            stack.enter_context(folder.writing(fresh))
+            stack.enter_context(folder.writing(fresh, recipe.path))
         lasting = folder if not plan.keys.live else None
         scratch = lasting.scratch if lasting else temporary
         if plan.keys.live or not share or (fresh and not folder):
@@ -95,14 +95,16 @@ def execute(
         )
         ledger = Ledger(lasting.records if lasting else None)
         stack.callback(ledger.flush)
-        outcomes = {} if fresh else _stored(plan, ledger, places)
+        for unit in plan.ends if fresh else ():  # lest an interrupted run go on from stale ones
+            places.final(unit).unlink(missing_ok=True)
+        outcomes = _stored(plan, ledger, places)
         count = 1 if plan.keys.live else workers or local.default_workers(plan, preflight)
-        jobs = plan.jobs(outcomes, lambda p: not fresh and bool(stored_record(p)), places, count)
+        jobs = plan.jobs(outcomes, lambda path: bool(stored_record(path)), places, count)
         count = min(count, len(jobs))
         threads = recipe.threads or (1 if ray else max(1, torch.get_num_threads() // max(count, 1)))
         reused = outcomes.keys() - {unit for job in jobs for unit in job.units}
         with Progress(jobs, progress) as bars:
-            schedule = Schedule(jobs, ledger.add, bars)
+            schedule = Schedule(jobs, ledger, bars)
             if ray and jobs:
                 from probekit.execution.cluster import run_on_ray
 
@@ -129,7 +131,8 @@ def execute(
                 if isinstance(outcomes[unit := plan.units[setup][stage]], Record):
                     folder.keep_checkpoint(result, setup.id, stage, places.final(unit))
             folder.write(result)
-            shutil.rmtree(folder.scratch, ignore_errors=True)
+            if all(isinstance(each, Record) for each in outcomes.values()):  # else kept for a retry
+                shutil.rmtree(folder.scratch, ignore_errors=True)
     return result
 
 

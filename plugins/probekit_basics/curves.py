@@ -24,7 +24,7 @@ class Curves(pk.Analysis):
         rows = rows.dropna(subset="step")
         if rows.empty:
             raise pk.InputError(f"{self.metrics[0]} was not measured in a `train` stage.")
-        rows = labelled(rows, coordinates(rows))
+        rows = labelled(rows, coordinates(rows, but=["step"]))
         keys = ["metric", "series", "step"]
         seeds = rows.groupby([*keys, "seed"], sort=False)["value"].mean()
         lines = seeds.groupby(keys, sort=False).agg(["mean", "min", "max"]).reset_index()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import probekit as pk
-from probekit_basics.series import coordinates, labelled, require_columns, short
+from probekit_basics.series import at_last_step, coordinates, labelled, require_columns, short
 
 
 class Heatmap(pk.Analysis):
@@ -28,21 +28,22 @@ class Heatmap(pk.Analysis):
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         import altair as alt
 
-        rows = result.rows(self.metric, last=not {"step", "epoch"} & {self.x, self.y}, **self.where)
+        rows = result.rows(
+            self.metric, last=at_last_step(self.x, self.y, *self.facet), **self.where
+        )
         require_columns(rows, self.x, self.y, *self.facet)
         rows = rows.dropna(subset=[self.x, self.y])
         if rows.empty:
             raise pk.InputError(f"No row has both {self.x} and {self.y}.")
-        rows = labelled(
-            rows, list(dict.fromkeys([*self.facet, *coordinates(rows, [self.x, self.y])]))
-        )
+        facets = list(dict.fromkeys([*self.facet, *coordinates(rows, [self.x, self.y])]))
+        rows = labelled(rows, facets) if facets else rows.assign(series="")
         rows = rows.assign(across=rows[self.x].map(short), down=rows[self.y].map(short))
         tiles = rows.groupby(["series", "down", "across"], sort=False)["value"].mean().reset_index()
         orders = [self._order(rows[name]) for name in (self.x, self.y)]
         least, most = tiles["value"].min(), tiles["value"].max()
         center = 0.0 if self.center is None and least < 0 < most else self.center
         if isinstance(center, dict):
-            center = float(result.rows(self.metric, **center)["value"].mean())
+            center = self._mean_of(result, center)
         caption = "Means over examples and seeds."
         if center is None:
             scale = alt.Scale(scheme="blues")
@@ -85,6 +86,14 @@ class Heatmap(pk.Analysis):
             )
         title = self.title or f"{self.metric} by {self.y} and {self.x}"
         yield pk.Chart(title, chart, caption, list(rows["cell"].unique()))
+
+    def _mean_of(self, result: pk.Result, chosen: dict[str, Any]) -> float:
+        """`where` holds here too, but for what picks among arms and their axes."""
+        shared = {k: v for k, v in self.where.items() if k not in ("arm", *result.axes)}
+        rows = result.rows(self.metric, **shared | chosen)
+        if mixed := coordinates(rows):
+            raise pk.InputError(f"The rows of `center` differ in {', '.join(mixed)}. Choose one.")
+        return float(rows["value"].mean())
 
     @staticmethod
     def _order(column: Any) -> list[str]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import probekit as pk
 from probekit_basics.series import (
+    at_last_step,
     colours,
     coordinates,
     labelled,
@@ -42,7 +43,7 @@ class Response(pk.Analysis):
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         import pandas as pd
 
-        rows = result.rows(self.metric, last=self.x not in ("step", "epoch"), **self.where)
+        rows = result.rows(self.metric, last=at_last_step(self.x, *self.by), **self.where)
         require_columns(rows, self.x, self.over, *self.by)
         by = dict.fromkeys([*self.by, *coordinates(rows, but=[self.x, self.over])])
         unit = unit_of(rows)

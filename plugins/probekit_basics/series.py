@@ -1,5 +1,6 @@
 """A metric's rows reduced to the points of a chart, and the series that the points belong to."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,18 +9,7 @@ import probekit as pk
 if TYPE_CHECKING:
     import pandas as pd
 
-_NOT_COORDINATES = (
-    "cell",
-    "seed",
-    "step",
-    "epoch",
-    "example",
-    "group",
-    "metric",
-    "value",
-    "low",
-    "high",
-)
+_NOT_COORDINATES = "cell seed step epoch example group metric value low high".split()  # noqa: SIM905
 _HUES = (
     "#2563b0",
     "#d9631e",
@@ -38,8 +28,18 @@ _HUES = (
 
 def coordinates(rows: "pd.DataFrame", but: Sequence[str | None] = ()) -> list[str]:
     """The columns that tell series apart: arm, stage, axes and the probe's own, where they vary."""
-    names = (name for name in rows if name not in (*_NOT_COORDINATES, *but))
+    names = [name for name in rows if name not in (*_NOT_COORDINATES, *but)]
+    if (
+        not {"step", "epoch"} & set(but)
+        and rows.groupby(["cell", "stage"])["step"].nunique().max() > 1
+    ):
+        names.append("step")
     return [name for name in names if rows[name].nunique(dropna=False) > 1]
+
+
+def at_last_step(*named: str | None) -> bool:
+    """A chart shows the last step unless it names the step as one of its columns."""
+    return not {"step", "epoch"} & set(named)
 
 
 def require_columns(rows: "pd.DataFrame", *names: str | None) -> None:
@@ -97,22 +97,35 @@ def _lightened(colour: str, share: float) -> str:
 
 
 def unit_of(rows: "pd.DataFrame") -> str:
-    """What a point's interval is over."""
-    if rows["seed"].nunique() > 1 or rows["example"].isna().any():
+    """What a point's interval is over. Seeds that changed nothing are not measurements."""
+    repeats = rows.groupby([*coordinates(rows), "example"], dropna=False)["value"]
+    if rows["example"].isna().any() or _differ(repeats.min(), repeats.max()).any():
         return "seed"
     return "group" if rows["group"].notna().all() else "example"
+
+
+def _differ(least: Any, most: Any) -> Any:
+    """By more than the rounding by which batches differ."""
+    return most - least > 1e-6 * abs(most)
 
 
 def points(rows: "pd.DataFrame", keys: Sequence[str], unit: str) -> "pd.DataFrame":
     """For each value of `keys`: `value`, `n`, and the 95% `low` and `high` over units.
 
-    A lone row keeps its own interval.
+    Rows that bring their own interval keep it, added in quadrature to that over the units.
     """
     import pandas as pd
 
     found = []
     for key, part in rows.groupby(list(keys), dropna=False, sort=False):
         units = part.groupby(unit, dropna=False)["value"].mean()
-        bounds = part[["value", "low", "high"]].iloc[0] if len(part) == 1 else pk.interval(units)
-        found.append([*key, *bounds, len(units)])
+        value, low, high = pk.interval(units)
+        varied = _differ(units.min(), units.max())
+        if part["example"].isna().all() and part[["low", "high"]].notna().all(axis=None):
+            half = high - value if varied else 0
+            low = value - math.hypot(half, value - part["low"].mean())
+            high = value + math.hypot(half, part["high"].mean() - value)
+        elif not varied:
+            low = high = math.nan
+        found.append([*key, value, low, high, len(units)])
     return pd.DataFrame(found, columns=[*keys, "value", "low", "high", "n"])

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import new_class
@@ -63,7 +64,13 @@ class Component(Options):
     """It runs code that the recipe names, so it needs `--trust-code`."""
     _method: ClassVar[str | None] = None
     """The method that a bare function stands for."""
+    _defined_at: ClassVar[int] = time.time_ns()
+    """Source that was edited after this moment is not the code that runs."""
     _use: str | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._defined_at = time.time_ns()
 
     @property
     def use(self) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from probekit.digests import digest_source
+from probekit.digests import read_source
 from probekit.errors import InputError, StorageError
 from probekit.execution.bench import Bench
 from probekit.execution.jobs import Job
@@ -79,7 +79,7 @@ def _require(present: Mapping[str, float], wanted: Mapping[str, int]) -> None:
 def _software(jobs: Sequence[Job]) -> dict[str, str]:
     """Stored work is keyed by the driver's code, so a node must have the same."""
     packages = {name for job in jobs for setup in job.cells for name in setup.packages()}
-    return library_versions() | {name: digest_source(name) for name in packages}
+    return library_versions() | {name: read_source(name).digest for name in packages}
 
 
 def _take_in(schedule: Schedule, job: Job, reply: _Reply) -> None:
@@ -105,7 +105,7 @@ def _work(
         file.load()
     job: Job = pickle.loads(pickled)
     for name, own in _software([job]).items():
-        if own != software[name] and not name.startswith("probekit_file_"):
+        if own != software[name]:
             return [], Failure(f"A Ray node has another version of {name} than this machine."), {}
     with tempfile.TemporaryDirectory(prefix="probekit-") as name:
         folder = Path(name)

@@ -130,7 +130,7 @@ def _trainer(timeline: Timeline, name: str, stop: int | None = None) -> Trainer:
     assert isinstance(stage, Train)
     acting = timeline.setup.acting(name).items()
     names = [n for n, item in acting if not stop or stage.window(item, cell.data)[0] < stop]
-    return Trainer(stage, cell, timeline.bound(names), timeline.weights)
+    return Trainer(stage, cell, timeline.bound(names), timeline.weights, len(names) < len(acting))
 
 
 def _failure(error: Exception) -> Failure:

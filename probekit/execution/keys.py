@@ -1,5 +1,6 @@
 """The keys of stored work: digests of everything that decides it, and of nothing else."""
 
+import time
 import uuid
 from collections.abc import Callable
 from functools import cache, partial
@@ -11,7 +12,7 @@ from probekit.components.interventions import TIMING, Intervention
 from probekit.components.options import Component, components_in, is_importable
 from probekit.components.sources import Architecture, Live
 from probekit.data.codec import Codec
-from probekit.digests import digest, digest_path, digest_source
+from probekit.digests import Source, digest, digest_path, read_source
 from probekit.execution.bench import Bench
 from probekit.recipe.setup import Setup
 
@@ -26,9 +27,10 @@ def library_versions() -> dict[str, str]:
 class Keys:
     def __init__(self, bench: Bench, threads: int | None) -> None:
         self._bench = bench
-        self._ground = digest(library_versions(), digest_source("probekit"), threads)
+        self._ground = digest(library_versions(), threads)
         self._run = uuid.uuid4().hex
         self._known: dict[object, tuple[str, object]] = {}
+        self._sources: dict[str, Source] = {}
         self.live = False
         """Some key holds a Python object of this process, so no later run can use it."""
 
@@ -52,20 +54,29 @@ class Keys:
     def _digest(self, component: Component) -> str:
         options = component.describe(self._leaf)
         if isinstance(component, Intervention):
-            options = {
-                name: value for name, value in options.items() if name not in ("id", *TIMING)
-            }
+            options = {k: v for k, v in options.items() if k not in ("id", *TIMING)}
+            # A model may supply what was left unsaid, so that differs from stating the default.
+            options["stated"] = sorted(component.model_fields_set & set(options))
         if isinstance(component, Architecture):
             options["device"] = str(options["device"]).partition(":")[0]
         inside = list(components_in(component))
         code = [self._once(type(each), partial(self._code, type(each))) for each in inside]
         return digest(options, code, [each.fingerprint() for each in inside])
 
-    def _code(self, cls: type) -> str:
+    def _code(self, cls: type[Component]) -> str:
+        """The source of its packages, probekit's too, if that is the code that is running."""
         classes = [each for each in cls.__mro__ if issubclass(each, Component)]
-        if not all(map(is_importable, classes)):
+        if self.live or not all(map(is_importable, classes)):
             return self._identity(cls)
-        return digest(cls.__qualname__, [digest_source(each.__module__) for each in classes])
+        found = []
+        for each in classes:
+            package = each.__module__.partition(".")[0]
+            if package not in self._sources:
+                self._sources[package] = read_source(package)
+            if each._defined_at < self._sources[package].edited_at <= time.time_ns():
+                return self._identity(cls)
+            found.append(self._sources[package].digest)
+        return digest(cls.__qualname__, found)
 
     def _leaf(self, value: Any) -> str:
         if not isinstance(value, Path):

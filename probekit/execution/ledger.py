@@ -14,11 +14,12 @@ _PERIOD = 1.0
 
 
 class Ledger:
-    """Records are written in lots, so no more than a second's work ever waits in memory."""
+    """Records are written in lots, so that a cell costs far less than a file."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder, self._written = folder, time.monotonic()
         self._waiting: dict[str, object] = {}
+        self._seconds = 0.0
 
     def read(self, wanted: Container[str]) -> dict[str, Record]:
         found: dict[str, Record] = {}
@@ -31,12 +32,18 @@ class Ledger:
     def add(self, unit: str, record: Record) -> None:
         if self._folder:
             self._waiting[unit] = vars(record)
+            self._seconds += record.seconds
             if time.monotonic() - self._written >= _PERIOD or record.seconds >= _PERIOD:
                 self.flush()
+
+    def settle(self) -> None:
+        """A job has ended, and the next record may be long in coming."""
+        if self._seconds >= _PERIOD / 10:
+            self.flush()
 
     def flush(self) -> None:
         if self._folder and self._waiting:
             name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
             write_text(self._folder / name, json.dumps(self._waiting))
-            self._waiting = {}
+            self._waiting, self._seconds = {}, 0
         self._written = time.monotonic()

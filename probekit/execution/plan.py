@@ -4,7 +4,7 @@ A cell's state is a key: of its start, and then of each `train` stage as it was 
 step range. Cells with equal keys up to some step train that far once.
 """
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -64,18 +64,15 @@ class Plan:
             self._fork(base, list(histories), None)
 
     def _key_stages(self, setup: Setup) -> Iterator[tuple[str, str]]:
-        keys, entered = self.keys, {}
+        keys, entered = self.keys, dict[str, str]()
         state = keys.start(setup) if self.share else digest(keys.start(setup), setup.id)
         for name, stage in setup.stages.items():
             entered[name] = state
             base = digest(state, name, keys.component(stage), keys.data(setup, name))
-            acting, early = {}, []
-            for label, item in setup.acting(name).items():
-                first = setup.first_stage(label)
-                built_on = [entered[first], keys.data(setup, first), setup.stages[first].split]
-                acting[label] = [label, keys.component(item), item.builds and built_on]
-                if entered[first] != state:
-                    early.append(acting[label])
+            acting = {each: self._key_acting(setup, each, entered) for each in setup.acting(name)}
+            early = [
+                key for each, key in acting.items() if entered[setup.first_stage(each)] != state
+            ]
             if isinstance(stage, Train):
                 data = self.bench.data(setup, name)
                 length = stage.length(data)
@@ -91,6 +88,20 @@ class Plan:
                 unit = digest(base, list(acting.values()))
                 self.groups.setdefault(digest(base, early), {})[unit] = setup, name
             yield name, unit
+
+    def _key_acting(self, setup: Setup, name: str, entered: Mapping[str, str]) -> list[object]:
+        """An intervention's options, and all that it was built on."""
+        item, first = setup.interventions[name], setup.first_stage(name)
+        key: list[object] = [name, self.keys.component(item)]
+        if item.builds:
+            stage = setup.stages[first]
+            key += [
+                entered[first],
+                self.keys.data(setup, first),
+                stage.use == "train" and stage.split,
+            ]
+            key += [self._key_acting(setup, each, entered) for each in setup.foundation(name)]
+        return key
 
     def _fork(self, base: str, histories: Sequence[History], parent: Span | None) -> None:
         """Lay spans over histories that agree up to the end of `parent`."""

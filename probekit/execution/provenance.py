@@ -32,7 +32,7 @@ def events(plan: Plan, setup: Setup) -> list[dict[str, Any]]:
 def provenance(plan: Plan) -> dict[str, Any]:
     recipe, bench = plan.recipe, plan.bench
     used = {
-        id(bench.data(setup, stage)): (source, bench.data(setup, stage))
+        (source.use, bench.data(setup, stage).digest): (source, bench.data(setup, stage))
         for setup in recipe.cells
         for stage in setup.stages
         if (source := bench.source(setup, stage))

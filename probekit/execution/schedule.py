@@ -2,9 +2,10 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from probekit.execution.jobs import Job
+from probekit.execution.ledger import Ledger
 from probekit.execution.progress import Progress
 from probekit.stages.record import Failure, Record
 
@@ -12,10 +13,8 @@ _TRIES = 3
 
 
 class Schedule:
-    def __init__(
-        self, jobs: Sequence[Job], keep: Callable[[str, Record], object], progress: Progress
-    ) -> None:
-        self.jobs, self._keep, self._progress = jobs, keep, progress
+    def __init__(self, jobs: Sequence[Job], ledger: Ledger, progress: Progress) -> None:
+        self.jobs, self._ledger, self._progress = jobs, ledger, progress
         self.outcomes: dict[str, Record | Failure] = {}
         self._index = {job: index for index, job in enumerate(jobs)}
         makers = {path: job for job in jobs for path in job.makes.values()}
@@ -47,14 +46,15 @@ class Schedule:
     def deliver(self, unit: str, outcome: Record | Failure) -> None:
         self.outcomes[unit] = outcome
         if isinstance(outcome, Record):
-            self._keep(unit, outcome)
+            self._ledger.add(unit, outcome)
 
     def finish(self, job: Job, failure: Failure | None) -> None:
         """A failure also falls on all that would have started from this job."""
         if job not in self._left:
             return
         self._progress.advance(job, self._left.pop(job))
-        if job.partial:
+        self._ledger.settle()
+        if job.partial and not failure:
             job.partial.unlink(missing_ok=True)
         for unit in job.units if failure else ():
             self.outcomes.setdefault(unit, failure)  # type: ignore[arg-type]

@@ -1,6 +1,6 @@
 """One cell's model on its way through the stages. Afterwards the model is as it was made."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
@@ -19,7 +19,7 @@ class Timeline:
         self._bench, self.setup = bench, setup
         self._model = bench.model(setup)
         self._bound: dict[str, Bound] = {}
-        self._late: dict[tuple[int, str, int], Bound] = {}
+        self._late: dict[object, Bound] = {}
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -48,13 +48,13 @@ class Timeline:
         """Build those of `names` that first act in `stage`."""
         for name in self.setup.interventions:
             if name in names and self.setup.first_stage(name) == stage:
-                self._bound[name] = self._bind(self.setup, name, list(self._bound.values()))
+                self._bound[name] = self._bind(self.setup, name, self._bound)
 
     def bound(self, names: Collection[str]) -> list[Bound]:
         """These interventions in the order written, built now if they were not before."""
         for name in self.setup.interventions:
             if name in names and name not in self._bound:
-                self._bound[name] = self._bind(self.setup, name, list(self._bound.values()))
+                self._bound[name] = self._bind(self.setup, name, self._bound)
         return [self._bound[name] for name in self.setup.interventions if name in names]
 
     def share_weights(self) -> None:
@@ -65,33 +65,39 @@ class Timeline:
     @contextmanager
     def borrowed(self, setup: Setup, stage: str) -> Iterator[list[Bound]]:
         """The interventions of any cell that has come the same way as this one."""
-        bound: list[Bound] = []
+        acting, bound = setup.acting(stage), dict(self._bound)
         with ExitStack() as stack:
-            own = False
-            for name, item in setup.acting(stage).items():
-                key = id(item), name, id(self._bench.data(setup, setup.first_stage(name)))
-                made = self._bound.get(name) or (None if own else self._late.get(key))
-                if made is None:
-                    if item.builds:
-                        stack.enter_context(self._removing_added())
-                    made = self._bind(setup, name, bound)
-                    if made.adds_module and not own:
-                        own = True
-                        stack.callback(assign(self._model, "remembered", None))
-                    if not own:
-                        self._late[key] = made
-                bound.append(made)
-            yield bound
+            own = False  # the cell has a module that no other has
+            for name in (name for name in acting if name not in bound):
+                item, first = acting[name], setup.first_stage(name)
+                key = (
+                    id(item),
+                    name,
+                    id(setup.stages[first]),
+                    id(setup.data),
+                    *setup.foundation(name),
+                )
+                if not own and key in self._late:
+                    bound[name] = self._late[key]
+                    continue
+                if item.builds:
+                    stack.enter_context(self._removing_added())
+                bound[name] = self._bind(setup, name, bound)
+                if bound[name].adds_module:
+                    own = True
+                    stack.callback(assign(self._model, "remembered", None))
+                if not own:
+                    self._late[key] = bound[name]
+            yield [bound[name] for name in acting]
 
-    def _bind(self, setup: Setup, name: str, earlier: Sequence[Bound]) -> Bound:
+    def _bind(self, setup: Setup, name: str, built: Mapping[str, Bound]) -> Bound:
         model, item, stage = self._model, setup.interventions[name], setup.first_stage(name)
         assert model is not None
-        stages = set(item.during or setup.stages)
         with ExitStack() as stack:
-            for other in earlier:  # an added module that is always there is part of the model
-                always = not other.item.scheduled and stages <= set(other.item.during or stages)
-                if item.builds and other.adds_module and always:
+            for other in (built[each] for each in setup.foundation(name)):
+                if other.adds_module:
                     other.attach(model, stack, stage=stage)
+                    stack.callback(assign(model, "remembered", None))
             return bind(model, item, name, self._bench.cell(setup, stage, model).data, setup.seed)
 
     @contextmanager

@@ -1,6 +1,6 @@
 """From the filled-in tree of one cell to validated plugins."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from probekit.models.model import Model
 from probekit.models.wrapping import wrap
 from probekit.recipe.setup import Setup
 from probekit.recipe.tree import (
+    Items,
     Map,
     Node,
     RecipeError,
@@ -59,7 +60,7 @@ class Builder:
             lambda: {n: self._stage(written, n, model) for n in written},
         )
         items = listed(tree, "interventions")
-        made = [self.plugin("interventions", items, index) for index in range(len(items))]
+        made = list(self._interventions(items))
         with located(items.place):
             names = name_all([(item.id, item.use) for item in made])
         enabled = {name: item for name, item in zip(names, made, strict=True) if item.enabled}
@@ -67,6 +68,14 @@ class Builder:
             with located(self.places[id(item)]):
                 _check_timing(name, item, stages, model)
         return Setup(arm, axes, 0, model, self._data(tree), stages, enabled)
+
+    def _interventions(self, items: Items) -> Iterator[Intervention]:
+        """A sweep in the place of one may give a list of them, or none."""
+        for index, item in enumerate(items):
+            if isinstance(item, Items):
+                yield from self._interventions(item)
+            elif item is not None:
+                yield self.plugin("interventions", items, index)
 
     def plugin(self, kind: str, parent: Node, key: Any) -> Any:
         value = parent[key]

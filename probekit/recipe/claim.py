@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, StrictFloat, model_validator
 
 from probekit.components.options import Options
 from probekit.errors import InputError, suggest
@@ -22,7 +22,7 @@ class Claim(Options):
     left: Selector = {}
     """Values of any columns. `step` defaults to the last."""
     relation: Literal["below", "above", "within"] = Field(alias="is")
-    right: float | Selector
+    right: StrictFloat | Selector
     factor: float = 1
     margin: PositiveFloat | None = None
     """For `within`."""

@@ -29,7 +29,7 @@ class PluginFile:
         name = f"probekit_file_{digest(self.source.hex())}"
         if name not in sys.modules:
             module = sys.modules[name] = ModuleType(name)
-            module.__file__ = self.path
+            vars(module).update(__file__=self.path, __source_digest__=name)
             try:
                 exec(compile(self.source, self.path, "exec"), vars(module))
             except Exception as error:  # whatever the user's code raises

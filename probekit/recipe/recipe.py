@@ -44,7 +44,7 @@ class Header(Options):
     version: Literal[1] = 1
     question: str = ""
     """The title of the report."""
-    seeds: Annotated[Many[StrictInt], Field(min_length=1)] = (0,)
+    seeds: Annotated[list[StrictInt], Field(min_length=1)] = [0]
     threads: PositiveInt | None = None
     """CPU threads for each cell. Default: 1 if anything trains, else a share of the machine."""
     plugins: Many[str] = ()
@@ -56,7 +56,7 @@ KEYS = (*Header.model_fields, *_OF_A_CELL, "axes", "arms", "analyses", "claims")
 
 @dataclass(frozen=True)
 class Recipe:
-    name: str
+    path: Path | None
     header: Header
     tree: Map
     """As written, after `set`."""
@@ -66,6 +66,10 @@ class Recipe:
     files: Sequence[PluginFile]
     places: Mapping[int, str]
     """Where each plugin, stage and claim was written, by its identity."""
+
+    @property
+    def name(self) -> str:
+        return self.path.stem if self.path else "recipe"
 
     @property
     def axes(self) -> list[str]:
@@ -108,8 +112,9 @@ def load_recipe(
     asked = listed(tree, "analyses") if "analyses" in tree else Items(["overview"])
     analyses = [builder.plugin("analyses", asked, index) for index in range(len(asked))]
     claims = list(_claims(listed(tree, "claims"), cells, builder))
-    name = path.stem if path else "recipe"
-    return Recipe(name, header, tree, cells, analyses, claims, files, builder.places)
+    return Recipe(
+        path and path.resolve(), header, tree, cells, analyses, claims, files, builder.places
+    )
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -44,6 +44,22 @@ class Setup:
         during = self.interventions[name].during
         return next(stage for stage in self.stages if during is None or stage in during)
 
+    def foundation(self, name: str) -> list[str]:
+        """The interventions whose added modules are part of the model when `name` is built: those
+        that act whenever it does, and are written or trained before it."""
+        item, names = self.interventions[name], list(self.interventions)
+        if not item.builds:
+            return []
+        trained = {n for s in self.trained_before(self.first_stage(name)) for n in self.acting(s)}
+        return [
+            other
+            for other, each in self.interventions.items()
+            if each.builds
+            and not each.scheduled
+            and set(item.during or self.stages) <= set(each.during or self.stages)
+            and (names.index(other) < names.index(name) or (other != name and other in trained))
+        ]
+
     def before(self, stage: str) -> list[str]:
         names = list(self.stages)
         return names[: names.index(stage)]

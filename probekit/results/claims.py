@@ -127,6 +127,14 @@ def _by_unit(rows: pd.DataFrame, over: str) -> Any:
     keys = list(dict.fromkeys([over, "example"]))
     if rows.duplicated(keys).any():
         raise _several(rows, keys, f"one {over}")
+    sources = rows[
+        ["cell", "stage", *[over] * (over not in ("group", "example"))]
+    ].drop_duplicates()
+    if (
+        len(sources) > (sources[over].nunique(dropna=False) if over in sources else 1)
+        or rows["stage"].nunique() > 1
+    ):
+        raise _several(rows.drop(columns=list({"example", "group", over})), [], "one side")
     if rows[over].isna().all():
         return float(rows["value"].mean())
     if rows[over].isna().any():

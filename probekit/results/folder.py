@@ -32,6 +32,7 @@ class Folder:
         self.path = path.expanduser()
         self.records = self.path / "work" / "records"
         self.scratch = self.path / "work" / "forks"
+        self._origin = self.path / "work" / "origin.json"
 
     def require_usable(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -64,7 +65,7 @@ class Folder:
             lock.release()
 
     @contextmanager
-    def writing(self, fresh: bool) -> Iterator[None]:
+    def writing(self, fresh: bool, recipe: Path | None) -> Iterator[None]:
         """Hold the folder for a run. An earlier run's tables go at once, lest they pass for new."""
         with self.locked():
             self.require_usable()
@@ -72,7 +73,14 @@ class Folder:
             self._remove(*_FINALS, *_FIGURES, f"**/{UNFINISHED}*")
             if fresh and self.records.parent.exists():
                 shutil.rmtree(self.records.parent)
+            write_text(self._origin, json.dumps(recipe and str(recipe)))
             yield
+
+    def require_same_origin(self, recipe: Path | None) -> None:
+        """Two recipes of one name would get the same folder by default."""
+        other = json.loads(self._origin.read_bytes()) if self._origin.exists() else None
+        if other and Path(other) != recipe and Path(other).exists():
+            raise InputError(f"{self.path} holds the results of {other}. Give --out.")
 
     def _remove(self, *patterns: str) -> None:
         for file in [file for pattern in patterns for file in self.path.glob(pattern)]:

@@ -28,7 +28,10 @@ from probekit.stages.weights import Weights
 
 
 class Trainer:
-    def __init__(self, stage: Train, cell: Cell, bound: Sequence[Bound], weights: Weights) -> None:
+    def __init__(
+        self, stage: Train, cell: Cell, bound: Sequence[Bound], weights: Weights, more: bool
+    ) -> None:
+        """`more`: interventions that start later are left out, and may bring parameters."""
         self.stage, self.cell, self.model, self.weights = stage, cell, cell.model, weights
         self.step, self.record = 0, Record()
         self.length, self._a_pass = stage.length(cell.data), stage.steps_a_pass(cell.data)
@@ -37,12 +40,12 @@ class Trainer:
         self._trained: dict[str, nn.Parameter] = {}
         self._optimizers: list[tuple[Optimizer, torch.optim.Optimizer, list[nn.Parameter]]] = []
         for options in stage.optimizers:
-            matched = self.model.find_parameters(options.parameters, not options.optional)
+            matched = self.model.find_parameters(options.parameters, not (options.optional or more))
             own = {n: p for n, p in matched.items() if p.requires_grad and n not in self._trained}
             if own:
                 self._trained |= own
                 self._optimizers.append((options, options.create(own), list(own.values())))
-        if not self._trained:
+        if not self._trained and not more:
             raise InputError("No optimizer has a parameter that requires a gradient.")
         weights.touch_buffers()
 
@@ -135,7 +138,7 @@ class Trainer:
                 loss = loss * (len(part) / len(batch))
             if loss.requires_grad:  # with everything frozen it does not
                 loss.backward()
-            elif not self._windows:
+            elif not self._windows and self._trained:
                 raise InputError("The loss does not depend on any parameter that is trained.")
             total += loss.item()
         return total

@@ -131,3 +131,47 @@ def test_a_site_that_never_fires_in_training_fails_its_cell():
     module.unused = torch.nn.Linear(2, 2)
     with pytest.warns(UserWarning, match='never fired at "unused"'):
         pk.run(small.recipe(model=module, interventions=[{"use": small.Jitter, "site": "unused"}]))
+
+
+def assert_sharing_changes_nothing(recipe, distinct):
+    shared, alone = (pk.run(recipe, share=share, workers=1) for share in (True, False))
+    assert set(shared.cells["status"]) == {"ok"}
+    assert_frame_equal(shared.metrics, alone.metrics, check_exact=True)
+    assert shared.rows("held_out").groupby("stage")["value"].nunique().max() == distinct
+
+
+def test_a_build_sees_the_same_added_modules_whether_shared_or_alone():
+    def arm(*items):
+        return {"interventions": list(items)}
+
+    def mean(*during):
+        return {"use": "ablate", "site": "head:input", "method": "mean", "during": during}
+
+    def gain(*during, **schedule):
+        return {"use": small.Gain, "during": during, **schedule}
+
+    arms = {
+        "written_later": arm(mean("read"), gain("fit", "read")),
+        "within": arm(gain("fit"), mean("fit")),
+        "beyond": arm(gain("fit"), mean("fit", "read")),
+        "ending": arm(gain("fit", until_passes=2), mean("fit")),
+    }
+    recipe = small.recipe(arms=arms)
+    recipe["stages"]["read"] = {"use": "forward", "probes": [small.Watch]}
+    assert_sharing_changes_nothing(recipe, 4)
+
+
+def test_a_stated_default_differs_from_one_that_the_model_supplies():
+    module = small.Net()
+    module.probekit_defaults = {"jitter": {"size": 2}}
+    arms = {
+        "unsaid": during_fit(small.Jitter, site="mlp"),
+        "stated": during_fit(small.Jitter, site="mlp", size=0.5),
+    }
+    assert_sharing_changes_nothing(small.recipe(model=module, arms=arms), 2)
+
+
+def test_an_optimizer_may_name_a_module_that_is_added_after_a_fork():
+    recipe = small.recipe(arms={"late": during_fit(small.Gain, after_passes={"sweep": [1, 2]})})
+    recipe["stages"]["fit"]["optimizers"] = [{"use": "adamw", "parameters": "added.*"}]
+    assert_sharing_changes_nothing(recipe, 2)

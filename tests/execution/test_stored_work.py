@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 from filelock import FileLock
 from pandas.testing import assert_frame_equal
@@ -100,3 +102,53 @@ def test_a_folder_in_use_is_refused_and_bad_input_leaves_old_results_whole(run, 
     with pytest.raises(pk.InputError, match="no site"):
         run({"arms.jitter.interventions.jitter.site": "mpl"})
     assert_frame_equal(pk.load(tmp_path / "out").metrics, expected.metrics)
+
+
+PROBE = """
+import probekit as pk
+
+class Fixed(pk.Probe):
+    def measure(self, cell):
+        yield {"metric": "m", "value": %s}
+"""
+
+
+def test_a_plugin_edited_in_a_running_python_is_never_stored_under_its_new_source(
+    tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "edited_probe.py").write_text(PROBE % 1)
+    module = importlib.import_module("edited_probe")
+
+    def ran():
+        result = pk.run(
+            {"stages": {"s": {"probes": [module.Fixed]}}, "analyses": []}, tmp_path / "out"
+        )
+        return result.metrics["value"].item(), result.run["cells"][0]["reused"]
+
+    assert [ran(), ran()] == [(1, False), (1, True)]
+    (tmp_path / "edited_probe.py").write_text(PROBE % 222)
+    assert ran() == (1, False)  # the old code still runs
+    importlib.reload(module)
+    assert [ran(), ran()] == [(222, False), (222, True)]
+
+
+def test_an_interrupted_fresh_run_goes_on_without_the_old_checkpoints(run, tmp_path, events):
+    run()
+    (tmp_path / "trap").write_text("fit 12,2,interrupt")
+    with pytest.raises(KeyboardInterrupt):
+        run(fresh=True)
+    events()
+    assert run()[1] == ["fit"] * 3 + ["read"] * 4
+
+
+def test_two_recipes_of_one_name_do_not_get_the_same_folder(probekit, tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        small.write_recipe(tmp_path / name)
+    ends = [
+        probekit("run", f"{name}/recipe.yaml", "--trust-code", "--set", "seeds=[0]")
+        for name in "aab"
+    ]
+    assert [each.exit_code for each in ends] == [0, 0, 2]
+    assert "Give --out" in ends[2].output

@@ -140,6 +140,7 @@ def test_loading_leaves_the_callers_dict_alone():
         ({"interventions": [scale(factor={"sweep": {"a": {"sweep": [1]}}})]}, "inside a sweep"),
         ({"axes": {"layer": [1]}}, "Nothing uses this axis"),
         ({"seeds": [1, 1]}, "twice"),
+        ({"seeds": 3}, "should be a valid list"),
         ({"arms": {"a": {"set": {"seeds": [1]}}}}, "An arm can set only"),
         ({"arms": {"a": {"set": {"stages.raed.split": "train"}}}}, 'Did you mean "read"'),
         ({"interventions": [scale(after_steps=1)]}, "no `train` stage"),
@@ -156,12 +157,20 @@ def test_loading_leaves_the_callers_dict_alone():
         (
             {
                 "interventions": [scale(factor={"sweep": [1], "as": "layer"})],
-                "stages": {"r": {"probes": "logit_lens"}},
+                "stages": {"r": {"probes": "decodability"}},
             },
-            "column of logit_lens",
+            "column of decodability",
         ),
     ],
 )
 def test_what_cannot_be_meant_is_refused(recipe, message):
     with pytest.raises(pk.InputError, match=message):
         cells(**recipe)
+
+
+def test_a_whole_list_of_interventions_can_be_swept():
+    sweep = {"sweep": {"none": [], "two": [scale(), scale()]}, "as": "kind"}
+    assert [list(cell.interventions) for cell in cells(interventions=sweep)] == [
+        [],
+        ["scale", "scale_2"],
+    ]

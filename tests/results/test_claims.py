@@ -134,3 +134,11 @@ def test_several_rows_for_one_unit_is_an_error_that_keeps_the_results(tmp_path):
             tmp_path,
         )
     assert len(pk.load(tmp_path).metrics) == 4
+
+
+@pytest.mark.parametrize("column", ["stage", "cell"])
+def test_rows_of_different_stages_or_cells_are_never_pooled(column):
+    table = rows("a", [1, 2, 3, 7, 8, 9], "example")
+    table = table[:3] + [row | {column: "other"} for row in table[3:]]
+    with pytest.raises(pk.InputError, match="Several rows"):
+        judge(table, right=0)
