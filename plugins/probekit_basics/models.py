@@ -4,8 +4,9 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -142,19 +143,9 @@ class Python(Reads):
         return self
 
     def fingerprint(self) -> object:
-        """The source of the function's package, and of the scripts beside a local one."""
+        """The source of the function's package, and of the code beside a local one."""
         top = self._module.partition(".")[0]
-        if self._folder:
-            files = [*self._folder.glob("*.py"), *(self._folder / top).rglob("*.py")]
-        elif spec := importlib.util.find_spec(top):
-            roots = spec.submodule_search_locations or ()
-            files = [file for root in roots for file in Path(root).rglob("*.py")]
-            files += [Path(spec.origin)] if spec.has_location and spec.origin else []
-        else:
-            raise pk.InputError(
-                f'The factory\'s module "{top}" is not beside the recipe or installed.'
-            )
-        return [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(files)]
+        return _digests(_local_sources(self._folder, top)) if self._folder else _installed(top)
 
     def create(self, data: pk.Data) -> pk.Model:
         with self._importable():
@@ -181,13 +172,44 @@ class Python(Reads):
         if self._folder is None:
             yield
             return
-        # Import it anew: the file may have been edited, or another recipe's may have had its name.
-        top = self._module.partition(".")[0]
-        for name in [name for name in sys.modules if name.partition(".")[0] == top]:
-            del sys.modules[name]
+        # Import it all anew: a file may have been edited, or another recipe's may have had its name.
+        files = _local_sources(self._folder, self._module.partition(".")[0])
+        tops = {file.relative_to(self._folder).parts[0].removesuffix(".py") for file in files}
+        for name, module in list(sys.modules.items()):
+            path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+            library = (
+                "site-packages" in path.parts or name.partition(".")[0] in sys.stdlib_module_names
+            )
+            if name.partition(".")[0] in tops - {"__main__"} and not library:
+                del sys.modules[name]
+        for file in files:  # bytecode misses an edit of equal length within the same second
+            with suppress(OSError):
+                Path(importlib.util.cache_from_source(str(file))).unlink()
         importlib.invalidate_caches()
         sys.path.insert(0, str(self._folder))
         try:
             yield
         finally:
             sys.path.remove(str(self._folder))
+
+
+def _local_sources(folder: Path, top: str) -> list[Path]:
+    """The scripts and packages in a folder. probekit is left out: the folder may be its checkout."""
+    packages = {file.parent for file in folder.glob("*/*.py")} | {folder / top}
+    packages = {p for p in packages if p.name.isidentifier() and p.name != "probekit"}
+    return [*folder.glob("*.py"), *(file for each in packages for file in each.rglob("*.py"))]
+
+
+@cache
+def _installed(top: str) -> list[str]:
+    """Read once, as the package is imported once: a later edit does not reach this process."""
+    spec = importlib.util.find_spec(top)
+    if spec is None:
+        raise pk.InputError(f'The factory\'s module "{top}" is not beside the recipe or installed.')
+    roots = spec.submodule_search_locations or ()
+    files = {file for root in roots for file in Path(root).rglob("*.py")}
+    return _digests(files | ({Path(spec.origin)} if spec.has_location and spec.origin else set()))
+
+
+def _digests(files: Iterable[Path]) -> list[str]:
+    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(files)]

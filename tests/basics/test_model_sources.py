@@ -80,3 +80,16 @@ def test_a_factory_beside_the_recipe_is_called_and_an_edit_of_it_is_noticed(tmp_
 def test_a_factory_that_gives_no_module_is_named(factory, message):
     with pytest.raises(pk.InputError, match=message):
         Python(factory=factory).place(NO_DATA)
+
+
+@pytest.mark.parametrize("helper", ["own_sizes", "own_parts.sizes"])
+def test_an_edit_of_a_module_that_the_factory_imports_is_run_and_keyed(tmp_path, helper):
+    code = f"import torch\nfrom {helper} import N\ndef build():\n    return torch.nn.Linear(1, N)\n"
+    (tmp_path / "own_net.py").write_text(code)
+    (tmp_path / "own_parts").mkdir()
+    source, found = Python(factory=f"{tmp_path}/own_net.py:build"), []
+    for size in (3, 4):
+        (tmp_path / f"{helper.replace('.', '/')}.py").write_text(f"N = {size}\n")
+        assert source.place(NO_DATA).module.out_features == size
+        found.append(source.fingerprint())
+    assert found[0] != found[1]
