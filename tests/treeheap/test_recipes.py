@@ -137,7 +137,7 @@ def test_at_full_size_the_kernel_reads_leaves_and_routes_and_far_outdoes_the_roo
 
 
 @pytest.mark.slow
-def test_the_translator_learns_the_grammar_in_half_the_recipes_steps():
+def test_the_translator_learns_the_grammar_in_a_third_of_the_recipes_steps():
     bare = {"interventions": [], "analyses": [], "claims": []}
-    result = finished(pk.run("fold_microscope", set=bare | {"stages.fit.steps": 1200}))
+    result = finished(pk.run("fold_microscope", set=bare | {"stages.fit.steps": 800}))
     assert result.rows("exact_match", depth=[6, 7])["value"].min() >= 0.9
