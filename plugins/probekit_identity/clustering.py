@@ -70,8 +70,13 @@ class SelfClustering(ThreeClasses, pk.Probe):
         sample = self._sample(cell, examples)
         trained = cell.objective if isinstance(cell.objective, Contrastive) else None
         trained = None if cell.step == 0 else trained
-        for centred in (False, True):
-            yield from self._rows(cell, trained, sample, labels, groups, centred)
+        rows = [
+            row
+            for centred in (False, True)
+            for row in self._rows(cell, trained, sample, labels, groups, centred)
+        ]
+        # The criteria come first, since a report's overview charts the first few metrics.
+        yield from sorted(rows, key=lambda row: "formula" not in row)
         unit = sample.unit(centred=False).hidden
         for axis, values in enumerate(_principal_components(unit), 1):
             for example, label, value in zip(examples, labels, values, strict=True):
@@ -137,12 +142,6 @@ class SelfClustering(ThreeClasses, pk.Probe):
             half = stdtrit(fewest - 1, 0.975) * np.sqrt((len(without) - 1) * np.var(without))
             return found | {"low": value - half, "high": value + half}
 
-        for term, value in whole.items():
-            roles = (ROLES[order.index(x)] for x in term[1:])
-            yield {
-                **row("_".join(self._words(term)), value, [each[term] for each in jackknife], term),
-                **dict(zip(("role", "other_role"), roles, strict=False)),
-            }
         for name in CRITERIA:
             plus, minus = _terms_of(getattr(self, name), order)
             if plus not in whole or minus not in whole:
@@ -157,6 +156,12 @@ class SelfClustering(ThreeClasses, pk.Probe):
             for group, rest in zip(names, without, strict=False):
                 pseudo = {"value": value + (len(names) - 1) * (value - rest), "group": str(group)}
                 yield {"metric": "pseudovalue", "criterion": name + suffix} | pseudo
+        for term, value in whole.items():
+            roles = (ROLES[order.index(x)] for x in term[1:])
+            yield {
+                **row("_".join(self._words(term)), value, [each[term] for each in jackknife], term),
+                **dict(zip(("role", "other_role"), roles, strict=False)),
+            }
 
     def _trained_group(self, cell: pk.Cell) -> str | None:
         if not isinstance(cell.objective, Contrastive):

@@ -66,6 +66,10 @@ class DecisionMatrix(pk.Analysis):
             )
         if optimised := [name for name, each in rows.items() if each["optimised"].any()]:
             remark += f" The loss optimised {listed(optimised)}."
+        if self.baseline:
+            before = others[self.baseline]
+            if already := list(filter(before.passes, before.criteria)):
+                remark += f" {self.baseline} already passes {listed(already)}."
         if result.cells["seed"].nunique() == 1:
             remark += " With one seed, the intervals cover other prompts, and not other runs."
         yield pk.Verdict("Decision", verdict, f"{reason} {remark}")

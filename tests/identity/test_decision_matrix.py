@@ -135,3 +135,17 @@ def test_arms_that_cannot_be_compared_are_refused(keyed):
         decide(result, swaps="foil")
     with pytest.raises(pk.InputError, match='Did you mean "noise"'):
         decide(result, swaps="nois")
+
+
+@pytest.mark.parametrize("kind", ["embedding", "kv"])
+def test_a_cache_acts_in_all_three_stages_and_a_baseline_is_set_beside_it(kind):
+    recipe = trained()
+    read = {"use": "forward", "probes": [*recipe["stages"]["fit"].pop("probes"), "kl"]}
+    recipe["stages"] |= {"read": read, "say": {"use": "generate", "max_new_tokens": 3}}
+    recipe["interventions"][0] |= {"kind": kind, "during": ["fit", "read", "say"]}
+    recipe["arms"] = ARMS | {"untrained": {"set": {"stages.fit.steps": 0}}}
+    result = pk.run(recipe, workers=1)
+    assert (result.rows("kl").value > 0).all()
+    assert result.outputs.groupby("arm").output.agg(tuple).nunique() == 3
+    assert list(result.rows("crit2").optimised) == [True, True, False]
+    assert "untrained already passes" in decide(result, baseline="untrained").caption

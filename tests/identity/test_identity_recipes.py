@@ -3,12 +3,12 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
-from identity import planted
 from safetensors.torch import load_file
 
 import probekit as pk
+import tiny
+from identity import planted
 
 SMALL_GPT2 = {"use": "hf", "name": "distilbert/distilgpt2", "pretrained": False}
 SMALL_GPT2 |= {"config": {"n_layer": 6, "n_embd": 16, "n_head": 2}}
