@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-all lint bench install
+.PHONY: demo test test-all lint install
 
 demo: install
 	$(BIN)/probekit run recipes/mask_low.yaml
@@ -19,9 +19,6 @@ lint: .venv/with-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-bench: .venv/with-peers
-	for script in benchmarks/*.py; do $(BIN)/python $$script || exit 1; done
 
 install: .venv/installed
 

@@ -115,7 +115,7 @@ def check_invariance(
             _require_close(trial.outputs(left=True), together, "Invariance: padding on the left")
         if model.adapter.causal and together[0].ndim == 2 and trial.feed(rows).main:
             _require_close(trial.decoded(True), trial.decoded(False), "Invariance: the cache")
-        prefix = model.manager.prefix()
+        prefix = model._manager.prefix()
         cached = prefix is not None and prefix.cache is not None  # checkpointing drops any cache
         if getattr(model.adapter.root, "supports_gradient_checkpointing", False) and not cached:
             plain = trial.gradients()

@@ -47,11 +47,11 @@ class Intervention(Component):
         """Raise `InputError` for what is bound to fail. `model` may have no weights yet."""
 
     @property
-    def builds(self) -> bool:
+    def _builds(self) -> bool:
         return type(self).build is not Intervention.build
 
     @property
-    def scheduled(self) -> bool:
+    def _scheduled(self) -> bool:
         return any(getattr(self, name) is not None for name in TIMING[2:])
 
     @model_validator(mode="after")

@@ -81,11 +81,11 @@ class Component(Options):
         """Anything JSON-like that decides its results beyond its options, files and source."""
         return None
 
-    def describe(self, leaf: Callable[[Any], object] | None = None) -> dict[str, Any]:
+    def _describe(self, leaf: Callable[[Any], object] | None = None) -> dict[str, Any]:
         """Its name and options as JSON-like data. `leaf` stands in for paths and live objects."""
         return plain(self, leaf or _identify)
 
-    def with_defaults(self, supplied: Mapping[str, Any]) -> Self:
+    def _with_defaults(self, supplied: Mapping[str, Any]) -> Self:
         """A copy in which `supplied` fills the options that were left unsaid."""
         missing = {k: v for k, v in supplied.items() if k not in self.model_fields_set}
         if not missing:
@@ -96,7 +96,7 @@ class Component(Options):
         return filled
 
     @classmethod
-    def around(cls, function: Callable[..., Any]) -> type[Self]:
+    def _around(cls, function: Callable[..., Any]) -> type[Self]:
         """A plugin class whose one method is `function`."""
         if cls._method is None:
             raise TypeError(f"A function cannot stand for a {cls.__name__}. Write a class.")

@@ -80,7 +80,7 @@ class Registry:
         if inspect.isclass(use) and issubclass(use, base):
             return use
         if callable(use) and not inspect.isclass(use):
-            return (Edit if base is Intervention else base).around(use)
+            return (Edit if base is Intervention else base)._around(use)
         if not isinstance(use, str):
             raise OptionError(
                 f"`use` must name a plugin ({SINGULAR[kind]}), not {use!r}.", ("use",)

@@ -29,7 +29,7 @@ class Bench:
     def name(self, component: Component | None) -> str:
         """The same for equal options, also in another process."""
         if id(component) not in self._names:
-            described = component and [type(component).__qualname__, component.describe()]
+            described = component and [type(component).__qualname__, component._describe()]
             self._names[id(component)] = digest(described), component
         return self._names[id(component)][0]
 

@@ -52,7 +52,7 @@ class Keys:
         return "" if component is None else self._once(component, lambda: self._digest(component))
 
     def _digest(self, component: Component) -> str:
-        options = component.describe(self._leaf)
+        options = component._describe(self._leaf)
         if isinstance(component, Intervention):
             options = {k: v for k, v in options.items() if k not in ("id", *TIMING)}
             # A model may supply what was left unsaid, so that differs from stating the default.

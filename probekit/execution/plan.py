@@ -93,7 +93,7 @@ class Plan:
         """An intervention's options, and all that it was built on."""
         item, first = setup.interventions[name], setup.first_stage(name)
         key: list[object] = [name, self.keys.component(item)]
-        if item.builds:
+        if item._builds:
             stage = setup.stages[first]
             key += [
                 entered[first],
@@ -208,7 +208,7 @@ class Plan:
         """The stages whose weights go into the result folder."""
         for setup in self.units:
             for name, stage in setup.stages.items():
-                if isinstance(stage, Train) and stage.save:
+                if isinstance(stage, Train) and stage.save_weights:
                     yield setup, name
 
 

@@ -65,8 +65,10 @@ class Preflight:
             for item in acting:
                 if not adds or (isinstance(item, Edit) and "site" in item.model_fields_set):
                     self._once(item, context, partial(_check_intervention, item, cell))
-                adds |= item.builds
-            if isinstance(stage, Train) and not any(i.builds for i in setup.interventions.values()):
+                adds |= item._builds
+            if isinstance(stage, Train) and not any(
+                i._builds for i in setup.interventions.values()
+            ):
                 for each in stage.optimizers:
                     find = partial(cell.model.find_parameters, each.parameters, not each.optional)
                     self._once(each, context, find)

@@ -19,7 +19,9 @@ def events(plan: Plan, setup: Setup) -> list[dict[str, Any]]:
     """The steps after which interventions start and stop in mid-training."""
     found = []
     for name, stage in setup.stages.items():
-        for label, item in setup.acting(name).items() if isinstance(stage, Train) else ():
+        if not isinstance(stage, Train):
+            continue
+        for label, item in setup.acting(name).items():
             data = plan.bench.data(setup, name)
             for event, step in zip(("start", "stop"), stage.window(item, data), strict=True):
                 if 0 < step < stage.length(data):

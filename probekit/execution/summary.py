@@ -74,7 +74,7 @@ def _measuring(plan: Plan, preflight: Preflight, name: str) -> Iterator[str]:
 
 
 def _shares(model: Model, item: Intervention) -> bool:
-    if item.builds:  # it cannot be attached before it is built
+    if item._builds:  # it cannot be attached before it is built
         return isinstance(item, Edit)
     try:
         with ExitStack() as stack:

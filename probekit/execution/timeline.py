@@ -60,7 +60,7 @@ class Timeline:
     def share_weights(self) -> None:
         """From here on the weights stay as they are, so `model.remember` may keep its answers."""
         if self._model is not None:
-            self._stack.callback(assign(self._model, "remembered", {}))
+            self._stack.callback(assign(self._model, "_remembered", {}))
 
     @contextmanager
     def borrowed(self, setup: Setup, stage: str) -> Iterator[list[Bound]]:
@@ -80,12 +80,12 @@ class Timeline:
                 if not own and key in self._late:
                     bound[name] = self._late[key]
                     continue
-                if item.builds:
+                if item._builds:
                     stack.enter_context(self._removing_added())
                 bound[name] = self._bind(setup, name, bound)
                 if bound[name].adds_module:
                     own = True
-                    stack.callback(assign(self._model, "remembered", None))
+                    stack.callback(assign(self._model, "_remembered", None))
                 if not own:
                     self._late[key] = bound[name]
             yield [bound[name] for name in acting]
@@ -97,7 +97,7 @@ class Timeline:
             for other in (built[each] for each in setup.foundation(name)):
                 if other.adds_module:
                     other.attach(model, stack, stage=stage)
-                    stack.callback(assign(model, "remembered", None))
+                    stack.callback(assign(model, "_remembered", None))
             return bind(model, item, name, self._bench.cell(setup, stage, model).data, setup.seed)
 
     @contextmanager

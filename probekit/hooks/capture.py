@@ -50,7 +50,7 @@ class Activations(Mapping[str, Any]):
         else:
             part = self._choose(x, context, site.position_axis)
         part.step = continues and context.has_positions and not site.pattern and not context._call
-        context._hooks.manager.revisit(part.value)
+        context._hooks._manager.revisit(part.value)
         self._parts.setdefault(site.name, []).append(part)
 
     def _choose(self, x: Tensor, context: Context, axis: int) -> "_Part":

@@ -108,7 +108,7 @@ class Context:
 
     def pair(self, values: Sequence[Any] | Tensor) -> list[Any]:
         """Each row's member of `values`, which hold one for each input of the call, or one for all."""
-        shared = self._hooks.rows
+        shared = self._hooks._rows
         rows = shared.stop - shared.start if shared else self._frame.rows or 1
         indices, total = self._frame.place or (range(rows), rows)
         if len(values) > 1 and self._hooks.stage and not self._frame.place:
@@ -151,7 +151,7 @@ class Context:
         """
         site = self._site
         assert site is not None
-        calls, streams = self._hooks.host.donor(self._frame, site, inputs)
+        calls, streams = self._hooks._host._donor(self._frame, site, inputs)
         if self._call >= len(calls):
             raise InputError(
                 f'"{site.name}" fires less often on the paired input than on this one.'
@@ -182,7 +182,7 @@ class Context:
         return torch.where(spread(chosen, x, self._site.position_axis), edited, x)
 
     def _stream(self, name: str) -> Tokens:
-        tokens = self._frame.streams[name].rows(self._hooks.rows or slice(None))
+        tokens = self._frame.streams[name].rows(self._hooks._rows or slice(None))
         return tokens if self._row is None else tokens.rows(slice(self._row, self._row + 1))
 
     @property

@@ -38,7 +38,7 @@ class Host(Protocol):
 
     def find_parameters(self, patterns: str | Sequence[str]) -> dict[str, nn.Parameter]: ...
 
-    def donor(
+    def _donor(
         self, frame: Frame, site: Site, inputs: Sequence[Any] | Tensor
     ) -> tuple[list[Tensor], dict[str, Tokens]]: ...
 
@@ -65,7 +65,7 @@ class Manager:
     def open(self, hooks: Hooks) -> None:
         if not self._scopes:
             self._watch_calls()
-        hooks.level = self._level
+        hooks._level = self._level
         self._scopes.append(hooks)
 
     def add(self, rule: Rule) -> None:
@@ -84,7 +84,7 @@ class Manager:
 
     def close(self, hooks: Hooks) -> None:
         self._scopes.remove(hooks)
-        for key in {(rule.site.module, rule.site.side) for rule in hooks.rules} & set(self._rules):
+        for key in {(rule.site.module, rule.site.side) for rule in hooks._rules} & set(self._rules):
             self._rules[key][:] = [rule for rule in self._rules[key] if rule.hooks is not hooks]
             if not self._rules[key]:
                 del self._rules[key]
@@ -116,10 +116,10 @@ class Manager:
         return [hooks for hooks in self._scopes if self._acts(hooks)]
 
     def sites(self) -> list[Site]:
-        return [rule.site for hooks in self.scopes() for rule in hooks.rules]
+        return [rule.site for hooks in self.scopes() for rule in hooks._rules]
 
     def prefix(self) -> Prefix | None:
-        return next((hooks.prefix for hooks in self.scopes() if hooks.prefix), None)
+        return next((hooks._prefix for hooks in self.scopes() if hooks._prefix), None)
 
     def revisit(self, tensor: Tensor | None) -> None:
         """Have the backward pass through `tensor` bring back this call's frame, for recomputation."""
@@ -138,7 +138,7 @@ class Manager:
         tensor.register_hook(restore)
 
     def _acts(self, hooks: Hooks) -> bool:
-        return hooks.structural or hooks.level == self._level
+        return hooks.structural or hooks._level == self._level
 
     def _watch_calls(self) -> None:
         for module in self.host.adapter.entries():
@@ -156,7 +156,7 @@ class Manager:
             return None
         self._entered, scopes, prefix = module, self.scopes(), self.prefix()
         for hooks in scopes:
-            hooks.passes += not self._level
+            hooks._passes += not self._level
         self._steps += module.training and torch.is_grad_enabled()
         counted = self._steps if module.training else 0
         read: Callable[..., dict[str, Tokens]] = partial(
@@ -174,7 +174,7 @@ class Manager:
         )
         for tokens in frame.streams.values():
             frame.rows = len(tokens.mask)
-        edits = [(hooks, edit) for hooks in scopes for edit in hooks.input_edits]
+        edits = [(hooks, edit) for hooks in scopes for edit in hooks._input_edits]
         if not edits and not prefix:
             return None
         named = adapter.name_arguments(module, args, kwargs)
@@ -207,7 +207,7 @@ class Manager:
         for rule in sorted(rules, key=lambda rule: not rule.edits):
             if not self._acts(rule.hooks) or (replaying and not rule.replayed):
                 continue
-            rows = rule.hooks.rows
+            rows = rule.hooks._rows
             view = rule.site.view(x)
             context = self._context(rule, frame, view, replaying)
             if not rule.edits:
@@ -224,7 +224,7 @@ class Manager:
         return x
 
     def _context(self, rule: Rule, frame: Frame, x: Tensor, replaying: bool) -> Context:
-        site, rows = rule.site, rule.hooks.rows
+        site, rows = rule.site, rule.hooks._rows
         square = x.ndim > 1 and x.shape[0] == x.shape[1] and not site.known
         aligned = frame.tokens(site, x, not square or self.host.adapter.batch_first())
         tokens = aligned or frame.streams.get(site.stream)

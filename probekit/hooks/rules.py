@@ -46,7 +46,7 @@ class Rule:
             heads[list(self.heads)] = True
             heads = spread(heads[None], x, self.site.head_axis or 0)
             chosen = heads if chosen is None else chosen & heads
-        self.fired += self.hooks.manager.counting
+        self.fired += self.hooks._manager.counting
         if not self.draws:
             edited = self._call(x, context)
             self.draws = context._generator is not None

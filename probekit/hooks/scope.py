@@ -34,33 +34,33 @@ class Prefix:
 class Hooks:
     """One scope of changes to a model. Closing it undoes them, and leaves other scopes alone."""
 
-    manager: "Manager"
+    _manager: "Manager"
     name: str = "capture"
     built: Any = None
     """What the intervention's `build` returned."""
     seed: int = 0
     stage: str = ""
-    rows: slice | None = None
+    _rows: slice | None = None
     """This cell's rows of a shared batch."""
     structural: bool = False
     """Part of the model and not of the experiment, so it stays on in `model.unedited()`."""
     write: Callable[[Tensor, Tensor], None] | None = None
     """In a `train` stage an overwrite is for good, and the trainer makes it."""
-    rules: list[Rule] = field(default_factory=list)
-    input_edits: list[Callable[[dict[str, Any], Context], dict[str, Any]]] = field(
+    _rules: list[Rule] = field(default_factory=list)
+    _input_edits: list[Callable[[dict[str, Any], Context], dict[str, Any]]] = field(
         default_factory=list
     )
-    prefix: Prefix | None = None
-    passes: int = 0
-    level: int = 0
+    _prefix: Prefix | None = None
+    _passes: int = 0
+    _level: int = 0
 
     @property
     def model(self) -> "Model":
-        return self.manager.host  # type: ignore[return-value]
+        return self._manager.host  # type: ignore[return-value]
 
     @property
-    def host(self) -> "Host":
-        return self.manager.host
+    def _host(self) -> "Host":
+        return self._manager.host
 
     def generator(self) -> torch.Generator:
         """A generator of the seed and the intervention's id: the same in every stage and fork."""
@@ -94,21 +94,21 @@ class Hooks:
     def edit_inputs(self, function: Callable[[dict[str, Any], Context], dict[str, Any]]) -> None:
         """Replace the arguments of each call of the model, which `function` gets by name."""
         self._alone()
-        self.input_edits.append(function)
+        self._input_edits.append(function)
 
     def prepend(self, prefix: Prefix) -> None:
         """Put a prefix before every prompt. Positions and logits still refer to the prompt."""
         self._alone()
-        if self.manager.prefix():
+        if self._manager.prefix():
             raise InputError(f"{self.name} cannot add a prefix: the model already has one.")
-        self.prefix = prefix
+        self._prefix = prefix
 
     def freeze(self, parameters: str | Iterable[str | nn.Parameter]) -> None:
         """Take the gradient from parameters, given as patterns or as themselves, so that an
         optimizer skips them. Tied parameters are one parameter, and freeze together."""
         self._alone()
         for each in [parameters] if isinstance(parameters, str) else parameters:
-            found = self.host.find_parameters(each).values() if isinstance(each, str) else [each]
+            found = self._host.find_parameters(each).values() if isinstance(each, str) else [each]
             for parameter in found:
                 self.set(parameter, "requires_grad", False, lifts=False)
                 self.set(parameter, "grad", None, lifts=False)
@@ -133,33 +133,33 @@ class Hooks:
     def change(self, do: Callable[[], Undo], lifts: bool = True) -> None:
         """Any other reversible change: `do` makes it and returns the function that undoes it."""
         self._alone()
-        self.manager.changes.add(self, do, lifts and not self.structural)
+        self._manager.changes.add(self, do, lifts and not self.structural)
 
-    def fires(self) -> dict[str, int]:
+    def _fires(self) -> dict[str, int]:
         """How often each site fired; for a scope without sites, how many passes it saw."""
         counts: dict[str, int] = {}
-        for rule in self.rules:
+        for rule in self._rules:
             counts[rule.site.name] = counts.get(rule.site.name, 0) + rule.fired
-        return counts or {"": self.passes}
+        return counts or {"": self._passes}
 
     def __enter__(self) -> Self:
-        self.manager.open(self)
+        self._manager.open(self)
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.manager.close(self)
+        self._manager.close(self)
 
     def _add(
         self, names: Any, function: Any, edits: bool, positions: Any, heads: Any, replayed: bool
     ) -> None:
-        for site in self.host.find_sites(names):
+        for site in self._host.find_sites(names):
             if heads is not None and site.head_axis is None:
                 raise InputError(f'"{site.name}" has no heads: use attn.hook_z or hook_pattern.')
-            self.rules.append(Rule(self, site, function, edits, positions, heads, replayed))
-            self.manager.add(self.rules[-1])
+            self._rules.append(Rule(self, site, function, edits, positions, heads, replayed))
+            self._manager.add(self._rules[-1])
 
     def _alone(self) -> None:
-        if self.rows is not None:
+        if self._rows is not None:
             raise Unshareable(f"{self.name} changes the model for every row.")
 
 

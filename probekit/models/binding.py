@@ -28,8 +28,10 @@ class Bound:
     def adds_module(self) -> bool:
         return isinstance(self.built, nn.Module)
 
-    def attach(self, model: "Model", stack: ExitStack, **scope: Any) -> Hooks:
-        hooks = Hooks(model.manager, self.name, self.built, self.seed, **scope)
+    def attach(
+        self, model: "Model", stack: ExitStack, rows: slice | None = None, **scope: Any
+    ) -> Hooks:
+        hooks = Hooks(model._manager, self.name, self.built, self.seed, _rows=rows, **scope)
         hooks.structural = self.adds_module
         self.item.attach(stack.enter_context(hooks))
         return hooks
@@ -40,12 +42,12 @@ def with_defaults(model: "Model", item: "Intervention") -> "Intervention":
     supplied: dict[str, Any] = {}
     for module in (model.adapter.root, *model.added.values()):
         supplied |= getattr(module, "probekit_defaults", {}).get(item.use, {})
-    return item.with_defaults(supplied)
+    return item._with_defaults(supplied)
 
 
 def bind(model: "Model", item: "Intervention", name: str, data: Data, seed: int) -> Bound:
     item = with_defaults(model, item)
-    if not item.builds:
+    if not item._builds:
         return Bound(name, item, None, seed)
     with model.unedited(), model.evaluating(), seeded(seed, "build", name):
         built = item.build(model, data, generator(seed, "build", name))

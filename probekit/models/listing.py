@@ -61,7 +61,7 @@ def list_sites(model: "Model", example: Any, inputs: Mapping[str, Any]) -> SiteL
     """Named sites first, then module paths, each in the order of their first firing."""
     named: dict[str, list[Tensor]] = {}
     paths: dict[str, list[Tensor]] = {}
-    with model.unedited(), model.evaluating(), Hooks(model.manager) as hooks:
+    with model.unedited(), model.evaluating(), Hooks(model._manager) as hooks:
         for name in model.adapter.site_names():
             hooks.observe(name, lambda x, c: named.setdefault(c.site, []).append(_outline(x)))
         for path, module in lookup.module_paths(model.adapter, model.added).items():

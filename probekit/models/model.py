@@ -37,8 +37,8 @@ class Model:
         self.added = nn.ModuleDict()
         """Modules that interventions built, by the intervention's id."""
         self.reader, self.adapter = reader, reader.adapter
-        self.manager = Manager(self)
-        self.remembered: dict[Hashable, Any] | None = None
+        self._manager = Manager(self)
+        self._remembered: dict[Hashable, Any] | None = None
         self._kept: dict[str, tuple[object, Bound]] = {}
         self._data: tuple[object, Data] = None, Data({})
         self._pads_checked = False
@@ -57,7 +57,7 @@ class Model:
         items = tuple(item for item in items if item.enabled)
         if data is not self._data[0]:
             self._data = data, Data({}) if data is None else Data.of(data)
-        taken = [hooks.name for hooks in self.manager.scopes()]
+        taken = [hooks.name for hooks in self._manager.scopes()]
         names = name_all([(item.id, item.use) for item in items], taken)
         with ExitStack() as stack:
             scopes = [
@@ -66,16 +66,16 @@ class Model:
             ]
             yield self
             for hooks in scopes:
-                if hooks.passes:
-                    require_fired(hooks.name, hooks.fires())
+                if hooks._passes:
+                    require_fired(hooks.name, hooks._fires())
 
     def _bind(self, item: "Intervention", name: str, seed: int) -> Bound:
-        if item.scheduled or item.during:
+        if item._scheduled or item.during:
             raise InputError(
                 f"{name} has a schedule, which only a recipe's stages follow. In your own loop, "
                 "enter model.intervene() at the step where it should start."
             )
-        key = item.describe(), seed
+        key = item._describe(), seed
         if name in self._kept and self._kept[name][0] == key and name in self.added:
             return self._kept[name][1]
         bound = bind(self, item, name, self._data[1], seed)
@@ -100,16 +100,16 @@ class Model:
         if pool not in (None, "mean", "last"):
             raise InputError(f'pool must be "mean" or "last", not {pool!r}.')
         found = Activations(as_tuple(positions), as_tuple(heads), pool, grad)  # type: ignore[arg-type]
-        with Hooks(self.manager) as hooks:
+        with Hooks(self._manager) as hooks:
             names = chain.from_iterable([each] if isinstance(each, str) else each for each in sites)
             hooks.observe(list(names), found.record)
             yield found
-            if hooks.passes:
-                require_fired("The capture", hooks.fires())
+            if hooks._passes:
+                require_fired("The capture", hooks._fires())
 
     def unedited(self) -> AbstractContextManager[None]:
         """Lift all interventions for a block, but for those that added a module to the model."""
-        return self.manager.suspended()
+        return self._manager.suspended()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -141,10 +141,10 @@ class Model:
             raise InputError("Give the texts as one list, and other inputs by keyword.")
         left = self.adapter.pads_left and self.tokenizer is not None and self.reader.codec.pads_left
         feed = given if isinstance(given, Feed) else self.feed(given, left=left)
-        self.require_blind_to_pads(feed, inputs)
+        self._require_blind_to_pads(feed, inputs)
         return passes.run(self, feed, inputs)
 
-    def require_blind_to_pads(self, feed: Feed, inputs: Mapping[str, Any]) -> None:
+    def _require_blind_to_pads(self, feed: Feed, inputs: Mapping[str, Any]) -> None:
         """Without a mask, padding on the right is harmless only if no token looks ahead."""
         if self._pads_checked or not feed.main or self.adapter.takes_mask or feed.mask.all():
             return
@@ -195,7 +195,7 @@ class Model:
         seeds = decoding.row_seeds(seed, rows)
         groups: dict[int, list[int]] = {}
         for index, row in enumerate(rows):
-            groups.setdefault(0 if self.decodes_padded else len(row), []).append(index)
+            groups.setdefault(0 if self._decodes_padded else len(row), []).append(index)
         found: dict[int, decoding.Generation] = {}
         with self.evaluating():
             for group in groups.values():
@@ -282,14 +282,14 @@ class Model:
         return self.adapter.logits(self(inputs, **keywords))
 
     @property
-    def decodes_padded(self) -> bool:
+    def _decodes_padded(self) -> bool:
         adapter = self.adapter
         return adapter.takes_mask and (adapter.pads_left or adapter.decoder_start is not None)
 
     @property
     def prefix_length(self) -> int:
         """How many keys of an attention pattern belong to a prefix, at their start."""
-        prefix = self.manager.prefix()
+        prefix = self._manager.prefix()
         return prefix.length if prefix else 0
 
     # Names
@@ -330,13 +330,13 @@ class Model:
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """Compute something of the unedited model once for all the cells that share its weights."""
-        if self.remembered is None:
+        if self._remembered is None:
             return make()
-        if key not in self.remembered:
-            self.remembered[key] = make()
-        return self.remembered[key]
+        if key not in self._remembered:
+            self._remembered[key] = make()
+        return self._remembered[key]
 
-    def donor(
+    def _donor(
         self, frame: Frame, site: Site, inputs: Sequence[Any] | Tensor
     ) -> tuple[list[Tensor], dict[str, Tokens]]:
         return passes.donor(self, frame, site, inputs)

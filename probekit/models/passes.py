@@ -33,7 +33,7 @@ def run(
 ) -> Any:
     """Call the model, having told the hooks what its arguments do not show."""
     args, named = model.adapter.call(feed, inputs, cache)
-    manager, before = model.manager, model.manager.announced
+    manager, before = model._manager, model._manager.announced
     donors = donors or Donors()
     manager.announced = Frame(feed.streams, None, feed.examples, inputs, donors, feed.place)
     try:
@@ -56,7 +56,7 @@ def logits_at(
     vector of logits for each input gives n = 1. The model's whole output comes second.
     """
     head, done = model.adapter.head(), set[str]()
-    with Hooks(model.manager) as hooks:
+    with Hooks(model._manager) as hooks:
         if head is not None and slots is not None and not _hooked(model, head):
             whole, narrow = head.forward, model.adapter.elementwise_after_head
 
@@ -89,7 +89,7 @@ def logits_at(
 
 def _hooked(model: "Model", head: torch.nn.Module) -> bool:
     """Whether some site holds the logits: the head's output, or that of a module around it."""
-    outputs = {site.module for site in model.manager.sites() if site.side == "output"}
+    outputs = {site.module for site in model._manager.sites() if site.side == "output"}
     return any(head in module.modules() for module in outputs)
 
 
@@ -106,8 +106,8 @@ def run_for(model: "Model", feed: Feed, inputs: Mapping[str, Any], sites: Sequen
         if not waiting:
             raise _Enough
 
-    with Hooks(model.manager) as hooks, suppress(_Enough):
-        edited = any(rule.edits for scope in model.manager.scopes() for rule in scope.rules)
+    with Hooks(model._manager) as hooks, suppress(_Enough):
+        edited = any(rule.edits for scope in model._manager.scopes() for rule in scope._rules)
         if not edited and all(site.known for site in sites):
             hooks.observe(list(waiting), seen)
         head = model.adapter.head()
@@ -122,11 +122,11 @@ def donor(
     """The unedited model's value at each call of `site` on `inputs`, and their tokens."""
     key = tuple(each if isinstance(each, str) else _identity(each) for each in inputs)
     if (site.name, key) not in frame.donors.found:
-        wanted = {each.name: each for each in (site, *frame.donors.sites, *model.manager.sites())}
+        wanted = {each.name: each for each in (site, *frame.donors.sites, *model._manager.sites())}
         calls: dict[str, list[Tensor]] = {name: [] for name in wanted}
-        with model.unedited(), model.evaluating(), Hooks(model.manager) as hooks:
+        with model.unedited(), model.evaluating(), Hooks(model._manager) as hooks:
             feed = model.feed(inputs)
-            model.require_blind_to_pads(feed, frame.inputs)
+            model._require_blind_to_pads(feed, frame.inputs)
             for name in wanted:
                 hooks.observe(name, lambda x, context: calls[context.site].append(x.clone()))
             run_for(model, feed, frame.inputs, list(wanted.values()))

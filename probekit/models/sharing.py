@@ -52,7 +52,7 @@ class Baseline:
             self._seen[module] = x, forward(x)
             return self._seen[module][1].clone()
 
-        with Hooks(self.model.manager) as hooks:
+        with Hooks(self.model._manager) as hooks:
             for block in self._blocks:
                 hooks.change(partial(_before, block, enter))
             for module in self._tokenwise:
@@ -68,7 +68,7 @@ class Baseline:
     def reused(self, joins: Sequence[int] = ()) -> Iterator[None]:
         """`joins` gives each cell's first block, in rising order. Without it all rows start at 0,
         as they must when the pass also fills a cache."""
-        with Hooks(self.model.manager) as hooks:
+        with Hooks(self.model._manager) as hooks:
             for module in self._seen:
                 hooks.set(module, "forward", partial(self._changed_only, module, module.forward))
             for index, block in enumerate(self._blocks if joins else ()):
@@ -82,7 +82,7 @@ class Baseline:
     def _join(
         self, index: int, cells: int, total: int, block: nn.Module, args: Any, kwargs: Any
     ) -> Any:
-        size, frame = len(self.feed), self.model.manager.frame
+        size, frame = len(self.feed), self.model._manager.frame
         assert frame is not None
         rows = frame.rows = cells * size
         hidden = args[0][:rows]  # block 0 gets every row, and later blocks those that have joined

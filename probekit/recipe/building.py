@@ -192,5 +192,5 @@ def _check_timing(
             raise InputError(
                 f'{name}: during: there is no stage "{stage}". {suggest(stage, stages)}'
             )
-    if item.scheduled and not set(training) & set(item.during or stages):
+    if item._scheduled and not set(training) & set(item.during or stages):
         raise InputError(f"{name} has a schedule, and acts in no `train` stage.")

@@ -48,14 +48,14 @@ class Setup:
         """The interventions whose added modules are part of the model when `name` is built: those
         that act whenever it does, and are written or trained before it."""
         item, names = self.interventions[name], list(self.interventions)
-        if not item.builds:
+        if not item._builds:
             return []
         trained = {n for s in self.trained_before(self.first_stage(name)) for n in self.acting(s)}
         return [
             other
             for other, each in self.interventions.items()
-            if each.builds
-            and not each.scheduled
+            if each._builds
+            and not each._scheduled
             and set(item.during or self.stages) <= set(each.during or self.stages)
             and (names.index(other) < names.index(name) or (other != name and other in trained))
         ]
@@ -83,8 +83,8 @@ class Setup:
     def describe(self) -> dict[str, Any]:
         """Every option, defaults included."""
         return {
-            "model": self.model and self.model.describe(),
-            "data": self.data and self.data.describe(),
-            "stages": {name: stage.describe() for name, stage in self.stages.items()},
-            "interventions": {name: item.describe() for name, item in self.interventions.items()},
+            "model": self.model and self.model._describe(),
+            "data": self.data and self.data._describe(),
+            "stages": {name: stage._describe() for name, stage in self.stages.items()},
+            "interventions": {name: item._describe() for name, item in self.interventions.items()},
         }

@@ -78,7 +78,8 @@ class Judge:
             raise InputError(
                 f"The rows of {claim.metric} have no `{over}`, so the claim cannot be over it."
             )
-        left, right = [*values, claim.right][:2]
+        terms: list[Any] = [*values, claim.right]
+        left, right = terms[:2]
         predicts = len(values) == 2 and any(isinstance(each, float) for each in values)
         differences = left - claim.factor * right
         if differences.isna().any():

@@ -41,7 +41,7 @@ class Member:
                 scopes = [b.attach(cell.model, stack, rows=slice(0)) for b in self.bound]
         except Unshareable:
             return False
-        self.sites = [rule.site for hooks in scopes for rule in hooks.rules]
+        self.sites = [rule.site for hooks in scopes for rule in hooks._rules]
         return not any(bound.adds_module for bound in self.bound)
 
 

@@ -168,5 +168,5 @@ def _observe(
         sites = model.find_sites(want.request.sites)
         if wrong := [site.name for site in sites if site.pattern or site.stream != "main"]:
             raise InputError(f'The positions of "{wrong[0]}" are not those of the logits.')
-        stack.enter_context(Hooks(model.manager)).observe(want.request.sites, keep)
+        stack.enter_context(Hooks(model._manager)).observe(want.request.sites, keep)
     return seen

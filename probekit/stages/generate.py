@@ -26,7 +26,7 @@ class Generate(Stage, decoding.Decoding):
     def exercise(self, cell: Cell, batch: Batch) -> None:
         model, extra = cell.model, self.max_new_tokens
         found: dict[Member, dict[int, dict[str, Any]]] = {member: {} for member in batch.members}
-        for indices, examples in batch.examples(extra=extra, same_length=not model.decodes_padded):
+        for indices, examples in batch.examples(extra=extra, same_length=not model._decodes_padded):
             feed = model.feed(examples, left=True)
             feed.place = indices, len(cell.examples)
             baseline, donors = batch.baseline(feed), batch.donors()

@@ -43,8 +43,8 @@ class Record:
 
     def count(self, hooks: Hooks) -> None:
         """Add what a scope fired, if the model ran while it was open."""
-        fires = hooks.fires()
-        if hooks.passes or any(fires.values()):
+        fires = hooks._fires()
+        if hooks._passes or any(fires.values()):
             total = self.fires.setdefault(hooks.name, {})
             for site, count in fires.items():
                 total[site] = total.get(site, 0) + count

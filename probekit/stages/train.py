@@ -46,7 +46,7 @@ class Train(Stage):
     """When the probes run. A number of steps also includes the end of each pass."""
     eval_split: str | None = None
     """The split that the probes measure. Default: the held-out one."""
-    save: bool = False
+    save_weights: bool = False
     """Keep the trained tensors in the result folder, under `checkpoints/`."""
 
     @model_validator(mode="after")
@@ -77,7 +77,7 @@ class Train(Stage):
     def window(self, item: Intervention, data: Data) -> tuple[int, int]:
         """It acts in the steps after the first number, up to and including the second."""
         a_pass, length = self.steps_a_pass(data), self.length(data)
-        if not item.scheduled:
+        if not item._scheduled:
             return 0, max(length, 1)
         after = item.after_steps or (item.after_passes or 0) * a_pass
         until = min(item.until_steps or (item.until_passes or 0) * a_pass or length, length)

@@ -91,10 +91,10 @@ class Trainer:
                 stack.callback(assign(parameter, "grad", None))
                 stack.callback(assign(parameter, "requires_grad", name in self._trained))
             modules = [site.module for site in model.find_sites(self.stage.compile)]
-            stack.callback(assign(model.manager, "compiled", modules))
+            stack.callback(assign(model._manager, "compiled", modules))
             for module in modules:
                 stack.callback(assign(module, "forward", torch.compile(module.forward)))
-            stack.callback(assign(model.manager, "step", 0))
+            stack.callback(assign(model._manager, "step", 0))
             yield
 
     @contextmanager
@@ -116,7 +116,7 @@ class Trainer:
                 self.record.count(hooks)
 
     def _take_step(self) -> None:
-        self.model.manager.step = step = self.step + 1
+        self.model._manager.step = step = self.step + 1
         cell = replace(self.cell, step=step, last_step=step == self.length)
         with seeded(cell.seed, cell.stage, step):
             loss = self._backward(cell)

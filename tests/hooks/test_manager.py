@@ -96,7 +96,7 @@ def test_firings_are_counted_for_each_site():
         model(X), model(X), model(X)
         with model.unedited():
             model(X)
-    assert scopes[0].fires() == {"once": 3, "twice": 6}
+    assert scopes[0]._fires() == {"once": 3, "twice": 6}
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_decodability_draws_accuracy_by_layer():
 def test_arms_store_only_what_they_train_and_equal_a_run_without_sharing(tmp_path, objective):
     persona = {"texts": ["the cat sat"]}
     trained = ["transformer.h.2.mlp", "added.cache"]
-    stage = {"use": "train", "steps": 3, "batch_size": 6, "balance": "label", "save": True}
+    stage = {"use": "train", "steps": 3, "batch_size": 6, "balance": "label", "save_weights": True}
     stage |= {"objective": objective, "optimizers": [{"use": "adamw", "parameters": trained}]}
     recipe = {
         "version": 1,

@@ -15,7 +15,7 @@ def sums(result, tensor, **where):
 
 
 def trained(folder, module, interventions=(), **stage):
-    fit = {"use": "train", "batch_size": 4, "order": "file", "save": True} | stage
+    fit = {"use": "train", "batch_size": 4, "order": "file", "save_weights": True} | stage
     recipe = small.recipe(model=module, stages={"fit": fit}, interventions=list(interventions))
     result = pk.run(recipe, folder)
     return load_file(folder / result.run["checkpoints"]["main seed=0"]["fit"])

@@ -1,0 +1,53 @@
+"""A result folder as the first release wrote it. It must never be regenerated."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+import probekit as pk
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "old")
+
+
+def test_it_opens_whole(folder):
+    result = pk.load(folder)
+    with (folder / "metrics.csv").open(encoding="utf-8-sig", newline="") as stream:
+        rows = [(row["cell"], row["metric"], float(row["value"])) for row in csv.DictReader(stream)]
+    assert list(result.metrics[["cell", "metric", "value"]].itertuples(index=False)) == rows
+    lines = (folder / "outputs.jsonl").read_text().splitlines()
+    assert result.outputs["output_ids"].tolist() == [
+        json.loads(line)["output_ids"] for line in lines
+    ]
+    assert result.cells["status"].value_counts().to_dict() == {"ok": 4, "failed": 2}
+    assert result.events["step"].tolist() == [2] * 4
+    assert result.claims["n"].tolist() == [2]
+    assert list(result.tables) == ["Last values"]
+    weights = load_file(folder / result.run["checkpoints"]["control seed=0"]["fit"])
+    assert weights["mlp.3.bias"].shape == (16,)
+
+
+def test_its_report_is_rebuilt_with_no_plugin_of_its_recipe(folder, probekit):
+    assert probekit("report", folder).exit_code == 0
+    page = (folder / "report.html").read_text()
+    for part in (
+        "Does the folder still open?",
+        "2 of 6 cells failed",
+        "Figure 2",
+        "Generated texts",
+    ):
+        assert part in page
+    assert len(list((folder / "figures").iterdir())) == 4
+
+
+def test_a_later_format_is_refused_by_name(folder):
+    run = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(run | {"format": 2}))
+    with pytest.raises(pk.InputError, match="needs a newer probekit"):
+        pk.load(folder)
