@@ -31,7 +31,7 @@ def reader(probekit, tmp_path):
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
     Path("sentences.csv").write_text("sentence\nThe river froze.\nBread rises slowly.\n")
     Path("corpus.txt").write_text("".join(page.read_text() for page in PAGES) * 8)
-    Path("pairs.tsv").write_text("".join(f"I see {n}.\t我看见{n}。\tcredit\n" for n in range(2000)))
+    Path("prompts.csv").write_text("text\nThe river\nBread\n")
     return probekit
 
 
