@@ -1,5 +1,6 @@
 """The `probekit` command. Each subcommand imports what it needs, so `--help` answers at once."""
 
+import io
 import json
 import sys
 from collections.abc import Callable, Iterable
@@ -57,6 +58,8 @@ def main() -> None:
 
     Start with `probekit run mask_low`, or write your own with `probekit new recipe NAME`.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a user's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
