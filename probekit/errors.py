@@ -24,7 +24,7 @@ def suggest(word: object, known: Iterable[object]) -> str:
     if not names:
         return "There are none."
     choices = list(names.values())
-    return f"Choose from: {', '.join(choices[:12])}{', ...' if len(choices) > 12 else '.'}"
+    return f"Choose from: {', '.join(choices[:20])}{', ...' if len(choices) > 20 else '.'}"
 
 
 def cause(error: BaseException) -> str:

@@ -82,6 +82,8 @@ def execute(
         bench = Bench(cache if share and not fresh else Cache(temporary))
         preflight = Preflight(recipe, bench, devices=ray is None)
         plan = Plan(recipe, bench, share)
+        if not folder and next(plan.saved(), None):
+            raise InputError("`save_weights` needs a result folder. Give `out`.")
         if plan.keys.live and ray:
             raise InputError("A recipe that holds live Python objects cannot run on Ray.")
         if folder:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, ClassVar
 
 import torch
@@ -10,6 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 import probekit as pk
+from probekit_basics.classifying import class_numbers
 
 
 class LogitDiff(pk.Readout):
@@ -74,11 +76,13 @@ class Kl(pk.Readout):
 
     metrics: ClassVar = ("kl",)
 
-    positions: Annotated[pk.Many[pk.Position], Field(min_length=1)] = (-1,)
-    """Each example's value is the mean over these."""
+    positions: Annotated[pk.Many[pk.Position], Field(min_length=1)] | None = None
+    """Each example's value is the mean over these. Default: the prompt's last token; in a masked
+    language model, the mask tokens."""
 
     def request(self, model: pk.Model) -> pk.Request:
-        return pk.Request(positions=self.positions, baseline=True)
+        where = pk.Request(self.positions) if self.positions else _where_it_answers(model)
+        return replace(where, baseline=True)
 
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
         assert reading.baseline is not None
@@ -101,7 +105,7 @@ class LogitLens(pk.Readout):
     """A column of one-token answers."""
 
     def request(self, model: pk.Model) -> pk.Request:
-        return pk.Request(sites=self.sites)
+        return replace(_where_it_answers(model), sites=self.sites)
 
     def check(self, cell: pk.Cell) -> None:
         super().check(cell)
@@ -149,13 +153,8 @@ def _only(reading: pk.Reading, values: Tensor) -> Tensor:
 def _one_token(model: pk.Model, examples: pk.Split, column: str) -> Tensor:
     """`[batch]` ids of a column's answers."""
     answers = examples.column(column)
-    if (classes := model.adapter.classes()) is not None:
-        named = [classes.get(str(a), str(a)) for a in answers]
-        if wrong := [a for a in named if not str(a).isdecimal()]:
-            raise pk.InputError(
-                f'The model has no class "{wrong[0]}". {pk.suggest(wrong[0], classes)}'
-            )
-        return torch.tensor([int(a) for a in named])
+    if model.adapter.classes() is not None:
+        return class_numbers(model, examples, column)
     if model.tokenizer is None and all(str(answer).isdecimal() for answer in answers):
         return torch.tensor([int(answer) for answer in answers])
     if not isinstance(answers[0], str):

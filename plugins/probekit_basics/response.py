@@ -65,7 +65,9 @@ class Response(pk.Analysis):
                 f", or over the values of {self.over} where there are some" if self.over else ""
             )
             caption = f"Means, with 95% intervals over {spread}."
-        caption += " Dashed lines are arms without this setting." * bool(found["at"].isna().any())
+        caption += " Dashed lines are arms without this setting." * (
+            numeric and bool(found["at"].isna().any())
+        )
         caption += " Faint lines are single examples." * (self.units and numeric)
         title = self.title or f"{self.metric} {'against' if numeric else 'by'} {self.x}"
         yield pk.Chart(title, chart, caption, list(rows["cell"].unique()))

@@ -75,7 +75,9 @@ def _text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise pk.InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+        raise pk.InputError(
+            f'{path}, line {line}: this is not UTF-8. Save it as UTF-8 (in Excel, "CSV UTF-8").'
+        ) from None
     except OSError as error:
         raise pk.InputError(f"Could not read {path}: {error.strerror}.") from None
 

@@ -28,7 +28,7 @@ class NextToken(pk.Objective):
 
 
 class AdamW(pk.Optimizer):
-    """Adam with decoupled weight decay."""
+    """Adam with decoupled weight decay: `torch.optim.AdamW(fused=True)`."""
 
     betas: tuple[NonNegativeFloat, NonNegativeFloat] = (0.9, 0.999)
     eps: NonNegativeFloat = 1e-8

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -127,7 +128,11 @@ def validate(
     error = next((each for each in errors if each["type"] == "extra_forbidden"), errors[0])
     at = error["loc"]
     if error["type"] == "extra_forbidden":
-        hint = suggest(at[-1], cls.model_fields) if len(at) == 1 else ""
+        hint = (
+            suggest(str(at[-1]).replace("epochs", "passes"), cls.model_fields)
+            if len(at) == 1
+            else ""
+        )
         where = name if len(at) == 1 else f"{name}'s {at[0]}"
         raise OptionError(f'{where} has no option "{at[-1]}". {hint}'.strip(), at)
     if error["type"] == "missing":
@@ -136,7 +141,8 @@ def validate(
         each for each in errors if each["loc"][:1] == at[:1] and each["input"] is error["input"]
     ]
     wanted = dict.fromkeys(
-        each["msg"].removeprefix("Value error, ").removeprefix("Input should be ") for each in alike
+        re.sub("^Value error, |^Input should be |, unable to parse .*", "", each["msg"])
+        for each in alike
     )
     problem = " or ".join(wanted)
     if error["msg"].startswith("Input should be"):

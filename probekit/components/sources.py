@@ -1,6 +1,6 @@
 """Where a recipe's model and data come from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import torch
@@ -71,6 +71,18 @@ class Inline(Dataset):
 
     def load(self, tokenizer: Any, cache: Cache) -> Data:
         return Data.of(self.examples)
+
+
+class Factory(Architecture):
+    """A module's class, or a function without arguments, handed over from Python."""
+
+    make: Callable[[], Any]
+
+    def create(self, data: Data) -> nn.Module | Model:
+        return self.make()
+
+    def outline(self, data: Data) -> None:
+        return None  # it may load weights
 
 
 class Live(Architecture):

@@ -21,7 +21,8 @@ T = TypeVar("T")
 class Data:
     """Splits by name: `train`, `validation` and `test` by convention, or the single split `all`."""
 
-    splits: Mapping[str, Split]
+    splits: Mapping[str, Any]
+    """Each becomes a `Split`; it may be given as texts, mappings, a DataFrame or token rows."""
     tokenizer: Any = None
     vocab_size: int | None = None
     """Taken from the tokenizer when there is one."""
@@ -30,6 +31,7 @@ class Data:
     _remembered: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        self.splits = {name: _split(part) for name, part in self.splits.items()}
         if self.vocab_size is None and self.tokenizer is not None:
             self.vocab_size = Codec.of(self.tokenizer).size
 
@@ -38,8 +40,7 @@ class Data:
         """Data from texts, mappings, a DataFrame, a tensor of token rows, or a dict of those."""
         if isinstance(value, Data):
             return value
-        parts = value if isinstance(value, Mapping) else {"all": value}
-        return cls({name: _split(part) for name, part in parts.items()})
+        return cls(value if isinstance(value, Mapping) else {"all": value})
 
     def split(self, name: str | None = None) -> Split:
         """One split. The default is the held-out one; undivided data also serves as `train`."""
@@ -48,6 +49,12 @@ class Data:
             name = next(held_out, next(iter(self.splits), "all"))
         elif name == "train" and list(self.splits) == ["all"]:
             name = "all"
+            whole = self.splits[name]
+            if whole.has("split") and len({each.get("split") for each in whole}) > 1:
+                raise InputError(
+                    'The data has a column "split", and is not divided by it, so all of it would '
+                    "be trained on. Give a table `split: split`, or give {train: ..., test: ...}."
+                )
         if not self.splits:
             raise InputError("This needs data: give `data` in the recipe, or data= in Python.")
         if name not in self.splits:

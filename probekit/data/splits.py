@@ -43,7 +43,8 @@ class Split:
     def column(self, name: str) -> list[Any]:
         """Every example's value of one column. A missing column or value is an error."""
         if len(self) and not self.has(name):
-            raise InputError(f'The data has no column "{name}". {suggest(name, self[0])}')
+            other = " A model that reads no text reads `ids` or `input`." * (name == "text")
+            raise InputError(f'The data has no column "{name}". {suggest(name, self[0])}{other}')
         values = [example.get(name) for example in self]
         for index, value in enumerate(values):
             if value is None:

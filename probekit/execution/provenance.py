@@ -8,6 +8,7 @@ from typing import Any
 import probekit
 from probekit.components.options import plain
 from probekit.components.sources import Inline
+from probekit.digests import digest
 from probekit.execution.keys import library_versions
 from probekit.execution.plan import Plan
 from probekit.recipe.setup import Setup
@@ -49,7 +50,13 @@ def provenance(plan: Plan) -> dict[str, Any]:
         "settings": {arm: setup.describe() for arm, setup in reversed(first_cells.items())},
         "versions": {"probekit": probekit.__version__, "python": platform.python_version()}
         | library_versions(),
-        "revisions": list(dict.fromkeys(str(f) for m in models.values() if (f := m.fingerprint()))),
+        "revisions": list(
+            dict.fromkeys(
+                f if isinstance(f, str) else digest(f)
+                for m in models.values()
+                if (f := m.fingerprint())
+            )
+        ),
         "data": [
             {
                 "use": "given" if isinstance(source, Inline) else source.use,

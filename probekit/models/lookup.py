@@ -1,5 +1,6 @@
 """From the names and patterns that users write to sites and parameters."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -28,7 +29,11 @@ def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -
         sites = list(_named(adapter, name)) or list(_by_path(adapter, added, name))
         if not sites:
             known = [*adapter.site_names(), *module_paths(adapter, added)]
-            raise InputError(f'The model has no site "{name}". {suggest(name, known)}')
+            alike = [k for k in known if matches(k, re.sub(r"\b\d+\b", "*", name))]
+            hint = (
+                f'They run from "{alike[0]}" to "{alike[-1]}".' if alike else suggest(name, known)
+            )
+            raise InputError(f'The model has no site "{name}". {hint}')
         for site in sites:
             found.setdefault((site.module, site.side), site)
     return list(found.values())

@@ -10,7 +10,7 @@ from torch import nn
 from probekit.components.interventions import Intervention
 from probekit.components.options import Component
 from probekit.components.registry import KINDS, SINGULAR, Registry, validate
-from probekit.components.sources import Architecture, Dataset, Inline, Live
+from probekit.components.sources import Architecture, Dataset, Factory, Inline, Live
 from probekit.errors import InputError, suggest
 from probekit.models.binding import name_all
 from probekit.models.model import Model
@@ -112,6 +112,10 @@ class Builder:
         if isinstance(value, nn.Module | Model):
             return self._once(
                 "live", value, lambda: self._placed(Live(model=wrap(value), **device), place)
+            )
+        if callable(value) and not (isinstance(value, type) and issubclass(value, Architecture)):
+            return self._once(
+                "factory", value, lambda: self._placed(Factory(make=value, **device), place)
             )
         if isinstance(value, Architecture) and device:
             return self._once(

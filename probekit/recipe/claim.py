@@ -92,6 +92,10 @@ def _check_columns(selector: Mapping[str, Any], cells: Sequence[Setup], axes: li
             f'No probe measures "{selector["metric"]}". {suggest(selector["metric"], metrics)}'
         )
     columns = [*CELL_COLUMNS, *ROW_COLUMNS, *axes, *(c for probe in probes for c in probe.columns)]
+    columns += [name for _, stage in stages.values() for name in stage.keep]
     for column in selector:
         if column not in columns:
-            raise InputError(f'There is no column "{column}". {suggest(column, columns)}')
+            raise InputError(
+                f'There is no column "{column}". {suggest(column, columns)} '
+                "To select by a column of the data, name it in the stage's `keep`."
+            )

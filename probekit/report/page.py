@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -51,6 +52,7 @@ def render(result: "Result") -> Page:
         scripts=" ".join(f"'sha256-{each}'" for each in hashes) or "'none'",
         recipe=_yaml(run["recipe"]),
         settings=_yaml(run["settings"]),
+        brief=lambda value: textwrap.shorten(_yaml(value, flow=True).removesuffix("...\n"), 400),
         words=wording,
         gauge=_gauge,
     )
@@ -98,9 +100,9 @@ def _gauge(claim: Mapping[str, Any]) -> dict[str, float]:
     return points | {"zero": at(0), "start": start, "stop": stop}
 
 
-def _yaml(value: Any) -> str:
+def _yaml(value: Any, flow: bool | None = None) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.width = 110
+    yaml.width, yaml.default_flow_style = 110, flow
     yaml.dump(value, text)
     return text.getvalue()

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+from safetensors.torch import load_file
+from torch import Tensor
 
 from probekit.components.analyses import Analysis
-from probekit.errors import InputError
+from probekit.errors import InputError, suggest
 from probekit.results.findings import analyse
 from probekit.results.frames import frame_of, select
 
@@ -80,6 +82,17 @@ class Result:
     def rows(self, metric: str, /, last: bool = True, **columns: Any) -> pd.DataFrame:
         """One metric's rows, chosen by columns' values, and by default at each cell's last step."""
         return select(self.metrics, {"metric": metric, **columns}, last)
+
+    def weights(self, cell: str, stage: str | None = None) -> dict[str, Tensor]:
+        """A cell's weights by name, after a stage with `save_weights`; by default the last such."""
+        saved = self.run.get("checkpoints", {})
+        if not saved or self.folder is None:
+            raise InputError("No weights were kept. Give the `train` stage `save_weights: true`.")
+        if cell not in saved:
+            raise InputError(f'No weights were kept for "{cell}". {suggest(cell, saved)}')
+        if stage not in (None, *saved[cell]):
+            raise InputError(f'No weights were kept after "{stage}". {suggest(stage, saved[cell])}')
+        return load_file(self.folder / saved[cell][stage or list(saved[cell])[-1]])
 
     @cached_property
     def findings(self) -> list[dict[str, Any]]:

@@ -87,7 +87,8 @@ def _want(model: Model, feed: Feed, examples: Split, probe: Readout, request: Re
         slots, valid = compact(feed.main.mask & (feed.main.ids == request.token))
     if not (present := valid.any(1)).all():
         name = examples[int(present.int().argmin())]["id"]
-        raise InputError(f"Example {name} has no token where {probe.use} reads.")
+        token = "token" if request.token is None else model.decode([request.token])
+        raise InputError(f"Example {name} has no {token} where {probe.use} reads.")
     labels = take(feed.labels, slots).where(valid, IGNORED)
     return _Want(probe, request, slots, valid, labels, candidates)
 

@@ -94,6 +94,7 @@ def _together(stage: Stage, cell: Cell, members: list[Member], advance: Advance)
             if len(stage.readouts) < len(stage.probes):
                 with member.attached(cell):
                     stage.measure(replace(cell, outputs=record.outputs), record)
+            stage.label(cell, record)
             record.require_fired()
         except StorageError:
             raise

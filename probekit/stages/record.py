@@ -1,6 +1,7 @@
 """What one cell gives in one stage, as JSON-like data."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +29,11 @@ class Record:
     seconds: float = 0
 
     def add(self, probe: str, row: Row) -> None:
-        if not isinstance(row.get("metric"), str) or "value" not in row:
+        if (
+            not isinstance(row, Mapping)
+            or not isinstance(row.get("metric"), str)
+            or "value" not in row
+        ):
             raise InputError(f"{probe} must yield rows with a `metric` and a `value`, not {row!r}.")
         if reserved := [name for name in CELL_COLUMNS if name in row]:
             raise InputError(f'{probe} may not yield the column "{reserved[0]}": it is reserved.')

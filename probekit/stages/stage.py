@@ -1,17 +1,19 @@
 """What every stage has. By itself it only runs its probes."""
 
+from functools import partial
 from typing import Any
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, field_validator
 
-from probekit.components.options import Component
+from probekit.components.options import Component, Many
 from probekit.components.probes import Cell, Probe, Readout
 from probekit.components.sources import Dataset
+from probekit.data.splits import Split
 from probekit.models.passes import BATCH_TOKENS
 from probekit.randomness import seeded
 from probekit.stages.batching import Batch
 from probekit.stages.forward import read_out
-from probekit.stages.record import Record
+from probekit.stages.record import CELL_COLUMNS, ROW_COLUMNS, Record
 
 
 class Stage(Component):
@@ -22,6 +24,8 @@ class Stage(Component):
     split: str | None = None
     """Default: `train` in training; otherwise `test`, `validation` or the only one."""
     probes: tuple[Probe, ...] = ()
+    keep: Many[str] = ()
+    """Columns of the data to copy into each example's rows, so that claims and charts can use them."""
     inputs: dict[str, Any] = {}
     """Keywords for every call of the model."""
     batch_tokens: PositiveInt = BATCH_TOKENS
@@ -33,6 +37,8 @@ class Stage(Component):
 
     def check(self, cell: Cell) -> None:
         """Raise `InputError` for what is bound to fail. The model has no weights yet."""
+        for name in self.keep:
+            cell.examples.column(name)
         if self.readouts:
             cell.model.reader.prompts(cell.examples)
 
@@ -47,6 +53,31 @@ class Stage(Component):
                 with seeded(cell.seed, cell.stage, cell.step, probe.use):
                     for row in probe.measure(cell):
                         record.add(probe.use, row)
+
+    def label(self, cell: Cell, record: Record) -> None:
+        """Give each example's rows its `group`, without which claims would count it alone, and `keep`."""
+        rows = [row for row in record.rows if "example" in row]
+        if not rows or not cell.data.splits:
+            return
+        examples = cell.examples
+        for name in ["group"] * examples.has("group") + list(self.keep):
+            values = cell.data.remember((name, cell.split), partial(_by_example, examples, name))
+            for row in rows:
+                if (value := values.get(row["example"])) is not None:
+                    row.setdefault(name, value)
+
+    @field_validator("keep")
+    @classmethod
+    def _not_reserved(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if taken := set(names) & {*CELL_COLUMNS, *ROW_COLUMNS}:
+            raise ValueError(f'"{min(taken)}" is a reserved column')
+        return names
+
+
+def _by_example(examples: Split, column: str) -> dict[str, Any]:
+    values = ((each["id"], each.get(column)) for each in examples)
+    kept = (int, float) if column != "group" else ()
+    return {name: v if isinstance(v, kept) else str(v) for name, v in values if v is not None}
 
 
 class Forward(Stage):

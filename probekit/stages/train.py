@@ -47,7 +47,7 @@ class Train(Stage):
     eval_split: str | None = None
     """The split that the probes measure. Default: the held-out one."""
     save_weights: bool = False
-    """Keep the trained tensors in the result folder, under `checkpoints/`."""
+    """Keep all of the model's weights in the result folder, under `checkpoints/`."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

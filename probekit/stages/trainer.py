@@ -54,7 +54,10 @@ class Trainer:
         names: dict[Tensor, str] = {parameter: name for name, parameter in self._trained.items()}
         states = [pair for _, optimizer, _ in self._optimizers for pair in optimizer.state.items()]
         kept = {names[p]: state for p, state in states} if self.step < self.length else {}
-        return Checkpoint(self.step, self.record, self.weights.changed(), kept)
+        whole = self.stage.save_weights and self.step == self.length
+        return Checkpoint(
+            self.step, self.record, self.weights.whole() if whole else self.weights.changed(), kept
+        )
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self.step, self.record = checkpoint.step, checkpoint.record
@@ -166,6 +169,7 @@ class Trainer:
             with seeded(cell.seed, cell.stage, cell.step, "readouts"):
                 self.stage.exercise(cell, Batch(cell, [member], self.stage.batch_tokens))
             self.stage.measure(cell, member.record)
+        self.stage.label(cell, member.record)
         if not self.stage.probes and self.step:
             member.record.add("train", {"metric": "batch_loss", "value": cell.loss})
         when = {"step": self.step, "epoch": self.step / self._a_pass}

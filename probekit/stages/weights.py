@@ -48,6 +48,15 @@ class Weights:
             if name not in buffers or not torch.equal(buffers[name].cpu(), original)
         }
 
+    def whole(self) -> dict[str, Tensor]:
+        """What `state_dict` would hold, with tied tensors once."""
+        stored = {
+            *self.model.adapter.root.state_dict(),
+            *self.model.added.state_dict(prefix="added."),
+        }
+        buffers = {name: each for name, each in self._buffers().items() if name in stored}
+        return dict(self.model.named_parameters()) | buffers | self.changed()
+
     def load(self, values: Mapping[str, Tensor]) -> None:
         named = self.named()
         for name, value in values.items():

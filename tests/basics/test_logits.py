@@ -127,3 +127,14 @@ def test_an_edit_of_a_module_around_the_head_gets_all_of_the_logits():
     logits = model.module(tiny.ids(example["text"])).logits.flip(1, 2)[0, 1]
     found = measure(model, "logit_diff", "logit_diff", [example], [reverse])
     assert found == near([difference(logits, example)])
+
+
+def test_kl_of_a_masked_language_model_is_read_at_its_mask():
+    model, text = tiny.model("bert"), "the <mask> sat on"
+    site = "bert.encoder.layer.1.output.dense"
+    before = model.module(tiny.ids(text)).logits[0, 1].log_softmax(0)
+    with model.module.get_submodule(site).register_forward_hook(lambda _, __, x: x * 30):
+        after = model.module(tiny.ids(text)).logits[0, 1].log_softmax(0)
+    expected = (before.exp() * (before - after)).sum().item()
+    found = measure(model, "kl", "kl", [text], [{"use": "scale", "site": site, "factor": 30}])
+    assert found == pytest.approx([expected], rel=1e-3)

@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
 
 import probekit as pk
 
@@ -29,7 +28,7 @@ def test_it_opens_whole(folder):
     assert result.events["step"].tolist() == [2] * 4
     assert result.claims["n"].tolist() == [2]
     assert list(result.tables) == ["Last values"]
-    weights = load_file(folder / result.run["checkpoints"]["control seed=0"]["fit"])
+    weights = result.weights("control seed=0")
     assert weights["mlp.3.bias"].shape == (16,)
 
 

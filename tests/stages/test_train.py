@@ -4,7 +4,6 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
 
 import probekit as pk
 import small
@@ -18,7 +17,7 @@ def trained(folder, module, interventions=(), **stage):
     fit = {"use": "train", "batch_size": 4, "order": "file", "save_weights": True} | stage
     recipe = small.recipe(model=module, stages={"fit": fit}, interventions=list(interventions))
     result = pk.run(recipe, folder)
-    return load_file(folder / result.run["checkpoints"]["main seed=0"]["fit"])
+    return result.weights("main seed=0")
 
 
 def loss_of(module, tokens):
