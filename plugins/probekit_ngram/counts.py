@@ -16,6 +16,8 @@ from torch import Tensor
 import probekit as pk
 from probekit_ngram.contexts import contexts
 
+__all__: list[str] = []
+
 _CHUNK = 1 << 18
 """Tokens handled at a time. Only the keys are ever held whole."""
 Batches = Callable[[], Iterator[tuple[Tensor, Tensor]]]

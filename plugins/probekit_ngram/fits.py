@@ -10,6 +10,17 @@ from scipy.optimize import minimize_scalar
 
 import probekit as pk
 
+__all__ = [
+    "collapse",
+    "gap_exponent",
+    "kernel_bins",
+    "kernel_test",
+    "plateau_drift",
+    "power_law",
+    "recurrence",
+    "zipf_exponent",
+]
+
 
 class PowerLaw(NamedTuple):
     """y = floor + scale * x ** slope"""

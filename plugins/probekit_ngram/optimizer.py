@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 import probekit as pk
 
+__all__ = ["RowRMSProp"]
+
 
 class RowRMSProp(torch.optim.Optimizer):
     """Equals `torch.optim.Adam(betas=(0, beta2))` on the dense gradient, and takes sparse ones.
