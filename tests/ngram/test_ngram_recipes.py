@@ -87,7 +87,7 @@ def test_forked_arms_equal_unshared_ones_bit_for_bit(tmp_path):
         "twice": [after("hash_reseed"), after("hash_reseed", 2)],
         "reset": [after("table_reset"), after("backbone_freeze", 2)],
     }
-    recipe = study(arms, save=True) | {"analyses": []}
+    recipe = study(arms, save_weights=True) | {"analyses": []}
     shared = pk.run(recipe, tmp_path / "shared", workers=1)
     alone = pk.run(recipe, tmp_path / "alone", workers=1, share=False)
     pd.testing.assert_frame_equal(shared.metrics, alone.metrics, check_exact=True)
