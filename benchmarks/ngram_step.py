@@ -8,6 +8,7 @@ On the CPU the variants take turns, and each figure is a median. Both sides run 
 
 import argparse
 import gc
+import random
 import statistics
 import tempfile
 import time
@@ -83,10 +84,10 @@ def laptop(cache):
     variants["masked 2^18"] = Variant(data, 32, mask=True)
     # A dense step empties the CPU's caches for whichever comes next, so those run apart.
     for dense, steps in ((False, 128), (True, 15)):
-        for _ in range(steps):
-            for variant in variants.values():
-                if variant.dense == dense:
-                    variant.step()
+        turns = [variant for variant in variants.values() if variant.dense == dense]
+        for step in range(steps):
+            for variant in random.Random(step).sample(turns, len(turns)):
+                variant.step()
     variants["masked 2^18"].stack.close()
     took = {name: variant.median for name, variant in variants.items()}
     for name, seconds in took.items():

@@ -16,8 +16,6 @@ from torch import Tensor
 import probekit as pk
 from probekit_ngram.contexts import contexts
 
-__all__: list[str] = []
-
 _CHUNK = 1 << 18
 """Tokens handled at a time. Only the keys are ever held whole."""
 Batches = Callable[[], Iterator[tuple[Tensor, Tensor]]]
@@ -47,6 +45,7 @@ class ContextCounts:
         """`model` is needed only to tokenize a split of texts."""
         self.order = order
         self._ranks: dict[int, Tensor] = {}
+        self._frequent: dict[int, Tensor] = {}
         self._copies: dict[tuple[int, torch.device], Tensor] = {}
         with torch.device("cpu"):  # also while a recipe is checked on a model without weights
             keys = self._sorted_keys(partial(token_batches, split, model), order + 1)
@@ -69,11 +68,22 @@ class ContextCounts:
         index = self.index(found)
         return self._on(self.frequencies, found)[index].where(index >= 0, 0)
 
+    def at_least(self, found: Tensor, f: int) -> Tensor:
+        """Whether each context's count is `f` or more. Few are, so few keys are searched."""
+        if f not in self._frequent:
+            self._frequent[f] = self._keys[self.frequencies >= min(f, self.tokens + 1)]
+        if not f or not len(self._frequent[f]):
+            return found.new_full(found.shape[:-1], not f, dtype=torch.bool)
+        return self._among(self._frequent[f], found) >= 0
+
     def index(self, found: Tensor) -> Tensor:
         """Each context's number among the distinct ones, or -1 if it was never seen."""
+        return self._among(self._keys, found)
+
+    def _among(self, ordered: Tensor, found: Tensor) -> Tensor:
         keys = self._rank(self._pack(found), self.order)
         known = (found < self._base - 1).all(-1)
-        return _find(self._on(self._keys, found), keys).where(known, -1)
+        return _find(self._on(ordered, found), keys).where(known, -1)
 
     def distinct(self, numbers: slice | Tensor = slice(None)) -> Tensor:
         """`[contexts, order]`: the contexts of those numbers."""

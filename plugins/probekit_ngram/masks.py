@@ -22,7 +22,8 @@ class Mask(pk.Intervention):
     """Tokens in a context: one for all sites, or one for each. probekit's tables know their order,
     and there it chooses which of them to mask."""
 
-    def masked(self, f: Tensor) -> Tensor:
+    def masked(self, counts: ContextCounts, found: Tensor) -> Tensor:
+        """Which of the contexts `[..., order]` lose their vector."""
         raise NotImplementedError
 
     def build(
@@ -43,7 +44,7 @@ class Mask(pk.Intervention):
                 f"shape {list(x.shape)}."
             )
         ids, mask = context.history
-        zeroed = context.align(self.masked(counts(contexts(ids, counts.order, mask))), False)
+        zeroed = context.align(self.masked(counts, contexts(ids, counts.order, mask)), False)
         # A product is several times faster than a selection, also in the backward pass.
         return x * (~zeroed).view(*zeroed.shape, *[1] * (x.ndim - 2)).to(x)
 
@@ -77,8 +78,8 @@ class MaskLow(Mask):
     Nothing is rescaled. A masked position sends the table no gradient, and still counts in the loss.
     """
 
-    def masked(self, f: Tensor) -> Tensor:
-        return f <= self.threshold
+    def masked(self, counts: ContextCounts, found: Tensor) -> Tensor:
+        return ~counts.at_least(found, self.threshold + 1)
 
 
 class MaskHigh(Mask):
@@ -87,5 +88,5 @@ class MaskHigh(Mask):
     Unseen contexts keep their vector unless `threshold` is 0, which masks everything.
     """
 
-    def masked(self, f: Tensor) -> Tensor:
-        return f >= self.threshold
+    def masked(self, counts: ContextCounts, found: Tensor) -> Tensor:
+        return counts.at_least(found, self.threshold)

@@ -35,7 +35,7 @@ REACHED = {
     "site": "name module pattern",
     "result": "run metrics folder",
 }
-STUDY_MODULES = ["probekit_ngram.fits", "probekit_ngram.optimizer", "probekit_ngram.counts"]
+STUDY_MODULES = ["probekit_ngram.fits", "probekit_ngram.optimizer"]
 
 
 def signature(function):
