@@ -8,7 +8,7 @@ model: {use: ngram_gpt, layers: 8, heads: 6, width: 768, rows: 1048576, device: 
 data:
   use: hub_text
   name: HuggingFaceFW/fineweb-edu
-  config: sample-10BT
+  subset: sample-10BT
   documents: 60000
   vocabulary: 8192
   length: 2048

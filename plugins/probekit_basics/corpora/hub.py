@@ -16,7 +16,7 @@ class HubText(Documents):
 
     name: str
     """Its name on the hub, or a folder of data files."""
-    config: str | None = None
+    subset: str | None = None
     revision: str | None = None
     split: str = "train"
     """The split to read. Validation is held out of it."""
@@ -37,7 +37,7 @@ class HubText(Documents):
         try:
             rows = datasets.load_dataset(
                 self.name,
-                self.config,
+                self.subset,
                 split=self.split,
                 revision=self.revision,
                 streaming=self.documents is not None,
