@@ -111,6 +111,7 @@ def note(event):
             trap.unlink()
     except FileNotFoundError:  # another worker has sprung it
         return
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     victim = os.getppid() if how == "parent" else os.getpid()
     os.kill(victim, signal.SIGINT if how == "interrupt" else signal.SIGKILL)
 
