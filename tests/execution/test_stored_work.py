@@ -3,6 +3,7 @@ import importlib
 import pytest
 from filelock import FileLock
 from pandas.testing import assert_frame_equal
+from safetensors.torch import load_file
 
 import probekit as pk
 import small
@@ -152,3 +153,10 @@ def test_two_recipes_of_one_name_do_not_get_the_same_folder(probekit, tmp_path):
     ]
     assert [each.exit_code for each in ends] == [0, 0, 2]
     assert "Give --out" in ends[2].output
+
+
+def test_a_cached_stage_holds_no_copy_of_the_weights_that_it_did_not_train(run, tmp_path):
+    only = {"stages.fit.optimizers": [{"use": "adamw", "parameters": "mlp.3"}], "arms": {"one": {}}}
+    run(only | {"stages.fit.mode": "eval"})
+    [file] = (tmp_path / "cache" / "checkpoints").iterdir()
+    assert sorted(load_file(file)) == ["mlp.3.bias", "mlp.3.weight"]

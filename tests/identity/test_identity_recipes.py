@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import probekit as pk
 import tiny
@@ -62,7 +61,7 @@ def test_decodability_draws_accuracy_by_layer():
 
 
 @pytest.mark.parametrize("objective", ["contrastive", "cache_aligned"])
-def test_arms_store_only_what_they_train_and_equal_a_run_without_sharing(tmp_path, objective):
+def test_arms_change_only_what_they_train_and_equal_a_run_without_sharing(tmp_path, objective):
     persona = {"texts": ["the cat sat"]}
     trained = ["transformer.h.2.mlp", "added.cache"]
     stage = {"use": "train", "steps": 3, "batch_size": 6, "balance": "label", "save_weights": True}
@@ -78,11 +77,12 @@ def test_arms_store_only_what_they_train_and_equal_a_run_without_sharing(tmp_pat
         "arms": {"own": {}, "noise": {"set": {"interventions.cache.content": "noise"}}},
         "analyses": [],
     }
-    shared = pk.run(recipe, out=tmp_path, workers=1)
-    assert shared.metrics.equals(pk.run(recipe, share=False, workers=1).metrics)
-    own, noise = map(load_file, (tmp_path / "checkpoints").rglob("*.safetensors"))
-    names = [name for name in own if "transformer" in name or "added" in name]
-    assert len(names) == len(own) and all(any(part in name for part in trained) for name in names)
+    shared = pk.run(recipe, tmp_path / "shared", workers=1)
+    assert shared.metrics.equals(pk.run(recipe, tmp_path / "alone", share=False, workers=1).metrics)
+    own, noise = map(shared.weights, shared.cells["cell"])
+    start = recipe["model"].module.state_dict()
+    names = [name for name in own if name not in start or not own[name].equal(start[name])]
+    assert all(any(part in name for part in trained) for name in names)
     [projection] = [name for name in names if "projection" in name]
     assert not torch.equal(own[projection], torch.eye(tiny.WIDTH))
     assert not torch.equal(own[projection], noise[projection])

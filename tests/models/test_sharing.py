@@ -71,7 +71,7 @@ def companies(monkeypatch):
         ("llama", [{"use": "loss", "target": "rest"}, "logit_diff"], 4096),
         ("gemma2", ["logit_diff"], 60),
         ("gpt_neox", ["loss"], 4096),
-        ("bert", ["kl"], 4096),
+        ("bert", [{"use": "kl", "positions": -1}], 4096),
         ("t5", [{"use": "loss", "target": "rest"}], 4096),
     ],
 )
