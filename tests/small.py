@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -102,6 +103,7 @@ def note(event):
     log = Path(name)
     with log.open("a") as stream:
         stream.write(f"{event}\n")
+    time.sleep(float(os.environ.get("SMALL_PAUSE", 0)))
     trap = log.with_name("trap")
     try:
         wanted, count, how = trap.read_text().split(",")

@@ -53,17 +53,21 @@ class Split:
 
 
 class Examples(Split):
-    """Examples held as mappings, or given as bare texts.
+    """Examples held as mappings, or given as bare texts or token ids.
 
     The model reads an example's `ids` (token ids) if it has them, else `input` (a tensor), else
     `text`. An example without an `id` gets its index.
     """
 
-    def __init__(self, examples: Iterable[Example | str]) -> None:
+    def __init__(self, examples: Iterable[Example | str | list[int]]) -> None:
         self._rows: list[Example] = []
         for index, example in enumerate(examples):
+            if isinstance(example, list) and all(isinstance(token, int) for token in example):
+                example = {"ids": example}
             if not isinstance(example, str | Mapping):
-                raise InputError(f"Example {index} must be a text or a mapping, not {example!r}.")
+                raise InputError(
+                    f"Example {index} must be a text, ids or a mapping, not {example!r}."
+                )
             row = {"text": example} if isinstance(example, str) else example
             self._rows.append({**row, "id": str(row.get("id", index))})
         for name, count in Counter(row["id"] for row in self._rows).most_common(1):

@@ -29,6 +29,7 @@ def cluster(tmp_path, tmp_path_factory):
         port = free.getsockname()[1]
     environment = os.environ | private_environment(tmp_path_factory.mktemp("home"))
     environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # else no second node may join
+    environment["SMALL_PAUSE"] = "0.1"  # so that no node can take all the jobs
     roles = {
         "head": [
             "--head",
