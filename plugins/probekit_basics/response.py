@@ -79,7 +79,7 @@ class Response(pk.Analysis):
         ticks = sorted(swept["at"].unique().tolist())
         kind = "linear" if not self.log else "log" if ticks[0] > 0 else "symlog"
         axis = (
-            alt.Axis(values=ticks, format=",~g", labelOverlap="greedy")
+            alt.Axis(values=ticks, format=",.7~g", labelOverlap="greedy")
             if len(ticks) <= 14
             else alt.Axis()
         )

@@ -46,3 +46,12 @@ def test_a_heat_maps_centre_comes_from_the_stage_that_it_shows():
     result = pk.run(recipe | {"analyses": [heatmap | {"center": {"arm": "a", "n": 0}}]})
     assert "White is 2." in result.findings[0]["caption"]
     assert "facet" not in result.findings[0]["spec"]
+
+
+def test_a_tick_gives_its_setting_unrounded():
+    def level(cell):
+        yield {"metric": "m", "value": 20 + cell.inputs["beta"] * 100}
+
+    stage = {"probes": [level], "inputs": {"beta": {"sweep": [0.95, 0.999]}}}
+    analysis = {"use": "response", "metric": "m", "x": "beta"}
+    assert ">0.999</text>" in drawn({"stages": {"s": stage}, "analyses": [analysis]})[1].svg
