@@ -119,13 +119,10 @@ def points(rows: "pd.DataFrame", keys: Sequence[str], unit: str) -> "pd.DataFram
     found = []
     for key, part in rows.groupby(list(keys), dropna=False, sort=False):
         units = part.groupby(unit, dropna=False)["value"].mean()
-        value, low, high = pk.interval(units)
-        varied = _differ(units.min(), units.max())
-        if part["example"].isna().all() and part[["low", "high"]].notna().all(axis=None):
-            half = high - value if varied else 0
-            low = value - math.hypot(half, value - part["low"].mean())
-            high = value + math.hypot(half, part["high"].mean() - value)
-        elif not varied:
+        brings = part["example"].isna().all() and part[["low", "high"]].notna().all(axis=None)
+        own = (part["low"].mean(), part["high"].mean()) if brings else None
+        value, low, high = pk.interval(units, own=own)
+        if not own and not _differ(units.min(), units.max()):
             low = high = math.nan
         found.append([*key, value, low, high, len(units)])
     return pd.DataFrame(found, columns=[*keys, "value", "low", "high", "n"])

@@ -63,8 +63,8 @@ def basis(claim: Mapping[str, Any]) -> str:
     if claim["n"] is None:
         return claim["method"] or ""
     unit = claim["over"]
-    return (
-        counted(claim["n"], unit)
-        if unit in ("seed", "group", "example")
-        else f"{claim['n']} values of {unit}"
-    )
+    named = unit in ("seed", "group", "example")
+    units = counted(claim["n"], unit) if named else f"{claim['n']} values of {unit}"
+    # An interval of no width looks like certainty, and may only mean that exceptions are rare.
+    alike = claim["low"] is not None and claim["low"] == claim["high"]
+    return units + " that all agree" * alike

@@ -99,11 +99,7 @@ class Judge:
             raise _TooLittle(f"There is only one {over}, so no interval.")
         if own and claim.over is None:  # every seed saw the same examples, so their error remains
             found["method"] += " widened by the metric's own"
-            mean, low, high = _combined(claim, sides)
-            half = bounds.high - bounds.estimate
-            return Interval(
-                mean, mean - math.hypot(half, mean - low), mean + math.hypot(half, high - mean)
-            )
+            return interval(differences, own=_combined(claim, sides)[1:])
         if over not in ("group", "example") and all(map(_constant, values)):
             raise _TooLittle(
                 f"Changing the {over} changed nothing, so these are not {len(differences)} measurements."

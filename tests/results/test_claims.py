@@ -4,6 +4,7 @@ from scipy import stats
 
 import probekit as pk
 from probekit.recipe.claim import Claim
+from probekit.report.wording import basis
 from probekit.results.claims import Judge
 from probekit.results.frames import METRIC_COLUMNS, frame_of
 
@@ -116,6 +117,20 @@ def test_seeds_that_agree_do_not_hide_the_uncertainty_of_the_examples_that_they_
     table = rows("a", [0.83, 0.84, 0.83], low=0.72, high=0.91)
     assert judge(table, right=0.8)["verdict"] == "inconclusive"
     assert judge(table, right=0.7)["verdict"] == "supported"
+
+
+def test_the_spread_of_seeds_and_the_metrics_own_interval_add_in_quadrature():
+    values = [0.7, 0.8, 0.9]
+    half = stats.ttest_1samp(values, 0).confidence_interval().high - 0.8
+    found = judge(rows("a", values, low=0.5, high=0.9), right=0)
+    expected = 0.8 - (half**2 + 0.3**2) ** 0.5, 0.8 + (half**2 + 0.1**2) ** 0.5
+    assert (found["low"], found["high"]) == pytest.approx(expected)
+
+
+def test_an_interval_of_no_width_is_said_to_rest_on_units_that_all_agree():
+    alike, mixed = (rows("a", [last] + [1] * 19, "example") for last in (1, 0))
+    assert basis(judge(alike, right=0.5)) == "20 examples that all agree"
+    assert basis(judge(mixed, right=0.5)) == "20 examples"
 
 
 def test_several_rows_for_one_unit_is_an_error_that_keeps_the_results(tmp_path):

@@ -25,12 +25,9 @@ class Estimate(NamedTuple):
 
 
 def over_seeds(rows: pd.DataFrame) -> Estimate:
-    """The mean of `value`. The rows' own intervals and the seeds' Student t one add in quadrature,
-    since other examples and other seeds would each move it."""
-    value, low, high = rows[["value", "low", "high"]].astype(float).mean(skipna=False)
-    spread = value - pk.interval(rows["value"]).low if len(rows) > 1 else 0
-    below, above = np.hypot([value - low, high - value], spread)
-    return Estimate(value, value - below, value + above)
+    """The mean of `value`, with the rows' own interval widened by the spread of the seeds."""
+    low, high = rows[["low", "high"]].astype(float).mean(skipna=False)
+    return Estimate(*pk.interval(rows["value"], own=(low, high)))
 
 
 def with_conditions(result: pk.Result, metric: str) -> pd.DataFrame:
