@@ -8,7 +8,10 @@ axes:
   depth: [5, 6, 7]
 stages:
   fit: {use: train, steps: 2400, every: end}
-  held_out: {split: test, inputs: {depth: $depth}, probes: [exact_match, native_scale]}
+  held_out:
+    split: test
+    inputs: {depth: $depth}
+    probes: [exact_match, {use: native_scale, fixed: true}]
   decode:
     use: generate
     split: specimens

@@ -23,6 +23,17 @@ class NativeScale(pk.Probe):
     """FOLD's own scale in a TreeHeap at the stage's depth, which `learned_scale` lets move."""
 
     metrics = ("native_scale",)
+    fixed: bool = False
+    """Refuse a model that learns its scale. Set it where a recipe calls one `scale` native."""
+
+    def check(self, cell: pk.Cell) -> None:
+        cell.model.find_sites("encoder.scale")
+        if self.fixed and cell.model.find_parameters("encoder.scale", required=False):
+            raise pk.InputError(
+                "This model learns its scale, so no value of `scale` is the unedited model. Put "
+                "the interventions in one arm, add an arm without any, name that arm as `native` "
+                "in the analyses, and remove `fixed` from native_scale."
+            )
 
     def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
         with cell.model.capture("encoder.scale") as found:

@@ -62,12 +62,18 @@ def test_the_microscopes_report_shows_its_outputs_in_a_browser(microscope, brows
         assert page.get_by_text("The focal plane of scale").count() > 0
 
 
+def test_a_learned_scale_is_refused_where_a_fixed_one_is_called_native():
+    with pytest.raises(pk.InputError, match=r"fold_microscope.yaml:\d+: This model learns its"):
+        pk.run("fold_microscope", set=SMALL | {"data.pairs": 200, "model.learned_scale": True})
+
+
 def test_a_learned_scale_moves_and_an_unedited_arm_serves_as_native():
     knob = {"use": "fold_scale", "during": "decode", "scale": {"sweep": [0, 0.5, 1]}}
     changes = {
         "data.pairs": 200,
         "model.learned_scale": True,
         "model.read": "stop",
+        "stages.held_out.probes": ["native_scale"],
         "interventions": [],
         "arms": {"unedited": {}, "turned": {"interventions": [knob]}},
         "analyses": [{"use": "zones", "knob": "scale", "native": {"arm": "unedited"}}],
