@@ -269,7 +269,8 @@
     ];
     const headings = [state.knob, ...acrossLabels().map((label) => (state.across ? `${state.across} ${label}` : "output"))];
     sheet.style.setProperty("--columns", acrossLabels().length);
-    sheet.style.setProperty("--label", rows.some((row) => row.notes.length || row.label.length > 6) ? "150px" : "76px");
+    const long = state.knob.length > 6 || rows.some((row) => row.notes.length || row.label.length > 6);
+    sheet.style.setProperty("--label", long ? "150px" : "76px");
     sheet.replaceChildren(
       element("dl", "ov-about", facts.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)])),
       element("div", "ov-row ov-head", headings.map((heading) => element("span", "", heading))),
