@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import operator
 import sys
 from collections.abc import Iterable
 from functools import lru_cache
@@ -10,8 +11,8 @@ from typing import NamedTuple
 
 
 def digest(*parts: object) -> str:
-    """A stable digest of JSON-like values."""
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    """A stable digest of JSON-like values. An integer of NumPy or torch counts as Python's."""
+    return hashlib.sha256(json.dumps(parts, default=operator.index).encode()).hexdigest()[:32]
 
 
 def derive_seed(*parts: object) -> int:

@@ -1,6 +1,5 @@
 """What a data set loads: named splits, and the tokenizer that goes with them."""
 
-import sys
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 
 from probekit.data.codec import Codec
-from probekit.data.splits import Examples, Split, TokenRows
+from probekit.data.splits import Examples, Split, TokenRows, as_rows
 from probekit.digests import digest
 from probekit.errors import InputError, suggest
 
@@ -78,12 +77,11 @@ class Data:
 def _split(value: Any) -> Split:
     if isinstance(value, Split):
         return value
+    value = as_rows(value)
     if isinstance(value, torch.Tensor | np.ndarray):
         if torch.as_tensor(value[:1]).is_floating_point():
             return Examples({"input": row} for row in value)
         return TokenRows(value)
-    if "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame):
-        return Examples(value.astype(object).where(value.notna(), None).to_dict("records"))
     if not isinstance(value, list | tuple):
         raise InputError(
             f"A {type(value).__name__} cannot serve as data. "

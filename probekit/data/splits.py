@@ -1,6 +1,7 @@
 """A split is a sequence of examples: a table's rows, or a corpus cut into rows of tokens."""
 
 import hashlib
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,15 @@ from probekit.digests import digest
 from probekit.errors import InputError, suggest
 
 Example = Mapping[str, Any]
+
+
+def as_rows(value: Any) -> Any:
+    """A DataFrame, or a pandas or NumPy column of texts, as a list. Anything else stays as it is."""
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(value, pandas.DataFrame):
+        return value.astype(object).where(value.notna(), None).to_dict("records")
+    column = isinstance(value, np.ndarray) or (pandas and isinstance(value, pandas.Series))
+    return value.tolist() if column and value.dtype.kind in "OUT" else value
 
 
 class Split:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
+import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
@@ -60,10 +61,11 @@ class Generation:
 
 def row_seeds(seed: int | Sequence[int], prompts: list[list[int]]) -> list[object]:
     """One seed follows the prompt, so a row's sample does not depend on its batch mates."""
-    if not isinstance(seed, int):
-        if len(seed) != len(prompts):
-            raise InputError(f"There are {len(seed)} seeds for {len(prompts)} prompts.")
-        return list(seed)
+    given = np.asarray(seed, dtype=object).tolist()
+    if isinstance(given, list):
+        if len(given) != len(prompts):
+            raise InputError(f"There are {len(given)} seeds for {len(prompts)} prompts.")
+        return given
     seen: Counter[tuple[int, ...]] = Counter()
     seeds: list[object] = []
     for prompt in map(tuple, prompts):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from probekit.data.codec import Codec
-from probekit.data.splits import Examples, Split, TokenRows
+from probekit.data.splits import Examples, Split, TokenRows, as_rows
 from probekit.errors import InputError
 from probekit.models.adapter import Adapter
 from probekit.models.feed import Feed, pad, unpadded
@@ -19,6 +19,7 @@ IGNORED = -100
 
 def as_batch(inputs: Any) -> Any:
     """One text or one chat is a batch of one, and mappings are examples."""
+    inputs = as_rows(inputs)
     if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
         return [inputs] if "role" in inputs[0] else Examples(inputs)
     return [inputs] if isinstance(inputs, str) else inputs
@@ -62,6 +63,8 @@ class Reader:
         rows: list[list[int]] = [[] for _ in prompts]
         texts: dict[bool, dict[int, str]] = {True: {}, False: {}}
         for index, prompt in enumerate(prompts):
+            if not hasattr(prompt, "__len__"):
+                raise InputError(f"Input {index} is {prompt!r}, not a text, a chat or token ids.")
             if isinstance(prompt, str) and not self.chat:
                 texts[True][index] = prompt
             elif isinstance(prompt, str) or (len(prompt) and isinstance(prompt[0], Mapping)):
@@ -99,7 +102,8 @@ class Reader:
                 return None
             rows = self.encode(inputs.column(column))
         elif (
-            not isinstance(inputs[0], str | list) and torch.as_tensor(inputs[0]).is_floating_point()
+            not isinstance(inputs[0], str | list | float | None)
+            and torch.as_tensor(inputs[0]).is_floating_point()
         ):
             return None
         else:

@@ -1,12 +1,17 @@
 """A recipe as mappings and lists that remember where each entry was written."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from probekit.errors import InputError, suggest
 
 MAX_DEPTH = 32
+# Where an array stands for a list. Elsewhere it is data or a vector.
+_LISTS = re.compile(r"\b(sweep|seeds|axes\.\w+)$")
 
 
 class RecipeError(InputError):
@@ -51,6 +56,8 @@ def copied(node: Any) -> Any:
 
 def from_python(value: Any, place: str = "", depth: int = 0) -> Any:
     """Other objects stay as they are. An entry's place is its dotted path."""
+    if isinstance(value, np.generic) or (hasattr(value, "tolist") and _LISTS.search(place)):
+        value = value.tolist()
     if isinstance(value, Node) or not isinstance(value, dict | list | tuple | range):
         return value
     if depth > MAX_DEPTH:
