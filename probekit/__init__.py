@@ -7,13 +7,14 @@ used, so that `import probekit` does not wait for torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from probekit.version import __version__ as __version__
 
 _HOMES = {
-    "components.analyses": ("Analysis", "Chart", "Finding", "OutputView", "Table", "Verdict"),
+    "adapters.loading": ("Pretrained",),
+    "components.analyses": ("Analysis",),
+    "components.cell": ("Cell",),
     "components.interventions": ("Edit", "Intervention"),
-    "components.options": ("Many", "Options"),
-    "components.probes": ("Cell", "Probe", "Reading", "Readout", "Request", "Row"),
+    "components.probes": ("Probe", "Reading", "Readout", "Request", "Row"),
     "components.registry": ("intervention",),
     "components.sources": ("Architecture", "Dataset"),
     "components.training": ("Objective", "Optimizer"),
@@ -21,32 +22,27 @@ _HOMES = {
     "data.data": ("Data",),
     "data.splits": ("Examples", "Split", "TokenRows"),
     "errors": ("InputError", "ProbekitError", "suggest"),
+    "hooks.call": ("Prefix",),
     "hooks.context": ("Context",),
-    "hooks.positions": ("Position",),
-    "hooks.scope": ("Hooks", "Prefix"),
-    "models.loading": ("Pretrained",),
-    "models.model": ("Model",),
-    "models.wrapping": ("wrap",),
+    "model": ("Hooks", "Model"),
+    "options": ("Many", "Options"),
     "patterns": ("covers",),
+    "report.findings": ("Chart", "Finding", "OutputView", "Table", "Verdict"),
     "results.result": ("Result", "load"),
     "results.statistics": ("interval",),
     "running": ("run",),
     "storage": ("Cache",),
+    "tokens.positions": ("Position",),
+    "wrapping": ("wrap",),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
 if TYPE_CHECKING:
+    from probekit.adapters.loading import Pretrained as Pretrained
     from probekit.components.analyses import Analysis as Analysis
-    from probekit.components.analyses import Chart as Chart
-    from probekit.components.analyses import Finding as Finding
-    from probekit.components.analyses import OutputView as OutputView
-    from probekit.components.analyses import Table as Table
-    from probekit.components.analyses import Verdict as Verdict
+    from probekit.components.cell import Cell as Cell
     from probekit.components.interventions import Edit as Edit
     from probekit.components.interventions import Intervention as Intervention
-    from probekit.components.options import Many as Many
-    from probekit.components.options import Options as Options
-    from probekit.components.probes import Cell as Cell
     from probekit.components.probes import Probe as Probe
     from probekit.components.probes import Reading as Reading
     from probekit.components.probes import Readout as Readout
@@ -65,19 +61,25 @@ if TYPE_CHECKING:
     from probekit.errors import InputError as InputError
     from probekit.errors import ProbekitError as ProbekitError
     from probekit.errors import suggest as suggest
+    from probekit.hooks.call import Prefix as Prefix
     from probekit.hooks.context import Context as Context
-    from probekit.hooks.positions import Position as Position
-    from probekit.hooks.scope import Hooks as Hooks
-    from probekit.hooks.scope import Prefix as Prefix
-    from probekit.models.loading import Pretrained as Pretrained
-    from probekit.models.model import Model as Model
-    from probekit.models.wrapping import wrap as wrap
+    from probekit.model import Hooks as Hooks
+    from probekit.model import Model as Model
+    from probekit.options import Many as Many
+    from probekit.options import Options as Options
     from probekit.patterns import covers as covers
+    from probekit.report.findings import Chart as Chart
+    from probekit.report.findings import Finding as Finding
+    from probekit.report.findings import OutputView as OutputView
+    from probekit.report.findings import Table as Table
+    from probekit.report.findings import Verdict as Verdict
     from probekit.results.result import Result as Result
     from probekit.results.result import load as load
     from probekit.results.statistics import interval as interval
     from probekit.running import run as run
     from probekit.storage import Cache as Cache
+    from probekit.tokens.positions import Position as Position
+    from probekit.wrapping import wrap as wrap
 else:
     __all__ = sorted(_HOME_OF)
 

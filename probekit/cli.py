@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import probekit
 from probekit import storage
 from probekit.digests import digest
 from probekit.errors import InputError, cause
 from probekit.report.wording import printable
+from probekit.version import __version__
 
 if TYPE_CHECKING:
     from probekit.recipe.recipe import Recipe
@@ -52,7 +52,7 @@ class _Group(click.Group):
 
 
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(probekit.__version__, message="probekit %(version)s")
+@click.version_option(__version__, message="probekit %(version)s")
 def main() -> None:
     """Controlled experiments on PyTorch models.
 
@@ -156,8 +156,9 @@ def report(folder: Path) -> None:
     """Rebuild the report and the figures from stored results."""
     from probekit.report.terminal import show
     from probekit.results.folder import Folder
+    from probekit.results.result import load
 
-    result, stored = probekit.load(folder), Folder(folder)
+    result, stored = load(folder), Folder(folder)
     with stored.locked():
         result.run["problems"] = stored.write_report(result)
     show(result)

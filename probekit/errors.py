@@ -16,6 +16,10 @@ class StorageError(ProbekitError):
     """Work could not be written. The run stops, and what it had stored is kept."""
 
 
+class Unshareable(ProbekitError):
+    """These cells cannot run in one batch. The stage runs them one at a time instead."""
+
+
 def suggest(word: object, known: Iterable[object]) -> str:
     """The sentence that ends an error about `word`: the nearest known name, else the choices."""
     names = {str(name).casefold(): str(name) for name in known}

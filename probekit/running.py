@@ -14,15 +14,16 @@ import torch
 
 from probekit.errors import InputError
 from probekit.execution import local
-from probekit.execution.bench import Bench
-from probekit.execution.ledger import Ledger
-from probekit.execution.plan import Places, Plan
+from probekit.execution.assembly import Course, assemble
+from probekit.execution.job_queue import JobQueue
+from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
 from probekit.execution.progress import Progress
 from probekit.execution.provenance import events, provenance
-from probekit.execution.schedule import Schedule
+from probekit.execution.record_store import RecordStore
+from probekit.execution.remaining import Places, remaining_jobs
+from probekit.execution.resources import Resources
 from probekit.recipe.recipe import Recipe, load_recipe
-from probekit.results.assembly import Course, assemble
 from probekit.results.folder import Folder
 from probekit.results.result import Result
 from probekit.stages.checkpoint import stored_record
@@ -57,8 +58,8 @@ def run(
         error = InputError(result.run["problems"][0])
         vars(error)["result"] = result  # the rows are not lost
         raise error
-    for problem in result.run["problems"]:
-        warnings.warn(problem, stacklevel=2)
+    for message in (*result.run["notes"], *result.run["problems"]):
+        warnings.warn(message, stacklevel=2)
     return result
 
 
@@ -79,9 +80,9 @@ def execute(
     with ExitStack() as stack:
         temporary = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="probekit-")))
         cache = Cache(cache_folder()) if folder else Cache(temporary, cache_folder())
-        bench = Bench(cache if share and not fresh else Cache(temporary))
-        preflight = Preflight(recipe, bench, devices=ray is None)
-        plan = Plan(recipe, bench, share)
+        resources = Resources(cache if share and not fresh else Cache(temporary))
+        preflight = Preflight(recipe, resources, devices=ray is None)
+        plan = Plan(recipe, resources, share)
         if not folder and next(plan.saved(), None):
             raise InputError("`save_weights` needs a result folder. Give `out`.")
         if plan.keys.live and ray:
@@ -95,55 +96,55 @@ def execute(
         places = Places(
             lambda key: cache.find("checkpoints", f"{key}.safetensors"), scratch, bool(lasting)
         )
-        ledger = Ledger(lasting.records if lasting else None)
-        stack.callback(ledger.flush)
-        for unit in plan.ends if fresh else ():  # lest an interrupted run go on from stale ones
-            places.final(unit).unlink(missing_ok=True)
-        outcomes = _stored(plan, ledger, places)
+        store = RecordStore(lasting.records if lasting else None)
+        stack.callback(store.flush)
+        for key in plan.ends if fresh else ():  # lest an interrupted run go on from stale ones
+            places.final(key).unlink(missing_ok=True)
+        outcomes = _stored(plan, store, places)
         count = 1 if plan.keys.live else workers or local.default_workers(plan, preflight)
-        jobs = plan.jobs(outcomes, lambda path: bool(stored_record(path)), places, count)
+        jobs = remaining_jobs(plan, outcomes, lambda path: bool(stored_record(path)), places, count)
         count = min(count, len(jobs))
         threads = recipe.threads or (1 if ray else max(1, torch.get_num_threads() // max(count, 1)))
-        reused = outcomes.keys() - {unit for job in jobs for unit in job.units}
+        reused = outcomes.keys() - {key for job in jobs for key in job.record_keys}
         with Progress(jobs, progress) as bars:
-            schedule = Schedule(jobs, ledger, bars)
+            queue = JobQueue(jobs, store, bars)
             if ray and jobs:
                 from probekit.execution.cluster import run_on_ray
 
-                run_on_ray(schedule, bench, threads, workers, recipe.files, ray)
+                run_on_ray(queue, resources, threads, workers, recipe.files, ray)
             elif count > 1:
-                local.run_in_workers(schedule, bench, threads, count, recipe.files)
+                local.run_in_workers(queue, resources, threads, count, recipe.files)
             else:
-                local.run_here(schedule, bench, threads)
-        ledger.flush()
+                local.run_here(queue, resources, threads)
+        store.flush()
         facts = provenance(plan) | {"threads": threads, "seconds": time.perf_counter() - began}
-        outcomes |= schedule.outcomes
+        outcomes |= queue.outcomes
         courses = [
             Course(
-                setup,
-                {name: outcomes[unit] for name, unit in units.items()},
-                events(plan, setup),
-                reused.issuperset(units.values()),
+                spec,
+                {name: outcomes[key] for name, key in keys.items()},
+                events(plan, spec),
+                reused.issuperset(keys.values()),
             )
-            for setup, units in plan.units.items()
+            for spec, keys in plan.record_keys.items()
         ]
-        result = assemble(recipe, courses, facts)
+        result, outputs = assemble(recipe, courses, facts)
         if folder:
-            for setup, stage in plan.saved():
-                if isinstance(outcomes[unit := plan.units[setup][stage]], Record):
-                    folder.keep_checkpoint(result, setup.id, stage, places.final(unit))
-            folder.write(result)
+            for spec, stage in plan.saved():
+                if isinstance(outcomes[key := plan.record_keys[spec][stage]], Record):
+                    folder.keep_checkpoint(result, spec.id, stage, places.final(key))
+            folder.write(result, outputs)
             if all(isinstance(each, Record) for each in outcomes.values()):  # else kept for a retry
                 shutil.rmtree(folder.scratch, ignore_errors=True)
     return result
 
 
-def _stored(plan: Plan, ledger: Ledger, places: Places) -> dict[str, Record | Failure]:
+def _stored(plan: Plan, store: RecordStore, places: Places) -> dict[str, Record | Failure]:
     """From this folder's earlier runs, and from any run's cached training."""
-    wanted = {unit for units in plan.units.values() for unit in units.values()}
-    found: dict[str, Record | Failure] = dict(ledger.read(wanted))
-    for unit in plan.ends.keys() - found.keys():
-        if record := stored_record(places.final(unit)):
-            found[unit] = record
-            ledger.add(unit, record)
+    wanted = {key for keys in plan.record_keys.values() for key in keys.values()}
+    found: dict[str, Record | Failure] = dict(store.read(wanted))
+    for key in plan.ends.keys() - found.keys():
+        if record := stored_record(places.final(key)):
+            found[key] = record
+            store.add(key, record)
     return found

@@ -28,18 +28,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from probekit.changes import override
+from probekit.components.cell import Cell
 from probekit.components.interventions import Edit, Intervention
-from probekit.components.probes import Cell, Reading, Readout, Row
+from probekit.components.probes import Reading, Readout, Row
 from probekit.data.data import Data
 from probekit.errors import InputError
-from probekit.hooks.taps import first_tensor
-from probekit.models.binding import Bound, bind
-from probekit.models.feed import Feed
-from probekit.models.model import Model
-from probekit.models.wrapping import wrap
+from probekit.model import Model, bind
 from probekit.randomness import generator
+from probekit.runner.building import BuiltIntervention
 from probekit.stages.measuring import measure_cells
 from probekit.stages.stage import Forward
+from probekit.tokens.containers import first_tensor
+from probekit.tokens.feed import Feed
+from probekit.wrapping import wrap
 
 __all__ = [
     "check",
@@ -115,7 +117,7 @@ def check_invariance(
             _require_close(trial.outputs(left=True), together, "Invariance: padding on the left")
         if model.adapter.causal and together[0].ndim == 2 and trial.feed(rows).main:
             _require_close(trial.decoded(True), trial.decoded(False), "Invariance: the cache")
-        prefix = model._manager.prefix()
+        prefix = model.runner.manager.prefix()
         cached = prefix is not None and prefix.cache is not None  # checkpointing drops any cache
         if getattr(model.adapter.root, "supports_gradient_checkpointing", False) and not cached:
             plain = trial.gradients()
@@ -197,12 +199,8 @@ class _Trial:
     @contextmanager
     def under(self, item: Intervention) -> Iterator[None]:
         """A module that it builds is dropped afterwards, so that each check starts alike."""
-        added = set(self.model.added)
-        try:
-            with self.model.intervene(item, data=self.data):
-                yield
-        finally:
-            self._drop_added(added)
+        with self.model.runner.added.temporary(), self.model.intervene(item, data=self.data):
+            yield
 
     def feed(self, rows: list[int], left: bool = False) -> Feed:
         feed = self.model.feed(self.examples.take(rows), left=left)
@@ -250,26 +248,21 @@ class _Trial:
 
     def swept(self, cells: list[list[Intervention]]) -> list[Tensor]:
         """Each cell's last output for each input, as a recipe's `forward` stage computes it."""
-        stage, added = Forward(probes=(_LastOutput(),)), set(self.model.added)
+        stage = Forward(probes=(_LastOutput(),))
         cell = Cell(self.model, self.inputs, inputs=self.keywords)
 
-        def binder(items: list[Intervention]) -> AbstractContextManager[list[Bound]]:
+        def binder(items: list[Intervention]) -> AbstractContextManager[list[BuiltIntervention]]:
             return nullcontext([bind(self.model, each, each.use, self.data, 0) for each in items])
 
-        outcomes = dict(
-            measure_cells(stage, cell, [partial(binder, c) for c in cells], lambda _: None)
-        )
-        self._drop_added(added)
+        with self.model.runner.added.temporary():
+            binders = [partial(binder, each) for each in cells]
+            outcomes = dict(measure_cells(stage, cell, binders, lambda _: None))
         found = []
         for _, outcome in sorted(outcomes.items()):
             if isinstance(outcome, Exception):
                 raise outcome
             found.append(torch.tensor([row["value"] for row in outcome.rows]))
         return found
-
-    def _drop_added(self, kept: set[str]) -> None:
-        for name in set(self.model.added) - kept:
-            del self.model.added[name]
 
     def decoded(self, cache: bool) -> list[Tensor]:
         """The likeliest probabilities at a few steps. Sampling keeps clear of greedy near-ties."""
@@ -302,17 +295,15 @@ def _checkpointing(root: Any) -> Iterator[None]:
     from torch.utils.checkpoint import checkpoint
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    def recomputed(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(call, *args, use_reentrant=False, **kwargs)
 
-    blocks = [each for each in root.modules() if isinstance(each, GradientCheckpointingLayer)]
-    try:
-        for block in blocks:
-            block._call_impl = recomputed(block._call_impl)  # its hooks are recomputed with it
+    with ExitStack() as stack:
+        for block in root.modules():
+            if isinstance(block, GradientCheckpointingLayer):
+                # Around the call and not `forward`, so that its hooks are recomputed with it.
+                stack.callback(override(block, "_call_impl", recomputed))
         yield
-    finally:
-        for block in blocks:
-            del block._call_impl
 
 
 def _state(model: Model) -> dict[str, object]:

@@ -125,12 +125,13 @@ class LogitLens(pk.Readout):
                 scores = logits.log_softmax(1)
                 own = scores.gather(1, answers.to(scores.device))
                 yield row | {"metric": "lens_log_prob", "value": own[:, 0]}
-                yield row | {"metric": "lens_rank", "value": (scores > own).sum(1) + 1}
+                rank = ((scores > own).sum(1) + 1.0).where(~own[:, 0].isnan(), torch.nan)
+                yield row | {"metric": "lens_rank", "value": rank}
 
 
 def _divergence(reference: Tensor, other: Tensor) -> Tensor:
     p, q = reference.log_softmax(-1), other.log_softmax(-1)
-    return (p.exp() * (p - q)).where(p > -torch.inf, 0).sum(-1)
+    return (p.exp() * (p - q)).where(p != -torch.inf, 0).sum(-1)
 
 
 def _where_it_answers(model: pk.Model) -> pk.Request:

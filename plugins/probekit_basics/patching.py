@@ -74,6 +74,8 @@ class Patch(pk.Edit):
                 )
 
     def _given(self, x: Tensor, context: pk.Context) -> Tensor:
+        if (captured := context.line_up(self.values, x)) is not None:
+            return captured
         values = as_tensor(self.values).to(x.device)
         if values.ndim < x.ndim:
             return fitted(values, x, context, "`values`").expand_as(x)
@@ -85,7 +87,7 @@ class Patch(pk.Edit):
         if context.has_positions and values.shape[1] > 1 and not context.mask.all():
             raise pk.InputError(
                 "`values` holds whole sequences, and this batch is padded, so its tokens may not "
-                "line up. Give `source`, or values for one position."
+                "line up. Give `source`, a capture as it came, or values for one position."
             )
         return values.expand_as(x)
 

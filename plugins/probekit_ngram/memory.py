@@ -47,6 +47,7 @@ class NgramMemory(TableOptions, pk.Intervention):
         return AddedTables(tables, site, self.id or f"{self.use}*", not self.collision_free)
 
     def attach(self, hooks: pk.Hooks) -> None:
+        hooks.structural = True  # the tables are the model under study, so a baseline has them
         hooks.edit(hooks.built.site, _add_rows)
 
     def check(self, model: pk.Model, data: pk.Data) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Annotated, Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
 import probekit as pk
@@ -21,6 +21,9 @@ class HashReseed(pk.Intervention):
     method: Literal["rehash", "permute"] = "permute"
     """`rehash` draws a new hash, and is the default on probekit's hashed tables. `permute` shuffles
     the ids of any `nn.Embedding`: contexts that shared a row still share one."""
+    draw: NonNegativeInt = 0
+    """Which draw of the seed to use. The same number always gives the same rows, so a loop that
+    wants new ones in each epoch passes `draw=epoch`."""
 
     def attach(self, hooks: pk.Hooks) -> None:
         if self.site is None:
@@ -29,6 +32,7 @@ class HashReseed(pk.Intervention):
                 "or add tables with ngram_memory."
             )
         generator = hooks.generator()
+        generator.manual_seed(generator.initial_seed() + self.draw)
         for site in hooks.model.find_sites(self.site):
             name, module = self._target(site.name.removesuffix(":input"), site.module)
             if isinstance(module, nn.Embedding):

@@ -13,9 +13,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel
 
 from probekit.components.interventions import Edit
-from probekit.components.options import Component, plain
 from probekit.components.registry import KINDS, SINGULAR, installed, load, package_of
 from probekit.errors import InputError, suggest
+from probekit.options import Component, plain
 from probekit.recipe.building import STAGES
 from probekit.stages.stage import Stage
 

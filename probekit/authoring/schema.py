@@ -6,12 +6,12 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from probekit.components.options import Component
 from probekit.components.registry import KINDS, installed, load, package_of
 from probekit.errors import InputError
+from probekit.options import Component
 from probekit.recipe.building import STAGES
-from probekit.recipe.claim import Claim
 from probekit.recipe.recipe import Header
+from probekit.results.claim import Claim
 from probekit.stages.stage import Stage
 
 Schema = dict[str, Any]

@@ -1,19 +1,19 @@
 """Interventions: options, and what to attach."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
-from probekit.components.options import Component, Many
 from probekit.data.data import Data
 from probekit.hooks.context import Context
-from probekit.hooks.positions import ALL, Position
-from probekit.hooks.scope import Hooks
-from probekit.models.model import Model
+from probekit.model import Hooks, Model
+from probekit.options import Component, Many
+from probekit.runner.building import SCHEDULE
+from probekit.tokens.positions import ALL, Position
 
-TIMING = ("enabled", "during", "after_passes", "after_steps", "until_passes", "until_steps")
+TIMING = ("enabled", "during", *SCHEDULE)
 
 
 class Intervention(Component):
@@ -46,14 +46,6 @@ class Intervention(Component):
     def check(self, model: Model, data: Data) -> None:
         """Raise `InputError` for what is bound to fail. `model` may have no weights yet."""
 
-    @property
-    def _builds(self) -> bool:
-        return type(self).build is not Intervention.build
-
-    @property
-    def _scheduled(self) -> bool:
-        return any(getattr(self, name) is not None for name in TIMING[2:])
-
     @model_validator(mode="after")
     def _one_unit(self) -> Self:
         for word in ("after", "until"):
@@ -64,8 +56,6 @@ class Intervention(Component):
 
 class Edit(Intervention):
     """An intervention that changes a tensor. Implement `edit`; batching comes with it."""
-
-    _method: ClassVar[str | None] = "edit"
 
     site: Annotated[Many[str], Field(min_length=1)]
     """A module path or a TransformerLens name, or several; `*` matches within one part."""

@@ -1,72 +1,24 @@
 """Probes: what is measured in one cell."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
-from probekit.components.options import Component
-from probekit.data.data import Data
+from probekit.components.cell import Cell
 from probekit.data.splits import Split
-from probekit.errors import InputError
-from probekit.hooks.positions import Position
-from probekit.models.model import Model
-from probekit.randomness import generator
-
-if TYPE_CHECKING:
-    from probekit.components.training import Objective
+from probekit.model import Model
+from probekit.options import Component
+from probekit.tokens.positions import Position
 
 Row = Mapping[str, Any]
 """`metric` and `value`; optionally `example`, `group`, `low`, `high` and columns of its own."""
 
 
-@dataclass(frozen=True)
-class Cell:
-    """A cell as probes and objectives see it, with its interventions attached.
-
-    It does not say which arm it is, because arms that begin alike share their measurements.
-    """
-
-    _model: Model | None
-    data: Data
-    split: str | None = None
-    seed: int = 0
-    stage: str = ""
-    inputs: Mapping[str, Any] = field(default_factory=dict)
-    """The stage's keywords for the model: call `cell.model(batch, **cell.inputs)`."""
-    step: int | None = None
-    """In training, the step that is being taken or was just taken, from 1."""
-    last_step: bool = True
-    loss: float | None = None
-    """In training, the loss of that step's batch before the step."""
-    batch_size: int = 32
-    objective: "Objective | None" = None
-    """That of this `train` stage, or of the latest one."""
-    outputs: Sequence[Mapping[str, Any]] = ()
-    """In a `generate` stage: for each example its `example`, `output`, `output_ids` and `eos`."""
-
-    @property
-    def model(self) -> Model:
-        if self._model is None:
-            raise InputError("This probe needs a `model` in the recipe.")
-        return self._model
-
-    @property
-    def examples(self) -> Split:
-        """What the stage measures: its `split`, by default the held-out one."""
-        return self.data.split(self.split)
-
-    def generator(self, *salt: object) -> torch.Generator:
-        """A generator of the seed, the stage and `salt`. Add `cell.step` for new draws each step."""
-        return generator(self.seed, self.stage, *salt)
-
-
 class Probe(Component):
     """Implement `measure`. It runs in eval mode without gradients."""
 
-    _method: ClassVar[str | None] = "measure"
     metrics: ClassVar[tuple[str, ...] | None] = None
     """The metrics that it may yield. If given, a claim's typo is caught before the run."""
     columns: ClassVar[tuple[str, ...]] = ()
@@ -114,8 +66,6 @@ class Reading:
 
 class Readout(Probe):
     """A probe of each example's forward pass. Saying what it needs lets many cells share one."""
-
-    _method: ClassVar[str | None] = None
 
     def request(self, model: Model) -> Request:
         return Request()

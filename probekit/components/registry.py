@@ -3,21 +3,22 @@
 import importlib
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import Distribution, EntryPoint, entry_points
+from types import new_class
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from probekit.components.analyses import Analysis
 from probekit.components.interventions import Edit, Intervention
-from probekit.components.options import Component, snake_case
 from probekit.components.probes import Probe
 from probekit.components.sources import Architecture, Dataset
 from probekit.components.training import Objective, Optimizer
 from probekit.errors import InputError, cause, suggest
+from probekit.options import Component, snake_case
 
 KINDS: Mapping[str, type[Component]] = {
     "interventions": Intervention,
@@ -29,6 +30,8 @@ KINDS: Mapping[str, type[Component]] = {
     "optimizers": Optimizer,
 }
 SINGULAR = {kind: kind[:-1] for kind in KINDS} | {"analyses": "analysis", "datasets": "data set"}
+_METHODS = {Edit: "edit", Probe: "measure", Analysis: "analyse", Objective: "loss"}
+"""The method that a bare function stands for."""
 
 
 class OptionError(InputError):
@@ -81,7 +84,7 @@ class Registry:
         if inspect.isclass(use) and issubclass(use, base):
             return use
         if callable(use) and not inspect.isclass(use):
-            return (Edit if base is Intervention else base)._around(use)
+            return _around(Edit if base is Intervention else base, use)
         if not isinstance(use, str):
             raise OptionError(
                 f"`use` must name a plugin ({SINGULAR[kind]}), not {use!r}.", ("use",)
@@ -111,9 +114,20 @@ class Registry:
     def create(self, kind: str, use: Any, options: Mapping[str, Any], context: Any = None) -> Any:
         cls = self.find(kind, use)
         name = use.rpartition(":")[2] if isinstance(use, str) else snake_case(cls.__name__)
-        made = validate(cls, name, options, context)
-        made._use = name
-        return made
+        return validate(cls, name, options, (context or {}) | {"names": {cls: name}})
+
+
+def _around(base: type[Component], function: Callable[..., Any]) -> type[Component]:
+    """A plugin class whose one method is `function`."""
+    if base not in _METHODS:
+        raise TypeError(f"A function cannot stand for a {base.__name__}. Write a class.")
+    name = re.sub(r"\W", "", getattr(function, "__name__", "function"))
+    body = {
+        _METHODS[base]: staticmethod(function),
+        "__module__": "__main__",
+        "__doc__": function.__doc__,
+    }
+    return new_class(name, (base,), exec_body=lambda namespace: namespace.update(body))
 
 
 def validate(

@@ -7,13 +7,13 @@ import torch
 from pydantic import BeforeValidator
 from torch import nn
 
-from probekit.components.options import Component
-from probekit.data.data import Data
+from probekit.adapters.loading import DType, dtype_name, find_device, find_dtype
+from probekit.data.data import Data, as_it_is_now
 from probekit.errors import InputError
-from probekit.models.loading import DType, dtype_name, find_device, find_dtype
-from probekit.models.model import Model
-from probekit.models.wrapping import wrap
+from probekit.model import Model
+from probekit.options import Component
 from probekit.storage import Cache
+from probekit.wrapping import wrap
 
 
 class Dataset(Component):
@@ -55,8 +55,8 @@ class Architecture(Component):
         model = _wrapped(self.create(data), data)
         dtype = find_dtype(self.dtype)
         if any(p.is_floating_point() and p.dtype != dtype for p in model.parameters()):
-            model.module.to(dtype)
-        model.module.to(find_device(self.device))
+            model.to(dtype)
+        model.to(find_device(self.device))
         return model
 
 
@@ -70,7 +70,7 @@ class Inline(Dataset):
     examples: Any
 
     def load(self, tokenizer: Any, cache: Cache) -> Data:
-        return Data.of(self.examples)
+        return as_it_is_now(self.examples)
 
 
 class Factory(Architecture):

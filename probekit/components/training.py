@@ -8,14 +8,12 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 
-from probekit.components.options import Component, Many
-from probekit.components.probes import Cell
+from probekit.components.cell import Cell
 from probekit.data.splits import Split
+from probekit.options import Component, Many
 
 
 class Objective(Component):
-    _method: ClassVar[str | None] = "loss"
-
     def loss(self, cell: Cell, batch: Split) -> Tensor:
         """The mean loss of one batch, as a scalar."""
         raise NotImplementedError(f"{type(self).__name__} must implement loss(cell, batch).")

@@ -85,11 +85,13 @@ class _Bare(Codec):
         return digest(self.tokenizer.to_str())
 
 
+def _role(name: str) -> Any:
+    """Read at each use, as people set `pad_token` whenever they first need it."""
+    return property(lambda codec: getattr(codec.tokenizer, f"{name}_token_id"))
+
+
 class _HuggingFace(Codec):
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer)
-        self.bos, self.eos = tokenizer.bos_token_id, tokenizer.eos_token_id
-        self.pad, self.mask = tokenizer.pad_token_id, tokenizer.mask_token_id
+    bos, eos, pad, mask = map(_role, ("bos", "eos", "pad", "mask"))
 
     @property
     def size(self) -> int:

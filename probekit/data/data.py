@@ -1,7 +1,7 @@
 """What a data set loads: named splits, and the tokenizer that goes with them."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -72,6 +72,27 @@ class Data:
     def digest(self) -> str:
         splits = {name: split.digest() for name, split in self.splits.items()}
         return digest(splits, self.vocab_size)
+
+
+class LatestData:
+    """Keeps what was computed from the user's data, for as long as they pass the same contents."""
+
+    def __init__(self) -> None:
+        self._given: object = None
+        self._data = Data({})
+
+    def read(self, given: Any) -> Data:
+        if given is None:
+            return Data({})
+        fresh = as_it_is_now(given)
+        if fresh.digest != self._data.digest or given is not self._given:
+            self._given, self._data = given, fresh
+        return self._data
+
+
+def as_it_is_now(given: Any) -> Data:
+    """Data that remembers nothing, since the user may have changed it in place."""
+    return replace(Data.of(given))
 
 
 def _split(value: Any) -> Split:

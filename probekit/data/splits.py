@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from probekit.contents import contents
 from probekit.digests import digest
 from probekit.errors import InputError, suggest
 
@@ -91,12 +92,17 @@ class Examples(Split):
         return self._rows[index]
 
     def take(self, indices: Iterable[int]) -> "Examples":
-        part = Examples([])
-        part._rows = [self._rows[index] for index in indices]
-        return part
+        return _Taken([self._rows[index] for index in indices])
 
     def digest(self) -> str:
-        return digest([{str(k): _plain(v) for k, v in row.items()} for row in self._rows])
+        return digest(contents(self._rows))
+
+
+class _Taken(Examples):
+    """Rows that have been checked already. In a batch, one may come twice."""
+
+    def __init__(self, rows: list[Example]) -> None:
+        self._rows = rows
 
 
 class TokenRows(Split):
@@ -136,13 +142,3 @@ class TokenRows(Split):
         for batch in self.batches(1024):
             total.update(batch.tokens().numpy())  # type: ignore[attr-defined]
         return digest(self.length, total.hexdigest())
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().double().numpy()
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        return [value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()]
-    if isinstance(value, list | tuple | np.ndarray):
-        return [_plain(each) for each in value]
-    return value if isinstance(value, str | int | float | None) else repr(value)

@@ -15,11 +15,11 @@ import torch
 
 from probekit.digests import read_source
 from probekit.errors import InputError, StorageError
-from probekit.execution.bench import Bench
+from probekit.execution.job_queue import JobQueue
 from probekit.execution.jobs import Job
 from probekit.execution.keys import library_versions
 from probekit.execution.ray_session import connected
-from probekit.execution.schedule import Schedule
+from probekit.execution.resources import Resources
 from probekit.recipe.plugin_files import PluginFile
 from probekit.stages.record import Failure, Record
 from probekit.storage import Cache, atomic
@@ -28,8 +28,8 @@ _Reply = tuple[list[tuple[str, Record | Failure]], Failure | None, dict[str, byt
 
 
 def run_on_ray(
-    schedule: Schedule,
-    bench: Bench,
+    queue: JobQueue,
+    resources: Resources,
     threads: int,
     most: int | None,
     files: Sequence[PluginFile],
@@ -37,15 +37,15 @@ def run_on_ray(
 ) -> None:
     with connected(address) as ray:
         remote = ray.remote(max_retries=0)(_work)
-        data, software = ray.put(bench.loaded), _software(schedule.jobs)
-        for job in schedule.jobs:
+        data, software = ray.put(resources.loaded), _software(queue.jobs)
+        for job in queue.jobs:
             _require(ray.cluster_resources(), _resources(job, threads))
         running: dict[Any, Job] = {}
-        while schedule.unfinished:
+        while queue.unfinished:
             # One job more than fits keeps the queue short, and lets a cluster see cause to grow.
             limit = most or ray.cluster_resources().get("CPU", 0) // threads + 1
-            while schedule.ready and len(running) < limit:
-                job = schedule.take()
+            while queue.ready and len(running) < limit:
+                job = queue.take()
                 needs = {stage: path.read_bytes() for stage, path in job.needs.items()}
                 task = remote.options(**_resources(job, threads))
                 running[
@@ -54,13 +54,13 @@ def run_on_ray(
             for done in ray.wait(list(running), timeout=5)[0]:
                 job = running.pop(done)
                 try:
-                    _take_in(schedule, job, ray.get(done))
+                    _take_in(queue, job, ray.get(done))
                 except ray.exceptions.RayTaskError as error:
                     if isinstance(error.cause, StorageError):
                         raise error.cause from error
-                    schedule.finish(job, Failure(f"On a Ray node: {error.cause}", str(error)))
+                    queue.finish(job, Failure(f"On a Ray node: {error.cause}", str(error)))
                 except ray.exceptions.RayError as error:
-                    schedule.lose(job, f"Its Ray node or worker was lost ({type(error).__name__})")
+                    queue.lose(job, f"Its Ray node or worker was lost ({type(error).__name__})")
 
 
 def _resources(job: Job, threads: int) -> dict[str, int]:
@@ -78,18 +78,18 @@ def _require(present: Mapping[str, float], wanted: Mapping[str, int]) -> None:
 
 def _software(jobs: Sequence[Job]) -> dict[str, str]:
     """Stored work is keyed by the driver's code, so a node must have the same."""
-    packages = {name for job in jobs for setup in job.cells for name in setup.packages()}
+    packages = {name for job in jobs for spec in job.cells for name in spec.packages()}
     return library_versions() | {name: read_source(name).digest for name in packages}
 
 
-def _take_in(schedule: Schedule, job: Job, reply: _Reply) -> None:
+def _take_in(queue: JobQueue, job: Job, reply: _Reply) -> None:
     outcomes, failure, made = reply
     for stage, content in made.items():
         with atomic(job.makes[stage]) as temporary:
             temporary.write_bytes(content)
     for outcome in outcomes:
-        schedule.deliver(*outcome)
-    schedule.finish(job, failure)
+        queue.deliver(*outcome)
+    queue.finish(job, failure)
 
 
 def _work(
@@ -117,8 +117,8 @@ def _work(
         )
         for stage, content in needs.items():
             job.needs[stage].write_bytes(content)
-        bench, outcomes = Bench(Cache(folder)), list[tuple[str, Record | Failure]]()
-        bench.loaded = data
-        failure = job.run(bench, lambda amount: None, lambda *outcome: outcomes.append(outcome))
+        resources, outcomes = Resources(Cache(folder)), list[tuple[str, Record | Failure]]()
+        resources.loaded = data
+        failure = job.run(resources, lambda amount: None, lambda *outcome: outcomes.append(outcome))
         made = {stage: path.read_bytes() for stage, path in job.makes.items() if path.exists()}
     return outcomes, failure, made

@@ -1,4 +1,4 @@
-"""The pieces of work that can go to any process. A unit is one cell's result in one stage."""
+"""The pieces of work that can go to any process. A record is one cell's result in one stage."""
 
 import os
 import time
@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from probekit.errors import StorageError, cause
-from probekit.execution.bench import Bench
-from probekit.execution.timeline import Timeline
-from probekit.recipe.setup import Setup
+from probekit.execution.cell_state import CellState
+from probekit.execution.resources import Resources
+from probekit.recipe.cell_spec import CellSpec
 from probekit.stages.checkpoint import Checkpoint, stored_record
 from probekit.stages.measuring import measure_cells
 from probekit.stages.record import Failure, Record
@@ -29,8 +29,8 @@ class Job:
     counts: ClassVar[str] = "cells"
 
     stage: str
-    cells: Sequence[Setup]
-    units: Sequence[str]
+    cells: Sequence[CellSpec]
+    record_keys: Sequence[str]
     cost: int
     needs: Mapping[str, Path] = field(default_factory=dict)
     """The checkpoint of each earlier `train` stage, and of the fork in this one."""
@@ -38,16 +38,19 @@ class Job:
     partial: Path | None = None
     """Where training is saved from time to time."""
 
-    def outcomes(self, bench: Bench, advance: Advance) -> Outcomes:
+    def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
         raise NotImplementedError
 
     def run(
-        self, bench: Bench, advance: Advance, deliver: Callable[[str, Record | Failure], object]
+        self,
+        resources: Resources,
+        advance: Advance,
+        deliver: Callable[[str, Record | Failure], object],
     ) -> Failure | None:
         """A failure of the whole job is returned. Only one of storage stops the run."""
         try:
-            for unit, outcome in self.outcomes(bench, advance):
-                deliver(unit, outcome)
+            for key, outcome in self.outcomes(resources, advance):
+                deliver(key, outcome)
         except StorageError:
             raise
         except Exception as error:  # whatever a plugin raises fails its cells alone
@@ -56,16 +59,16 @@ class Job:
 
 
 @dataclass(eq=False, kw_only=True)
-class Segment(Job):
+class Training(Job):
     """Training from a stage's start or a fork, up to the next fork or the stage's end."""
 
     counts: ClassVar[str] = "steps"
     stop: int
 
-    def outcomes(self, bench: Bench, advance: Advance) -> Outcomes:
-        with Timeline(bench, self.cells[0]) as timeline:
-            timeline.catch_up(self.stage, self.needs)
-            trainer = _trainer(timeline, self.stage, self.stop)
+    def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
+        with CellState(resources, self.cells[0]) as state:
+            state.catch_up(self.stage, self.needs)
+            trainer = _trainer(state, self.stage, self.stop)
             saved = self.partial if self.partial and stored_record(self.partial) else None
             if start := saved or self.needs.get(self.stage):
                 trainer.resume(Checkpoint.load(start, trainer.model.device))
@@ -77,7 +80,7 @@ class Segment(Job):
                 trainer.checkpoint().save(self.partial)
             for path in self.makes.values():
                 trainer.checkpoint().save(path)
-        yield from ((unit, trainer.record) for unit in self.units)
+        yield from ((key, trainer.record) for key in self.record_keys)
 
     def _pause(self, advance: Advance, since: float) -> bool:
         advance(1)
@@ -88,15 +91,15 @@ class Segment(Job):
 class Measurement(Job):
     """A stage that changes no weights, for cells that have the same ones."""
 
-    def outcomes(self, bench: Bench, advance: Advance) -> Outcomes:
-        with Timeline(bench, self.cells[0]) as timeline:
-            timeline.catch_up(self.stage, self.needs)
-            timeline.share_weights()
-            stage, cell = self.cells[0].stages[self.stage], timeline.cell(self.stage)
-            binders = [partial(timeline.borrowed, setup, self.stage) for setup in self.cells]
+    def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
+        with CellState(resources, self.cells[0]) as state:
+            state.catch_up(self.stage, self.needs)
+            state.share_weights()
+            stage, cell = self.cells[0].stages[self.stage], state.cell(self.stage)
+            binders = [partial(state.borrowed, spec, self.stage) for spec in self.cells]
             for index, outcome in measure_cells(stage, cell, binders, advance):
                 yield (
-                    self.units[index],
+                    self.record_keys[index],
                     outcome if isinstance(outcome, Record) else _failure(outcome),
                 )
 
@@ -104,33 +107,33 @@ class Measurement(Job):
 class Alone(Job):
     """All of one cell, straight through on one model: the check on all sharing."""
 
-    def outcomes(self, bench: Bench, advance: Advance) -> Outcomes:
-        setup = self.cells[0]
-        with Timeline(bench, setup) as timeline:
-            for unit, (name, stage) in zip(self.units, setup.stages.items(), strict=True):
+    def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
+        spec = self.cells[0]
+        with CellState(resources, spec) as state:
+            for key, (name, stage) in zip(self.record_keys, spec.stages.items(), strict=True):
                 if isinstance(stage, Train):
-                    trainer = _trainer(timeline, name)
-                    share = 1 / (trainer.length or 1) / len(self.units)
+                    trainer = _trainer(state, name)
+                    share = 1 / (trainer.length or 1) / len(self.record_keys)
                     trainer.run(trainer.length, partial(advance, share))
                     if name in self.makes:
                         trainer.checkpoint().save(self.makes[name])
-                    yield unit, trainer.record
+                    yield key, trainer.record
                     continue
-                binder: Any = partial(nullcontext, timeline.bound(setup.acting(name)))
-                [(_, outcome)] = measure_cells(stage, timeline.cell(name), [binder], lambda _: None)
+                binder: Any = partial(nullcontext, state.bound(spec.acting(name)))
+                [(_, outcome)] = measure_cells(stage, state.cell(name), [binder], lambda _: None)
                 if isinstance(outcome, Exception):
                     raise outcome
-                advance(1 / len(self.units))
-                yield unit, outcome
+                advance(1 / len(self.record_keys))
+                yield key, outcome
 
 
-def _trainer(timeline: Timeline, name: str, stop: int | None = None) -> Trainer:
+def _trainer(state: CellState, name: str, stop: int | None = None) -> Trainer:
     """What starts only after `stop` is left out: other cells share these steps and not its faults."""
-    stage, cell = timeline.setup.stages[name], timeline.cell(name)
+    stage, cell = state.spec.stages[name], state.cell(name)
     assert isinstance(stage, Train)
-    acting = timeline.setup.acting(name).items()
+    acting = state.spec.acting(name).items()
     names = [n for n, item in acting if not stop or stage.window(item, cell.data)[0] < stop]
-    return Trainer(stage, cell, timeline.bound(names), timeline.weights, len(names) < len(acting))
+    return Trainer(stage, cell, state.bound(names), state.weights, len(names) < len(acting))
 
 
 def _failure(error: Exception) -> Failure:

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from probekit.components.interventions import TIMING, Intervention
-from probekit.components.options import Component, components_in, is_importable
 from probekit.components.sources import Architecture, Live
 from probekit.data.codec import Codec
 from probekit.digests import Source, digest, digest_path, read_source
-from probekit.execution.bench import Bench
-from probekit.recipe.setup import Setup
+from probekit.execution.resources import Resources
+from probekit.options import Component, components_in, defined_at, describe, is_importable
+from probekit.recipe.cell_spec import CellSpec
 
 _LIBRARIES = ("torch", "numpy", "transformers", "tokenizers", "scikit-learn", "scipy", "sacrebleu")
 
@@ -25,8 +25,8 @@ def library_versions() -> dict[str, str]:
 
 
 class Keys:
-    def __init__(self, bench: Bench, threads: int | None) -> None:
-        self._bench = bench
+    def __init__(self, resources: Resources, threads: int | None) -> None:
+        self._resources = resources
         self._ground = digest(library_versions(), threads)
         self._run = uuid.uuid4().hex
         self._known: dict[object, tuple[str, object]] = {}
@@ -34,15 +34,15 @@ class Keys:
         self.live = False
         """Some key holds a Python object of this process, so no later run can use it."""
 
-    def start(self, setup: Setup) -> str:
+    def start(self, spec: CellSpec) -> str:
         """The state in which a cell begins."""
-        parts = self._ground, self.component(setup.model), self.data(setup, None), setup.seed
+        parts = self._ground, self.component(spec.model), self.data(spec, None), spec.seed
         return digest(*parts)
 
-    def data(self, setup: Setup, stage: str | None) -> str:
-        data, source = self._bench.data(setup, stage), self._bench.source(setup, stage)
+    def data(self, spec: CellSpec, stage: str | None) -> str:
+        data, source = self._resources.data(spec, stage), self._resources.source(spec, stage)
         tokenizer = data.tokenizer
-        if isinstance(setup.model, Live):  # nothing is reused, so contents need not be read
+        if isinstance(spec.model, Live):  # nothing is reused, so contents need not be read
             return self._identity(data)
         words = tokenizer and self._once(tokenizer, lambda: Codec.of(tokenizer).digest())
         return self._once(data, lambda: digest(self.component(source), data.digest, words))
@@ -52,7 +52,7 @@ class Keys:
         return "" if component is None else self._once(component, lambda: self._digest(component))
 
     def _digest(self, component: Component) -> str:
-        options = component._describe(self._leaf)
+        options = describe(component, self._leaf)
         if isinstance(component, Intervention):
             options = {k: v for k, v in options.items() if k not in ("id", *TIMING)}
             # A model may supply what was left unsaid, so that differs from stating the default.
@@ -73,7 +73,7 @@ class Keys:
             package = each.__module__.partition(".")[0]
             if package not in self._sources:
                 self._sources[package] = read_source(package)
-            if each._defined_at < self._sources[package].edited_at <= time.time_ns():
+            if defined_at(each) < self._sources[package].edited_at <= time.time_ns():
                 return self._identity(cls)
             found.append(self._sources[package].digest)
         return digest(cls.__qualname__, found)

@@ -16,11 +16,11 @@ import psutil
 import torch
 
 from probekit.execution import worker
-from probekit.execution.bench import Bench
+from probekit.execution.job_queue import JobQueue
 from probekit.execution.jobs import Job
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
-from probekit.execution.schedule import Schedule
+from probekit.execution.resources import Resources
 from probekit.recipe.plugin_files import PluginFile
 
 _STEPS_WORTH_A_WORKER = 200
@@ -29,24 +29,24 @@ _BYTES_A_WORKER, _BYTES_A_PARAMETER = 1 << 30, 20  # weight, original, gradient 
 
 def default_workers(plan: Plan, preflight: Preflight) -> int:
     """Training uses few threads a cell, so it gets as many workers as cores and memory hold."""
-    cells, spans = plan.recipe.cells, plan.spans()
+    cells, segments = plan.recipe.cells, plan.segments()
     on_cpu = all(cell.model is None or cell.model.device == "cpu" for cell in cells)
     outlines = [each for each in preflight.outlines.values() if each is not None]
     size = max((sum(p.numel() for p in each.parameters()) for each in outlines), default=0)
-    steps = sum(span.stop - span.start for span in spans)
+    steps = sum(segment.stop - segment.start for segment in segments)
     if not on_cpu or steps * max(1, size / 1e7) < _STEPS_WORTH_A_WORKER:
         return 1
     room = psutil.virtual_memory().available // (_BYTES_A_WORKER + _BYTES_A_PARAMETER * size)
     return max(1, min(torch.get_num_threads() // (plan.recipe.threads or 1), room, len(plan.ends)))
 
 
-def run_here(schedule: Schedule, bench: Bench, threads: int) -> None:
+def run_here(queue: JobQueue, resources: Resources, threads: int) -> None:
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        while schedule.ready:
-            job = schedule.take()
-            schedule.finish(job, job.run(bench, partial(schedule.advance, job), schedule.deliver))
+        while queue.ready:
+            job = queue.take()
+            queue.finish(job, job.run(resources, partial(queue.advance, job), queue.deliver))
     finally:
         torch.set_num_threads(before)
 
@@ -81,43 +81,48 @@ class _Worker:
 
 
 def run_in_workers(
-    schedule: Schedule, bench: Bench, threads: int, count: int, files: Sequence[PluginFile]
+    queue: JobQueue, resources: Resources, threads: int, count: int, files: Sequence[PluginFile]
 ) -> None:
-    start = threads, files, bench.cache, {key: data.digest for key, data in bench.loaded.items()}
+    start = (
+        threads,
+        files,
+        resources.cache,
+        {key: data.digest for key, data in resources.loaded.items()},
+    )
     workers: dict[Connection, _Worker] = {}
     try:
-        while schedule.unfinished:
+        while queue.unfinished:
             while len(workers) < count:
                 new = _Worker(start)
                 workers[new.pipe] = new
             for each in workers.values():
-                if each.job is None and schedule.ready:
-                    each.give(schedule.take())
+                if each.job is None and queue.ready:
+                    each.give(queue.take())
             for pipe in wait([pipe for pipe, each in workers.items() if each.job]):
                 assert isinstance(pipe, Connection)
-                if not _listen(workers[pipe], schedule):
+                if not _listen(workers[pipe], queue):
                     del workers[pipe]
     finally:
         for each in workers.values():
             each.kill()
 
 
-def _listen(source: _Worker, schedule: Schedule) -> bool:
+def _listen(source: _Worker, queue: JobQueue) -> bool:
     """Pass on one message. False if the worker is dead."""
     job = source.job
     assert job is not None
     try:
         kind, content = source.pipe.recv()
     except (EOFError, OSError):
-        schedule.lose(job, f"Its worker died (status {source.kill()})")
+        queue.lose(job, f"Its worker died (status {source.kill()})")
         return False
     if kind == "advance":
-        schedule.advance(job, content)
+        queue.advance(job, content)
     elif kind == "deliver":
-        schedule.deliver(*content)
+        queue.deliver(*content)
     elif kind == "finish":
         source.job = None
-        schedule.finish(job, content)
+        queue.finish(job, content)
     else:
         raise content
     return True

@@ -5,25 +5,25 @@ from datetime import UTC, datetime
 from os import PathLike
 from typing import Any
 
-import probekit
-from probekit.components.options import plain
 from probekit.components.sources import Inline
 from probekit.digests import digest
 from probekit.execution.keys import library_versions
 from probekit.execution.plan import Plan
-from probekit.recipe.setup import Setup
+from probekit.options import plain
+from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.tree import to_python
 from probekit.stages.train import Train
+from probekit.version import __version__
 
 
-def events(plan: Plan, setup: Setup) -> list[dict[str, Any]]:
+def events(plan: Plan, spec: CellSpec) -> list[dict[str, Any]]:
     """The steps after which interventions start and stop in mid-training."""
     found = []
-    for name, stage in setup.stages.items():
+    for name, stage in spec.stages.items():
         if not isinstance(stage, Train):
             continue
-        for label, item in setup.acting(name).items():
-            data = plan.bench.data(setup, name)
+        for label, item in spec.acting(name).items():
+            data = plan.resources.data(spec, name)
             for event, step in zip(("start", "stop"), stage.window(item, data), strict=True):
                 if 0 < step < stage.length(data):
                     found.append(
@@ -33,22 +33,22 @@ def events(plan: Plan, setup: Setup) -> list[dict[str, Any]]:
 
 
 def provenance(plan: Plan) -> dict[str, Any]:
-    recipe, bench = plan.recipe, plan.bench
+    recipe, resources = plan.recipe, plan.resources
     used = {
-        (source.use, bench.data(setup, stage).digest): (source, bench.data(setup, stage))
-        for setup in recipe.cells
-        for stage in setup.stages
-        if (source := bench.source(setup, stage))
+        (source.use, resources.data(spec, stage).digest): (source, resources.data(spec, stage))
+        for spec in recipe.cells
+        for stage in spec.stages
+        if (source := resources.source(spec, stage))
     }
-    first_cells = {setup.arm: setup for setup in reversed(recipe.cells)}
-    models = {bench.name(setup.model): setup.model for setup in recipe.cells if setup.model}
+    first_cells = {spec.arm: spec for spec in reversed(recipe.cells)}
+    models = {resources.name(spec.model): spec.model for spec in recipe.cells if spec.model}
     return {
         "name": recipe.name,
         "question": recipe.header.question,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "recipe": plain(to_python(recipe.tree), _named),
-        "settings": {arm: setup.describe() for arm, setup in reversed(first_cells.items())},
-        "versions": {"probekit": probekit.__version__, "python": platform.python_version()}
+        "settings": {arm: spec.describe() for arm, spec in reversed(first_cells.items())},
+        "versions": {"probekit": __version__, "python": platform.python_version()}
         | library_versions(),
         "revisions": list(
             dict.fromkeys(

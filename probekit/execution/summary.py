@@ -5,23 +5,22 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from probekit.components.interventions import Edit, Intervention
-from probekit.execution.bench import Bench
+from probekit.errors import Unshareable
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
-from probekit.hooks.rules import Unshareable
-from probekit.models.binding import Bound, with_defaults
-from probekit.models.model import Model
+from probekit.execution.resources import Resources
+from probekit.model import Model, attachable
 from probekit.recipe.recipe import Recipe
-from probekit.stages.generate import Generate
+from probekit.runner.building import builds, supplied
 from probekit.storage import Cache, cache_folder
 
 _LISTED = 40
 
 
 def summarise(recipe: Recipe) -> Iterator[str]:
-    bench, cells = Bench(Cache(cache_folder())), recipe.cells
-    preflight = Preflight(recipe, bench, devices=False)
-    plan = Plan(recipe, bench)
+    resources, cells = Resources(Cache(cache_folder())), recipe.cells
+    preflight = Preflight(recipe, resources, devices=False)
+    plan = Plan(recipe, resources)
     arms = Counter(cell.arm for cell in cells)
     yield f"{len(cells):,} cells: " + ", ".join(f"{arm} ({count:,})" for arm, count in arms.items())
     yield from (f"  {cell.id}" for cell in cells[:_LISTED])
@@ -36,11 +35,11 @@ def summarise(recipe: Recipe) -> Iterator[str]:
 
 
 def _training(plan: Plan, stage: str) -> Iterator[str]:
-    if spans := [span for span in plan.spans() if span.stage == stage]:
-        ends = [plan.ends.get(units.get(stage, "")) for units in plan.units.values()]
-        alone, taken = sum(end.stop for end in ends if end), sum(s.stop - s.start for s in spans)
+    if segments := [segment for segment in plan.segments() if segment.stage == stage]:
+        ends = [plan.ends.get(keys.get(stage, "")) for keys in plan.record_keys.values()]
+        alone, taken = sum(end.stop for end in ends if end), sum(s.stop - s.start for s in segments)
         yield f"{taken:,} training steps, where the cells alone would take {alone:,}."
-        if forks := sorted({span.stop for span in spans if not span.last}):
+        if forks := sorted({segment.stop for segment in segments if not segment.last}):
             yield f"Cells that begin alike fork after step {', '.join(map(str, forks))}."
 
 
@@ -51,19 +50,20 @@ def _measuring(plan: Plan, preflight: Preflight, name: str) -> Iterator[str]:
     yield f"{sum(map(len, groups)):,} distinct cells, on {len(groups):,} set(s) of weights and inputs."
     for group in groups:
         first, stage = group[0], group[0].stages[name]
-        model = preflight.outlines[plan.bench.name(first.model), id(plan.bench.data(first))]
+        model = preflight.outlines[plan.resources.name(first.model), id(plan.resources.data(first))]
         if solo := [probe.use for probe in stage.probes if probe not in stage.readouts]:
             yield f"Run for each cell by itself: {', '.join(solo)}."
-        if model is None or len(group) < 2 or not (stage.readouts or isinstance(stage, Generate)):
+        if model is None or len(group) < 2 or not stage.shares_work:
             continue
-        items = {id(item): item for setup in group for item in setup.acting(name).values()}
+        items = {id(item): item for spec in group for item in spec.acting(name).values()}
         if alone := sorted({item.use for item in items.values() if not _shares(model, item)}):
             yield f"Cells with {', '.join(alone)} run alone: they do more than edit a site."
         if all(item.use in alone for item in items.values()):
             continue
         yield "Cells share batches, but for those whose sites are not laid out as [batch, position, ...]."
         adapter = model.adapter
-        if adapter.blocks() or adapter.tokenwise():
+        shortcuts = adapter.shortcuts()
+        if shortcuts.blocks or shortcuts.tokenwise:
             yield "What lies below the first edited site is computed once."
         else:
             yield "probekit does not know this model's layers, so every cell runs through all of them."
@@ -74,11 +74,13 @@ def _measuring(plan: Plan, preflight: Preflight, name: str) -> Iterator[str]:
 
 
 def _shares(model: Model, item: Intervention) -> bool:
-    if item._builds:  # it cannot be attached before it is built
+    if builds(item):  # it cannot be attached before it is built
         return isinstance(item, Edit)
     try:
         with ExitStack() as stack:
-            Bound(item.use, with_defaults(model, item), None, 0).attach(model, stack, rows=slice(0))
+            attachable(model, supplied(model.runner, item), item.use).attach(
+                model.runner, stack, rows=slice(0)
+            )
     except Unshareable:
         return False
     return True

@@ -13,18 +13,18 @@ def serve(pipe: Connection) -> None:
     import torch
 
     from probekit.errors import StorageError
-    from probekit.execution.bench import Bench
+    from probekit.execution.resources import Resources
 
     threads, files, cache, digests = pipe.recv()
     torch.set_num_threads(threads)
     for file in files:
         file.load()
-    bench = Bench(cache, digests)
+    resources = Resources(cache, digests)
     while True:
         job = pickle.loads(pipe.recv_bytes())
         try:
             failure = job.run(
-                bench,
+                resources,
                 lambda amount: pipe.send(("advance", amount)),
                 lambda *outcome: pipe.send(("deliver", outcome)),
             )

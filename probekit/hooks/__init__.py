@@ -1,1 +1,1 @@
-"""The only code that attaches to a model. Whatever it does, it undoes."""
+"""The hook manager. Whatever it does to a model, it undoes. It knows no model or adapter."""

@@ -1,8 +1,7 @@
 """What an edit is told about the tensor in its hands."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,52 +9,41 @@ from torch import Tensor
 from probekit.data.splits import Split
 from probekit.digests import derive_seed
 from probekit.errors import InputError
-from probekit.hooks.frame import Frame
-from probekit.hooks.positions import Tokens, spread, take
-from probekit.hooks.sites import Site
+from probekit.hooks import pairing
+from probekit.hooks.firing import Firing
 from probekit.randomness import generator
-
-if TYPE_CHECKING:
-    from probekit.hooks.scope import Hooks
+from probekit.tokens.positions import spread
 
 
-@dataclass(eq=False)
 class Context:
     """Its tensors line up with the edit's `x`: one row for each row, one column for each position."""
 
-    _hooks: "Hooks"
-    _frame: Frame
-    _site: Site | None
-    _tokens: Tokens | None
-    _aligned: bool
-    _call: int = 0
-    _row: int | None = None
-    _slots: Tensor | None = None
-    _generator: torch.Generator | None = None
+    def __init__(self, firing: Firing) -> None:
+        self._firing, self._scope, self._call = firing, firing.scope, firing.call
 
     @property
     def site(self) -> str:
-        return self._site.name if self._site else ""
+        return self._firing.site.name if self._firing.site else ""
 
     @property
     def step(self) -> int:
         """The training step, from 1; 0 outside training."""
-        return self._frame.step
+        return self._call.step
 
     @property
     def call(self) -> int:
         """How often the site has fired before in this pass. Most modules run once, so 0."""
-        return self._call
+        return self._firing.index
 
     @property
     def built(self) -> Any:
         """What the intervention's `build` returned."""
-        return self._hooks.built
+        return self._scope.built
 
     @property
     def has_positions(self) -> bool:
         """Whether the site is laid out as `[batch, position, ...]`."""
-        return self._aligned
+        return self._firing.aligned
 
     @property
     def ids(self) -> Tensor:
@@ -65,81 +53,89 @@ class Context:
     @property
     def mask(self) -> Tensor:
         """`[batch, position]`, false at padding."""
-        return self.align(self._known.mask, True)
+        return self.align(self._firing.known.mask, True)
 
     @property
     def positions(self) -> Tensor:
         """`[batch, position]`: each token's number in its row; -1 at padding and soft tokens."""
-        return self.align(self._known.numbers, -1)
+        return self.align(self._firing.known.numbers, -1)
 
     @property
     def prompt_lengths(self) -> Tensor:
         """`[batch]` tokens in each prompt."""
-        return self._known.prompt
+        return self._firing.known.prompt
 
     @property
     def history(self) -> tuple[Tensor, Tensor]:
         """Ids and mask `[batch, slots]` of the whole sequence so far, cached tokens included."""
-        if self._known.ids is None:
-            raise InputError(f"{self._hooks.name} needs token ids, and this call has none.")
-        return self._known.ids, self._known.mask
+        tokens = self._firing.known
+        if tokens.ids is None:
+            raise InputError(f"{self._scope.name} needs token ids, and this call has none.")
+        return tokens.ids, tokens.mask
 
     def align(self, values: Tensor, fill: int) -> Tensor:
         """Cut `[batch, slots]`, computed from `history`, to `x`. Soft tokens get `fill`."""
-        values = self._known.visible(values, fill)
-        return values if self._slots is None else values[:, self._slots]
+        return self._firing.align(values, fill)
 
     @property
     def examples(self) -> Split | None:
         """The example of each row, when the model was given examples and not bare inputs."""
-        examples = self._frame.examples
-        return examples if examples is None or self._row is None else examples.take([self._row])
+        return self._firing.examples
 
     @property
     def inputs(self) -> list[Any]:
         """Each row's prompt as a list of ids; without tokens, its example's `input`, or None."""
-        stream = "source" if "source" in self._frame.streams else "main"
-        if stream in self._frame.streams and (tokens := self._stream(stream)).ids is not None:
+        self._firing.require_followed()
+        stream = "source" if "source" in self._call.streams else "main"
+        if stream in self._call.streams and (tokens := self._firing.stream(stream)).ids is not None:
             rows = zip(tokens.ids, tokens.mask, tokens.prompt, strict=True)
-            return [ids[mask][:length].tolist() for ids, mask, length in rows]
+            found = [ids[mask][:length].tolist() for ids, mask, length in rows]
+            if list(map(len, found)) != tokens.prompt.tolist():
+                raise InputError(
+                    f"{self._scope.name} needs whole prompts, and `prefill_chunk_size` feeds parts."
+                )
+            return found
         if (examples := self.examples) is not None:
             return [example.get("input") for example in examples]
-        return [None] * (self._frame.rows or 1) if self._row is None else [None]
+        return [None] * (self._call.rows or 1) if self._firing.row is None else [None]
 
     def pair(self, values: Sequence[Any] | Tensor) -> list[Any]:
         """Each row's member of `values`, which hold one for each input of the call, or one for all."""
-        shared = self._hooks._rows
-        rows = shared.stop - shared.start if shared else self._frame.rows or 1
-        indices, total = self._frame.place or (range(rows), rows)
-        if len(values) > 1 and self._hooks.stage and not self._frame.place:
+        scope, row = self._scope, self._firing.row
+        rows = scope.rows.stop - scope.rows.start if scope.rows else self._call.rows or 1
+        indices, total = self._call.place or (range(rows), rows)
+        if len(values) > 1:
+            self._firing.require_followed()
+        if len(values) > 1 and scope.stage and not self._call.place:
             raise InputError(
-                f"{self._hooks.name} has a value for each input, and this stage chooses its own "
+                f"{scope.name} has a value for each input, and this stage chooses its own "
                 "batches. Put the values in a column of the data."
             )
         if len(values) not in (1, total):
-            raise InputError(f"{self._hooks.name} has {len(values)} values for {total} inputs.")
-        indices = indices if self._row is None else [indices[self._row]]
+            raise InputError(f"{scope.name} has {len(values)} values for {total} inputs.")
+        indices = indices if row is None else [indices[row]]
         return [values[index % len(values)] for index in indices]
 
     @property
     def seeds(self) -> list[int]:
         """For each row a seed of the run's seed, the stage, the intervention, the step and the example."""
         names: Sequence[object]
+        scope, row = self._scope, self._firing.row
         if (examples := self.examples) is not None:
             names = examples.column("id")
         elif None in (names := self.inputs):
-            names = range(self._frame.rows or 1) if self._row is None else [self._row]
-        hooks = self._hooks
-        return [derive_seed(hooks.seed, hooks.stage, hooks.name, self.step, n) for n in names]
+            names = range(self._call.rows or 1) if row is None else [row]
+        return [derive_seed(scope.seed, scope.stage, scope.name, self.step, n) for n in names]
 
     @property
     def generator(self) -> torch.Generator:
         """A seeded CPU generator. An edit that uses it is called one row at a time, so that its
         draws depend on neither batch mates, padding nor the cache."""
-        if self._generator is None:
-            start = None if self._tokens is None else self.positions[0, 0].item()
-            self._generator = generator(self.seeds[0], self.site, self._call, start)
-        return self._generator
+        firing = self._firing
+        if firing.generator is None:
+            start = None if firing.tokens is None else self.positions[0, 0].item()
+            firing.generator = generator(self.seeds[0], self.site, firing.index, start)
+        return firing.generator
 
     def donor(
         self, inputs: Sequence[Any] | Tensor, align: Literal["start", "end"] = "start"
@@ -149,63 +145,18 @@ class Context:
         Returns the values, laid out like `x`, and the `[batch]` token counts of `inputs`. Tokens
         pair up from the `start` or from the prompt's `end`; past the donor's, its nearest serves.
         """
-        site = self._site
-        assert site is not None
-        calls, streams = self._hooks._host._donor(self._frame, site, inputs)
-        if self._call >= len(calls):
-            raise InputError(
-                f'"{site.name}" fires less often on the paired input than on this one.'
-            )
-        value, theirs = calls[self._call], streams.get(site.stream)
-        if not self._aligned or theirs is None:
-            if any(t is not None and not t.mask.all() for t in (theirs, self._tokens)):
-                raise InputError(f'"{site.name}" has no position axis: inputs need equal lengths.')
-            return value.clone(), torch.zeros(len(value), dtype=torch.long)
-        shift = (theirs.prompt - self.prompt_lengths)[:, None] if align == "end" else 0
-        value = _at(value, theirs, self.positions + shift, site.position_axis)
-        if site.pattern:
-            ours = self._stream(site.keys) if site.keys else self._known
-            keys = streams[site.keys or site.stream]
-            if not torch.equal(ours.prompt, keys.prompt):
-                raise InputError(
-                    f'"{site.name}" is a pattern, so paired inputs need equal lengths.'
-                )
-            value = _at(value, keys, ours.numbers, 3)
-            value = value.where(
-                spread(ours.mask & (ours.numbers < ours.prompt[:, None]), value, 3), 0
-            )
-        return value, theirs.prompt
+        return pairing.donated(self._firing, inputs, align)
+
+    def line_up(self, captured: Any, x: Tensor) -> Tensor | None:
+        """`x` with each token's value from a capture of whole sequences, however either is padded.
+
+        None if `captured` is not such a capture itself, so that its padding is unknown.
+        """
+        if not isinstance(captured, Tensor) or captured not in pairing.CAPTURED_MASKS:
+            return None
+        return pairing.lined_up(self._firing, captured, self.pair(range(len(captured))), x)
 
     def where(self, chosen: Tensor, edited: Tensor, x: Tensor) -> Tensor:
         """`edited` at the `[batch, position]` places that are `chosen`, and `x` elsewhere."""
-        assert self._site is not None
-        return torch.where(spread(chosen, x, self._site.position_axis), edited, x)
-
-    def _stream(self, name: str) -> Tokens:
-        tokens = self._frame.streams[name].rows(self._hooks._rows or slice(None))
-        return tokens if self._row is None else tokens.rows(slice(self._row, self._row + 1))
-
-    @property
-    def _known(self) -> Tokens:
-        if self._tokens is None:
-            raise InputError(f"{self._hooks.name} needs tokens, and this call has none.")
-        return self._tokens
-
-    def _pieces(self, rows: int) -> Iterator["Context"]:
-        """Each row's prompt, then each later token: the units that any way of running shares."""
-        for row in range(rows):
-            tokens = self._tokens and self._tokens.rows(slice(row, row + 1))
-            piece = replace(self, _tokens=tokens, _row=row, _generator=None)
-            if tokens is None or not self._aligned:
-                yield piece
-                continue
-            first = tokens.select(["prefix", "prompt"])[0].nonzero()[:, 0]
-            for slots in (first, *tokens.select(["generated"])[0].nonzero()):
-                if len(slots):
-                    yield replace(piece, _slots=slots)
-
-
-def _at(value: Tensor, tokens: Tokens, numbers: Tensor, axis: int) -> Tensor:
-    """A right-padded `value` at each row's token `numbers`, or at the nearest that it has."""
-    prefix = value.shape[axis] - tokens.mask.shape[1]
-    return take(value, numbers.clamp(min=0).minimum(tokens.prompt[:, None] - 1) + prefix, axis)
+        assert self._firing.site is not None
+        return torch.where(spread(chosen, x, self._firing.site.layout.position_axis), edited, x)

@@ -2,94 +2,103 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from probekit.errors import InputError, ProbekitError
-from probekit.hooks.context import Context
-from probekit.hooks.positions import ALL, Position, Tokens, spread
-from probekit.hooks.sites import Site
-
-if TYPE_CHECKING:
-    from probekit.hooks.scope import Hooks
-
-
-class Unshareable(ProbekitError):
-    """These cells cannot run in one batch. The stage runs them one at a time instead."""
+from probekit.errors import InputError
+from probekit.hooks.firing import Firing
+from probekit.hooks.scope import Scope
+from probekit.tokens.positions import ALL, Position, spread
+from probekit.tokens.sites import Site
 
 
 @dataclass(eq=False)
 class Rule:
-    hooks: "Hooks"
+    """An observer. If it returns a tensor, which must equal the one it saw, the pass goes on with
+    that one; this is how a capture gets onto the path of the gradient."""
+
+    scope: Scope
     site: Site
-    function: Callable[[Tensor, Context], Any]
-    edits: bool
+    function: Callable[[Tensor, Firing], Any]
+    replayed: bool = False
+    """It also runs when gradient checkpointing recomputes."""
+
+    def apply(self, x: Tensor, firing: Firing, counts: bool) -> Tensor:
+        self.scope.fires[self.site.name] += counts
+        onward = self.function(x, firing)
+        return x if onward is None else onward
+
+
+@dataclass(eq=False)
+class EditRule(Rule):
+    replayed: bool = True
     positions: Sequence[Position] = ALL
     heads: Sequence[int] | None = None
-    replayed: bool = True
-    """It also runs when gradient checkpointing recomputes."""
-    fired: int = 0
     draws: bool = False
+    """It has used the context's generator."""
 
-    def apply(self, x: Tensor, context: Context) -> Tensor:
-        """The edited tensor, in memory that belongs to neither `x` nor the plugin."""
-        chosen = None
+    def apply(self, x: Tensor, firing: Firing, counts: bool) -> Tensor:
+        """The edited tensor, in memory that belongs to neither `x` nor the plugin; or `x` itself,
+        if no token is at its positions."""
+        chosen, layout = None, self.site.layout
         if tuple(self.positions) != ALL:
-            slots = positioned(self.site, x, context).select(self.positions)
+            slots = firing.positioned(x).select(self.positions)
             if not slots.any():
                 return x
-            chosen = spread(slots, x, self.site.position_axis)
+            chosen = spread(slots, x, layout.position_axis)
         if self.heads is not None:
             heads = torch.zeros(head_count(self.site, x, self.heads), dtype=torch.bool)
             heads[list(self.heads)] = True
-            heads = spread(heads[None], x, self.site.head_axis or 0)
+            heads = spread(heads[None], x, layout.head_axis or 0)
             chosen = heads if chosen is None else chosen & heads
-        self.fired += self.hooks._manager.counting
+        self.scope.fires[self.site.name] += counts
         if not self.draws:
-            edited = self._call(x, context)
-            self.draws = context._generator is not None
+            edited = self._call(x, firing)
+            self.draws = firing.generator is not None
         if self.draws:
-            edited = self._row_by_row(x, context)
+            edited = self._row_by_row(x, firing)
         return edited.clone() if chosen is None else torch.where(chosen, edited, x)
 
-    def _call(self, x: Tensor, context: Context) -> Tensor:
-        edited = self.function(x.clone(), context)
+    def _call(self, x: Tensor, firing: Firing) -> Tensor:
+        edited = self.function(x.clone(), firing)
         if not isinstance(edited, Tensor) or edited.shape != x.shape:
             found = list(edited.shape) if isinstance(edited, Tensor) else type(edited).__name__
             raise InputError(
-                f"{self.hooks.name} must return a tensor of shape {list(x.shape)} at "
+                f"{self.scope.name} must return a tensor of shape {list(x.shape)} at "
                 f'"{self.site.name}", and returned {found}.'
+            )
+        if not x.is_floating_point() and edited.is_floating_point() and edited.frac().any():
+            raise InputError(
+                f'"{self.site.name}" holds whole numbers, such as indices, and {self.scope.name} '
+                "makes fractions of them."
             )
         return edited.to(x.dtype)
 
-    def _row_by_row(self, x: Tensor, context: Context) -> Tensor:
-        if not context.has_positions and (not x.ndim or len(x) != context._frame.rows):
-            context._generator = None
-            return self._call(x, context)
+    def _row_by_row(self, x: Tensor, firing: Firing) -> Tensor:
+        if not firing.aligned and (not x.ndim or len(x) != firing.call.rows):
+            firing.generator = None
+            return self._call(x, firing)
         edited = x.clone()
-        for piece in context._pieces(len(x)):
-            assert piece._row is not None
-            where: list[slice | Tensor] = [slice(piece._row, piece._row + 1)]
-            if piece._slots is not None:
-                where += [*[slice(None)] * (self.site.position_axis - 1), piece._slots]
+        for piece in firing.pieces(len(x)):
+            assert piece.row is not None
+            where: list[slice | Tensor] = [slice(piece.row, piece.row + 1)]
+            if piece.slots is not None:
+                where += [*[slice(None)] * (self.site.layout.position_axis - 1), piece.slots]
             edited[tuple(where)] = self._call(x[tuple(where)], piece)
         return edited
 
 
-def positioned(site: Site, x: Tensor, context: Context) -> Tokens:
-    if not context.has_positions:
-        raise InputError(
-            f'`positions` cannot be used at "{site.name}": its shape {list(x.shape)} is not '
-            "clearly [batch, position, ...] for this call. Leave it out, or choose another site."
-        )
-    return context._known
+def require_heads(site: Site) -> int:
+    """The site's axis of heads."""
+    if site.layout.head_axis is None:
+        raise InputError(f'"{site.name}" has no heads: use attn.hook_z or hook_pattern.')
+    return site.layout.head_axis
 
 
 def head_count(site: Site, x: Tensor, heads: Sequence[int]) -> int:
-    assert site.head_axis is not None
-    count = x.shape[site.head_axis]
+    count = x.shape[require_heads(site)]
     if wrong := [head for head in heads if not -count <= head < count]:
         raise InputError(f'"{site.name}" has heads 0 to {count - 1}, so no head {wrong[0]}.')
     return count

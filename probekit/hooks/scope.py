@@ -1,172 +1,71 @@
-"""The reversible operations that an intervention is made of."""
+"""A scope is the unit of undoing: one intervention, one capture, or the runner's own changes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from probekit.errors import InputError
-from probekit.hooks.changes import Undo, assign
-from probekit.hooks.context import Context
-from probekit.hooks.positions import ALL, Position, as_tuple
-from probekit.hooks.rules import Rule, Unshareable
-from probekit.randomness import generator
-
-if TYPE_CHECKING:
-    from probekit.hooks.manager import Host, Manager
-    from probekit.models.model import Model
+from probekit.data.splits import Split
+from probekit.errors import InputError, Unshareable
+from probekit.hooks.call import Call, Prefix
+from probekit.tokens.positions import Tokens
+from probekit.tokens.sites import Site
 
 
-@dataclass(frozen=True)
-class Prefix:
-    """What stands before every prompt. Give one of the two; it is called at each pass."""
+class Donor(NamedTuple):
+    """A site on other inputs, which were padded on the right."""
 
-    length: int
-    embeddings: Callable[[], Tensor] | None = None
-    """Soft tokens, `[length, width]`."""
-    cache: Callable[[], Sequence[tuple[Tensor, Tensor]]] | None = None
-    """Keys and values of each layer, `[1, key/value heads, length, head width]`."""
+    values: list[Tensor]
+    """One for each time that it fired."""
+    streams: dict[str, Tokens]
 
 
 @dataclass(eq=False)
-class Hooks:
-    """One scope of changes to a model. Closing it undoes them, and leaves other scopes alone."""
-
-    _manager: "Manager"
-    name: str = "capture"
+class Scope:
+    name: str = "The capture"
     built: Any = None
-    """What the intervention's `build` returned."""
     seed: int = 0
     stage: str = ""
-    _rows: slice | None = None
+    rows: slice | None = None
     """This cell's rows of a shared batch."""
     structural: bool = False
-    """Part of the model and not of the experiment, so it stays on in `model.unedited()`."""
+    """It stays on in `unedited()`, in donor passes and while others are built."""
+    declared: bool = False
+    """It says that it is part of the model, so it also stays on in a baseline."""
+    intervenes: bool = False
+    """It belongs to an intervention, and not to a capture or the runner."""
     write: Callable[[Tensor, Tensor], None] | None = None
-    """In a `train` stage an overwrite is for good, and the trainer makes it."""
-    _rules: list[Rule] = field(default_factory=list)
-    _input_edits: list[Callable[[dict[str, Any], Context], dict[str, Any]]] = field(
-        default_factory=list
+    donor: Callable[["Scope", Call, Site, Sequence[Any] | Tensor, Split | None], Donor] | None = (
+        None
     )
-    _prefix: Prefix | None = None
-    _passes: int = 0
-    _level: int = 0
+    """The runner's way to a site's value on other inputs."""
+    prefix: Prefix | None = None
+    depth: int = 0
+    """How many suspensions lay around it when it opened. Only passes at that depth count for it."""
+    passes: int = 0
+    sites: list[Site] = field(default_factory=list)
+    edits: bool = False
+    """Some rule of it is an edit."""
+    fires: dict[str, int] = field(default_factory=dict)
+    ignored: dict[str, bool] = field(default_factory=dict)
+    """For each edited site that was traced: whether the model dropped the result every time."""
 
-    @property
-    def model(self) -> "Model":
-        return self._manager.host  # type: ignore[return-value]
+    def counts(self) -> dict[str, int]:
+        """How often each site fired; without sites, the passes that it saw. Empty if none ran."""
+        if not self.passes and not any(self.fires.values()):
+            return {}
+        return dict(self.fires) or {"": self.passes}
 
-    @property
-    def _host(self) -> "Host":
-        return self._manager.host
+    def require_alone(self) -> None:
+        if self.rows is not None:
+            raise Unshareable(f"{self.name} changes the model for every row")
 
-    def generator(self) -> torch.Generator:
-        """A generator of the seed and the intervention's id: the same in every stage and fork."""
-        return generator(self.seed, "attach", self.name)
-
-    def edit(
-        self,
-        site: str | Sequence[str],
-        function: Callable[[Tensor, Context], Tensor],
-        positions: Position | Sequence[Position] = ALL,
-        heads: int | Sequence[int] | None = None,
-    ) -> None:
-        """Replace a site's tensor with `function(x, context)`, at every call of its module.
-
-        `function` gets a copy of the whole tensor; only the chosen positions and heads are kept.
-        """
-        self._add(site, function, True, as_tuple(positions), as_tuple(heads), True)
-
-    def observe(
-        self,
-        site: str | Sequence[str],
-        function: Callable[[Tensor, Context], object],
-        replayed: bool = False,
-    ) -> None:
-        """Show `function` a site's tensor after all edits. It must copy what it keeps.
-
-        One that feeds an edit must be `replayed`: shown it again when checkpointing recomputes.
-        """
-        self._add(site, function, False, ALL, None, replayed)
-
-    def edit_inputs(self, function: Callable[[dict[str, Any], Context], dict[str, Any]]) -> None:
-        """Replace the arguments of each call of the model, which `function` gets by name."""
-        self._alone()
-        self._input_edits.append(function)
-
-    def prepend(self, prefix: Prefix) -> None:
-        """Put a prefix before every prompt. Positions and logits still refer to the prompt."""
-        self._alone()
-        if self._manager.prefix():
-            raise InputError(f"{self.name} cannot add a prefix: the model already has one.")
-        self._prefix = prefix
-
-    def freeze(self, parameters: str | Iterable[str | nn.Parameter]) -> None:
-        """Take the gradient from parameters, given as patterns or as themselves, so that an
-        optimizer skips them. Tied parameters are one parameter, and freeze together."""
-        self._alone()
-        for each in [parameters] if isinstance(parameters, str) else parameters:
-            found = self._host.find_parameters(each).values() if isinstance(each, str) else [each]
-            for parameter in found:
-                self.set(parameter, "requires_grad", False, lifts=False)
-                self.set(parameter, "grad", None, lifts=False)
-
-    def overwrite(self, tensor: Tensor, value: Tensor) -> None:
-        """Give a parameter or buffer another value."""
-        self._alone()
-        if self.write:
-            return self.write(tensor, value)
-        held = [value.detach().to(tensor).expand_as(tensor).clone()]
-
-        def swap() -> Undo:
-            tensor.data, held[0] = held[0], tensor.data
-            return swap
-
-        self.change(swap)
-
-    def set(self, target: object, name: str, value: object, lifts: bool = True) -> None:
-        """Set an attribute of any object."""
-        self.change(lambda: assign(target, name, value), lifts)
-
-    def change(self, do: Callable[[], Undo], lifts: bool = True) -> None:
-        """Any other reversible change: `do` makes it and returns the function that undoes it."""
-        self._alone()
-        self._manager.changes.add(self, do, lifts and not self.structural)
-
-    def _fires(self) -> dict[str, int]:
-        """How often each site fired; for a scope without sites, how many passes it saw."""
-        counts: dict[str, int] = {}
-        for rule in self._rules:
-            counts[rule.site.name] = counts.get(rule.site.name, 0) + rule.fired
-        return counts or {"": self._passes}
-
-    def __enter__(self) -> Self:
-        self._manager.open(self)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._manager.close(self)
-
-    def _add(
-        self, names: Any, function: Any, edits: bool, positions: Any, heads: Any, replayed: bool
-    ) -> None:
-        for site in self._host.find_sites(names):
-            if heads is not None and site.head_axis is None:
-                raise InputError(f'"{site.name}" has no heads: use attn.hook_z or hook_pattern.')
-            self._rules.append(Rule(self, site, function, edits, positions, heads, replayed))
-            self._manager.add(self._rules[-1])
-
-    def _alone(self) -> None:
-        if self._rows is not None:
-            raise Unshareable(f"{self.name} changes the model for every row.")
-
-
-def require_fired(name: str, fires: dict[str, int]) -> None:
-    """An intervention that did nothing must not pass for one that had no effect."""
-    if silent := [site for site, count in fires.items() if site and not count]:
-        raise InputError(
-            f'{name} never fired at "{silent[0]}": the model did not call that module, or no '
-            "token was at the chosen positions. `probekit sites MODEL` lists the sites that fire."
-        )
+    def require_heeded(self) -> None:
+        if dropped := [site for site, ignored in self.ignored.items() if ignored]:
+            path = dropped[0].partition(":")[0]
+            raise InputError(
+                f'{self.name} edits "{dropped[0]}", and the model ignores that tensor, so the edit '
+                "changed nothing. If the module returns several tensors, as the router of a mixture "
+                f'of experts does, name the one that is used: "{path}:1".'
+            )

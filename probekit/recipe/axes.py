@@ -17,7 +17,7 @@ from probekit.recipe.tree import (
     place_of,
     require_keys,
 )
-from probekit.stages.record import CELL_COLUMNS, OUTPUT_COLUMNS, ROW_COLUMNS
+from probekit.results.columns import CELL_COLUMNS, OUTPUT_COLUMNS, ROW_COLUMNS
 
 MAX_CELLS = 100_000
 RESERVED = (*CELL_COLUMNS, *ROW_COLUMNS, *OUTPUT_COLUMNS, "status", "error", "seconds")

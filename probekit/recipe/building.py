@@ -8,14 +8,12 @@ from typing import Any
 from torch import nn
 
 from probekit.components.interventions import Intervention
-from probekit.components.options import Component
 from probekit.components.registry import KINDS, SINGULAR, Registry, validate
 from probekit.components.sources import Architecture, Dataset, Factory, Inline, Live
 from probekit.errors import InputError, suggest
-from probekit.models.binding import name_all
-from probekit.models.model import Model
-from probekit.models.wrapping import wrap
-from probekit.recipe.setup import Setup
+from probekit.model import Model
+from probekit.options import Component
+from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.tree import (
     Items,
     Map,
@@ -28,9 +26,11 @@ from probekit.recipe.tree import (
     place_of,
     to_python,
 )
+from probekit.runner.building import name_all, scheduled
 from probekit.stages.generate import Generate
 from probekit.stages.stage import Forward, Stage
 from probekit.stages.train import Train
+from probekit.wrapping import wrap
 
 STAGES: Mapping[str, type[Stage]] = {"train": Train, "forward": Forward, "generate": Generate}
 _TRAINING = {"objective": "next_token", "optimizers": ["adamw"]}
@@ -46,7 +46,7 @@ class Builder:
     """Where each plugin was written, by its identity."""
     _made: dict[object, tuple[Any, Any]] = field(default_factory=dict)
 
-    def setup(self, arm: str, axes: Mapping[str, Any], tree: Map) -> Setup:
+    def spec(self, arm: str, axes: Mapping[str, Any], tree: Map) -> CellSpec:
         """The cell with seed 0."""
         model = self._model(tree)
         written = mapping(tree, "stages")
@@ -67,7 +67,7 @@ class Builder:
         for name, item in enabled.items():
             with located(self.places[id(item)]):
                 _check_timing(name, item, stages, model)
-        return Setup(arm, axes, 0, model, self._data(tree), stages, enabled)
+        return CellSpec(arm, axes, 0, model, self._data(tree), stages, enabled)
 
     def _interventions(self, items: Items) -> Iterator[Intervention]:
         """A sweep in the place of one may give a list of them, or none."""
@@ -196,5 +196,5 @@ def _check_timing(
             raise InputError(
                 f'{name}: during: there is no stage "{stage}". {suggest(stage, stages)}'
             )
-    if item._scheduled and not set(training) & set(item.during or stages):
+    if scheduled(item) and not set(training) & set(item.during or stages):
         raise InputError(f"{name} has a schedule, and acts in no `train` stage.")

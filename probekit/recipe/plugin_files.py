@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from probekit.components.options import Component
 from probekit.digests import digest
 from probekit.errors import InputError, cause
+from probekit.options import Component
 
 
 @dataclass(frozen=True)

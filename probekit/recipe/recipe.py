@@ -10,16 +10,16 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt, StrictInt
 
 from probekit.components.analyses import Analysis
-from probekit.components.options import Many, Options
 from probekit.components.registry import Registry, validate
 from probekit.errors import InputError
+from probekit.options import Many, Options
 from probekit.recipe import parsing
 from probekit.recipe.axes import MAX_CELLS, Grid, too_many
 from probekit.recipe.building import Builder, untrusted
-from probekit.recipe.claim import Claim
+from probekit.recipe.cell_spec import CellSpec
+from probekit.recipe.claim_checks import check_claim
+from probekit.recipe.overrides import replaced
 from probekit.recipe.plugin_files import PluginFile
-from probekit.recipe.setting import replaced
-from probekit.recipe.setup import Setup
 from probekit.recipe.tree import (
     Items,
     Map,
@@ -34,6 +34,7 @@ from probekit.recipe.tree import (
     require_keys,
     to_python,
 )
+from probekit.results.claim import Claim
 
 _OF_A_CELL = ("model", "data", "stages", "interventions")
 
@@ -60,7 +61,7 @@ class Recipe:
     header: Header
     tree: Map
     """As written, after `set`."""
-    cells: Sequence[Setup]
+    cells: Sequence[CellSpec]
     analyses: Sequence[Analysis]
     claims: Sequence[Claim]
     files: Sequence[PluginFile]
@@ -134,7 +135,7 @@ def _locate(folder: Path, typed: set[Path], path: Path) -> Path:
     return beside if beside.exists() else here
 
 
-def _cells(tree: Map, seeds: Sequence[int], builder: Builder) -> list[Setup]:
+def _cells(tree: Map, seeds: Sequence[int], builder: Builder) -> list[CellSpec]:
     arms = mapping(tree, "arms") or Map({"main": None})
     grids = {name: _grid(tree, mapping(arms, name), name) for name in arms}
     if sum(map(len, grids.values())) * len(seeds) > MAX_CELLS:
@@ -146,13 +147,13 @@ def _cells(tree: Map, seeds: Sequence[int], builder: Builder) -> list[Setup]:
                 place_of(declared, name), f"Nothing uses this axis. Write ${name} for it."
             )
     axes = {name: axis for grid in grids.values() for name, axis in grid.axes.items()}
-    setups = [builder.setup(arm, *point) for arm, grid in grids.items() for point in grid]
-    for stage in {id(stage): stage for each in setups for stage in each.stages.values()}.values():
+    specs = [builder.spec(arm, *point) for arm, grid in grids.items() for point in grid]
+    for stage in {id(stage): stage for each in specs for stage in each.stages.values()}.values():
         for probe in stage.probes:
             for name in axes.keys() & probe.columns:
                 message = f'"{name}" is a column of {probe.use}. Give this axis another name.'
                 raise RecipeError(axes[name].place, message)
-    cells = [replace(setup, seed=seed) for setup in setups for seed in seeds]
+    cells = [replace(spec, seed=seed) for spec in specs for seed in seeds]
     if len({cell.id for cell in cells}) < len(cells):
         raise RecipeError(arms.place, "Two cells would have the same id. Rename an arm or a label.")
     return cells
@@ -179,7 +180,7 @@ def _grid(recipe: Map, arm: Map, name: str) -> Grid:
     return Grid(tree, declared)
 
 
-def _claims(written: Items, cells: Sequence[Setup], builder: Builder) -> Iterator[Claim]:
+def _claims(written: Items, cells: Sequence[CellSpec], builder: Builder) -> Iterator[Claim]:
     for index in range(len(written)):
         node = mapping(written, index)
         require_keys(
@@ -187,6 +188,6 @@ def _claims(written: Items, cells: Sequence[Setup], builder: Builder) -> Iterato
         )
         with located(place_of(written, index), node):
             claim = validate(Claim, "claim", to_python(node))
-            claim.check(cells)
+            check_claim(claim, cells)
         builder.places[id(claim)] = place_of(written, index)
         yield claim

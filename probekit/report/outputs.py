@@ -8,16 +8,14 @@ import json
 import math
 from collections.abc import Hashable, Mapping
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
-from probekit.components.analyses import OutputView
-
-if TYPE_CHECKING:
-    from probekit.results.result import Result
+from probekit.report.findings import OutputView
+from probekit.report.reportable import Reportable
 
 _OWN_COLUMNS = {
     "cell",
@@ -32,7 +30,7 @@ _OWN_COLUMNS = {
 }
 
 
-def render_outputs(view: OutputView, result: "Result") -> Markup:
+def render_outputs(view: OutputView, result: Reportable) -> Markup:
     """One self-contained viewer. A page may hold several."""
 
     def source(suffix: str) -> str:
@@ -55,7 +53,7 @@ class _Pool(dict[Hashable, int]):
         return self[value]
 
 
-def _payload(view: OutputView, result: "Result") -> dict[str, Any]:
+def _payload(view: OutputView, result: Reportable) -> dict[str, Any]:
     frame = result.outputs.astype(object)
     outputs = frame.where(frame.notna(), None).to_dict("records")
     names = ["arm", *result.axes, "seed", "stage"]
@@ -106,7 +104,7 @@ def _payload(view: OutputView, result: "Result") -> dict[str, Any]:
 
 
 def _settings(
-    result: "Result", outputs: list[dict[str, Any]]
+    result: Reportable, outputs: list[dict[str, Any]]
 ) -> dict[tuple[str, str], dict[str, Any]]:
     """Each cell in each stage where it wrote something. A failed cell is in every stage, as a gap."""
     written = dict.fromkeys((row["cell"], row["stage"]) for row in outputs)

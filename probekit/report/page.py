@@ -7,19 +7,17 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from ruamel.yaml import YAML
 
-from probekit.components.analyses import OutputView
 from probekit.report import wording
 from probekit.report.figures import Figure
+from probekit.report.findings import OutputView
 from probekit.report.outputs import render_outputs
-
-if TYPE_CHECKING:
-    from probekit.results.result import Result
+from probekit.report.reportable import Reportable
 
 _TEMPLATES = Environment(
     loader=PackageLoader("probekit.report", ""), autoescape=True, undefined=StrictUndefined
@@ -34,7 +32,7 @@ class Page:
     problems: list[str] = field(default_factory=list)
 
 
-def render(result: "Result") -> Page:
+def render(result: Reportable) -> Page:
     page, run = Page(), result.run
     sections = list(_sections(result, page))
     # Only the viewer's own scripts may run, whatever a stored chart or text holds.
@@ -59,7 +57,7 @@ def render(result: "Result") -> Page:
     return page
 
 
-def _sections(result: "Result", page: Page) -> Iterator[dict[str, Any]]:
+def _sections(result: Reportable, page: Page) -> Iterator[dict[str, Any]]:
     findings = list(result.findings)
     if len(result.outputs) and all(each["kind"] != "outputs" for each in findings):
         findings.append({"kind": "outputs", **vars(OutputView("Generated texts"))})

@@ -1,7 +1,6 @@
 """The closing summary of a run. Users' text is never markup, and never a control sequence."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -9,15 +8,13 @@ from rich.table import Table
 from rich.text import Text
 
 from probekit.report import wording
+from probekit.report.reportable import Reportable
 from probekit.report.wording import printable
-
-if TYPE_CHECKING:
-    from probekit.results.result import Result
 
 _COLOURS = {"supported": "green", "refuted": "red", "inconclusive": "yellow"}
 
 
-def show(result: "Result", tracebacks: bool = False) -> None:
+def show(result: Reportable, tracebacks: bool = False) -> None:
     console, run = Console(), result.run
 
     def say(text: object, style: str = "") -> None:
@@ -46,6 +43,8 @@ def show(result: "Result", tracebacks: bool = False) -> None:
         say(f"Failed: {first['id']}{f' and {count - 1} more' * (count > 1)}: {error}", "red")
         if tracebacks:
             say(first["traceback"])
+    for note in run.get("notes", ()):
+        say(f"Note: {note}", "yellow")
     for problem in run["problems"]:
         say(f"Error: {problem}", "red")
     reused = sum(cell["reused"] for cell in run["cells"])

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -92,12 +92,12 @@ class Folder:
             shutil.copyfile(source, temporary)
         result.run.setdefault("checkpoints", {}).setdefault(cell, {})[stage] = name
 
-    def write(self, result: Result) -> None:
+    def write(self, result: Result, outputs: Iterable[dict[str, Any]]) -> None:
         result.folder = self.path
         with atomic(self.path / "metrics.parquet") as temporary:
             result.metrics.to_parquet(temporary, index=False)
         write_text(self.path / "metrics.csv", _spreadsheet(result.metrics))
-        lines = (json.dumps(output, ensure_ascii=False) + "\n" for output in result._outputs)
+        lines = (json.dumps(output, ensure_ascii=False) + "\n" for output in outputs)
         write_text(self.path / "outputs.jsonl", "".join(lines).translate(_LINE_BREAKS))
         write_text(self.path / "findings.json", json.dumps(result.findings, ensure_ascii=False))
         failed = [

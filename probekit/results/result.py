@@ -1,21 +1,20 @@
 """A finished run, fresh or loaded from its folder."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from html import escape
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pandas as pd
-from safetensors.torch import load_file
+from safetensors import safe_open
 from torch import Tensor
 
-from probekit.components.analyses import Analysis
-from probekit.errors import InputError, suggest
-from probekit.results.findings import analyse
-from probekit.results.frames import frame_of, select
+from probekit.errors import InputError, cause, suggest
+from probekit.report.findings import Finding, as_data
+from probekit.results.tables import frame_of, select
 
 if TYPE_CHECKING:
     from probekit.report.figures import Figure
@@ -23,6 +22,15 @@ if TYPE_CHECKING:
 FORMAT = 1
 _CLAIM_COLUMNS = ("says", "verdict", "estimate", "low", "high", "over", "n", "reason")
 _OUTPUT_COLUMNS = ("cell", "arm", "seed", "stage", "example", "input", "output")
+
+
+class Analyser(Protocol):
+    """A `pk.Analysis`, as a result knows one."""
+
+    @property
+    def use(self) -> str: ...
+
+    def analyse(self, result: "Result") -> Iterable[Finding]: ...
 
 
 class Result:
@@ -33,7 +41,7 @@ class Result:
         run: dict[str, Any],
         metrics: pd.DataFrame,
         outputs: Sequence[dict[str, Any]],
-        analyses: Sequence[Analysis] = (),
+        analyses: Sequence[Analyser] = (),
     ) -> None:
         self.run = run
         """The contents of `run.json`."""
@@ -92,12 +100,24 @@ class Result:
             raise InputError(f'No weights were kept for "{cell}". {suggest(cell, saved)}')
         if stage not in (None, *saved[cell]):
             raise InputError(f'No weights were kept after "{stage}". {suggest(stage, saved[cell])}')
-        return load_file(self.folder / saved[cell][stage or list(saved[cell])[-1]])
+        with safe_open(self.folder / saved[cell][stage or list(saved[cell])[-1]], "pt") as file:
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tied = json.loads(file.metadata()["probekit"]).get("tied", {})
+        return weights | {alias: weights[name] for alias, name in tied.items()}
 
     @cached_property
     def findings(self) -> list[dict[str, Any]]:
         """What the analyses found, each with its `kind`, `title` and `caption`."""
-        return list(analyse(self._analyses, self))
+        return list(self._analysed()) if len(self.metrics) or self._outputs else []
+
+    def _analysed(self) -> Iterator[dict[str, Any]]:
+        """An analysis that fails becomes a finding that says so, and the others go on."""
+        for analysis in self._analyses:
+            try:
+                yield from map(as_data, analysis.analyse(self))
+            except Exception as error:  # whatever a plugin raises
+                title = f"The analysis {analysis.use} failed"
+                yield {"kind": "problem", "title": title, "caption": cause(error)}
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:

@@ -29,6 +29,10 @@ class Checkpoint:
     weights: dict[str, Tensor] = field(default_factory=dict)
     optimizer: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By parameter."""
+    tied: dict[str, str] = field(default_factory=dict)
+    """Further names of tensors in `weights`."""
+    learning: bool = True
+    """Some parameter has had a gradient, or was frozen on purpose."""
 
     def save(self, path: Path) -> None:
         state = {f"{n}/{key}": v for n, own in self.optimizer.items() for key, v in own.items()}
@@ -37,6 +41,8 @@ class Checkpoint:
             "format": FORMAT,
             "step": self.step,
             "record": vars(self.record),
+            "tied": self.tied,
+            "learning": self.learning,
             "numbers": {key: value for key, value in state.items() if key not in tensors},
             "devices": {key: tensors[key].device.type for key in state if key in tensors},
         }
@@ -52,6 +58,7 @@ class Checkpoint:
         """Optimizer state goes to `device`, but for what was kept on the CPU, such as step counts."""
         with _opened(path) as (file, header):
             loaded = cls(header["step"], Record(**header["record"]))
+            loaded.learning = header.get("learning", True)
             state = dict(header["numbers"])
             for name in file.keys():  # noqa: SIM118
                 if name in header["devices"]:

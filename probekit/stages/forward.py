@@ -1,24 +1,23 @@
 """One forward pass for all the readouts that can use it, and for many cells at once."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from probekit.components.probes import Cell, Reading, Readout, Request, Row
+from probekit.components.cell import Cell
+from probekit.components.probes import Reading, Readout, Request, Row
 from probekit.data.splits import Split
-from probekit.errors import InputError
-from probekit.hooks.context import Context
-from probekit.hooks.positions import compact, take
-from probekit.hooks.scope import Hooks
-from probekit.models import passes
-from probekit.models.feed import Feed
-from probekit.models.model import Model
-from probekit.models.reader import IGNORED
-from probekit.stages.batching import Batch, Member
+from probekit.errors import InputError, ProbekitError
+from probekit.model import Model
+from probekit.runner import passes
+from probekit.runner.capturing import reading_at
+from probekit.stages.batching import Batch, CellRun
+from probekit.tokens.feed import IGNORED, Feed
+from probekit.tokens.positions import compact, take
 
 _LOGITS_A_TOKEN = 8192  # this many logits take about the memory of one token's activations
 
@@ -41,26 +40,26 @@ def read_out(cell: Cell, probes: Sequence[Readout], batch: Batch) -> None:
         request = probe.request(cell.model)
         by_target.setdefault(request.target, []).append((probe, request))
     for target, asked in by_target.items():
-        found: dict[Member, list[tuple[int, str, Row]]] = {member: [] for member in batch.members}
+        found: dict[CellRun, list[tuple[int, str, Row]]] = {run: [] for run in batch.runs}
         weight, extra = _cost(cell, asked)
         for indices, examples in batch.examples(weight, extra):
             feed = cell.model.feed(examples, target=target)
             feed.place = indices, len(cell.examples)
             wants = [_want(cell.model, feed, examples, *each) for each in asked]
             names = [{"example": each["id"], "group": each.get("group")} for each in examples]
-            for member, want, reading in _readings(cell, batch, feed, wants, weight, extra):
+            for run, want, reading in _readings(cell, batch, feed, wants, weight, extra):
                 for row in want.probe.read(reading):
                     values = torch.as_tensor(row["value"])
                     if values.shape != (len(examples),):
                         raise InputError(f"{want.probe.use} must give one value for each example.")
-                    found[member] += [
+                    found[run] += [
                         (index, want.probe.use, {**row, **name, "value": value})
                         for index, name, value in zip(indices, names, values.tolist(), strict=True)
                     ]
-            batch.done(batch.members, feed, len(by_target))
-        for member, rows in found.items():
+            batch.done(batch.runs, feed, len(by_target))
+        for run, rows in found.items():
             for _, use, row in sorted(rows, key=lambda each: each[0]):
-                member.record.add(use, row)
+                run.record.add(use, row)
 
 
 def _cost(cell: Cell, asked: Sequence[tuple[Readout, Request]]) -> tuple[float, int]:
@@ -95,30 +94,44 @@ def _want(model: Model, feed: Feed, examples: Split, probe: Readout, request: Re
 
 def _readings(
     cell: Cell, batch: Batch, feed: Feed, wants: Sequence[_Want], weight: float, extra: int
-) -> Iterator[tuple[Member, _Want, Reading]]:
+) -> Iterator[tuple[CellRun, _Want, Reading]]:
     model, size = cell.model, len(feed)
     assert feed.examples is not None
     observed = list(dict.fromkeys(site for want in wants for site in want.request.sites))
-    baseline, donors = batch.baseline(feed, model.find_sites(observed)), batch.donors()
+    baseline, donors = batch.baseline(feed, model.find_sites(observed)), batch.sharing.donors()
     unedited: Sequence[Tensor | None] = [None] * len(wants)
-    if any(want.request.baseline for want in wants):
-        with model.unedited(), baseline.recording() if baseline else nullcontext():
+    if any(want.request.baseline for want in wants) and baseline:
+        with baseline.recording():
             unedited = _logits(model, feed, cell.inputs, wants, 1)
     elif baseline:
         baseline.record(cell.inputs)
     for chunk in batch.chunks(feed, weight, extra):
         with ExitStack() as stack:
             whole = stack.enter_context(batch.attached(chunk, feed))
+            if not baseline and any(want.request.baseline for want in wants):
+                with model.runner.baseline():  # what declares itself part of the model is on now
+                    unedited = _logits(model, feed, cell.inputs, wants, 1)
             if baseline:  # an observer must see every row, so then none joins late
                 stack.enter_context(baseline.reused(() if observed else batch.joins(chunk)))
-            seen = [_observe(model, stack, feed, want, len(chunk)) for want in wants]
+            seen = [
+                stack.enter_context(
+                    reading_at(
+                        model.runner,
+                        want.request.sites,
+                        feed,
+                        want.slots.repeat(len(chunk), 1),
+                        want.probe.use,
+                    )
+                )
+                for want in wants
+            ]
             logits = _logits(model, whole, cell.inputs, wants, len(chunk), donors=donors)
-        for index, member in enumerate(chunk):
+        for index, run in enumerate(chunk):
             rows = slice(index * size, (index + 1) * size)
             for want, values, sites, before in zip(wants, logits, seen, unedited, strict=True):
                 own = {name: x[rows] for name, x in sites.items()}
                 parts = values[rows], want.valid, want.labels, want.candidates, own, before
-                yield member, want, Reading(model, feed.examples, *parts)
+                yield run, want, Reading(model, feed.examples, *parts)
 
 
 def _logits(
@@ -133,11 +146,17 @@ def _logits(
     slots = torch.cat([want.slots for want in wants], 1).repeat(cells, 1)
     named = [want.candidates.repeat(cells, 1) for want in wants if want.candidates is not None]
     columns = torch.cat(named, 1) if len(named) == len(wants) else None
+    head = passes.private_head(model.runner)
     logits, _ = passes.logits_at(
-        model, feed, inputs, slots if feed.main else None, columns, **options
+        model.runner, head, feed, inputs, slots if feed.main else None, columns, **options
     )
     if logits.shape[1] == 1:  # also a classifier, which has one answer wherever it is asked
         logits = logits.expand(-1, slots.shape[1], -1)
+    valid = torch.cat([want.valid for want in wants], 1).repeat(cells, 1)
+    if not (logits.amax(2) < torch.inf)[valid].all():
+        raise ProbekitError(
+            "The logits are NaN or infinite. An edit may be too strong for the dtype."
+        )
     parts = list(logits.split([want.slots.shape[1] for want in wants], 1))
     if columns is not None:
         widths = [each.shape[1] for each in named]
@@ -147,27 +166,3 @@ def _logits(
             own = want.candidates.repeat(cells, 1)[:, None].expand(-1, want.slots.shape[1], -1)
             parts[index] = parts[index].gather(2, own)
     return parts
-
-
-def _observe(
-    model: Model, stack: ExitStack, feed: Feed, want: _Want, cells: int
-) -> dict[str, Tensor]:
-    seen: dict[str, Tensor] = {}
-
-    def keep(x: Tensor, context: Context) -> None:
-        if context.site in seen:
-            raise InputError(f'{want.probe.use} cannot read "{context.site}": it fires repeatedly.')
-        if feed.main is None:
-            seen[context.site] = x[:, None].clone()
-        elif context.has_positions:
-            soft = x.shape[1] - feed.main.width
-            seen[context.site] = take(x, want.slots.repeat(cells, 1) + soft)
-        else:
-            raise InputError(f'{want.probe.use} cannot read "{context.site}": it has no positions.')
-
-    if want.request.sites:
-        sites = model.find_sites(want.request.sites)
-        if wrong := [site.name for site in sites if site.pattern or site.stream != "main"]:
-            raise InputError(f'The positions of "{wrong[0]}" are not those of the logits.')
-        stack.enter_context(Hooks(model._manager)).observe(want.request.sites, keep)
-    return seen

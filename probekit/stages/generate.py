@@ -4,32 +4,39 @@ import math
 from contextlib import nullcontext
 from typing import Any
 
-from probekit.components.probes import Cell
+from probekit.components.cell import Cell
 from probekit.data.splits import Example
 from probekit.errors import InputError
-from probekit.models import decoding
-from probekit.models.model import Model
-from probekit.stages.batching import Batch, Member
-from probekit.stages.record import CELL_COLUMNS
+from probekit.model import Model
+from probekit.results.columns import CELL_COLUMNS
+from probekit.runner import decoding
+from probekit.stages.batching import Batch, CellRun
 from probekit.stages.stage import Stage
 
 
 class Generate(Stage, decoding.Decoding):
     """Continue each example's text. The model's own generation config plays no part."""
 
+    @property
+    def shares_work(self) -> bool:
+        return True
+
     def check(self, cell: Cell) -> None:
+        super().check(cell)
         prompts = cell.model.reader.prompts(cell.examples)
         if prompts is None:
             raise InputError("Only a model that reads tokens can generate.")
-        decoding.check(cell.model, max(map(len, prompts)), self)
+        decoding.check(cell.model.runner, max(map(len, prompts)), self)
 
     def exercise(self, cell: Cell, batch: Batch) -> None:
         model, extra = cell.model, self.max_new_tokens
-        found: dict[Member, dict[int, dict[str, Any]]] = {member: {} for member in batch.members}
-        for indices, examples in batch.examples(extra=extra, same_length=not model._decodes_padded):
+        found: dict[CellRun, dict[int, dict[str, Any]]] = {run: {} for run in batch.runs}
+        for indices, examples in batch.examples(
+            extra=extra, same_length=not model.runner.decodes_padded
+        ):
             feed = model.feed(examples, left=True)
             feed.place = indices, len(cell.examples)
-            baseline, donors = batch.baseline(feed), batch.donors()
+            baseline, donors = batch.baseline(feed), batch.sharing.donors()
             if baseline:
                 baseline.record(cell.inputs)
             first_step = baseline.reused if baseline else nullcontext
@@ -38,15 +45,21 @@ class Generate(Stage, decoding.Decoding):
                 with batch.attached(chunk, feed) as whole:
                     made = iter(
                         decoding.decode(
-                            model, whole, self, seeds * len(chunk), cell.inputs, donors, first_step
+                            model.runner,
+                            whole,
+                            self,
+                            seeds * len(chunk),
+                            cell.inputs,
+                            donors,
+                            first_step,
                         )
                     )
-                for member in chunk:
+                for run in chunk:
                     for index, example in zip(indices, examples, strict=True):
-                        found[member][index] = _output(model, example, next(made))
+                        found[run][index] = _output(model, example, next(made))
                 batch.done(chunk, feed)
-        for member, outputs in found.items():
-            member.record.outputs = [outputs[index] for index in sorted(outputs)]
+        for run, outputs in found.items():
+            run.record.outputs = [outputs[index] for index in sorted(outputs)]
         super().exercise(cell, batch)
 
 
@@ -61,7 +74,7 @@ def _output(model: Model, example: Example, made: decoding.Generation) -> dict[s
     output: dict[str, Any] = {
         "example": example["id"],
         "input": prompt if isinstance(prompt, str) else text(*made.input_ids),
-        "output": decoding.continuation(model, made) if readable else text(*made.ids),
+        "output": decoding.continuation(model.runner, made) if readable else text(*made.ids),
         "input_ids": made.input_ids,
         "output_ids": made.ids,
         "tokens": [text(token) for token in made.ids],

@@ -1,7 +1,7 @@
 """Running a stage that changes no weights, for many cells, sharing what can be shared.
 
-Sharing is an attempt. Cells that cannot share, or whose batch fails, run again in smaller company
-and at last alone, so an error is laid only on the cell that causes it.
+Sharing is an attempt. If a shared batch fails, it is split and tried again, down to one cell at a
+time, so an error is laid only on the cell that causes it. A cell that ends up alone notes why.
 """
 
 import time
@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 
-from probekit.components.probes import Cell
-from probekit.errors import StorageError
-from probekit.hooks.rules import Unshareable
-from probekit.models.binding import Bound
+from probekit.components.cell import Cell
+from probekit.errors import StorageError, Unshareable, cause
 from probekit.randomness import seeded
-from probekit.stages.batching import Batch, Member
+from probekit.runner.building import BuiltIntervention
+from probekit.runner.foreign import obstacle_to_sharing
+from probekit.stages.batching import Batch, CellRun
 from probekit.stages.record import Record
 from probekit.stages.stage import Stage
 
-Binder = Callable[[], AbstractContextManager[Sequence[Bound]]]
+Binder = Callable[[], AbstractContextManager[Sequence[BuiltIntervention]]]
 """Builds one cell's interventions. Modules that they add to the model last for the block."""
 Advance = Callable[[float], object]
 Outcome = Record | Exception
@@ -28,71 +28,95 @@ def measure_cells(
     stage: Stage, cell: Cell, binders: Sequence[Binder], advance: Advance
 ) -> Iterator[tuple[int, Outcome]]:
     """Each cell's index and outcome, as soon as it is known."""
-    company: dict[Member, int] = {}
+    company: dict[CellRun, int] = {}
+    several = len(binders) > 1 and cell.has_model and stage.shares_work
+    obstacle = obstacle_to_sharing(cell.model.runner) if several else None
     with ExitStack() as stack:
-        if cell._model is not None:
+        if cell.has_model:
             stack.enter_context(cell.model.evaluating())
         for index, binder in enumerate(binders):
             outcome: Outcome
             try:
                 with binder() as bound:
-                    member = Member(bound)
-                    if len(binders) > 1 and cell._model is not None and member.can_share(cell):
-                        company[member] = index
+                    run = CellRun(bound)
+                    reason = obstacle or _why_alone(run, cell) if several else None
+                    if several and not reason:
+                        company[run] = index
                         continue
-                    outcome = _together(stage, cell, [member], advance)[0]
+                    outcome = _noted(_together(stage, cell, [run], advance)[0], reason)
             except StorageError:
                 raise
             except Exception as error:  # whatever a plugin raises fails its cell alone
                 outcome = error
             yield index, outcome
-        for member, outcome in _attempt(stage, cell, list(company), advance):
-            yield company[member], outcome
+        for run, outcome in _attempt(stage, cell, list(company), advance, None):
+            yield company[run], outcome
+
+
+def _why_alone(run: CellRun, cell: Cell) -> str | None:
+    try:
+        run.require_shareable(cell)
+    except Unshareable as reason:
+        return str(reason)
+    return None
+
+
+def _noted(outcome: Outcome, reason: str | None) -> Outcome:
+    if reason and isinstance(outcome, Record):
+        outcome.notes.append(f"Cells ran one at a time, which is slower, because {reason}.")
+    return outcome
 
 
 def _attempt(
-    stage: Stage, cell: Cell, members: list[Member], advance: Advance
-) -> Iterator[tuple[Member, Outcome]]:
-    if not members:
-        return
+    stage: Stage, cell: Cell, runs: list[CellRun], advance: Advance, reason: str | None
+) -> list[tuple[CellRun, Outcome]]:
+    """`reason` says why these cells are no longer in a larger batch."""
+    if not runs:
+        return []
     try:
-        outcomes = _together(stage, cell, members, advance)
+        outcomes = _together(stage, cell, runs, advance)
     except StorageError:
         raise
     except Exception as error:
-        if len(members) == 1:
-            yield members[0], error
-            return
-        parts = _smaller(members, error)
+        if len(runs) == 1:
+            return [(runs[0], error)]
+        parts, failure = _smaller(runs, error), cause(error)
+        reason = failure if isinstance(error, Unshareable) else None
     else:
-        yield from zip(members, outcomes, strict=True)
-        return
-    for part in parts:
-        yield from _attempt(stage, cell, part, advance)
+        alone = reason if len(runs) == 1 else None
+        return [(run, _noted(each, alone)) for run, each in zip(runs, outcomes, strict=True)]
+    found = [pair for part in parts for pair in _attempt(stage, cell, part, advance, reason)]
+    records = [outcome for _, outcome in found if isinstance(outcome, Record)]
+    if not reason and len(records) == len(runs) == 2:  # neither cell is to blame
+        _noted(records[0], f"a shared batch failed ({failure.rstrip('.'):.200})")
+    return found
 
 
-def _smaller(members: list[Member], error: Exception) -> list[list[Member]]:
+def _smaller(runs: list[CellRun], error: Exception) -> list[list[CellRun]]:
     if not isinstance(error, Unshareable):
-        return [members[: len(members) // 2], members[len(members) // 2 :]]
-    by_sites: dict[tuple[str, ...], list[Member]] = {}
-    for member in members:
-        by_sites.setdefault(tuple(site.name for site in member.sites), []).append(member)
-    return list(by_sites.values()) if len(by_sites) > 1 else [[member] for member in members]
+        return [runs[: len(runs) // 2], runs[len(runs) // 2 :]]
+    by_sites: dict[tuple[str, ...], list[CellRun]] = {}
+    for run in runs:
+        by_sites.setdefault(tuple(site.name for site in run.sites), []).append(run)
+    return list(by_sites.values()) if len(by_sites) > 1 else [[run] for run in runs]
 
 
-def _together(stage: Stage, cell: Cell, members: list[Member], advance: Advance) -> list[Outcome]:
+def _together(stage: Stage, cell: Cell, runs: list[CellRun], advance: Advance) -> list[Outcome]:
     began = time.perf_counter()
-    for member in members:
-        member.record = Record()
+    for run in runs:
+        run.record = Record()
     with seeded(cell.seed, cell.stage):
-        stage.exercise(cell, Batch(cell, members, stage.batch_tokens, advance))
-    shared = (time.perf_counter() - began) / len(members)
+        batch = Batch(cell, runs, stage.batch_tokens, advance)
+        stage.exercise(cell, batch)
+    if len(runs) > 2 and (reason := batch.sharing.withdrawn):
+        runs[0].record.notes.append(f"Every cell ran through every layer, because {reason}.")
+    shared = (time.perf_counter() - began) / len(runs)
     outcomes: list[Outcome] = []
-    for member in members:
-        began, record = time.perf_counter(), member.record
+    for run in runs:
+        began, record = time.perf_counter(), run.record
         try:
             if len(stage.readouts) < len(stage.probes):
-                with member.attached(cell):
+                with run.attached(cell):
                     stage.measure(replace(cell, outputs=record.outputs), record)
             stage.label(cell, record)
             record.require_fired()

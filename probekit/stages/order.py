@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from probekit.components.probes import Cell
+from probekit.components.cell import Cell
 from probekit.data.splits import Split
 from probekit.errors import InputError
 

@@ -7,11 +7,8 @@ from typing import Any
 
 from probekit.components.probes import Row
 from probekit.errors import InputError, ProbekitError
-from probekit.hooks.scope import Hooks, require_fired
-
-CELL_COLUMNS = ("cell", "arm", "seed", "stage", "step", "epoch")
-ROW_COLUMNS = ("example", "group", "metric", "value", "low", "high")
-OUTPUT_COLUMNS = ("input", "output", "input_ids", "output_ids", "tokens", "eos", "steps")
+from probekit.results.columns import CELL_COLUMNS
+from probekit.runner.building import require_fired
 
 
 @dataclass(frozen=True)
@@ -27,6 +24,8 @@ class Record:
     fires: dict[str, dict[str, int]] = field(default_factory=dict)
     """By intervention and site. One without sites has the passes that it saw, under `""`."""
     seconds: float = 0
+    notes: list[str] = field(default_factory=list)
+    """What the user should know about how it came about."""
 
     def add(self, probe: str, row: Row) -> None:
         if (
@@ -46,13 +45,10 @@ class Record:
         names = {name: str(kept[name]) for name in ("example", "group") if name in kept}
         self.rows.append(kept | names | {"value": float(kept["value"])})
 
-    def count(self, hooks: Hooks) -> None:
-        """Add what a scope fired, if the model ran while it was open."""
-        fires = hooks._fires()
-        if hooks._passes or any(fires.values()):
-            total = self.fires.setdefault(hooks.name, {})
-            for site, count in fires.items():
-                total[site] = total.get(site, 0) + count
+    def count(self, name: str, fires: Mapping[str, int]) -> None:
+        for site, count in fires.items():
+            total = self.fires.setdefault(name, {})
+            total[site] = total.get(site, 0) + count
 
     def require_fired(self) -> None:
         for name, fires in self.fires.items():

@@ -5,15 +5,17 @@ from typing import Any
 
 from pydantic import PositiveInt, field_validator
 
-from probekit.components.options import Component, Many
-from probekit.components.probes import Cell, Probe, Readout
+from probekit.components.cell import Cell
+from probekit.components.probes import Probe, Readout
 from probekit.components.sources import Dataset
 from probekit.data.splits import Split
-from probekit.models.passes import BATCH_TOKENS
+from probekit.options import Component, Many
 from probekit.randomness import seeded
+from probekit.results.columns import CELL_COLUMNS, ROW_COLUMNS
+from probekit.runner.batching import BATCH_TOKENS
 from probekit.stages.batching import Batch
 from probekit.stages.forward import read_out
-from probekit.stages.record import CELL_COLUMNS, ROW_COLUMNS, Record
+from probekit.stages.record import Record
 
 
 class Stage(Component):
@@ -35,6 +37,11 @@ class Stage(Component):
     def readouts(self) -> list[Readout]:
         return [probe for probe in self.probes if isinstance(probe, Readout)]
 
+    @property
+    def shares_work(self) -> bool:
+        """Whether `exercise` does anything."""
+        return bool(self.readouts)
+
     def check(self, cell: Cell) -> None:
         """Raise `InputError` for what is bound to fail. The model has no weights yet."""
         for name in self.keep:
@@ -43,7 +50,7 @@ class Stage(Component):
             cell.model.reader.prompts(cell.examples)
 
     def exercise(self, cell: Cell, batch: Batch) -> None:
-        """The work that cells can share. It goes into the records of the batch's members."""
+        """The work that cells can share. It goes into the records of the batch's cells."""
         read_out(cell, self.readouts, batch)
 
     def measure(self, cell: Cell, record: Record) -> None:

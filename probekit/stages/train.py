@@ -4,13 +4,14 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from probekit.components.cell import Cell
 from probekit.components.interventions import Intervention
-from probekit.components.options import Many
-from probekit.components.probes import Cell
 from probekit.components.training import Objective, Optimizer
 from probekit.data.data import Data
 from probekit.data.splits import Split
 from probekit.errors import InputError
+from probekit.options import Many
+from probekit.runner.building import scheduled
 from probekit.stages.order import Order, Ordering
 from probekit.stages.stage import Stage
 
@@ -77,7 +78,7 @@ class Train(Stage):
     def window(self, item: Intervention, data: Data) -> tuple[int, int]:
         """It acts in the steps after the first number, up to and including the second."""
         a_pass, length = self.steps_a_pass(data), self.length(data)
-        if not item._scheduled:
+        if not scheduled(item):
             return 0, max(length, 1)
         after = item.after_steps or (item.after_passes or 0) * a_pass
         until = min(item.until_steps or (item.until_passes or 0) * a_pass or length, length)

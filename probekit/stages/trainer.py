@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probekit.components.probes import Cell
+from probekit.changes import assign
+from probekit.components.cell import Cell
 from probekit.components.training import Optimizer
 from probekit.errors import InputError, ProbekitError
-from probekit.hooks.changes import assign
-from probekit.models.binding import Bound
 from probekit.randomness import seeded
-from probekit.stages.batching import Batch, Member
+from probekit.runner.building import BuiltIntervention
+from probekit.stages.batching import Batch, CellRun
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.record import Record
 from probekit.stages.train import Train
@@ -29,11 +29,16 @@ from probekit.stages.weights import Weights
 
 class Trainer:
     def __init__(
-        self, stage: Train, cell: Cell, bound: Sequence[Bound], weights: Weights, more: bool
+        self,
+        stage: Train,
+        cell: Cell,
+        bound: Sequence[BuiltIntervention],
+        weights: Weights,
+        more: bool,
     ) -> None:
         """`more`: interventions that start later are left out, and may bring parameters."""
         self.stage, self.cell, self.model, self.weights = stage, cell, cell.model, weights
-        self.step, self.record = 0, Record()
+        self.step, self.record, self._learning = 0, Record(), False
         self.length, self._a_pass = stage.length(cell.data), stage.steps_a_pass(cell.data)
         self._windows = {each: stage.window(each.item, cell.data) for each in bound}
         self._order = stage.batches(cell)
@@ -55,12 +60,13 @@ class Trainer:
         states = [pair for _, optimizer, _ in self._optimizers for pair in optimizer.state.items()]
         kept = {names[p]: state for p, state in states} if self.step < self.length else {}
         whole = self.stage.save_weights and self.step == self.length
-        return Checkpoint(
-            self.step, self.record, self.weights.whole() if whole else self.weights.changed(), kept
-        )
+        weights = (self.weights.whole if whole else self.weights.changed)()
+        tied = self.weights.tied() if whole else {}
+        return Checkpoint(self.step, self.record, weights, kept, tied, self._learning)
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self.step, self.record = checkpoint.step, checkpoint.record
+        self._learning = checkpoint.learning
         self.weights.load(checkpoint.weights)
         owners = {p: optimizer for _, optimizer, own in self._optimizers for p in own}
         for name, state in checkpoint.optimizer.items():
@@ -83,6 +89,12 @@ class Trainer:
         self.record.seconds += time.perf_counter() - began
         if self.step == self.length:
             self.record.require_fired()
+            if self.length and not self._learning:
+                raise InputError(
+                    "No trained parameter got a gradient in any step, so nothing was learnt. The "
+                    "loss does not depend on them, or only through a step that has no gradient, "
+                    "such as a comparison, argmax or detach."
+                )
 
     @contextmanager
     def _training(self) -> Iterator[None]:
@@ -94,10 +106,10 @@ class Trainer:
                 stack.callback(assign(parameter, "grad", None))
                 stack.callback(assign(parameter, "requires_grad", name in self._trained))
             modules = [site.module for site in model.find_sites(self.stage.compile)]
-            stack.callback(assign(model._manager, "compiled", modules))
+            stack.callback(assign(model.runner.manager, "compiled", modules))
             for module in modules:
                 stack.callback(assign(module, "forward", torch.compile(module.forward)))
-            stack.callback(assign(model._manager, "step", 0))
+            stack.callback(assign(model.runner.manager.calls, "step", 0))
             yield
 
     @contextmanager
@@ -106,7 +118,7 @@ class Trainer:
         with ExitStack() as stack:
             scopes = [
                 bound.attach(
-                    self.model,
+                    self.model.runner,
                     stack,
                     stage=self.cell.stage,
                     write=self.weights.write if self.step == after else lambda *_: None,
@@ -115,11 +127,12 @@ class Trainer:
                 if after <= self.step < until
             ]
             yield
-            for hooks in scopes:
-                self.record.count(hooks)
+            for scope in scopes:
+                scope.require_heeded()
+                self.record.count(scope.name, scope.counts())
 
     def _take_step(self) -> None:
-        self.model._manager.step = step = self.step + 1
+        self.model.runner.manager.calls.step = step = self.step + 1
         cell = replace(self.cell, step=step, last_step=step == self.length)
         with seeded(cell.seed, cell.stage, step):
             loss = self._backward(cell)
@@ -150,6 +163,7 @@ class Trainer:
         for name, parameter in self._trained.items():
             if parameter.grad is not None:
                 self.weights.touch(name, parameter)
+            self._learning |= parameter.grad is not None or not parameter.requires_grad
         for options, _, own in self._optimizers:
             for parameter in own:
                 if parameter.grad is not None and parameter.grad.is_sparse and not options.sparse:
@@ -164,16 +178,16 @@ class Trainer:
             parameter.grad = None
 
     def _probe(self, cell: Cell) -> None:
-        member = Member()
+        run = CellRun()
         with self.model.evaluating(), self._autocast():
             with seeded(cell.seed, cell.stage, cell.step, "readouts"):
-                self.stage.exercise(cell, Batch(cell, [member], self.stage.batch_tokens))
-            self.stage.measure(cell, member.record)
-        self.stage.label(cell, member.record)
+                self.stage.exercise(cell, Batch(cell, [run], self.stage.batch_tokens))
+            self.stage.measure(cell, run.record)
+        self.stage.label(cell, run.record)
         if not self.stage.probes and self.step:
-            member.record.add("train", {"metric": "batch_loss", "value": cell.loss})
+            run.record.add("train", {"metric": "batch_loss", "value": cell.loss})
         when = {"step": self.step, "epoch": self.step / self._a_pass}
-        self.record.rows += [row | when for row in member.record.rows]
+        self.record.rows += [row | when for row in run.record.rows]
 
     def _autocast(self) -> Any:
         return torch.autocast(self.model.device.type, torch.bfloat16, bool(self.stage.autocast))

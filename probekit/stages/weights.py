@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from probekit.errors import InputError
-from probekit.models.model import Model
+from probekit.model import Model
 
 
 class Weights:
@@ -56,6 +56,13 @@ class Weights:
         }
         buffers = {name: each for name, each in self._buffers().items() if name in stored}
         return dict(self.model.named_parameters()) | buffers | self.changed()
+
+    def tied(self) -> dict[str, str]:
+        """The names in `state_dict` that `whole` has under another name, with that name."""
+        first = {tensor: name for name, tensor in self.whole().items()}
+        stored = self.model.adapter.root.state_dict(keep_vars=True)
+        stored |= self.model.added.state_dict(prefix="added.", keep_vars=True)
+        return {name: first[t] for name, t in stored.items() if first.get(t, name) != name}
 
     def load(self, values: Mapping[str, Tensor]) -> None:
         named = self.named()

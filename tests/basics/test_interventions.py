@@ -80,7 +80,27 @@ def test_a_capture_can_be_patched_in_unless_padding_could_misalign_it():
     found = seen(model, tiny.TEXTS, patch(values=last[SITE], positions=-1))
     assert torch.equal(found[1, 2], whole[SITE][1, 2]) and not torch.equal(found[1, 1], found[1, 2])
     with pytest.raises(pk.InputError, match="padded"):
-        seen(model, tiny.TEXTS, patch(values=whole[SITE]))
+        seen(model, tiny.TEXTS, patch(values=whole[SITE].clone()))
+
+
+@pytest.mark.parametrize("left", [False, True])
+def test_a_capture_of_padded_rows_is_patched_in_token_by_token(left):
+    model = tiny.model()
+    with torch.no_grad(), model.capture(SITE) as whole:
+        model(model.feed(tiny.PAIRED, left=left))
+    for values in (whole[SITE], model.activations(tiny.PAIRED, SITE, pool=None)[SITE]):
+        with torch.no_grad(), model.intervene(patch(values=values)):
+            found = model.logits(tiny.TEXTS)
+        for row, text in zip(found, tiny.PAIRED, strict=True):
+            expected = model.module(tiny.ids(text)).logits[0]
+            assert torch.allclose(row[: len(expected)], expected, atol=1e-4)
+    with (
+        pytest.raises(
+            pk.InputError, match="input 0 has 8 tokens, and its row of the capture has 6"
+        ),
+        model.intervene(patch(values=whole[SITE])),
+    ):
+        model(tiny.TEXTS[::-1])
 
 
 def test_resampling_draws_every_other_example_and_never_the_input_itself():

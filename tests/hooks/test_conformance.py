@@ -57,7 +57,7 @@ def test_invariance_catches_an_edit_that_changes_in_a_shared_batch():
 
     class Stateful(pk.Edit):
         def attach(self, hooks):
-            if hooks._rows is not None:  # only in a shared batch
+            if hooks._scope.rows is not None:  # only in a shared batch
                 latest.append(2.0)
             hooks.edit(self.site, lambda x, context: x * (latest[-1] if latest else 3.0))
 

@@ -96,7 +96,7 @@ def test_firings_are_counted_for_each_site():
         model(X), model(X), model(X)
         with model.unedited():
             model(X)
-    assert scopes[0]._fires() == {"once": 3, "twice": 6}
+    assert scopes[0]._scope.counts() == {"once": 3, "twice": 6}
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_a_module_that_its_parent_never_calls_is_an_error():
     for scope in (model.intervene(scale("attention.out_proj", 0)), model.capture("*.out_proj")):
         with pytest.raises(pk.InputError, match="never fired"), scope:
             model(X)
-    assert [site.name for site in model.sites(X)] == ["attention"]
+    assert [site.name for site in model.sites(X)] == ["attention", "attention:1"]
 
 
 @pytest.mark.parametrize("in_place", [False, True])

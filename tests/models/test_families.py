@@ -8,7 +8,7 @@ from transformer_lens.hook_points import HookPoint
 
 import probekit as pk
 import tiny
-from probekit.models.families import FAMILIES
+from probekit.adapters.families import FAMILIES
 
 IDS = tiny.ids(tiny.TEXTS[0])
 TARGET = {"decoder_input_ids": tiny.ids("<pad> a dog")}

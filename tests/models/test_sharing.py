@@ -1,7 +1,5 @@
 """Cells in one batch give what each gives alone, for less work."""
 
-from contextlib import ExitStack
-
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -144,15 +142,16 @@ def test_sharing_skips_the_layers_below_the_tokens_before_and_the_other_logits()
     )
 
 
-def test_no_pass_holds_more_tokens_than_the_bound():
-    model, sizes = tiny.model(), []
+def test_no_pass_holds_more_tokens_than_the_bound(monkeypatch):
+    sizes, embedding = [], torch.nn.functional.embedding
+
+    def counted(ids, *args):
+        sizes.append(ids.numel())
+        return embedding(ids, *args)
+
+    monkeypatch.setattr(torch.nn.functional, "embedding", counted)
     stage = {"use": "forward", "probes": ["logit_diff"], "batch_tokens": 200}
-    embed = model.module.transformer.wte
-    with ExitStack() as stack:
-        stack.enter_context(
-            embed.register_forward_pre_hook(lambda _, a: sizes.append(a[0].numel()))
-        )
-        assert len(run(model, stage, mixed_arms("blocks"), DATA * 4).metrics) == 29 * 12
+    assert len(run(tiny.model(), stage, mixed_arms("blocks"), DATA * 4).metrics) == 29 * 12
     assert 100 < max(sizes) <= 200
 
 

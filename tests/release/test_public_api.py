@@ -12,8 +12,8 @@ import probekit as pk
 from probekit import cli
 from probekit.components.registry import installed, load, package_of
 from probekit.recipe.building import STAGES
-from probekit.recipe.claim import Claim
 from probekit.recipe.recipe import KEYS
+from probekit.results.claim import Claim
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MADE_BY_PROBEKIT = {

@@ -3,10 +3,10 @@ import pytest
 from scipy import stats
 
 import probekit as pk
-from probekit.recipe.claim import Claim
 from probekit.report.wording import basis
-from probekit.results.claims import Judge
-from probekit.results.frames import METRIC_COLUMNS, frame_of
+from probekit.results.claim import Claim
+from probekit.results.tables import METRIC_COLUMNS, frame_of
+from probekit.results.verdicts import Judge
 
 A, B = {"arm": "a"}, {"arm": "b"}
 

@@ -40,8 +40,7 @@ def test_training_equals_a_hand_written_loop_with_a_hook_that_comes_and_goes(tmp
     edit = {"use": "scale", "site": "mlp", "factor": 3, "after_passes": 1, "until_steps": 9}
     adamw = {"use": "adamw", "lr": 0.01, "warmup": 2}
     found = trained(tmp_path, module, [edit], passes=3, clip=0.1, optimizers=[adamw])
-    expected = {name: t for name, t in by_hand.state_dict().items() if name != "head.weight"}
-    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(found, by_hand.state_dict(), atol=2e-5, rtol=1e-4)
     torch.testing.assert_close(module.state_dict(), before, atol=0, rtol=0)
     assert all(p.grad is None and p.requires_grad for p in module.parameters())
 

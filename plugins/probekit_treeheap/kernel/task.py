@@ -103,6 +103,8 @@ class NodeAccuracy(pk.Probe):
             right, reached = [], []
             for rows in torch.arange(len(tokens)).split(_RETRIEVAL_BATCH):
                 answer = model(tokens[rows], nodes[rows], read=read)
+                if answer.logits.isnan().any():  # argmax would read them as class 0
+                    raise pk.ProbekitError("The read kernel's logits are NaN.")
                 right.append(judge(model, answer.logits, under[rows], nodes[rows])[1])
                 reached += [] if answer.reached is None else [answer.reached]
             scored |= {f"{prefix}{p}accuracy": (torch.cat(right), at) for p, at in parts.items()}

@@ -1,0 +1,1 @@
+"""How each kind of model is loaded, called and taken apart, and how inputs become tensors."""

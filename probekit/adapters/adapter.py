@@ -1,0 +1,218 @@
+"""How to call a plain `nn.Module`. The other adapters say only where their models differ.
+
+A plain module is called with token ids, or with its input tensor. What else it can do is read
+from the names of its `forward` parameters:
+
+- `attention_mask` (1 at real tokens): it takes padded batches.
+- `src_key_padding_mask` (true at padding), as in `nn.TransformerEncoder`: positions follow it.
+- `decoder_input_ids`: it has an encoder and a decoder. It needs a `decoder_start_token_id`
+  attribute, and sites under a module named `encoder` count the source's positions.
+- `cache`: it decodes step by step. It gets one dict for the whole decoding, empty at first, to
+  keep what it likes in, and at later steps only the new token.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probekit.adapters.anatomy import Shortcuts
+from probekit.changes import Undo
+from probekit.errors import InputError
+from probekit.hooks.call import Call, Prefix
+from probekit.tokens.containers import first_tensor
+from probekit.tokens.feed import Feed
+from probekit.tokens.positions import Tokens
+from probekit.tokens.sites import Site
+
+
+class Adapter:
+    pads_left = False
+    """It gives the right answer with padding on the left, as batched decoding needs."""
+    causal = True
+    """It predicts next tokens, so it can generate. Assumed of a plain module."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root = root
+
+    @cached_property
+    def arguments(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.root.forward).parameters
+
+    @property
+    def takes_mask(self) -> bool:
+        return "attention_mask" in self.arguments
+
+    @property
+    def decoder_start(self) -> int | None:
+        """The decoder's first token, if the model has an encoder and a decoder."""
+        if "decoder_input_ids" not in self.arguments:
+            return None
+        start = getattr(self.root, "decoder_start_token_id", None)
+        if start is None:
+            raise InputError("A module with a decoder needs a `decoder_start_token_id` attribute.")
+        return int(start)
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.root, "context_length", None)
+
+    @property
+    def vocabulary(self) -> int | None:
+        """How many token ids it can read, if that is known."""
+        return None
+
+    @property
+    def pad_token(self) -> int | None:
+        """The token by which the model itself tells padding, if it does."""
+        return None
+
+    @property
+    def stop_tokens(self) -> Sequence[int]:
+        stop = getattr(self.root, "eos_token_id", None)
+        return [] if stop is None else [stop]
+
+    def modules(self) -> Iterator[nn.Module]:
+        return self.root.modules()
+
+    def named_parameters(self, remove_duplicate: bool) -> Iterator[tuple[str, nn.Parameter]]:
+        return self.root.named_parameters(remove_duplicate=remove_duplicate)
+
+    def batch_first(self) -> bool:
+        return all(getattr(module, "batch_first", True) for module in self.modules())
+
+    def site_names(self) -> Sequence[str]:
+        """Names beyond the module paths."""
+        return ()
+
+    def site(self, name: str) -> Site:
+        raise NotImplementedError
+
+    def stream(self, path: str) -> str:
+        inside = self.decoder_start is not None and "encoder" in path.split(".")
+        return "source" if inside else "main"
+
+    def shortcuts(self) -> Shortcuts:
+        """What shared work may skip in the model as it is now."""
+        return Shortcuts()
+
+    def traceable(self) -> bool:
+        """False if watching its torch calls would miss some, or turn off a fused path."""
+        opaque = nn.MultiheadAttention, torch.jit.ScriptModule
+        return not any(isinstance(module, opaque) for module in self.modules())
+
+    def head(self) -> nn.Linear | None:
+        """The unembedding."""
+        return None
+
+    def elementwise_after_head(self) -> bool:
+        """Whether each logit is known to depend on that output of the head alone."""
+        return False
+
+    def classes(self) -> Mapping[str, int] | None:
+        """A classifier's labels, if it is known to be one."""
+        return None
+
+    def unembed(self, hidden: Tensor) -> Tensor:
+        """Logits from the residual stream `[..., width]`, through the model's own last layers."""
+        raise InputError(f"probekit does not know the final norm of a {type(self.root).__name__}.")
+
+    def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]:
+        """Changes to the model without which the site would not fire, or its edit not count."""
+        return ()
+
+    def follow(self) -> Undo:
+        """Start watching whatever `read_call` needs beyond the arguments of a call."""
+        return lambda: None
+
+    def entries(self) -> Sequence[nn.Module]:
+        """The modules through which a call may come in."""
+        return [self.root]
+
+    def call(
+        self, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None = None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments that run `feed`. `cache` is the state of a decoding."""
+        if feed.main is None:
+            return (feed.values,), dict(inputs)
+        assert feed.main.ids is not None
+        new, named = feed.main.ids[:, feed.main.past :], dict(inputs)
+        if self.takes_mask:
+            named["attention_mask"] = feed.mask.long()
+        if cache is not None and "cache" in self.arguments:
+            named["cache"] = cache
+        if feed.source:
+            return (feed.ids,), named | {"decoder_input_ids": new}
+        return (new,), named
+
+    def keep(self, output: Any, cache: dict[str, Any]) -> bool:
+        """Take from one step of decoding what the next needs. False if nothing is cached."""
+        return "cache" in self.arguments
+
+    def logits(self, output: Any) -> Tensor:
+        named = isinstance(output, dict) or hasattr(output, "logits")
+        logits = getattr(output, "logits", None) if named else first_tensor(output)
+        if logits is None and isinstance(output, dict):
+            logits = output.get("logits")
+        if not isinstance(logits, Tensor):
+            raise InputError(f"A {type(self.root).__name__} returns no logits to measure.")
+        return logits
+
+    def name_arguments(self, module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
+        declared = self.arguments if module is self.root else _signature(module)
+        names = [name for name, p in declared.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        if len(args) > len(names):
+            raise InputError("Inputs can be edited only where `forward` names its parameters.")
+        return dict(zip(names, args, strict=False)) | dict(kwargs)
+
+    def read_call(
+        self,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        previous: Call | None,
+        prefix: Prefix | None,
+    ) -> Call:
+        """The tokens of a call that probekit did not make itself."""
+        named = dict(zip(self.arguments, args, strict=False)) | kwargs
+        first = args[0] if args else named.get(next(iter(self.arguments), ""))
+        if not isinstance(first, Tensor) or first.ndim != 2 + first.is_floating_point():
+            return Call()
+        if first.ndim == 3 and any(isinstance(each, nn.Conv1d) for each in self.modules()):
+            return Call()  # its second axis may be channels
+        if first.is_nested or (first.ndim == 3 and not self.batch_first()):
+            return Call()
+        mask, pads = named.get("attention_mask"), named.get("src_key_padding_mask")
+        text = tokens_of(first, mask if pads is None else pads == 0)
+        if (target := named.get("decoder_input_ids")) is None:
+            return Call({"main": text})
+        return Call({"source": text, "main": decoder_tokens(target)})
+
+    def prepend(
+        self, named: dict[str, Any], prefix: Prefix, tokens: Tokens
+    ) -> tuple[dict[str, Any], Tokens]:
+        """The arguments of a call with `prefix` before its prompts, and its tokens."""
+        raise InputError("A prefix needs a Hugging Face causal language model.")
+
+    def drop_prefix(self, output: Any, tokens: Tokens) -> Any:
+        """The output of such a call, without the prefix's positions."""
+        raise NotImplementedError
+
+
+def tokens_of(given: Tensor, mask: Tensor | None) -> Tokens:
+    """Ids `[batch, position]` or embeddings `[batch, position, width]`, all of it prompt."""
+    if mask is None or mask.shape != given.shape[:2]:
+        mask = given.new_ones(given.shape[:2], dtype=torch.bool)
+    return Tokens(given if given.ndim == 2 else None, mask.bool(), mask.bool().sum(1))
+
+
+def decoder_tokens(ids: Tensor) -> Tokens:
+    """A decoder's prompt is its start token, and the rest counts as generated."""
+    return Tokens(ids, torch.ones_like(ids, dtype=torch.bool), ids.new_ones(len(ids)))
+
+
+def _signature(module: nn.Module) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(module.forward).parameters

@@ -1,0 +1,215 @@
+"""The adapter for Hugging Face models: causal, encoder and encoder-decoder."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from probekit.adapters.adapter import Adapter, tokens_of
+from probekit.adapters.anatomy import Anatomy, Shortcuts, first_replaced
+from probekit.adapters.families import FAMILIES
+from probekit.adapters.huggingface import prefixes
+from probekit.adapters.huggingface.generate import Follower
+from probekit.adapters.huggingface.sequences import continued, first_given, flat_mask
+from probekit.adapters.taps import Softmax
+from probekit.changes import Undo, assign
+from probekit.errors import InputError
+from probekit.hooks.call import Call, Lost, Prefix
+from probekit.tokens.feed import Feed
+from probekit.tokens.positions import Tokens
+from probekit.tokens.sites import Site
+
+_CROSS_KEYS = re.compile(r"(EncDecAttention|encoder_attn|crossattention)\.[kv](_proj)?$")
+
+
+class HuggingFaceAdapter(Adapter):
+    def __init__(self, root: Any) -> None:
+        super().__init__(root)
+        self.model, self.config = root, root.config
+        self.two_sided = "decoder_input_ids" in self.arguments
+        self.causal = bool(root.can_generate())
+        self.pads_left = self.causal and "position_ids" in self.arguments and not self.two_sided
+        self.anatomy, self._follower = self._anatomy(), Follower(root)
+
+    def _anatomy(self) -> Anatomy:
+        config = self.config
+        if not (stacks := FAMILIES.get(config.model_type, ())):
+            return Anatomy(self.root)
+        if len(stacks) == 2 and not self.two_sided:  # the encoder of T5 alone
+            stacks = (replace(stacks[0], stream="main"),)
+        holds_stacks = hasattr(self.model, "encoder") and config.model_type == "t5"
+        return Anatomy(
+            self.model if holds_stacks else self.model.base_model,
+            stacks,
+            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+            ("hook_resid_mid",) * getattr(config, "use_parallel_residual", False),
+        )
+
+    @property
+    def decoder_start(self) -> int | None:
+        if not self.two_sided:
+            return None
+        for holder in (getattr(self.model, "generation_config", None), self.config):
+            if (start := getattr(holder, "decoder_start_token_id", None)) is not None:
+                return int(start)
+        raise InputError("The model's configuration has no decoder_start_token_id.")
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.config, "max_position_embeddings", None)
+
+    @property
+    def vocabulary(self) -> int | None:
+        return self.config.vocab_size if self.anatomy.stacks else None
+
+    @property
+    def pad_token(self) -> int | None:
+        """A causal classifier finds each row's last token by it, and not by the mask."""
+        return getattr(self.config, "pad_token_id", None) if self.classes() else None
+
+    @property
+    def stop_tokens(self) -> Sequence[int]:
+        stop = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
+        return [] if stop is None else [stop] if isinstance(stop, int) else list(stop)
+
+    def site_names(self) -> Sequence[str]:
+        return self.anatomy.places.keys()  # type: ignore[return-value]
+
+    def site(self, name: str) -> Site:
+        return self.anatomy.site(name)
+
+    def stream(self, path: str) -> str:
+        return "source" if self.two_sided and _CROSS_KEYS.search(path) else super().stream(path)
+
+    def shortcuts(self) -> Shortcuts:
+        return self.anatomy.shortcuts(self.root)
+
+    def head(self) -> nn.Linear | None:
+        head = self.model.get_output_embeddings()
+        return head if isinstance(head, nn.Linear) else None
+
+    def elementwise_after_head(self) -> bool:
+        return bool(self.anatomy.stacks) and first_replaced([self.root]) is None
+
+    def classes(self) -> Mapping[str, int] | None:
+        if not type(self.model).__name__.endswith("Classification"):
+            return None
+        return {name: int(number) for number, name in self.config.id2label.items()}
+
+    def unembed(self, hidden: Tensor) -> Tensor:
+        head, stacks = self.head(), self.anatomy.stacks
+        if head is None or not stacks or stacks[0].final_norm is None:
+            return super().unembed(hidden)
+        logits: Tensor = head(self.anatomy.base.get_submodule(stacks[0].final_norm)(hidden))
+        cap = getattr(self.config, "final_logit_softcapping", None)
+        return logits if cap is None else cap * torch.tanh(logits / cap)
+
+    def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]:
+        return [self._eager_attention] if isinstance(site.tap, Softmax) else []
+
+    def follow(self) -> Undo:
+        return self._follower.watch() if self.causal else super().follow()
+
+    def _eager_attention(self) -> Undo:
+        configs = {id(m.config): m.config for m in self.modules() if hasattr(m, "config")}
+        undos = [assign(c, "_attn_implementation_internal", "eager") for c in configs.values()]
+        return lambda: [undo() for undo in undos]
+
+    def entries(self) -> Sequence[nn.Module]:
+        """Its own `generate` calls the encoder apart, and users call the base model."""
+        inner = self.model.get_encoder() if self.two_sided else self.model.base_model
+        return list(dict.fromkeys([self.root, inner]))
+
+    def call(
+        self, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None = None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, named = super().call(feed, inputs)
+        main = feed.main
+        if main is None:
+            return args, named
+        named["input_ids"] = args[0]
+        if self.pads_left:
+            named["position_ids"] = main.numbers[:, main.past :].clamp(min=0)
+        if "past_key_values" in self.arguments:
+            named = {"use_cache": cache is not None} | named | (cache or {})
+        elif "use_cache" in self.arguments:  # a state of another kind, as in Mamba, is not kept
+            named = {"use_cache": False} | named
+        if "encoder_outputs" in named:
+            del named["input_ids"]
+        return (), named
+
+    def keep(self, output: Any, cache: dict[str, Any]) -> bool:
+        if output.get("past_key_values") is None:
+            return False
+        cache["past_key_values"] = output["past_key_values"]
+        if self.two_sided:
+            cache["encoder_outputs"] = (output["encoder_last_hidden_state"],)
+        return True
+
+    def read_call(
+        self,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        previous: Call | None,
+        prefix: Prefix | None,
+    ) -> Call:
+        named, earlier = (
+            self.name_arguments(module, args, kwargs),
+            previous.streams if previous else {},
+        )
+        generating, stray = self._follower.current, self._follower.stray
+        self._follower.stray = None
+        if lost := (generating.lost if generating else stray):
+            return Call(lost=lost)
+        if named.get("cu_seq_lens_q") is not None:
+            return Call(lost=Lost("sequences packed into one row, as in continuous batching"))
+        side = "decoder_" * self.two_sided
+        given = first_given(named, f"{side}input_ids", f"{side}inputs_embeds")
+        if given is None and self.two_sided and named.get("labels") is not None:
+            given = F.pad(named["labels"][:, :-1].clamp(min=0), (1, 0), value=self.decoder_start)
+        call, cache = Call(), named.get("past_key_values")
+        if self.two_sided and (source := _source(named, earlier.get("source"))):
+            call.streams["source"] = source
+        if given is None:
+            return call
+        hidden, before = prefix.length if prefix else 0, earlier.get("main")
+        if generating and generating.step:
+            main = generating.sequence(given, cache, before, hidden)
+            call.place, call.tentative = generating.place(len(given)), generating.tentative
+            generating.step = None
+        else:
+            main = continued(given, named.get(f"{side}attention_mask"), cache, before, hidden)
+        if self.two_sided:
+            main = replace(main, prompt=torch.ones_like(main.prompt))
+        call.streams["main"] = main
+        return call
+
+    def prepend(
+        self, named: dict[str, Any], prefix: Prefix, tokens: Tokens
+    ) -> tuple[dict[str, Any], Tokens]:
+        if self.two_sided or not self.causal:
+            return super().prepend(named, prefix, tokens)
+        return prefixes.prepend(self.model, named, prefix, tokens, "position_ids" in self.arguments)
+
+    def drop_prefix(self, output: Any, tokens: Tokens) -> Any:
+        return prefixes.drop(output, tokens)
+
+
+def _source(named: Mapping[str, Any], earlier: Tokens | None) -> Tokens | None:
+    """The encoder's tokens. While decoding they are those of an earlier call, once for each beam."""
+    given, encoded = first_given(named, "input_ids", "inputs_embeds"), named.get("encoder_outputs")
+    if given is None and encoded is None:
+        return earlier
+    states = encoded[0] if given is None else given  # type: ignore[index]
+    own = tokens_of(states, flat_mask(named.get("attention_mask"), 0, states))
+    if given is not None:
+        return own
+    if earlier is None or earlier.ids is None:
+        return None
+    ids = earlier.ids.repeat_interleave(max(1, len(states) // len(earlier.ids)), 0)
+    return replace(own, ids=ids) if ids.shape == own.mask.shape else own

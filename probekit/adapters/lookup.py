@@ -1,0 +1,92 @@
+"""From the names and patterns that users write to sites and parameters."""
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+
+from torch import nn
+
+from probekit.adapters.adapter import Adapter
+from probekit.adapters.taps import TAPS
+from probekit.errors import InputError, suggest
+from probekit.patterns import covers, matches
+from probekit.tokens.sites import Layout, Site
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_SUFFIX = re.compile(r"(.+):(input|softmax|\d+)")
+
+
+def module_paths(adapter: Adapter, added: nn.Module) -> dict[str, nn.Module]:
+    paths = dict(adapter.root.named_modules(remove_duplicate=False))
+    paths |= added.named_modules(prefix="added", remove_duplicate=False)
+    return {
+        path: each for path, each in paths.items() if path and not isinstance(each, _CONTAINERS)
+    }
+
+
+def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -> list[Site]:
+    """Each tensor once, even if several names or patterns reach it."""
+    found: dict[Hashable, Site] = {}
+    for name in [names] if isinstance(names, str) else names:
+        sites = list(_named(adapter, name)) or list(_by_path(adapter, added, name))
+        if not sites:
+            known = [*adapter.site_names(), *module_paths(adapter, added)]
+            alike = [k for k in known if matches(k, re.sub(r"\b\d+\b", "*", name))]
+            hint = (
+                f'They run from "{alike[0]}" to "{alike[-1]}".' if alike else suggest(name, known)
+            )
+            raise InputError(f'The model has no site "{name}". {hint}')
+        for site in sites:
+            found.setdefault(site.tensor, site)
+    return list(found.values())
+
+
+def _named(adapter: Adapter, name: str) -> Iterator[Site]:
+    names = adapter.site_names()
+    if name in names:
+        yield adapter.site(name)
+    elif "*" in name and "hook_" in name:
+        yield from (adapter.site(each) for each in names if matches(each, name))
+
+
+def _by_path(adapter: Adapter, added: nn.Module, name: str) -> Iterator[Site]:
+    """A module whose own name has a colon wins over the colon's meaning."""
+    modules, suffix = _modules(adapter, added, name), ""
+    if not modules and (parts := _SUFFIX.fullmatch(name)):
+        modules, suffix = _modules(adapter, added, parts[1]), parts[2]
+    member = int(suffix) if suffix.isdecimal() else None
+    tap = TAPS[suffix if member is None else ""]
+    for path, module in modules.items():
+        layout = Layout(adapter.stream(path), pattern=suffix == "softmax", member=member)
+        yield Site(f"{path}:{suffix}" if suffix else path, tap(module), layout)
+
+
+def _modules(adapter: Adapter, added: nn.Module, pattern: str) -> dict[str, nn.Module]:
+    if "*" in pattern:
+        paths = module_paths(adapter, added)
+        return {path: each for path, each in paths.items() if matches(path, pattern)}
+    ours = pattern.startswith("added.")
+    try:
+        module = (added if ours else adapter.root).get_submodule(pattern.removeprefix("added."))
+    except AttributeError:
+        return {}
+    if isinstance(module, _CONTAINERS):
+        raise InputError(
+            f'"{pattern}" is a {type(module).__name__}, which is never called, so it would '
+            f'never fire. Name its members: "{pattern}.*".'
+        )
+    return {pattern: module}
+
+
+def find_parameters(
+    named: Sequence[tuple[str, nn.Parameter]], patterns: str | Sequence[str], required: bool
+) -> dict[str, nn.Parameter]:
+    """The parameters that patterns cover. A tied one answers to any name and comes by its first."""
+    chosen: set[nn.Parameter] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        covered = {parameter for name, parameter in named if covers(name, [pattern])}
+        if required and not covered:
+            known = [name for name, _ in named] + [name.rpartition(".")[0] for name, _ in named]
+            raise InputError(f'No parameter matches "{pattern}". {suggest(pattern, known)}')
+        chosen |= covered
+    first = {parameter: name for name, parameter in reversed(named)}
+    return {name: p for name, p in named if p in chosen and first[p] == name}

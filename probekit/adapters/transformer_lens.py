@@ -1,0 +1,96 @@
+"""The adapter for TransformerLens models, whose hook points are ordinary modules."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+
+from probekit.adapters.adapter import Adapter
+from probekit.adapters.taps import Output, Residual
+from probekit.changes import Undo
+from probekit.tokens.feed import Feed
+from probekit.tokens.sites import Layout, Site
+
+
+class LensAdapter(Adapter):
+    def __init__(self, root: Any) -> None:
+        super().__init__(root)
+        self.model, self.config = root, getattr(root, "cfg", None)
+        self._original: Any = getattr(root, "original_model", root)
+        """The model inside a bridge."""
+        self.causal = getattr(self.config, "attention_dir", "causal") == "causal"
+        if hasattr(self._original, "can_generate"):
+            self.causal = self._original.can_generate()
+
+    @property
+    def decoder_start(self) -> int | None:
+        config = getattr(self._original, "config", None)
+        two_sided = getattr(config, "is_encoder_decoder", False)
+        return config.decoder_start_token_id if config and two_sided else None
+
+    def stream(self, path: str) -> str:
+        inside = path.startswith("encoder") or ".cross_attn.k" in path or ".cross_attn.v" in path
+        return "source" if inside and self.decoder_start is not None else "main"
+
+    def named_parameters(self, remove_duplicate: bool) -> Iterator[tuple[str, nn.Parameter]]:
+        """A bridge's parameters also answer to the names of its state dict: `blocks.0.mlp.in.weight`."""
+        yield from super().named_parameters(remove_duplicate)
+        if not remove_duplicate and self._original is not self.root:
+            named = nn.Module.named_parameters(self.root, remove_duplicate=False)
+            yield from ((name.replace("._original_component", ""), p) for name, p in named)
+
+    @cached_property
+    def _points(self) -> dict[str, nn.Module]:
+        return dict(self.model.hook_dict)
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.config, "n_ctx", None)
+
+    def modules(self) -> Iterator[nn.Module]:
+        return iter(dict.fromkeys(chain(self.root.modules(), self._original.modules())))
+
+    def site_names(self) -> Sequence[str]:
+        return self._points.keys()  # type: ignore[return-value]
+
+    def site(self, name: str) -> Site:
+        point, last = self._points[name], name.rpartition(".")[2]
+        # A bridge's hook_resid_mid is only the second norm's input: what it returns never reaches
+        # the skip connection.
+        norm_input = self._points.get(name.replace("hook_resid_mid", "ln2.hook_in"))
+        tap = Residual if last == "hook_resid_mid" and point is norm_input else Output
+        heads = last in ("hook_q", "hook_k", "hook_v", "hook_z")
+        pattern = last in ("hook_pattern", "hook_attn_scores")
+        head_width = getattr(self.config, "d_head", None) if heads else None
+        return Site(
+            name, tap(point), Layout(self.stream(name), head_width, pattern), heads or pattern
+        )
+
+    def call(
+        self, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None = None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, named = super().call(feed, inputs, cache)
+        fills_cache = getattr(getattr(self._original, "config", None), "use_cache", False)
+        return args, {"use_cache": False} | named if fills_cache else named
+
+    def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]:
+        return [_fail_on_lost_edits] if site.pattern and edits else []
+
+    def unembed(self, hidden: Tensor) -> Tensor:
+        if not hasattr(self.model, "ln_final"):
+            return super().unembed(hidden)
+        logits: Tensor = self.model.unembed(self.model.ln_final(hidden))
+        cap = getattr(self.config, "output_logits_soft_cap", None) or 0
+        return cap * (logits / cap).tanh() if cap > 0 else logits
+
+
+def _fail_on_lost_edits() -> Undo:
+    """Some bridges show a pattern only after it was used, and merely warn of a lost edit."""
+    stack = ExitStack()
+    stack.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("error", "A hook on .* returned a modified tensor, but")
+    return stack.close

@@ -1,0 +1,69 @@
+"""One cell of an experiment, as the plugins that measure and train it see it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from probekit.data.data import Data
+from probekit.data.splits import Split
+from probekit.errors import InputError
+from probekit.model import Model
+from probekit.randomness import generator
+
+
+class HasLoss(Protocol):
+    """A `pk.Objective`, as a cell knows one."""
+
+    @property
+    def use(self) -> str: ...
+
+    def loss(self, cell: "Cell", batch: Split) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A cell as probes and objectives see it, with its interventions attached.
+
+    It does not say which arm it is, because arms that begin alike share their measurements.
+    """
+
+    _model: Model | None
+    data: Data
+    split: str | None = None
+    seed: int = 0
+    stage: str = ""
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    """The stage's keywords for the model: call `cell.model(batch, **cell.inputs)`."""
+    step: int | None = None
+    """In training, the step that is being taken or was just taken, from 1."""
+    last_step: bool = True
+    loss: float | None = None
+    """In training, the loss of that step's batch before the step."""
+    batch_size: int = 32
+    objective: HasLoss | None = None
+    """That of this `train` stage, or of the latest one."""
+    outputs: Sequence[Mapping[str, Any]] = ()
+    """In a `generate` stage: for each example its `example`, `output`, `output_ids` and `eos`."""
+
+    @property
+    def has_model(self) -> bool:
+        """False in a recipe that only looks at data."""
+        return self._model is not None
+
+    @property
+    def model(self) -> Model:
+        if self._model is None:
+            raise InputError("This probe needs a `model` in the recipe.")
+        return self._model
+
+    @property
+    def examples(self) -> Split:
+        """What the stage measures: its `split`, by default the held-out one."""
+        return self.data.split(self.split)
+
+    def generator(self, *salt: object) -> torch.Generator:
+        """A generator of the seed, the stage and `salt`. Add `cell.step` for new draws each step."""
+        return generator(self.seed, self.stage, *salt)

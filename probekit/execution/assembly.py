@@ -1,0 +1,108 @@
+"""From what each cell gave in each stage to one result. A failed cell gives no rows at all."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from probekit.errors import InputError
+from probekit.recipe.cell_spec import CellSpec
+from probekit.recipe.recipe import Recipe
+from probekit.results.columns import OUTPUT_COLUMNS, ROW_COLUMNS
+from probekit.results.result import FORMAT, Result
+from probekit.results.tables import METRIC_COLUMNS, frame_of
+from probekit.results.verdicts import Judge, undecided
+from probekit.stages.record import Failure, Record
+
+
+@dataclass(frozen=True)
+class Course:
+    """How one cell went."""
+
+    spec: CellSpec
+    stages: Mapping[str, Record | Failure]
+    events: Sequence[Mapping[str, Any]]
+    reused: bool
+
+
+def assemble(
+    recipe: Recipe, courses: Sequence[Course], facts: Mapping[str, Any]
+) -> tuple[Result, list[dict[str, Any]]]:
+    """The result, and its generated texts as they are stored."""
+    axes = recipe.axes
+    cells: list[dict[str, Any]] = []
+    rows: list[dict[str, Any]] = []
+    outputs: list[dict[str, Any]] = []
+    for course in courses:
+        spec = course.spec
+        records = {name: each for name, each in course.stages.items() if isinstance(each, Record)}
+        failure = next((each for each in course.stages.values() if isinstance(each, Failure)), None)
+        failure = failure or _clash(list(records.values()), axes)
+        cells.append(_entry(course, records, failure))
+        for stage, record in () if failure else records.items():
+            where = {"cell": cells[-1]["id"], "arm": spec.arm, "seed": spec.seed, "stage": stage}
+            rows += [where | row | dict(spec.axes) for row in record.rows]
+            point = {name: spec.axes.get(name) for name in axes}
+            outputs += _outputs(record, where, point)
+    metrics = frame_of(rows, (*METRIC_COLUMNS, *axes))
+    run = {"format": FORMAT, **facts, "axes": axes, "cells": cells, "claims": [], "problems": []}
+    notes = (
+        note
+        for c in courses
+        for r in c.stages.values()
+        if isinstance(r, Record)
+        for note in r.notes
+    )
+    run["notes"] = list(dict.fromkeys([*run.get("notes", ()), *notes]))
+    judge = Judge(metrics, recipe.cells, {c["id"] for c in cells if c["status"] == "failed"})
+    for claim in recipe.claims:
+        try:
+            run["claims"].append(judge.verdict(claim))
+        except InputError as error:
+            run["claims"].append(undecided(claim, str(error), faulty=True))
+            run["problems"].append(f"{recipe.places[id(claim)]}: {error}")
+    return Result(run, metrics, outputs, recipe.analyses), outputs
+
+
+def _clash(records: Sequence[Record], axes: Sequence[str]) -> Failure | None:
+    columns = set[str]().union(*(row for record in records for row in record.rows))
+    for name in columns.intersection(axes):
+        return Failure(f'"{name}" is both an axis and a column of a probe. Rename the axis.')
+    return None
+
+
+def _entry(
+    course: Course, records: Mapping[str, Record], failure: Failure | None
+) -> dict[str, Any]:
+    spec = course.spec
+    return {
+        "id": spec.id,
+        "arm": spec.arm,
+        "seed": spec.seed,
+        "axes": dict(spec.axes),
+        "status": "failed" if failure else "ok",
+        "error": failure and failure.message,
+        "traceback": failure and failure.traceback,
+        "seconds": round(sum(record.seconds for record in records.values()), 4),
+        "reused": course.reused,
+        "fires": {stage: record.fires for stage, record in records.items() if record.fires},
+        "events": course.events,
+    }
+
+
+def _outputs(
+    record: Record, where: Mapping[str, Any], point: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """Each text with its measures: the metrics that have one value for each example."""
+    measures: dict[str, dict[str, float]] = {}
+    for row in record.rows if record.outputs else ():
+        if (
+            "example" in row
+            and row.keys() <= set(ROW_COLUMNS)
+            and row["metric"] not in OUTPUT_COLUMNS
+        ):
+            measures.setdefault(row["example"], {})[row["metric"]] = row["value"]
+    named = ({**where, "example": output["example"], **point} for output in record.outputs)
+    return [
+        name | output | measures.get(output["example"], {}) | name
+        for name, output in zip(named, record.outputs, strict=True)
+    ]

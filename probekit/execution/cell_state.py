@@ -1,0 +1,110 @@
+"""One cell's model on its way through the stages. Afterwards the model is as it was made."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Self
+
+from probekit.changes import assign
+from probekit.components.cell import Cell
+from probekit.execution.resources import Resources
+from probekit.model import bind
+from probekit.recipe.cell_spec import CellSpec
+from probekit.runner.building import BuiltIntervention, builds
+from probekit.runner.runner import Runner
+from probekit.stages.checkpoint import Checkpoint
+from probekit.stages.weights import Weights
+
+
+class CellState:
+    def __init__(self, resources: Resources, spec: CellSpec) -> None:
+        self._resources, self.spec = resources, spec
+        self._model = resources.model(spec)
+        self._bound: dict[str, BuiltIntervention] = {}
+        self._late: dict[object, BuiltIntervention] = {}
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        if self._model is not None:
+            self.weights = Weights(self._model)
+            self._stack.enter_context(self._model.runner.added.temporary())
+            self._stack.callback(self.weights.restore)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    @property
+    def _runner(self) -> Runner:
+        assert self._model is not None
+        return self._model.runner
+
+    def cell(self, stage: str) -> Cell:
+        return self._resources.cell(self.spec, stage, self._model)
+
+    def catch_up(self, stage: str, checkpoints: Mapping[str, Path]) -> None:
+        """Reach the end of the last `train` stage before `stage`, with what was built until then."""
+        trained = self.spec.trained_before(stage)
+        needed = {name for each in (*trained, stage) for name in self.spec.acting(each)}
+        for each in self.spec.before(trained[-1]) + trained[-1:] if trained else ():
+            self.build(each, needed)
+            if each in checkpoints:
+                self.weights.load(Checkpoint.load(checkpoints[each]).weights)
+
+    def build(self, stage: str, names: Collection[str]) -> None:
+        """Build those of `names` that first act in `stage`."""
+        for name in self.spec.interventions:
+            if name in names and self.spec.first_stage(name) == stage:
+                self._bound[name] = self._bind(self.spec, name, self._bound)
+
+    def bound(self, names: Collection[str]) -> list[BuiltIntervention]:
+        """These interventions in the order written, built now if they were not before."""
+        for name in self.spec.interventions:
+            if name in names and name not in self._bound:
+                self._bound[name] = self._bind(self.spec, name, self._bound)
+        return [self._bound[name] for name in self.spec.interventions if name in names]
+
+    def share_weights(self) -> None:
+        """From here on the weights stay as they are, so `model.remember` may keep its answers."""
+        if self._model is not None:
+            self._stack.callback(assign(self._runner, "remembered", {}))
+
+    @contextmanager
+    def borrowed(self, spec: CellSpec, stage: str) -> Iterator[list[BuiltIntervention]]:
+        """The interventions of any cell that has come the same way as this one."""
+        acting, bound = spec.acting(stage), dict(self._bound)
+        with ExitStack() as stack:
+            own = False  # the cell has a module that no other has
+            for name in (name for name in acting if name not in bound):
+                item, first = acting[name], spec.first_stage(name)
+                key = (
+                    id(item),
+                    name,
+                    id(spec.stages[first]),
+                    id(spec.data),
+                    *spec.foundation(name),
+                )
+                if not own and key in self._late:
+                    bound[name] = self._late[key]
+                    continue
+                if builds(item):
+                    stack.enter_context(self._runner.added.temporary())
+                bound[name] = self._bind(spec, name, bound)
+                if bound[name].adds_module:
+                    own = True
+                    stack.callback(assign(self._runner, "remembered", None))
+                if not own:
+                    self._late[key] = bound[name]
+            yield [bound[name] for name in acting]
+
+    def _bind(
+        self, spec: CellSpec, name: str, built: Mapping[str, BuiltIntervention]
+    ) -> BuiltIntervention:
+        model, item, stage = self._model, spec.interventions[name], spec.first_stage(name)
+        assert model is not None
+        with ExitStack() as stack:
+            for other in (built[each] for each in spec.foundation(name)):
+                if other.adds_module:
+                    other.attach(model.runner, stack, stage=stage)
+                    stack.callback(assign(model.runner, "remembered", None))
+            return bind(model, item, name, self._resources.cell(spec, stage, model).data, spec.seed)

@@ -1,0 +1,75 @@
+"""Which job may start, and what has come of those that did. Executors only ask and tell it."""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+
+from probekit.execution.jobs import Job
+from probekit.execution.progress import Progress
+from probekit.execution.record_store import RecordStore
+from probekit.stages.record import Failure, Record
+
+_TRIES = 3
+
+
+class JobQueue:
+    def __init__(self, jobs: Sequence[Job], store: RecordStore, progress: Progress) -> None:
+        self.jobs, self._store, self._progress = jobs, store, progress
+        self.outcomes: dict[str, Record | Failure] = {}
+        self._index = {job: index for index, job in enumerate(jobs)}
+        makers = {path: job for job in jobs for path in job.makes.values()}
+        self._waits = {job: {makers[p] for p in job.needs.values() if p in makers} for job in jobs}
+        self._followers: dict[Job, list[Job]] = {job: [] for job in jobs}
+        for job, earlier in self._waits.items():
+            for each in earlier:
+                self._followers[each].append(job)
+        self._ready = [self._index[job] for job in jobs if not self._waits[job]]
+        self._left = {job: float(job.cost) for job in jobs}
+        self._lost: Counter[Job] = Counter()
+
+    @property
+    def unfinished(self) -> bool:
+        return bool(self._left)
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._ready)
+
+    def take(self) -> Job:
+        return self.jobs[heapq.heappop(self._ready)]
+
+    def advance(self, job: Job, amount: float) -> None:
+        amount = min(amount, self._left[job])
+        self._left[job] -= amount
+        self._progress.advance(job, amount)
+
+    def deliver(self, key: str, outcome: Record | Failure) -> None:
+        self.outcomes[key] = outcome
+        if isinstance(outcome, Record):
+            self._store.add(key, outcome)
+
+    def finish(self, job: Job, failure: Failure | None) -> None:
+        """A failure also falls on all that would have started from this job."""
+        if job not in self._left:
+            return
+        self._progress.advance(job, self._left.pop(job))
+        self._store.settle()
+        if job.partial and not failure:
+            job.partial.unlink(missing_ok=True)
+        for key in job.record_keys if failure else ():
+            self.outcomes.setdefault(key, failure)  # type: ignore[arg-type]
+        for follower in self._followers[job]:
+            if failure:
+                self.finish(follower, failure)
+            else:
+                self._waits[follower].remove(job)
+                if not self._waits[follower]:
+                    heapq.heappush(self._ready, self._index[follower])
+
+    def lose(self, job: Job, how: str) -> None:
+        """Its process or machine died, so it is tried again."""
+        self._lost[job] += 1
+        if self._lost[job] == _TRIES:
+            return self.finish(job, Failure(f"{how}, {_TRIES} times. Is there enough memory?"))
+        self.advance(job, self._left[job] - job.cost)
+        heapq.heappush(self._ready, self._index[job])

@@ -1,0 +1,49 @@
+"""Finished records, kept in the result folder so that the same command goes on where it stopped."""
+
+import json
+import time
+import uuid
+from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
+
+from probekit.stages.record import Record
+from probekit.storage import write_text
+
+_PERIOD = 1.0
+
+
+class RecordStore:
+    """Records are written in lots, so that a cell costs far less than a file."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder, self._written = folder, time.monotonic()
+        self._waiting: dict[str, object] = {}
+        self._seconds = 0.0
+
+    def read(self, wanted: Container[str]) -> dict[str, Record]:
+        found: dict[str, Record] = {}
+        for file in sorted(self._folder.glob("*.json")) if self._folder else ():
+            with suppress(ValueError, TypeError, AttributeError):  # damaged work is done again
+                stored = json.loads(file.read_bytes())
+                found |= {key: Record(**each) for key, each in stored.items() if key in wanted}
+        return found
+
+    def add(self, key: str, record: Record) -> None:
+        if self._folder:
+            self._waiting[key] = vars(record)
+            self._seconds += record.seconds
+            if time.monotonic() - self._written >= _PERIOD or record.seconds >= _PERIOD:
+                self.flush()
+
+    def settle(self) -> None:
+        """A job has ended, and the next record may be long in coming."""
+        if self._seconds >= _PERIOD / 10:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._folder and self._waiting:
+            name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
+            write_text(self._folder / name, json.dumps(self._waiting))
+            self._waiting, self._seconds = {}, 0
+        self._written = time.monotonic()

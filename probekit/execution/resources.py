@@ -1,0 +1,96 @@
+"""What one process has loaded: every data set that it was asked for, and the latest model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from probekit.components.cell import Cell
+from probekit.components.sources import Dataset, Live
+from probekit.data.data import Data
+from probekit.digests import digest
+from probekit.errors import ProbekitError
+from probekit.model import Model
+from probekit.options import Component, components_in, describe, is_importable
+from probekit.randomness import seeded
+from probekit.recipe.cell_spec import CellSpec
+from probekit.stages.train import Train
+from probekit.storage import Cache
+
+
+class Resources:
+    def __init__(self, cache: Cache, expected: Mapping[str, str] | None = None) -> None:
+        self.cache = cache
+        self.expected = expected or {}
+        """In a worker, the digest that each data set had when the run was planned."""
+        self.loaded: dict[str, Data] = {}
+        self._tokenizers: dict[str, Any] = {}
+        self._names: dict[int, tuple[str, Component | None]] = {}
+        self._model: tuple[object, Model] | None = None
+
+    def name(self, component: Component | None) -> str:
+        """The same for equal options, also in another process."""
+        if id(component) not in self._names:
+            described = component and [
+                *map(_class_name, components_in(component)),
+                describe(component),
+            ]
+            self._names[id(component)] = digest(described), component
+        return self._names[id(component)][0]
+
+    def tokenizer(self, spec: CellSpec) -> Any:
+        """The model's own."""
+        name = self.name(spec.model)
+        if name not in self._tokenizers:
+            self._tokenizers[name] = spec.model and spec.model.load_tokenizer()
+        return self._tokenizers[name]
+
+    def source(self, spec: CellSpec, stage: str | None = None) -> Dataset | None:
+        """A stage's data set; without a stage, the one that the model is made for."""
+        own = [each.data for name, each in spec.stages.items() if stage in (name, None)]
+        choices = [spec.data, *own] if stage is None else [*own, spec.data]
+        return next((each for each in choices if each is not None), None)
+
+    def data(self, spec: CellSpec, stage: str | None = None) -> Data:
+        source, main = self.source(spec, stage), self.source(spec)
+        tokenizer, owner = self.tokenizer(spec), self.name(spec.model)
+        if tokenizer is None and source is not main:
+            tokenizer, owner = self.data(spec).tokenizer, self.name(main)
+        key = self.name(source) + ("" if tokenizer is None else owner)
+        if key not in self.loaded:
+            with seeded("data"):
+                data = Data({}) if source is None else source.load(tokenizer, self.cache)
+            if (
+                data.tokenizer is None
+                and tokenizer is not None
+                and not isinstance(spec.model, Live)
+            ):
+                data = Data(data.splits, tokenizer, data.vocab_size, data.note)
+            if key in self.expected and self.expected[key] != data.digest:
+                raise ProbekitError("The data changed during the run. Run the command again.")
+            self.loaded[key] = data
+        return self.loaded[key]
+
+    def model(self, spec: CellSpec) -> Model | None:
+        """As its architecture makes it. Whoever changes it must put it back."""
+        if spec.model is None:
+            return None
+        data = self.data(spec)
+        key = self.name(spec.model), id(data), spec.seed
+        if self._model is None or self._model[0] != key:
+            self._model = None  # let go of the old one first
+            with seeded(spec.seed, "model"):
+                self._model = key, spec.model.place(data)
+        return self._model[1]
+
+    def cell(self, spec: CellSpec, name: str, model: Model | None) -> Cell:
+        stage, data = spec.stages[name], self.data(spec, name)
+        known: dict[str, Any] = {"split": stage.split, "objective": spec.objective(name)}
+        if isinstance(stage, Train):
+            data = stage.view(data)
+            known |= {"split": stage.eval_split, "batch_size": stage.batch_size}
+        return Cell(model, data, seed=spec.seed, stage=name, inputs=stage.inputs, **known)
+
+
+def _class_name(component: Component) -> str:
+    """A notebook may hold two classes of one name."""
+    cls = type(component)
+    return f"{cls.__module__ if is_importable(cls) else id(cls)}.{cls.__qualname__}"

@@ -1,0 +1,84 @@
+"""What is known about the call of the model that is under way."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from probekit.data.splits import Split
+from probekit.errors import InputError
+from probekit.tokens.positions import Tokens
+from probekit.tokens.sites import Site
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """What stands before every prompt. Give one of the two; it is called at each pass."""
+
+    length: int
+    embeddings: Callable[[], Tensor] | None = None
+    """Soft tokens, `[length, width]`."""
+    cache: Callable[[], Sequence[tuple[Tensor, Tensor]]] | None = None
+    """Keys and values of each layer, `[1, key/value heads, length, head width]`."""
+
+
+@dataclass(eq=False)
+class SourceCache:
+    """Activations of other inputs, kept while one batch of examples is worked on."""
+
+    sites: Sequence[Site] = ()
+    """Sites that other cells will ask for, captured in the same pass."""
+    found: dict[Hashable, Any] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Lost:
+    """A way of calling the model in which the tokens cannot be followed."""
+
+    mode: str
+    refusal: InputError | None = None
+
+    def refuse(self, name: str) -> InputError:
+        self.refusal = InputError(
+            f"{name} needs to know the tokens, and probekit cannot follow them through "
+            f"{self.mode}. Decode in another way, such as with the wrapper's own `generate`."
+        )
+        return self.refusal
+
+
+@dataclass(eq=False)
+class Call:
+    streams: dict[str, Tokens] = field(default_factory=dict)
+    rows: int | None = None
+    examples: Split | None = None
+    """Those of one cell: in a shared batch every cell has the same."""
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    donors: SourceCache = field(default_factory=SourceCache)
+    place: tuple[Sequence[int], int] | None = None
+    """Which of the caller's inputs each row is, and how many there were."""
+    lost: Lost | None = None
+    tentative: str | None = None
+    """The mode of decoding, if it may reorder or take back the tokens that it generates."""
+    step: int = 0
+    firings: Counter[object] = field(default_factory=Counter)
+    with_grad: bool = False
+    recomputes: bool = False
+    """An edit ran under gradient checkpointing, so the backward pass will need it again."""
+
+    def tokens(self, site: Site, x: Tensor, batch_first: bool) -> Tokens | None:
+        """The tokens along the site's position axis; None unless it clearly has one."""
+        tokens, axis = self.streams.get(site.layout.stream), site.layout.position_axis
+        if tokens is None or x.ndim <= axis or len(x) != self.rows:
+            return None
+        width = x.shape[axis]
+        if tokens.prefix and width == tokens.width - tokens.prefix:
+            tokens = replace(tokens, prefix=0)  # the embedding table never sees soft tokens
+        if width != tokens.width:
+            return None
+        if not site.known and not site.pattern and width > 1:
+            heads_first = x.ndim > 3 and x.shape[2] == width
+            if heads_first or (len(x) == width and not batch_first):
+                return None
+        return tokens

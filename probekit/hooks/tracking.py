@@ -1,0 +1,127 @@
+"""Knowing which call of the model is under way, also when the user calls their own module."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from probekit.changes import Undo
+from probekit.hooks.call import Call, Prefix
+from probekit.tokens.containers import first_tensor
+from probekit.tokens.positions import Tokens
+from probekit.tokens.sites import Site
+
+Arguments = dict[str, Any]
+
+
+class Convention(Protocol):
+    """What the hooks must be told about a model. `adapters.adapter.Adapter` explains each."""
+
+    root: nn.Module
+
+    def entries(self) -> Sequence[nn.Module]: ...
+
+    def follow(self) -> Undo: ...
+
+    def read_call(
+        self,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        previous: Call | None,
+        prefix: Prefix | None,
+    ) -> Call: ...
+
+    def name_arguments(self, module: nn.Module, args: Any, kwargs: Any) -> Arguments: ...
+
+    def prepend(
+        self, named: Arguments, prefix: Prefix, tokens: Tokens
+    ) -> tuple[Arguments, Tokens]: ...
+
+    def drop_prefix(self, output: Any, tokens: Tokens) -> Any: ...
+
+    def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]: ...
+
+    def batch_first(self) -> bool: ...
+
+    def traceable(self) -> bool: ...
+
+
+class CallTracker:
+    def __init__(self, convention: Convention) -> None:
+        self._convention = convention
+        self.call: Call | None = None
+        self.announced: Call | None = None
+        """Set by callers that know more than the arguments of the call would show."""
+        self.step: int | None = None
+        """Set by the trainer. Without it, calls in training mode are counted."""
+        self.counted = 0
+        self._entered: nn.Module | None = None
+        self._previous: Call | None = None
+
+    def begin(
+        self, module: nn.Module, args: Any, kwargs: Any, prefix: Prefix | None
+    ) -> Call | None:
+        """None if the module is only a part of the call that is under way."""
+        if module is not self._convention.root and self._entered is not None:
+            return None
+        self._entered, self.call = module, None
+        self.counted += module.training and torch.is_grad_enabled()
+        counted = self.counted if module.training else 0
+        known = self.announced or self._convention.read_call(
+            module, args, kwargs, self._previous, prefix
+        )
+        first = first_tensor((args, kwargs))
+        self.call = replace(
+            known,
+            streams=dict(known.streams),
+            rows=first.size(0) if first is not None and first.ndim else None,
+            step=counted if self.step is None else self.step,
+            firings=Counter(),
+            with_grad=torch.is_grad_enabled(),
+        )
+        for tokens in self.call.streams.values():
+            self.call.rows = len(tokens.mask)
+        return self.call
+
+    def reread(self, named: Arguments, prefix: Prefix | None) -> None:
+        """Follow an edit of the inputs, keeping what the caller knew of prompts and cached tokens."""
+        assert self.call is not None and self._entered is not None
+        read = self._convention.read_call(self._entered, (), named, self._previous, prefix).streams
+        streams = read | self.call.streams
+        for name, new in read.items():
+            old = streams[name]
+            if old.width != new.width:
+                streams[name] = new
+            elif old.ids is not None and new.ids is not None:
+                ids = torch.cat([old.ids[:, : old.past], new.ids[:, new.past :]], 1)
+                streams[name] = replace(old, ids=ids)
+        self.call.streams = streams
+
+    def ends_with(self, module: nn.Module) -> bool:
+        return module is self._entered
+
+    def end(self) -> None:
+        self._previous, self.call, self._entered = self.call, None, None
+
+    def current(self, replaying: bool) -> Call:
+        """An empty call if a module was reached by some other way than the model's entries."""
+        return self.call if self.call and (self._entered is not None or replaying) else Call()
+
+    def reset(self) -> None:
+        self.call = self._previous = self._entered = None
+        self.counted = 0
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For calls of the model from inside a call."""
+        saved = self.call, self.announced, self._entered, self._previous
+        self.call = self.announced = self._entered = self._previous = None
+        try:
+            yield
+        finally:
+            self.call, self.announced, self._entered, self._previous = saved

@@ -1,1 +1,0 @@
-"""`wrap`, and the adapters that hold everything in which kinds of model differ."""

@@ -1,0 +1,95 @@
+"""One cell as the recipe lays it down: validated plugins, with every axis filled in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from probekit.components.interventions import Intervention
+from probekit.components.sources import Architecture, Dataset
+from probekit.components.training import Objective
+from probekit.options import components_in, describe
+from probekit.runner.building import builds, scheduled
+from probekit.stages.stage import Stage
+from probekit.stages.train import Train
+
+
+@dataclass(frozen=True, eq=False)
+class CellSpec:
+    arm: str
+    axes: Mapping[str, Any]
+    seed: int
+    model: Architecture | None
+    data: Dataset | None
+    stages: Mapping[str, Stage]
+    interventions: Mapping[str, Intervention]
+    """The enabled ones by id, in the order in which they apply."""
+
+    @property
+    def id(self) -> str:
+        point = (f"{name}={label}" for name, label in self.axes.items())
+        return " ".join([self.arm, *point, f"seed={self.seed}"])
+
+    @property
+    def coordinates(self) -> dict[str, Any]:
+        return {"arm": self.arm, "seed": self.seed, **self.axes}
+
+    @property
+    def trains(self) -> bool:
+        return any(isinstance(stage, Train) for stage in self.stages.values())
+
+    def acting(self, stage: str) -> dict[str, Intervention]:
+        return {
+            name: item
+            for name, item in self.interventions.items()
+            if item.during is None or stage in item.during
+        }
+
+    def first_stage(self, name: str) -> str:
+        """Where an intervention first acts, and so is built."""
+        during = self.interventions[name].during
+        return next(stage for stage in self.stages if during is None or stage in during)
+
+    def foundation(self, name: str) -> list[str]:
+        """The interventions whose added modules are part of the model when `name` is built: those
+        that act whenever it does, and are written or trained before it."""
+        item, names = self.interventions[name], list(self.interventions)
+        if not builds(item):
+            return []
+        trained = {n for s in self.trained_before(self.first_stage(name)) for n in self.acting(s)}
+        return [
+            other
+            for other, each in self.interventions.items()
+            if builds(each)
+            and not scheduled(each)
+            and set(item.during or self.stages) <= set(each.during or self.stages)
+            and (names.index(other) < names.index(name) or (other != name and other in trained))
+        ]
+
+    def before(self, stage: str) -> list[str]:
+        names = list(self.stages)
+        return names[: names.index(stage)]
+
+    def trained_before(self, stage: str) -> list[str]:
+        return [name for name in self.before(stage) if isinstance(self.stages[name], Train)]
+
+    def objective(self, stage: str) -> Objective | None:
+        """That of this stage, or of the latest stage before it that took a training step."""
+        stages = (self.stages[name] for name in [stage, *reversed(self.before(stage))])
+        trained = (s for s in stages if isinstance(s, Train) and (s.steps or s.passes))
+        return next((each.objective for each in trained), None)
+
+    def packages(self) -> set[str]:
+        """The Python packages that its plugins come from."""
+        parts = [self.model, self.data, *self.stages.values(), *self.interventions.values()]
+        return {type(each).__module__.partition(".")[0] for each in components_in(parts)} | {
+            "probekit"
+        }
+
+    def describe(self) -> dict[str, Any]:
+        """Every option, defaults included."""
+        return {
+            "model": self.model and describe(self.model),
+            "data": self.data and describe(self.data),
+            "stages": {name: describe(stage) for name, stage in self.stages.items()},
+            "interventions": {name: describe(item) for name, item in self.interventions.items()},
+        }

@@ -1,0 +1,132 @@
+"""An intervention made ready for one model, and the scope in which it is attached."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from probekit.contents import contents
+from probekit.data.data import Data
+from probekit.digests import digest
+from probekit.errors import InputError
+from probekit.hooks.scope import Scope
+from probekit.options import describe, with_defaults
+from probekit.randomness import generator, seeded
+from probekit.runner import donors
+from probekit.runner.added import Origin
+from probekit.runner.runner import Runner
+
+SCHEDULE = ("after_passes", "after_steps", "until_passes", "until_steps")
+
+
+class Attachable(Protocol):
+    """A `pk.Intervention`, as the layers below it know one."""
+
+    @property
+    def id(self) -> str | None: ...
+
+    @property
+    def use(self) -> str: ...
+
+    @property
+    def enabled(self) -> bool: ...
+
+    @property
+    def during(self) -> tuple[str, ...] | None: ...
+
+    def build(self, model: Any, data: Data, generator: torch.Generator) -> Any: ...
+
+    def attach(self, hooks: Any) -> None: ...
+
+
+def builds(item: Attachable) -> bool:
+    """Whether it has a `build` other than the base class's."""
+    return sum("build" in vars(cls) for cls in type(item).__mro__) > 1
+
+
+def scheduled(item: Attachable) -> bool:
+    return any(getattr(item, name) is not None for name in SCHEDULE)
+
+
+def supplied(runner: Runner, item: Any) -> Any:
+    """A copy, with what the model and the modules added to it supply for options left unsaid."""
+    defaults: dict[str, Any] = {}
+    for module in (runner.adapter.root, *runner.added.modules.values()):
+        defaults |= getattr(module, "probekit_defaults", {}).get(item.use, {})
+    return with_defaults(item, defaults)
+
+
+def build(runner: Runner, make: Callable[[torch.Generator], Any], name: str, seed: int) -> Any:
+    with runner.unedited(), runner.evaluating(), seeded(seed, "build", name):
+        built = make(generator(seed, "build", name))
+    if isinstance(built, nn.Module):
+        runner.added.adopt(name, built)
+    return built
+
+
+def origin_of(item: Any, data: Data, seed: int) -> Origin:
+    def outline(value: Any) -> object:
+        if isinstance(value, Path):
+            return str(value)
+        return list(value.shape) if hasattr(value, "shape") else id(value)
+
+    def held(value: Any) -> object:
+        return contents(value, lambda _: None)
+
+    code = hash(getattr(type(item).build, "__code__", None))
+    return Origin(
+        type(item),
+        (describe(item, outline), seed),
+        digest(describe(item, held), code, item.fingerprint()),
+        data.digest if data.splits else None,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class BuiltIntervention:
+    name: str
+    item: Any
+    built: Any
+    """What its `build` returned."""
+    seed: int
+    fill: Callable[[Scope], None]
+    """Its `attach`."""
+
+    @property
+    def adds_module(self) -> bool:
+        return isinstance(self.built, nn.Module)
+
+    def attach(self, runner: Runner, stack: ExitStack, **fields: Any) -> Scope:
+        """`fields` are those of the scope that the stage decides: `stage`, `rows` and `write`."""
+        scope = Scope(self.name, self.built, self.seed, **fields)
+        scope.intervenes, scope.structural = True, self.adds_module
+        scope.donor = partial(donors.donor, runner)
+        self.fill(stack.enter_context(runner.manager.opened(scope)))
+        return scope
+
+
+def require_fired(name: str, fires: Mapping[str, int]) -> None:
+    """An intervention that did nothing must not pass for one that had no effect."""
+    if silent := [site for site, count in fires.items() if site and not count]:
+        raise InputError(
+            f'{name} never fired at "{silent[0]}": the model did not call that module, or no '
+            "token was at the chosen positions. `probekit sites MODEL` lists the sites that fire."
+        )
+
+
+def name_all(items: Sequence[tuple[str | None, str]], taken: Sequence[str] = ()) -> list[str]:
+    """Ids for (stated id, plugin name) pairs: the stated one, else the plugin's, then `_2`, `_3`."""
+    stated = [name for name, _ in items if name]
+    if repeated := [name for name in stated if stated.count(name) > 1]:
+        raise InputError(f'Two interventions have the id "{repeated[0]}".')
+    names: list[str] = []
+    for name, use in items:
+        used = {*names, *stated, *taken}
+        options = (use if n == 1 else f"{use}_{n}" for n in range(1, len(used) + 2))
+        names.append(name or next(option for option in options if option not in used))
+    return names

@@ -1,0 +1,181 @@
+"""Greedy and sampled decoding for any model. A model's own generation config plays no part."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from torch import Tensor
+
+from probekit.adapters.inputs import as_batch
+from probekit.data.splits import Split
+from probekit.errors import InputError, ProbekitError, suggest
+from probekit.hooks.call import SourceCache
+from probekit.runner import passes
+from probekit.runner.runner import Runner
+from probekit.runner.sampling import Sampler, row_seeds
+from probekit.tokens.feed import Feed
+
+
+class Decoding(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    max_new_tokens: Annotated[int, Field(gt=0)] = 32
+    temperature: Annotated[float, Field(ge=0)] = 0
+    """0 is greedy. Above 0, each row is sampled from a seed of its own."""
+    top_k: Annotated[int, Field(gt=0)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    stop_at_eos: bool = True
+    candidates: Annotated[int, Field(ge=0, le=20)] = 0
+    """Above 0, keep each step's entropy, EOS probability and this many likeliest tokens."""
+    cache: bool = True
+    """False recomputes the whole sequence at each step."""
+
+
+def settings_of(**given: Any) -> Decoding:
+    try:
+        return Decoding(**given)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    name = error["loc"][0]
+    if error["type"] == "extra_forbidden":
+        raise InputError(
+            f'generate has no setting "{name}". {suggest(name, Decoding.model_fields)}'
+        )
+    raise InputError(f"{name}: {error['msg']}, not {error['input']!r}.")
+
+
+@dataclass
+class Generation:
+    input_ids: list[int]
+    ids: list[int] = field(default_factory=list)
+    """The new tokens, without the EOS."""
+    eos: bool = False
+    steps: dict[str, list[Any]] = field(default_factory=dict)
+    """With `candidates`: `entropy` (nats), `eos_probability` and `top` ([id, probability] pairs)."""
+
+
+def generate(
+    runner: Runner,
+    prompts: Any,
+    settings: Decoding,
+    seed: int | Sequence[int],
+    inputs: Mapping[str, Any],
+) -> list[Generation]:
+    """Any prompts. A model that cannot be padded on the left gets those of each length apart."""
+    prompts = as_batch(prompts)
+    rows = runner.encoder.prompts(prompts)
+    if rows is None:
+        raise InputError("Only a model that reads tokens can generate.")
+    seeds = row_seeds(seed, rows)
+    groups: dict[int, list[int]] = {}
+    for index, row in enumerate(rows):
+        groups.setdefault(0 if runner.decodes_padded else len(row), []).append(index)
+    found: dict[int, Generation] = {}
+    with runner.evaluating():
+        for group in groups.values():
+            part = (
+                prompts.take(group) if isinstance(prompts, Split) else [prompts[i] for i in group]
+            )
+            feed = runner.feed(part, left=True)
+            feed.place = group, len(rows)
+            made = decode(runner, feed, settings, [seeds[i] for i in group], inputs)
+            found.update(zip(group, made, strict=True))
+    return [found[index] for index in range(len(rows))]
+
+
+def check(runner: Runner, longest: int, settings: Decoding) -> None:
+    adapter = runner.adapter
+    if not adapter.causal:
+        raise InputError(f"A {type(adapter.root).__name__} does not predict next tokens.")
+    fed = (longest if adapter.decoder_start is None else 1) + settings.max_new_tokens - 1
+    if adapter.context_length and fed > adapter.context_length:
+        raise InputError(
+            f"A prompt of {longest} tokens and max_new_tokens={settings.max_new_tokens} do not fit "
+            f"the model's context of {adapter.context_length}."
+        )
+
+
+def decode(
+    runner: Runner,
+    feed: Feed,
+    settings: Decoding,
+    seeds: Sequence[object],
+    inputs: Mapping[str, Any],
+    donors: SourceCache | None = None,
+    first_step: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> list[Generation]:
+    """Continue each row of `feed`, which is padded on the left or not at all."""
+    if feed.main is None:
+        raise InputError("Only a model that reads tokens can generate.")
+    check(runner, int(feed.text.prompt.max()), settings)
+    results = [
+        Generation(ids[mask].tolist()) for ids, mask in zip(feed.ids, feed.mask, strict=True)
+    ]
+    eos = runner.encoder.codec.eos if runner.encoder.tokenizer is not None else None
+    stops = list(runner.adapter.stop_tokens) or ([] if eos is None else [eos])
+    sampler = None
+    if settings.temperature:
+        sampler = Sampler(seeds, settings.temperature, settings.top_k, settings.top_p)
+    head = passes.private_head(runner)
+    cache: dict[str, Any] | None = {} if settings.cache else None
+    tokens, donors = replace(feed.main, growing=True), donors or SourceCache()
+    for step in range(settings.max_new_tokens):
+        assert tokens.ids is not None
+        last = torch.full_like(tokens.prompt[:, None], tokens.width - 1)
+        with nullcontext() if step else first_step():
+            logits, output = passes.logits_at(
+                runner, head, replace(feed, main=tokens), inputs, last, cache=cache, donors=donors
+            )
+        logits = logits[:, 0]
+        best, chosen = logits.max(1)
+        running = [row for row, result in enumerate(results) if not result.eos]
+        if not best[running].isfinite().all():
+            raise ProbekitError(f"The logits are NaN or infinite at new token {step + 1}.")
+        if sampler:
+            chosen = sampler.draw(logits)
+        if settings.candidates:
+            _record_uncertainty(results, running, logits, stops, settings.candidates)
+        for row, token in zip(running, chosen[running].tolist(), strict=True):
+            results[row].eos = settings.stop_at_eos and token in stops
+            if not results[row].eos:
+                results[row].ids.append(token)
+        if all(result.eos for result in results):
+            break
+        cached = cache is not None and runner.adapter.keep(output, cache)
+        tokens = replace(
+            tokens,
+            ids=torch.cat([tokens.ids, chosen[:, None]], 1),
+            mask=torch.cat([tokens.mask, torch.ones_like(tokens.mask[:, :1])], 1),
+            past=tokens.mask.shape[1] if cached else 0,
+        )
+    return results
+
+
+def _record_uncertainty(
+    results: list[Generation], running: list[int], logits: Tensor, stops: list[int], count: int
+) -> None:
+    p = logits[running].softmax(1)
+    top = p.topk(min(count, p.shape[1]))
+    pairs = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+    measured = {
+        "entropy": torch.special.entr(p).sum(1).tolist(),
+        "eos_probability": p[:, stops].sum(1).tolist(),
+        "top": [list(zip(ids, values, strict=True)) for ids, values in pairs],
+    }
+    for name, values in measured.items():
+        for row, value in zip(running, values, strict=True):
+            results[row].steps.setdefault(name, []).append(value)
+
+
+def continuation(runner: Runner, generation: Generation) -> str:
+    """The new text. Some tokenizers write a word's space only when they see what came before."""
+    codec = runner.encoder.codec
+    if runner.adapter.decoder_start is None:
+        before = codec.decode(generation.input_ids)
+        whole = codec.decode(generation.input_ids + generation.ids)
+        if whole.startswith(before):
+            return whole[len(before) :]
+    return codec.decode(generation.ids)

@@ -1,0 +1,64 @@
+"""A site's value when the unedited model reads other inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from probekit.data.splits import Split
+from probekit.hooks.call import Call
+from probekit.hooks.firing import Firing
+from probekit.hooks.rules import Rule
+from probekit.hooks.scope import Donor, Scope
+from probekit.runner import passes
+from probekit.runner.runner import Runner
+from probekit.tokens.sites import Site
+
+
+def donor(
+    runner: Runner,
+    asking: Scope,
+    call: Call,
+    site: Site,
+    inputs: Sequence[Any] | Tensor,
+    examples: Split | None,
+) -> Donor:
+    """Interventions that own a module stay on, but for the one that asks."""
+    manager, found = runner.manager, call.donors.found
+    key = asking if asking.structural else None, *map(_identity, inputs)
+    if (site.name, key) not in found:
+        wanted = {each.name: each for each in (site, *call.donors.sites, *manager.sites())}
+        values: dict[str, list[Tensor]] = {name: [] for name in wanted}
+
+        def keep(x: Tensor, firing: Firing) -> None:
+            assert firing.site is not None
+            values[firing.site.name].append(x.clone())
+
+        with (
+            manager.suspended(lambda scope: scope.structural and scope is not asking),
+            runner.evaluating(),
+            manager.opened() as scope,
+        ):
+            feed = runner.feed(inputs)
+            if examples is not None and len(examples) == len(feed):
+                feed.examples, feed.place = feed.examples or examples, call.place
+            runner.require_blind_to_pads(feed, call.inputs)
+            for each in wanted.values():
+                manager.add(Rule(scope, each, keep))
+            passes.run_for(runner, feed, call.inputs, list(wanted.values()))
+        for name in wanted:
+            # `inputs` is held so that no other object can take the identity of one of them.
+            found[name, key] = Donor(values[name], feed.streams), inputs
+    return found[site.name, key][0]
+
+
+def _identity(value: Any) -> object:
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.shape
+    return (
+        value
+        if isinstance(value, str)
+        else (repr(value),)
+        if isinstance(value, list)
+        else id(value)
+    )

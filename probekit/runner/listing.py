@@ -1,0 +1,92 @@
+"""The sites of a model that really fire, with their shapes."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from html import escape
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probekit.adapters import lookup
+from probekit.adapters.taps import Output
+from probekit.errors import InputError
+from probekit.hooks.context import Context
+from probekit.runner.capturing import observing
+from probekit.runner.runner import Runner
+from probekit.tokens.containers import first_tensor, members
+
+
+@dataclass(frozen=True)
+class SiteInfo:
+    name: str
+    shape: tuple[int, ...]
+    calls: int
+    """How often it fires in one pass."""
+
+
+class SiteList(list[SiteInfo]):
+    def __repr__(self) -> str:
+        width = max((len(site.name) for site in self), default=0)
+        return "\n".join(f"{site.name:{width}}  {_shape(site)}" for site in self)
+
+    def _repr_html_(self) -> str:
+        cell = '<td style="text-align:left">'
+        rows = (
+            f"<tr>{cell}<code>{escape(s.name)}</code></td>{cell}{_shape(s)}</td></tr>" for s in self
+        )
+        return f"<table><tr><th>Site</th><th>Shape</th></tr>{''.join(rows)}</table>"
+
+
+def _shape(site: SiteInfo) -> str:
+    return f"{list(site.shape)}" + (f"  ({site.calls} calls)" if site.calls > 1 else "")
+
+
+def example_for(runner: Runner) -> Any:
+    if runner.encoder.tokenizer is not None:
+        return ["The cat sat on the"]
+    root = runner.adapter.root
+    if getattr(root, "main_input_name", None) == "pixel_values":
+        size = getattr(root.config, "image_size", 224)
+        shape = (size, size) if isinstance(size, int) else size
+        return next(root.parameters()).new_zeros(1, getattr(root.config, "num_channels", 3), *shape)
+    if any(isinstance(module, nn.Embedding) for module in runner.adapter.modules()):
+        return [[1, 2, 3, 4, 5]]
+    raise InputError("This model reads no tokens, so give an example input: model.sites(batch).")
+
+
+def list_sites(runner: Runner, run: Callable[[], object]) -> SiteList:
+    """Named sites first, then module paths, each in the order of their first firing in `run`."""
+    named: dict[str, list[Tensor]] = {}
+    paths: dict[str, list[Tensor]] = {}
+
+    def seen(x: Tensor, context: Context) -> None:
+        named.setdefault(context.site, []).append(_outline(x))
+
+    def returned(path: str, listed: bool, output: Any) -> Any:
+        if (x := first_tensor(output)) is not None:
+            paths.setdefault(path, []).append(_outline(x))
+        for index, key in enumerate(members(output) if listed else ()):
+            if isinstance(output[key], Tensor) and output[key] is not x:
+                paths.setdefault(f"{path}:{index}", []).append(_outline(output[key]))
+        return output
+
+    sites = [runner.adapter.site(name) for name in runner.adapter.site_names()]
+    attention = {site.module for site in sites if site.pattern}  # SDPA returns no second member
+    with (
+        runner.unedited(),
+        runner.evaluating(),
+        observing(runner, sites, seen),
+        ExitStack() as stack,
+    ):
+        for path, module in lookup.module_paths(runner.adapter, runner.added.modules).items():
+            stack.callback(Output(module).install(partial(returned, path, module not in attention)))
+        run()
+    found = (named | {k: v for k, v in paths.items() if k not in named}).items()
+    return SiteList(SiteInfo(name, tuple(calls[0].shape), len(calls)) for name, calls in found)
+
+
+def _outline(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, device="meta")

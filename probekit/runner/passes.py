@@ -1,0 +1,120 @@
+"""Forward passes that compute no more than is read from them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from probekit.adapters.anatomy import first_replaced
+from probekit.adapters.taps import Output
+from probekit.changes import override
+from probekit.errors import InputError
+from probekit.hooks.firing import Firing
+from probekit.hooks.rules import Rule
+from probekit.runner.foreign import output_is_watched
+from probekit.runner.runner import Runner
+from probekit.tokens.feed import Feed
+from probekit.tokens.positions import take
+from probekit.tokens.sites import Site
+
+
+@dataclass(frozen=True)
+class Head:
+    """An unembedding whose output nothing sees but the pass itself, so it may compute less."""
+
+    module: nn.Linear
+    by_columns: bool
+    """It may also leave out tokens of the vocabulary."""
+
+
+def private_head(runner: Runner) -> Head | None:
+    head = runner.adapter.head()
+    around = [] if head is None else _down_to(runner.adapter.root, head)
+    if head is None or not around or first_replaced(around) is not None:
+        return None
+    tapped = {site.module for site in runner.manager.sites() if isinstance(site.tap, Output)}
+    if tapped.intersection(around) or output_is_watched({runner.module, *around}):
+        return None
+    return Head(head, type(head) is nn.Linear and runner.adapter.elementwise_after_head())
+
+
+def _down_to(root: nn.Module, module: nn.Module) -> list[nn.Module]:
+    """`module` and those that hold it. The search goes by depth, as a head lies near the top."""
+    paths = [[root]]
+    for path in paths:
+        if path[-1] is module:
+            return path
+        paths += [[*path, child] for child in path[-1].children()]
+    return []
+
+
+def logits_at(
+    runner: Runner,
+    head: Head | None,
+    feed: Feed,
+    inputs: Mapping[str, Any],
+    slots: Tensor | None,
+    columns: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Any]:
+    """Float32 logits `[batch, n, k]` at `slots` `[batch, n]` for the ids `columns` `[batch, k]`.
+
+    With a `head`, only those are computed. A model with one vector of logits for each input gives
+    n = 1. The model's whole output comes second.
+    """
+    done = set[str]()
+
+    def narrowed(whole: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        assert feed.main is not None and slots is not None and head is not None
+        x = take(x, slots + x.shape[1] - feed.main.width)  # after any soft tokens
+        done.add("slots")
+        if columns is None or not head.by_columns:
+            return whole(x)
+        done.add("columns")
+        logits, bias = x @ head.module.weight[columns].mT, head.module.bias
+        return logits if bias is None else logits + bias[columns][:, None]
+
+    with runner.manager.opened() as scope:
+        if head is not None and slots is not None:
+            runner.manager.change(scope, partial(override, head.module, "forward", narrowed))
+        output = runner.run(feed, inputs, **options)
+    logits = runner.adapter.logits(output)
+    if logits.ndim == 2:
+        logits = logits[:, None]
+    elif slots is not None and "slots" not in done:
+        assert feed.main is not None
+        if logits.shape[1] != feed.main.width:  # some models return only the last position's
+            slots = slots + logits.shape[1] - feed.main.width
+            if (slots < 0).any():
+                raise InputError("The model returns no logits at the positions asked for.")
+        logits = take(logits, slots)
+    if columns is not None and "columns" not in done:
+        logits = logits.gather(2, columns[:, None].expand(-1, logits.shape[1], -1))
+    return logits.float(), output
+
+
+class _Enough(Exception):
+    """Everything wanted has been seen, so the rest of the pass is skipped."""
+
+
+def run_for(runner: Runner, feed: Feed, inputs: Mapping[str, Any], sites: Sequence[Site]) -> None:
+    """A pass for the sake of observers at `sites`: no logits, and no layers above the last site."""
+    manager, waiting = runner.manager, set(sites)
+
+    def seen(_: Tensor, firing: Firing) -> None:
+        waiting.discard(firing.site)
+        if not waiting:
+            raise _Enough
+
+    with manager.opened() as scope, suppress(_Enough):
+        if not any(each.edits for each in manager.scopes()) and all(site.known for site in sites):
+            for site in sites:
+                manager.add(Rule(scope, site, seen))
+        if head := private_head(runner):
+            one_logit = lambda _, x: F.linear(x, head.module.weight[:1])  # noqa: E731
+            manager.change(scope, partial(override, head.module, "forward", one_logit))
+        runner.run(feed, inputs)

@@ -1,0 +1,109 @@
+"""The runner holds what the parts of a wrapped model share, and makes the one call of the module."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from probekit.adapters import lookup
+from probekit.adapters.inputs import InputEncoder, as_batch
+from probekit.errors import InputError
+from probekit.hooks.call import Call, SourceCache
+from probekit.hooks.manager import Manager
+from probekit.runner.added import Added
+from probekit.tokens.feed import Feed
+from probekit.tokens.sites import Site
+
+
+class Runner:
+    def __init__(self, module: nn.Module, encoder: InputEncoder, added: Added | None) -> None:
+        self.module, self.encoder, self.adapter = module, encoder, encoder.adapter
+        self.added = added or Added(self.adapter.root)
+        self.manager = Manager(self.adapter)
+        self.remembered: dict[Hashable, Any] | None = None
+        """What `Model.remember` keeps. None unless the weights are known to stay as they are."""
+        self._pads_checked = False
+
+    def run(
+        self,
+        feed: Feed,
+        inputs: Mapping[str, Any],
+        cache: dict[str, Any] | None = None,
+        donors: SourceCache | None = None,
+    ) -> Any:
+        """Call the model, having told the hooks what its arguments do not show."""
+        args, named = self.adapter.call(feed, inputs, cache)
+        calls, before = self.manager.calls, self.manager.calls.announced
+        donors = donors or SourceCache()
+        calls.announced = Call(feed.streams, None, feed.examples, inputs, donors, feed.place)
+        try:
+            return self.module(*args, **named)
+        finally:
+            calls.announced = before
+
+    def feed(self, inputs: Any, target: str | None = None, left: bool = False) -> Feed:
+        return self.encoder.feed(as_batch(inputs), self.device, target, left)
+
+    def find_sites(self, names: str | Sequence[str]) -> list[Site]:
+        return lookup.find_sites(self.adapter, self.added.modules, names)
+
+    def named_parameters(self, remove_duplicate: bool = True) -> Iterator[tuple[str, nn.Parameter]]:
+        yield from self.adapter.named_parameters(remove_duplicate)
+        yield from self.added.modules.named_parameters("added", remove_duplicate=remove_duplicate)
+
+    def modules(self) -> Iterator[nn.Module]:
+        return chain([self.module], self.adapter.modules(), self.added.modules.modules())
+
+    @property
+    def device(self) -> torch.device:
+        parameters = (parameter for _, parameter in self.named_parameters())
+        return next(chain(parameters, self.module.buffers()), torch.empty(0)).device
+
+    @property
+    def decodes_padded(self) -> bool:
+        adapter = self.adapter
+        return adapter.takes_mask and (adapter.pads_left or adapter.decoder_start is not None)
+
+    def unedited(self) -> AbstractContextManager[None]:
+        """Without the interventions, but for those that own a module."""
+        return self.manager.suspended(lambda scope: scope.structural)
+
+    def baseline(self) -> AbstractContextManager[None]:
+        """Without the interventions, but for those that declare themselves part of the model."""
+        return self.manager.suspended(lambda scope: scope.declared)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with self.in_mode(training=False), torch.no_grad():
+            yield
+
+    @contextmanager
+    def in_mode(self, training: bool) -> Iterator[None]:
+        others = [module for module in self.modules() if module.training != training]
+        try:
+            for module in others:
+                module.training = training
+            yield
+        finally:
+            for module in others:
+                module.training = not training
+
+    def require_blind_to_pads(self, feed: Feed, inputs: Mapping[str, Any]) -> None:
+        """Without a mask, padding on the right is harmless only if no token looks ahead."""
+        if self._pads_checked or not feed.main or self.adapter.takes_mask or feed.mask.all():
+            return
+        other = replace(feed.text, ids=feed.ids.where(feed.mask, (feed.ids == 0).long()))
+        feeds = feed, replace(feed, **{"source" if feed.source else "main": other})  # type: ignore[arg-type]
+        with self.baseline(), self.evaluating():
+            one, two = (self.adapter.logits(self.run(each, inputs)) for each in feeds)
+        real = feed.mask if one.shape[:2] == feed.mask.shape and not feed.source else slice(None)
+        if not torch.allclose(one[real], two[real], atol=1e-5):
+            raise InputError(
+                "These inputs differ in length, and padding changes this model's answers. Give its "
+                "forward() an `attention_mask` parameter, or run inputs of one length together."
+            )
+        self._pads_checked = True

@@ -1,0 +1,90 @@
+"""A site is a name, a tap that reaches its tensor, and a layout that names the tensor's axes."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from probekit.changes import Undo
+from probekit.errors import InputError
+from probekit.tokens.containers import first_tensor, members
+
+Visit = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A way into a module. Sites with equal taps share one installation, and so one order."""
+
+    module: nn.Module
+
+    def install(self, visit: Visit) -> Undo:
+        """Whenever the module runs, pass the tensor or its container through `visit`, and go on
+        with what that returns."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which part of what a tap reaches is the site's tensor, and what its axes are."""
+
+    stream: str = "main"
+    """Whose tokens its positions are: `source` in an encoder that feeds a decoder."""
+    head_width: int | None = None
+    pattern: bool = False
+    """`[batch, head, query, key]`, and not `[batch, position, ...]`."""
+    keys: str | None = None
+    """Whose tokens a pattern attends to, if not those of its own stream."""
+    member: int | None = None
+    """Which member of a container holds the tensor. Default: the first that holds any."""
+
+    @property
+    def position_axis(self) -> int:
+        return 2 if self.pattern else 1
+
+    @property
+    def head_axis(self) -> int | None:
+        return 1 if self.pattern else 2 if self.head_width else None
+
+    def view(self, x: Tensor) -> Tensor:
+        """The tensor as users see it: heads that the model keeps joined get an axis."""
+        return x.unflatten(-1, (-1, self.head_width)) if self.head_width and x.ndim == 3 else x
+
+    def merge(self, x: Tensor, edited: Tensor) -> Tensor:
+        """The model's tensor `x`, with `edited` in the place of its view."""
+        return edited.reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    tap: Tap
+    layout: Layout = Layout()
+    known: bool = False
+    """From the model's anatomy: it fires once in a pass, its layout is certain, and it is used."""
+
+    @property
+    def module(self) -> nn.Module:
+        return self.tap.module
+
+    @property
+    def pattern(self) -> bool:
+        return self.layout.pattern
+
+    @property
+    def tensor(self) -> Hashable:
+        """Equal for two names of one tensor."""
+        return self.tap, self.layout.member or 0
+
+    def pick(self, value: Any) -> Tensor:
+        """Its tensor, out of what the tap reached."""
+        if (member := self.layout.member) is not None:
+            keys = members(value)
+            if member >= len(keys) and (member or keys):
+                held = f"members 0 to {len(keys) - 1}" if keys else "one tensor and no members"
+                raise InputError(f'There is no site "{self.name}": its module returns {held}.')
+            value = value[keys[member]] if keys else value
+        if (found := first_tensor(value)) is None:
+            raise InputError(f'The site "{self.name}" holds no tensor.')
+        return found

@@ -1,0 +1,72 @@
+"""`wrap`: choosing the adapter for a model."""
+
+import sys
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import nn
+
+from probekit.adapters.adapter import Adapter
+from probekit.adapters.huggingface.adapter import HuggingFaceAdapter
+from probekit.adapters.inputs import InputEncoder
+from probekit.adapters.loading import Pretrained, find_device, find_dtype
+from probekit.adapters.transformer_lens import LensAdapter
+from probekit.errors import InputError
+from probekit.model import Model
+from probekit.runner.runner import Runner
+
+
+def wrap(
+    model: "str | PathLike[str] | nn.Module | Model",
+    tokenizer: Any = None,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    bos: bool | None = None,
+    chat: bool = False,
+    system: str | None = None,
+) -> Model:
+    """Make any module, TransformerLens model, or Hugging Face name or folder ready for experiments.
+
+    The module is not changed, unless `device` or `dtype` moves it. `bos=True` starts each text with
+    exactly one BOS. `chat=True` sends each text as a user's turn, after `system` if there is one.
+    """
+    added = None
+    if isinstance(model, Model):
+        if (tokenizer, device, dtype, bos, chat, system) == (None, None, None, None, False, None):
+            return model
+        old, added, model = model.reader, model.runner.added, model.module
+        tokenizer = old.tokenizer if tokenizer is None else tokenizer
+        bos, chat, system = old.bos if bos is None else bos, chat or old.chat, system or old.system
+    target = None if device is None else find_device(device)
+    if isinstance(tokenizer, str):
+        tokenizer = Pretrained(tokenizer).tokenizer(required=True)
+    if isinstance(model, str | PathLike):
+        source = Pretrained(str(model))
+        model = source.module(dtype or "float32")
+        tokenizer = source.tokenizer() if tokenizer is None else tokenizer
+    elif not isinstance(model, nn.Module):
+        raise InputError(f"wrap() takes a torch module or a model's name, not {model!r}.")
+    elif dtype is not None:
+        model.to(find_dtype(dtype))
+    if target is not None:
+        model.to(target)
+    adapter = _adapter(getattr(model, "_orig_mod", model))  # what torch.compile wrapped
+    if tokenizer is None and isinstance(adapter, LensAdapter):
+        tokenizer = getattr(model, "tokenizer", None)
+    encoder = InputEncoder(adapter, tokenizer, bos, chat or system is not None, system)
+    runner = Runner(model, encoder, added)
+    runner.added.follow()
+    return Model(runner)
+
+
+def _adapter(root: nn.Module) -> Adapter:
+    """A library that was never imported cannot have made the model, and is slow to import."""
+    lens = sys.modules.get("transformer_lens")
+    if lens and isinstance(root, lens.TransformerBridge | lens.HookedRootModule):
+        return LensAdapter(root)
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling and isinstance(root, modeling.PreTrainedModel):
+        return HuggingFaceAdapter(root)
+    return Adapter(root)
