@@ -23,6 +23,7 @@ CONFIGS = {
         ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"), _GROUPED
     ),
     "gpt_neox": _WIDE | {"use_parallel_residual": False, "hidden_size": 32},
+    "mixtral": _GROUPED | {"num_local_experts": 4},
     "bert": _WIDE,
     "t5": {"d_model": WIDTH, "d_kv": 8, "d_ff": 40, "num_heads": HEADS, "num_layers": LAYERS}
     | {"decoder_start_token_id": 0},

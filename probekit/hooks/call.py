@@ -58,6 +58,8 @@ class Call:
     donors: SourceCache = field(default_factory=SourceCache)
     place: tuple[Sequence[int], int] | None = None
     """Which of the caller's inputs each row is, and how many there were."""
+    tensors: Sequence[Tensor | None] = ()
+    """What the runner's own changes to the model will read, beside the arguments."""
     lost: Lost | None = None
     tentative: str | None = None
     """The mode of decoding, if it may reorder or take back the tokens that it generates."""

@@ -170,7 +170,7 @@ class Manager:
                     named, prefix, call.streams["main"]
                 )
             changed = (), named
-        self._trace(changed or (args, kwargs))
+        self._trace((changed or (args, kwargs), call.tensors))
         return changed
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
@@ -219,6 +219,9 @@ class Manager:
     def _conclude(self, usage: Usage, output: Any) -> None:
         usage.finish(output)
         for rule in self._doubtful():
-            if rule.site.tensor in usage.edited:
-                rule.scope.ignored[rule.site.name] = rule.site.tensor not in usage.used
-        self._heeded |= usage.used
+            tensor, ignored = rule.site.tensor, rule.scope.ignored
+            if tensor in usage.used or (tensor in usage.unclear and rule.site.name not in ignored):
+                ignored[rule.site.name] = False
+                self._heeded.add(tensor)
+            elif tensor in usage.edited:
+                ignored[rule.site.name] = True

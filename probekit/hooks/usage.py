@@ -1,8 +1,8 @@
 """Finding out whether the model uses an edited tensor, by following it through one call.
 
 An edited tensor gets a mark, and so does whatever torch computes from a marked one. If no marked
-tensor outlives the call, the model has dropped the edit. Every doubt counts as use: a value that
-escapes into Python, a write in place, and any step that the trace cannot see.
+tensor outlives the call, the model has dropped the edit. A value that escapes into Python or is
+written in place counts as used. After a step that the trace cannot see, nothing is concluded.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
@@ -25,6 +25,7 @@ class Usage(TorchFunctionMode):
         super().__init__()
         self.edited: set[Hashable] = set()
         self.used: set[Hashable] = set()
+        self.unclear: set[Hashable] = set()
         self._marks = WeakIdKeyDictionary(dict.fromkeys(given, frozenset()))
         self._paused = False
 
@@ -38,12 +39,14 @@ class Usage(TorchFunctionMode):
 
     def marks(self, tensor: Tensor) -> Marks:
         if tensor not in self._marks and not isinstance(tensor, nn.Parameter):
-            self.used |= self.edited  # made out of sight, perhaps from an edited one
+            self.unclear |= self.edited  # made out of sight, perhaps from an edited one
             self._marks[tensor] = frozenset()
         return self._marks.get(tensor, frozenset())
 
     def mark(self, tensor: Tensor, marks: Marks) -> None:
         self.edited |= marks
+        if self._paused:  # its module was called by another edit
+            self.used |= marks
         self._marks[tensor] = marks
 
     def finish(self, output: Any) -> None:

@@ -81,7 +81,7 @@ def logits_at(
     with runner.manager.opened() as scope:
         if head is not None and slots is not None:
             runner.manager.change(scope, partial(override, head.module, "forward", narrowed))
-        output = runner.run(feed, inputs, **options)
+        output = runner.run(feed, inputs, tensors=[slots, columns], **options)
     logits = runner.adapter.logits(output)
     if logits.ndim == 2:
         logits = logits[:, None]

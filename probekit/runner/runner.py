@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from probekit.adapters import lookup
 from probekit.adapters.inputs import InputEncoder, as_batch
@@ -34,12 +34,15 @@ class Runner:
         inputs: Mapping[str, Any],
         cache: dict[str, Any] | None = None,
         donors: SourceCache | None = None,
+        tensors: Sequence[Tensor | None] = (),
     ) -> Any:
         """Call the model, having told the hooks what its arguments do not show."""
         args, named = self.adapter.call(feed, inputs, cache)
         calls, before = self.manager.calls, self.manager.calls.announced
         donors = donors or SourceCache()
-        calls.announced = Call(feed.streams, None, feed.examples, inputs, donors, feed.place)
+        calls.announced = Call(
+            feed.streams, None, feed.examples, inputs, donors, feed.place, tensors
+        )
         try:
             return self.module(*args, **named)
         finally:

@@ -1,10 +1,16 @@
-"""What later releases must keep. A line may be added to `public_api.txt`, and never taken out."""
+"""What later releases must keep. `public_api.txt` may gain a line, an option or a keyword.
 
+To pin what has been added: python tests/release/test_public_api.py >> tests/release/public_api.txt
+"""
+
+import ast
 import inspect
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
 import click
+import pytest
 from pydantic import BaseModel
 from torch import nn
 
@@ -30,7 +36,10 @@ MADE_BY_PROBEKIT = {
 # Attributes of instances, and the parts of private classes that plugins and users are handed.
 REACHED = {
     "model": "module added adapter.root adapter.causal adapter.decoder_start adapter.head "
-    "adapter.classes adapter.site_names reader.chat reader.prompts",
+    "adapter.classes adapter.site_names reader.chat reader.prompts "
+    "to cpu cuda float double half bfloat16 zero_grad requires_grad_",
+    "capture": "positions heads pool grad keys values items get",
+    "fork": "restore",
     "feed": "ids mask labels source",
     "site": "name module pattern",
     "result": "run metrics folder",
@@ -91,14 +100,77 @@ def surface():
         yield f"{name}: {' '.join(sorted(own))}".rstrip()
 
 
-def test_the_public_api_is_the_pinned_one():
-    assert sorted(set(surface())) == PINNED.read_text().splitlines()
+def parameters_of(text):
+    """Name to (how it may be passed, its default), from a signature as `surface` writes it."""
+    found = ast.parse(f"def f({text}: pass").body[0].args
+    ordered = [*found.posonlyargs, *found.args]
+    defaults = [None] * (len(ordered) - len(found.defaults)) + found.defaults
+    table = {}
+    for index, (each, default) in enumerate(zip(ordered, defaults, strict=True)):
+        table[each.arg] = (index, each in found.args), default and ast.unparse(default)
+    for each, default in zip(found.kwonlyargs, found.kw_defaults, strict=True):
+        table[each.arg] = "keyword", default and ast.unparse(default)
+    stars = {"*": found.vararg, "**": found.kwarg}
+    return table | {star: (star, "any") for star, each in stars.items() if each}
+
+
+def keeps(now, pinned):
+    """Whether all that could be written against the line `pinned` works with the line `now`."""
+    mark = "(" if "(" in pinned else ":"
+    (name, _, old), (own, _, new) = pinned.partition(mark), now.partition(mark)
+    if name != own or mark == ":" or not new:
+        return name == own and mark == ":" and set(old.split()) <= set(new.split())
+    old, new = parameters_of(old), parameters_of(new)
+    kept = all(new.get(key) == value for key, value in old.items())
+    return kept and all(default for key, (_, default) in new.items() if key not in old)
+
+
+def test_nothing_of_the_pinned_api_is_lost():
+    lines = set(surface())
+    pinned = set(PINNED.read_text().splitlines()) - lines
+    assert [old for old in sorted(pinned) if not any(keeps(now, old) for now in lines)] == []
+
+
+@pytest.mark.parametrize(
+    ("now", "kept"),
+    [
+        ("f(a, b=1, c=2, *, d=0)", True),
+        ("f(a, b=1, *, d=0, e=None)", True),
+        ("f(a, b=1, *, d=0, e)", False),
+        ("f(a, c=2, b=1, *, d=0)", False),
+        ("f(a, b=2, *, d=0)", False),
+        ("f(a, /, b=1, *, d=0)", False),
+        ("f(a, b=1)", False),
+        ("f", False),
+        ("g(a, b=1, *, d=0)", False),
+    ],
+)
+def test_a_keyword_may_be_added_and_nothing_else_changed(now, kept):
+    assert keeps(now, "f(a, b=1, *, d=0)") == kept
+
+
+def test_an_option_may_be_added_and_none_lost():
+    assert keeps("probes p: a b c", "probes p: a c") and not keeps("probes p: a b", "probes p: a c")
+
+
+def test_a_capture_is_a_mapping_from_names_to_tensors_or_lists_of_them():
+    twice = nn.Identity()
+    model = pk.wrap(nn.Sequential(nn.Embedding(4, 3), twice, twice))
+    with model.capture("0", "1", positions=-1) as captured:
+        model([[1, 2]])
+    assert isinstance(captured, Mapping) and list(captured) == ["0", "1"] and len(captured) == 2
+    assert captured["0"].shape == (1, 1, 3) and [x.shape for x in captured["1"]] == [(1, 1, 3)] * 2
+    assert captured.positions == (-1,) and "2" not in captured
 
 
 def test_the_pinned_attributes_of_instances_exist():
     model = pk.wrap(nn.Sequential(nn.Embedding(4, 4)))
     result = pk.load(Path(__file__).with_name("format_1"))
+    with model.capture("0") as captured:
+        model([[1, 2]])
     owners = {
+        "capture": captured,
+        "fork": model.fork(),
         "model": model,
         "feed": model.feed([[1, 2]]),
         "site": model.find_sites("0")[0],
@@ -108,3 +180,8 @@ def test_the_pinned_attributes_of_instances_exist():
         for path in paths.split():
             *above, last = path.split(".")
             assert hasattr(getattr(owners[owner], *above) if above else owners[owner], last), path
+
+
+if __name__ == "__main__":
+    for line in sorted(set(surface()) - set(PINNED.read_text().splitlines())):
+        print(line)
