@@ -59,8 +59,10 @@ class Usage(TorchFunctionMode):
         if self._paused:
             return result
         given, made = list(tensors_in((args, kwargs))), list(tensors_in(result))
+        if not made and getattr(func, "__name__", "") in _READ_NO_VALUES:
+            return result
         marks: Marks = frozenset().union(*map(self.marks, given))
-        if not made and getattr(func, "__name__", "") not in _READ_NO_VALUES:
+        if not made:
             self.used |= marks
         for tensor in made:
             if any(tensor is each for each in given):  # in place, so its views have changed too
