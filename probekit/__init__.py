@@ -10,21 +10,25 @@ from typing import TYPE_CHECKING, Any
 from probekit.version import __version__ as __version__
 
 _HOMES = {
+    "adapters.answers": ("Answers",),
     "adapters.loading": ("Pretrained",),
     "components.analyses": ("Analysis",),
     "components.cell": ("Cell",),
     "components.interventions": ("Edit", "Intervention"),
-    "components.probes": ("Probe", "Reading", "Readout", "Request", "Row"),
+    "components.probes": ("Answering", "Combined", "Probe", "Reading", "Readout", "Request", "Row"),
     "components.registry": ("intervention",),
     "components.sources": ("Architecture", "Dataset"),
     "components.training": ("Objective", "Optimizer"),
     "data.codec": ("Codec",),
+    "data.columns": ("Column", "whole_numbers"),
     "data.data": ("Data",),
-    "data.splits": ("Examples", "Split", "TokenRows"),
+    "data.splits": ("Examples", "Split", "TokenRows", "as_rows"),
+    "digests": ("files_under",),
     "errors": ("InputError", "ProbekitError", "suggest"),
     "hooks.call": ("Prefix",),
     "hooks.context": ("Context",),
     "model": ("Hooks", "Model"),
+    "notes": ("note",),
     "options": ("Many", "Options"),
     "patterns": ("covers",),
     "report.findings": ("Chart", "Finding", "OutputView", "Table", "Verdict"),
@@ -33,16 +37,20 @@ _HOMES = {
     "running": ("run",),
     "storage": ("Cache",),
     "tokens.positions": ("Position",),
+    "tokens.spans": ("Span",),
     "wrapping": ("wrap",),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 
 if TYPE_CHECKING:
+    from probekit.adapters.answers import Answers as Answers
     from probekit.adapters.loading import Pretrained as Pretrained
     from probekit.components.analyses import Analysis as Analysis
     from probekit.components.cell import Cell as Cell
     from probekit.components.interventions import Edit as Edit
     from probekit.components.interventions import Intervention as Intervention
+    from probekit.components.probes import Answering as Answering
+    from probekit.components.probes import Combined as Combined
     from probekit.components.probes import Probe as Probe
     from probekit.components.probes import Reading as Reading
     from probekit.components.probes import Readout as Readout
@@ -54,10 +62,14 @@ if TYPE_CHECKING:
     from probekit.components.training import Objective as Objective
     from probekit.components.training import Optimizer as Optimizer
     from probekit.data.codec import Codec as Codec
+    from probekit.data.columns import Column as Column
+    from probekit.data.columns import whole_numbers as whole_numbers
     from probekit.data.data import Data as Data
     from probekit.data.splits import Examples as Examples
     from probekit.data.splits import Split as Split
     from probekit.data.splits import TokenRows as TokenRows
+    from probekit.data.splits import as_rows as as_rows
+    from probekit.digests import files_under as files_under
     from probekit.errors import InputError as InputError
     from probekit.errors import ProbekitError as ProbekitError
     from probekit.errors import suggest as suggest
@@ -65,6 +77,7 @@ if TYPE_CHECKING:
     from probekit.hooks.context import Context as Context
     from probekit.model import Hooks as Hooks
     from probekit.model import Model as Model
+    from probekit.notes import note as note
     from probekit.options import Many as Many
     from probekit.options import Options as Options
     from probekit.patterns import covers as covers
@@ -79,6 +92,7 @@ if TYPE_CHECKING:
     from probekit.running import run as run
     from probekit.storage import Cache as Cache
     from probekit.tokens.positions import Position as Position
+    from probekit.tokens.spans import Span as Span
     from probekit.wrapping import wrap as wrap
 else:
     __all__ = sorted(_HOME_OF)

@@ -143,11 +143,12 @@ def run(
 
 @main.command()
 @_recipe_options
-def check(**named: Any) -> None:
+@click.option("--tokens", is_flag=True, help="Show the first examples as the model is fed them.")
+def check(tokens: bool, **named: Any) -> None:
     """Validate a recipe without loading weights, and list its cells and their shared work."""
     from probekit.execution.summary import summarise
 
-    _say(summarise(_load(**named)))
+    _say(summarise(_load(**named), tokens))
 
 
 @main.command()

@@ -4,7 +4,7 @@ import hashlib
 import json
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -21,14 +21,20 @@ def derive_seed(*parts: object) -> int:
 
 
 def files_under(path: Path) -> list[Path]:
-    """The file itself, or a folder's files in a fixed order, without hidden ones."""
+    """The file itself, or a folder's files at any depth and through links, without hidden ones."""
     if not path.is_dir():
         return [path]
-    return sorted(
-        file
-        for file in path.rglob("*")
-        if file.is_file() and not any(part[0] == "." for part in file.relative_to(path).parts)
-    )
+    return sorted(_files_in(path, (path.resolve(),)))
+
+
+def _files_in(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    for each in folder.iterdir():
+        if each.name.startswith("."):
+            continue
+        if each.is_file():
+            yield each
+        elif each.is_dir() and each.resolve() not in above:  # a link may lead in a circle
+            yield from _files_in(each, (*above, each.resolve()))
 
 
 def digest_path(path: Path) -> str:

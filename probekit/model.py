@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters import lookup
-from probekit.adapters.inputs import as_batch, as_examples, input_column
+from probekit.adapters.answers import Answers, Joined
+from probekit.adapters.inputs import as_batch, as_examples
 from probekit.changes import Undo, assign
 from probekit.data.data import Data, LatestData
-from probekit.data.splits import Split
+from probekit.data.splits import Split, input_column
 from probekit.errors import InputError
 from probekit.hooks.call import Prefix
 from probekit.hooks.capture import Activations, Pool
@@ -40,7 +41,7 @@ from probekit.runner.building import (
 from probekit.runner.forking import Fork
 from probekit.runner.runner import Runner
 from probekit.tokens.feed import Feed
-from probekit.tokens.positions import ALL, Position
+from probekit.tokens.positions import ALL, Position, as_positions
 from probekit.tokens.sites import Site
 
 T = TypeVar("T")
@@ -100,7 +101,7 @@ class Model:
         real tokens and in float32. `grad=True` keeps the graph, for use in a loss.
         """
         names = chain.from_iterable([each] if isinstance(each, str) else each for each in sites)
-        found, chosen = capturing.under_each_name(self.runner, list(names)), as_tuple(positions)
+        found, chosen = capturing.under_each_name(self.runner, list(names)), as_positions(positions)
         whole = (chosen or ALL) == ALL and pool is None
         with capturing.recording(
             self.runner, found, positions=chosen, heads=as_tuple(heads), pool=pool, grad=grad
@@ -151,7 +152,7 @@ class Model:
     ) -> list[str]:
         """Each prompt's continuation. Greedy unless `temperature` is above 0.
 
-        The other settings are `top_k`, `top_p`, `stop_at_eos` and `cache`. `seed` may be a list,
+        The other settings are `top_k`, `top_p`, `stop`, `stop_at_eos` and `cache`. `seed` may be a list,
         with one for each prompt.
         """
         found = self.generate_ids(prompts, max_new_tokens, seed=seed, inputs=inputs, **settings)
@@ -187,7 +188,7 @@ class Model:
         """
         split, found = as_examples(examples), capturing.under_each_name(self.runner, sites)
         return capturing.activations(
-            self.runner, split, found, as_tuple(positions), pool, inputs or {}, batch_tokens
+            self.runner, split, found, as_positions(positions), pool, inputs or {}, batch_tokens
         )
 
     def run_to(self, inputs: Any, sites: str | Sequence[str], **keywords: Any) -> None:
@@ -217,7 +218,7 @@ class Model:
     def decode(self, ids: Sequence[int]) -> str:
         return self.reader.codec.decode(ids)
 
-    def feed(self, inputs: Any, target: str | None = None, left: bool = False) -> Feed:
+    def feed(self, inputs: Any, target: str | Answers | None = None, left: bool = False) -> Feed:
         """A padded batch with `ids`, `mask` and next-token `labels`, which the model can be called on.
 
         `target` names a column of answers that follow the prompts; then only they are labelled.
@@ -243,6 +244,17 @@ class Model:
 
     def find_sites(self, names: str | Sequence[str]) -> list[Site]:
         return self.runner.find_sites(names)
+
+    def find_positions(
+        self, inputs: Any, positions: Position | Sequence[Position]
+    ) -> list[list[int]]:
+        """For each input, the numbers of its prompt's tokens at `positions`, in the order written."""
+        return self.runner.find_positions(inputs, as_positions(positions))
+
+    def find_answers(self, examples: Any, answers: str | Answers) -> list[Joined]:
+        """For each example, the ids that its `answers` have after its prompt, and whether spaces
+        were `trimmed` from the prompt's end for them."""
+        return self.reader.joined(as_examples(examples), answers)
 
     def find_parameters(
         self, patterns: str | Sequence[str], required: bool = True
@@ -351,7 +363,7 @@ class Hooks:
 
         `function` gets a copy of the whole tensor; only the chosen positions and heads are kept.
         """
-        where = as_tuple(positions), as_tuple(heads)
+        where = as_positions(positions), as_tuple(heads)
         attaching.edit(self._model.runner, self._scope, site, function, *where)
 
     def observe(

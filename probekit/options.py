@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 def as_tuple(value: object) -> Any:
     """Options that take one value or a list hold a tuple."""
-    many = isinstance(value, Iterable) and not isinstance(value, str | dict | BaseModel)
+    many = isinstance(value, Iterable) and not isinstance(value, str | Mapping | BaseModel)
     return tuple(value) if many else value if value is None else (value,)  # type: ignore[arg-type]
 
 
@@ -87,6 +87,10 @@ class Component(Options):
     def fingerprint(self) -> object:
         """Anything JSON-like that decides its results beyond its options, files and source."""
         return None
+
+    def unused_options(self) -> dict[str, str]:
+        """The options that were given and can have no effect, each with the reason."""
+        return {}
 
     @model_validator(mode="after")
     def _take_name(self, info: ValidationInfo) -> Self:

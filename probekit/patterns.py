@@ -1,23 +1,47 @@
-"""Dotted names with wildcards: `*` stays within one part, and `**` stands for any number of parts."""
+"""Dotted names with wildcards.
+
+`*` stays within one part, `**` stands for any number of parts, and a part `[2:5]` for the numbers
+from 2 up to but not including 5.
+"""
 
 import re
 from collections.abc import Iterable
 from functools import lru_cache
 
+WINDOW = re.compile(r"\[(-?\d+)?:(-?\d+)?\]")
+
 
 @lru_cache(maxsize=1024)
-def _compile(pattern: str) -> re.Pattern[str]:
-    parts = (
-        r"(?:[^.]+\.)*" if part == "**" else re.escape(part).replace(r"\*", "[^.]*") + r"\."
-        for part in pattern.split(".")
+def _compile(pattern: str) -> tuple[re.Pattern[str], list[re.Match[str]]]:
+    parts, windows = [], []
+    for part in pattern.split("."):
+        if window := WINDOW.fullmatch(part):
+            windows.append(window)
+            parts.append(rf"(\d+|{re.escape(part)})\.")
+        elif part == "**":
+            parts.append(r"(?:[^.]+\.)*")
+        else:
+            parts.append(re.escape(part).replace(r"\*", "[^.]*") + r"\.")
+    return re.compile("".join(parts)), windows
+
+
+def _holds(pattern: str, name: str, whole: bool) -> bool:
+    compiled, windows = _compile(pattern)
+    found = (compiled.fullmatch if whole else compiled.match)(f"{name}.")
+    return found is not None and all(
+        part == window[0] or int(window[1] or 0) <= int(part) < int(window[2] or int(part) + 1)
+        for part, window in zip(found.groups(), windows, strict=True)
     )
-    return re.compile("".join(parts))
+
+
+def is_pattern(name: str) -> bool:
+    return "*" in name or WINDOW.search(name) is not None
 
 
 def matches(name: str, pattern: str) -> bool:
-    return _compile(pattern).fullmatch(f"{name}.") is not None
+    return _holds(pattern, name, whole=True)
 
 
 def covers(name: str, patterns: Iterable[str]) -> bool:
     """Whether a pattern names `name` itself or a module above it."""
-    return any(_compile(pattern).match(f"{name}.") for pattern in patterns)
+    return any(_holds(pattern, name, whole=False) for pattern in patterns)

@@ -23,6 +23,7 @@ from probekit.execution.provenance import events, provenance
 from probekit.execution.record_store import RecordStore
 from probekit.execution.remaining import Places, remaining_jobs
 from probekit.execution.resources import Resources
+from probekit.notes import collected
 from probekit.recipe.recipe import Recipe, load_recipe
 from probekit.results.folder import Folder
 from probekit.results.result import Result
@@ -81,7 +82,9 @@ def execute(
         temporary = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="probekit-")))
         cache = Cache(cache_folder()) if folder else Cache(temporary, cache_folder())
         resources = Resources(cache if share and not fresh else Cache(temporary))
-        preflight = Preflight(recipe, resources, devices=ray is None)
+        notes = stack.enter_context(collected(list(recipe.notes)))
+        preflight = Preflight(recipe, resources, devices=ray is None, load=ray is None)
+        fed = preflight.fed()
         plan = Plan(recipe, resources, share)
         if not folder and next(plan.saved(), None):
             raise InputError("`save_weights` needs a result folder. Give `out`.")
@@ -113,11 +116,13 @@ def execute(
 
                 run_on_ray(queue, resources, threads, workers, recipe.files, ray)
             elif count > 1:
+                resources.release_model()
                 local.run_in_workers(queue, resources, threads, count, recipe.files)
             else:
                 local.run_here(queue, resources, threads)
         store.flush()
         facts = provenance(plan) | {"threads": threads, "seconds": time.perf_counter() - began}
+        facts |= {"notes": notes, "fed": fed}
         outcomes |= queue.outcomes
         courses = [
             Course(

@@ -55,7 +55,7 @@ def wrap(
     adapter = _adapter(getattr(model, "_orig_mod", model))  # what torch.compile wrapped
     if tokenizer is None and isinstance(adapter, LensAdapter):
         tokenizer = getattr(model, "tokenizer", None)
-    encoder = InputEncoder(adapter, tokenizer, bos, chat or system is not None, system)
+    encoder = InputEncoder(tokenizer, bos, chat or system is not None, system, adapter=adapter)
     runner = Runner(model, encoder, added)
     runner.added.follow()
     return Model(runner)

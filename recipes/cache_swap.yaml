@@ -2,6 +2,7 @@
 # noise, and see whether the cluster of "self" prompts stays. See docs/cache-swap.md.
 version: 1
 question: Does the self cluster come from what the cache holds, or from the loss?
+seeds: [0, 1, 2]
 model: {use: hf, name: distilbert/distilgpt2}
 data:
   use: table

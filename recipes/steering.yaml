@@ -13,23 +13,21 @@ interventions:
   - use: add
     site: blocks.6.hook_resid_pre
     strength: $strength
-    toward:
-      - I love this so much
-      - What a delightful surprise
-      - We were thrilled and grateful
-      - It made me very happy
-      - A joy from start to finish
-      - Everyone was kind and helpful
-    away:
-      - I hate this so much
-      - What a nasty surprise
-      - We were furious and disgusted
-      - It made me very miserable
-      - A disaster from start to finish
-      - Everyone was rude and useless
+    toward: [I love this so much, What a delightful surprise, We were thrilled and grateful,
+             It made me very happy, A joy from start to finish, Everyone was kind and helpful]
+    away: [I hate this so much, What a nasty surprise, We were furious and disgusted,
+           It made me very miserable, A disaster from start to finish, Everyone was rude and useless]
 stages:
   read: &read {use: forward, probes: [logit_diff, kl]}
-  write: {use: generate, max_new_tokens: 12}
+  write:
+    use: generate
+    max_new_tokens: 12
+    probes:
+      - use: judge
+        metric: sentiment
+        classifier: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+        label: POSITIVE
+      - {use: judge, perplexity: distilbert/distilgpt2}
 arms:
   sentiment: {}
   random:
@@ -37,22 +35,11 @@ arms:
       interventions.add.random: {sweep: {range: [0, 12]}, as: direction}
       stages: {read: *read}  # the controls write no text
 analyses:
-  - use: response
-    title: Positive minus negative word, against strength
-    metric: logit_diff
-    x: strength
-    over: direction
-  - use: response
-    title: Each prompt's own effect
-    metric: logit_diff
-    x: strength
-    where: {arm: sentiment}
-    units: true
-  - use: response
-    title: How far the whole next-token distribution moves
-    metric: kl
-    x: strength
-    over: direction
+  - {use: response, metric: logit_diff, x: strength, over: direction, title: Positive minus negative word}
+  - {use: response, metric: logit_diff, x: strength, where: {arm: sentiment}, units: true, title: Each prompt}
+  - {use: response, metric: kl, x: strength, over: direction, title: How far the next token moves}
+  - {use: response, metric: sentiment, x: strength, title: How positive a classifier finds the text}
+  - {use: response, metric: log_perplexity, x: strength, title: How odd distilgpt2 finds the text}
   - {use: outputs, knob: strength, native: {strength: 0}}
 claims:
   - says: Adding the vector favours the positive word
@@ -71,3 +58,13 @@ claims:
     is: above
     right: {arm: random, strength: 2}
     over: direction
+  - says: Adding the vector makes the generated text more positive
+    metric: sentiment
+    left: {arm: sentiment, strength: 2}
+    is: above
+    right: {arm: sentiment, strength: 0}
+  - says: At strength 4 the text is less fluent
+    metric: log_perplexity
+    left: {arm: sentiment, strength: 4}
+    is: above
+    right: {arm: sentiment, strength: 0}

@@ -1,5 +1,6 @@
 """The simplest interventions: scale a tensor, skip a module, hold parameters still."""
 
+import re
 from functools import partial
 from typing import Annotated
 
@@ -26,6 +27,7 @@ class Bypass(pk.Edit):
     """
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
+        super().check(model, data)
         for site in model.find_sites([s for s in self.site if not s.startswith("added.")]):
             _entrance(site.name)
 
@@ -37,6 +39,8 @@ class Bypass(pk.Edit):
 
 
 def _entrance(site: str) -> str:
+    if units := re.fullmatch(r"(.+)(\[[\d, ]+\])", site):
+        return _entrance(units[1]) + units[2]
     if site.endswith("hook_resid_post"):
         return site.removesuffix("post") + "pre"
     if site.rpartition(".")[2].startswith("hook_") or site.endswith(":input"):

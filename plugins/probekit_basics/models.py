@@ -1,12 +1,5 @@
 """Models that come from elsewhere: Hugging Face, or the user's own Python code."""
 
-import hashlib
-import importlib
-import importlib.util
-import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -15,16 +8,12 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from torch import nn
 
 import probekit as pk
-
-
-def _beside_recipe(name: str, info: ValidationInfo) -> Path:
-    found: Path = (info.context or {}).get("locate", Path.resolve)(Path(name).expanduser())
-    return found
+from probekit_basics.functions import NamedFunction, beside_recipe
 
 
 def folder_or_name(name: str, info: ValidationInfo) -> str:
     """A folder beside the recipe wins over a hub name."""
-    found = _beside_recipe(name, info)
+    found = beside_recipe(name, info)
     return str(found) if found.is_dir() else name
 
 
@@ -122,40 +111,20 @@ class Python(Reads):
     """Keywords for the function."""
     files: pk.Many[Path] = ()
     """Files that the function reads, such as weights. Stored work is redone when they change."""
-    _folder: Path | None = None
-    _module: str = ""
+    _function: NamedFunction | None = None
 
     @model_validator(mode="after")
     def _locate(self, info: ValidationInfo) -> Self:
-        if self._module:
-            return self
-        self._module = self.factory.rpartition(":")[0]
-        if self._module.endswith(".py"):
-            file = _beside_recipe(self._module, info)
-            if not file.is_file():
-                raise ValueError(f"there is no file {file}")
-            self._folder, self._module = file.parent, file.stem
-        else:
-            stem = self._module.replace(".", "/")
-            for name in (f"{stem}.py", f"{stem}/__init__.py"):
-                if (found := _beside_recipe(name, info)).is_file():
-                    self._folder = found.parents[name.count("/")]
+        self._function = self._function or NamedFunction.locate(self.factory, info)
         return self
 
     def fingerprint(self) -> object:
-        """The source of the function's package, and of the code beside a local one."""
-        top = self._module.partition(".")[0]
-        return _digests(_local_sources(self._folder, top)) if self._folder else _installed(top)
+        return self._function and self._function.fingerprint()
 
     def create(self, data: pk.Data) -> pk.Model:
-        with self._importable():
-            try:
-                function: Any = importlib.import_module(self._module)
-                for part in self.factory.rpartition(":")[2].split("."):
-                    function = getattr(function, part)
-            except (ImportError, AttributeError) as error:
-                raise pk.InputError(f'Could not import "{self.factory}": {error}.') from error
-            made = function(**self.arguments)
+        assert self._function is not None
+        with self._function.importable():
+            made = self._function.load()(**self.arguments)
         if not isinstance(made, nn.Module | pk.Model):
             raise pk.InputError(f"{self.factory} returned a {type(made).__name__}, not a module.")
         tokenizer = self.load_tokenizer()
@@ -166,50 +135,3 @@ class Python(Reads):
     def outline(self, data: pk.Data) -> None:
         """None: the function may load weights, which cannot be done without memory for them."""
         return None
-
-    @contextmanager
-    def _importable(self) -> Iterator[None]:
-        if self._folder is None:
-            yield
-            return
-        # Import it all anew: a file may have been edited, or another recipe's may have had its name.
-        files = _local_sources(self._folder, self._module.partition(".")[0])
-        tops = {file.relative_to(self._folder).parts[0].removesuffix(".py") for file in files}
-        for name, module in list(sys.modules.items()):
-            path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-            library = (
-                "site-packages" in path.parts or name.partition(".")[0] in sys.stdlib_module_names
-            )
-            if name.partition(".")[0] in tops - {"__main__"} and not library:
-                del sys.modules[name]
-        for file in files:  # bytecode misses an edit of equal length within the same second
-            with suppress(OSError):
-                Path(importlib.util.cache_from_source(str(file))).unlink()
-        importlib.invalidate_caches()
-        sys.path.insert(0, str(self._folder))
-        try:
-            yield
-        finally:
-            sys.path.remove(str(self._folder))
-
-
-def _local_sources(folder: Path, top: str) -> list[Path]:
-    """The scripts and packages in a folder. probekit is left out: the folder may be its checkout."""
-    packages = {file.parent for file in folder.glob("*/*.py")} | {folder / top}
-    packages = {p for p in packages if p.name.isidentifier() and p.name != "probekit"}
-    return [*folder.glob("*.py"), *(file for each in packages for file in each.rglob("*.py"))]
-
-
-@cache
-def _installed(top: str) -> list[str]:
-    """Read once, as the package is imported once: a later edit does not reach this process."""
-    spec = importlib.util.find_spec(top)
-    if spec is None:
-        raise pk.InputError(f'The factory\'s module "{top}" is not beside the recipe or installed.')
-    roots = spec.submodule_search_locations or ()
-    files = {file for root in roots for file in Path(root).rglob("*.py")}
-    return _digests(files | ({Path(spec.origin)} if spec.has_location and spec.origin else set()))
-
-
-def _digests(files: Iterable[Path]) -> list[str]:
-    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(files)]

@@ -1,11 +1,11 @@
 """Replacing activations: by those of a paired input, of a random one, their mean, or zero."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 import probekit as pk
@@ -17,13 +17,15 @@ class Patch(pk.Edit):
 
     To denoise, the model reads the corrupt text and `source` is the clean one; to noise, the other
     way round. Only the prompt is patched, never the tokens generated after it. A pair may differ in
-    length only if `positions` all count from the start, or all from the end.
+    length only if `positions` are named, or all count from the start, or all from the end.
     """
 
     source: str | tuple[Any, ...] | None = None
     """The column of paired inputs. In Python also a list: one for each input, or one for all."""
     values: Values | None = None
     """Given activations in place of `source`: one token's for all, or a capture of the site."""
+    source_positions: Annotated[pk.Many[pk.Position], Field(min_length=1)] | None = None
+    """Where to read in the source, token for token. Default: the same positions, found there."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -31,15 +33,44 @@ class Patch(pk.Edit):
             raise ValueError("give one of `source` and `values`")
         if self.source is not None and {"generated", "prefix"} & set(self.positions):
             raise ValueError("`source` has activations only for the positions of the prompt")
+        if self.source_positions and self.source is None:
+            raise ValueError("`source_positions` needs `source`")
         return self
+
+    def check(self, model: pk.Model, data: pk.Data) -> None:
+        super().check(model, data)
+        if not isinstance(self.source, str) or not data.splits:
+            return
+        examples = data.split()
+        sources = examples.reading(self.source)
+        if model.reader.prompts(sources) is None or not self._by_rank:
+            return
+        both = [(self.positions, self.source_positions)] if self.source_positions else []
+        for here, there in both or [((each,), (each,)) for each in self.positions]:
+            sides = model.find_positions(examples, here), model.find_positions(sources, there)
+            for index, (ours, theirs) in enumerate(zip(*sides, strict=True)):
+                if len(ours) != len(theirs):
+                    raise pk.InputError(
+                        f"{examples.describe(index)} has {len(ours)} tokens at "
+                        f'{", ".join(map(str, here))}, and its "{self.source}" has {len(theirs)}. '
+                        "Choose one of them with `take`, or leave the row out."
+                    )
+
+    @property
+    def _by_rank(self) -> bool:
+        return bool(self.source_positions) or _any_named(self.positions)
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
         if self.source is None:
             return self._given(x, context)
-        if not context.has_positions:
-            return context.donor(self._sources(context))[0]
-        values, lengths = context.donor(self._sources(context), _alignment(self.positions))
-        self._require_pairing(lengths.tolist(), context.prompt_lengths.tolist(), context)
+        sources = self._sources(context)
+        if not context.has_positions and not self.source_positions:
+            return context.donor(sources)[0]
+        if self._by_rank:
+            values = context.donor_at(sources, self.positions, self.source_positions)
+        else:
+            values, lengths = context.donor(sources, _alignment(self.positions))
+            self._require_pairing(lengths.tolist(), context.prompt_lengths.tolist(), context)
         numbers = context.positions
         return context.where(
             (numbers >= 0) & (numbers < context.prompt_lengths[:, None]), values, x
@@ -98,6 +129,7 @@ class Ablate(pk.Edit):
     `mean` averages each reference example over the ablated positions of its prompt, and then the
     examples. `resample` draws another example for each input; tokens pair up from the end if all
     `positions` are negative, else from the start, and past that example's end its last one serves.
+    Slices and named positions are found in that example, and pair up in order.
     In a decoder, the reference examples have only the start token.
     """
 
@@ -109,22 +141,31 @@ class Ablate(pk.Edit):
     sample: PositiveInt = 1024
     """At most this many reference examples, drawn by the seed."""
 
+    def unused_options(self) -> dict[str, str]:
+        stated = sorted({"split", "source", "sample"} & self.model_fields_set)
+        return (
+            dict.fromkeys(stated, "zeros need no reference examples")
+            if self.method == "zero"
+            else {}
+        )
+
     def check(self, model: pk.Model, data: pk.Data) -> None:
         super().check(model, data)
         if self.method != "zero":
-            self._inputs(data.split(self.split).take([0]))
+            reference = self._inputs(data.split(self.split))
+            if named := [each for each in self.positions if isinstance(each, pk.Span)]:
+                model.find_positions(reference, named)
 
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Any:
         if self.method == "zero":
             return None
         split = data.split(self.split)
-        drawn = torch.randperm(len(split), generator=generator)[: self.sample]
-        chosen = tuple(sorted(drawn.tolist()))
+        chosen = reference_sample(split, self.sample, generator)
         if self.method == "resample":
-            inputs = [model.input_of(each) for each in self._inputs(split.take(chosen))]
-            return model.reader.prompts(inputs) or inputs
-        known = [p for p in self.positions if p not in ("generated", "prefix", "all")]
-        positions = tuple(known) if len(known) == len(self.positions) else None
+            pool = self._inputs(split.take(chosen))
+            inputs = [model.input_of(each) for each in pool]
+            return pool, model.reader.prompts(inputs) or inputs
+        positions = prompt_positions(self.positions)
 
         def means() -> dict[str, Tensor]:
             inputs = self._inputs(split.take(chosen))
@@ -139,29 +180,39 @@ class Ablate(pk.Edit):
             return torch.zeros_like(x)
         if self.method == "mean":
             return context.built[context.site].expand_as(x)
-        pairs = zip(context.inputs, context.seeds, strict=True)
-        drawn = [_another(context.built, own, seed) for own, seed in pairs]
-        return context.donor(drawn, _alignment(self.positions))[0]
+        (pool, inputs), pairs = context.built, zip(context.inputs, context.seeds, strict=True)
+        drawn = [_another(inputs, own, seed) for own, seed in pairs]
+        if _any_named(self.positions) and prompt_positions(self.positions):
+            return context.donor_at(pool.take(drawn), self.positions, exact=False)
+        return context.donor([inputs[index] for index in drawn], _alignment(self.positions))[0]
 
     def _inputs(self, split: pk.Split) -> pk.Split:
-        if self.source is None:
-            return split
-        values = split.column(self.source)
-        first = values[0]
-        key = "text" if isinstance(first, str) else "ids" if isinstance(first, list) else "input"
-        return pk.Examples({key: value} for value in values)
+        return split if self.source is None else split.reading(self.source)
+
+
+def reference_sample(split: pk.Split, most: int, generator: torch.Generator) -> tuple[int, ...]:
+    return tuple(sorted(torch.randperm(len(split), generator=generator)[:most].tolist()))
+
+
+def prompt_positions(positions: Sequence[pk.Position]) -> tuple[pk.Position, ...] | None:
+    """The positions, if a bare prompt has all of them."""
+    return None if {"generated", "prefix", "all"} & set(positions) else tuple(positions)
+
+
+def _any_named(positions: Sequence[pk.Position]) -> bool:
+    return any(isinstance(p, pk.Span) or (isinstance(p, str) and ":" in p) for p in positions)
 
 
 def _alignment(positions: Sequence[pk.Position]) -> Literal["start", "end"]:
     return "end" if all(isinstance(p, int) and p < 0 for p in positions) else "start"
 
 
-def _another(pool: Sequence[Any], own: Any, seed: int) -> Any:
-    """A random member that is not the row's own input, which would ablate nothing."""
+def _another(pool: Sequence[Any], own: Any, seed: int) -> int:
+    """The index of a random member that is not the row's own input, which would ablate nothing."""
     for index in torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed)):
         other = pool[index]
         if own is None or not np.array_equal(own, other):
-            return other
+            return int(index)
     raise pk.InputError(
         "To resample, ablate needs a reference example that differs from the input."
     )

@@ -23,7 +23,8 @@ class Add(pk.Edit):
     path: Path | None = None
     """A `.npy` file that holds the vector."""
     toward: Side | None = None
-    """Texts; or the values that pick examples from the `train` split: `{label: positive}`."""
+    """Texts; a column of the `train` split; or the values that pick examples from it:
+    `{label: positive}`."""
     away: Side | None = None
     pool: Literal["mean", "last"] = "last"
     """Which of each text's tokens go into the means."""
@@ -38,6 +39,10 @@ class Add(pk.Edit):
         if sum(given) != 1 or bool(self.toward) != bool(self.away):
             raise ValueError("give one of `vector`, `path`, or both `toward` and `away`")
         return self
+
+    def unused_options(self) -> dict[str, str]:
+        unused = "pool" in self.model_fields_set and not self.toward
+        return {"pool": "the vector is given"} if unused else {}
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         super().check(model, data)
@@ -91,7 +96,11 @@ class Add(pk.Edit):
 
 def _examples(side: dict[str, str | bool] | tuple[str, ...], data: pk.Data) -> pk.Split:
     if not isinstance(side, dict):
-        return pk.Examples(side)
+        splits = data.splits.values()
+        if len(side) > 1 or not any(split.has(side[0]) for split in splits):
+            return pk.Examples(side)
+        pk.note(f'add reads the column "{side[0]}" of the data, and not that word as a text.')
+        return data.split("train").reading(side[0])
     split = data.split("train")
     for column, wanted in side.items():
         values = [str(value) for value in split.column(column)]

@@ -1,16 +1,16 @@
-"""Reading CSV, TSV, JSONL and Parquet files as people save them."""
+"""Reading CSV, TSV, JSON and Parquet files as people save them."""
 
 import csv
 import io
-import json
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import probekit as pk
+from probekit_basics.json_files import json_rows
+from probekit_basics.shaping import Record, Sheet
 
-Record = dict[str, Any]
 _DELIMITERS = (",", "\t", ";", "|")
 _TITLE_ROWS = 20
 
@@ -21,45 +21,49 @@ def read_table(
     optional: Sequence[str] = (),
     columns: Sequence[str] | None = None,
 ) -> list[Record]:
-    """One dict for each row that is not blank. An empty cell is None.
+    """As `read_rows`, for a table in which every row needs a value in each `required` column."""
+    rows = respelt(read_rows(path, required, columns), [*required, *optional], str(path))
+    sheet = Sheet.of(str(path), rows)
+    for name in required:
+        sheet.column(name)
+    return sheet.records
 
-    The cells of a CSV or TSV stay text, so `NA`, `no` and `007` are kept as they are. Columns in
-    `required` and `optional` are found in any letter case, and come back as spelt there. Every row
-    needs a value in each required one. `columns` names the columns of a file without a header.
+
+def read_rows(
+    path: Path, expected: Sequence[str], columns: Sequence[str] | None, field: str | None = None
+) -> list[tuple[str, Record]]:
+    """The place and the dict of each row that is not blank. An empty cell is None.
+
+    The cells of a CSV or TSV stay text, so `NA`, `no` and `007` are kept as they are. Its header is
+    the row that has the `expected` columns; `columns` names those of a file without one.
     """
     suffix = path.suffix.lower()
-    if path.is_dir() or suffix in (".xlsx", ".xls", ".ods", ".gz", ".zip"):
-        raise pk.InputError(f"{path} is not a CSV, TSV, JSONL or Parquet file. Save it as one.")
+    if path.is_dir():
+        raise pk.InputError(f"{path} is a folder. For one from `save_to_disk`, write `use: hf`.")
+    if suffix in (".xlsx", ".xls", ".ods", ".gz", ".zip"):
+        raise pk.InputError(f"{path} is not a CSV, TSV, JSON or Parquet file. Save it as one.")
     if suffix == ".parquet":
-        rows = _parquet(path)
-    elif suffix in (".jsonl", ".ndjson", ".json"):
-        rows = _json_lines(path)
-    else:
-        rows = _delimited(path, required, columns)
-    return named_columns(list(rows), required, optional, str(path))
+        return list(_parquet(path))
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return list(json_rows(_text(path), path, field, columns))
+    return list(_delimited(path, expected, columns))
 
 
-def named_columns(
-    rows: Sequence[tuple[str, Record]], required: Sequence[str], optional: Sequence[str], name: str
-) -> list[Record]:
-    """Give (place, record) pairs the same keys, spelt as asked for, and check the required ones."""
+def respelt(
+    rows: Sequence[tuple[str, Record]], wanted: Sequence[str], name: str
+) -> list[tuple[str, Record]]:
+    """Give all rows the same keys. Those `wanted` are found in any letter case, and spelt as asked."""
     if not rows:
         raise pk.InputError(f"{name} has no rows.")
     found = list(dict.fromkeys(key for _, record in rows for key in record))
     source = {key: key for key in found}
-    for wanted in (*required, *optional):
-        alike = [wanted] if wanted in found else [k for k in found if _fold(k) == _fold(wanted)]
+    for each in wanted:
+        alike = [each] if each in found else [k for k in found if _fold(str(k)) == _fold(each)]
         if len(alike) > 1:
-            raise pk.InputError(f'{name}: "{wanted}" could be "{alike[0]}" or "{alike[1]}".')
+            raise pk.InputError(f'{name}: "{each}" could be "{alike[0]}" or "{alike[1]}".')
         if alike:
-            source[wanted] = alike[0]
-        elif wanted in required:
-            raise pk.InputError(f'{name} has no column "{wanted}". {pk.suggest(wanted, found)}')
-    for place, record in rows:
-        for wanted in required:
-            if _blank(record.get(source[wanted])):
-                raise pk.InputError(f'{name}, {place}: there is no value in "{wanted}".')
-    return [{key: record.get(own) for key, own in source.items()} for _, record in rows]
+            source[each] = alike[0]
+    return [(at, {key: record.get(own) for key, own in source.items()}) for at, record in rows]
 
 
 def _fold(name: str) -> str:
@@ -93,21 +97,6 @@ def _parquet(path: Path) -> Iterator[tuple[str, Record]]:
     return ((f"row {number}", record) for number, record in enumerate(records, 1))
 
 
-def _json_lines(path: Path) -> Iterator[tuple[str, Record]]:
-    for number, line in enumerate(_text(path).split("\n"), 1):
-        if not line.strip():
-            continue
-        advice = "JSONL has one object on each line."
-        try:
-            record = json.loads(line, parse_constant=lambda _: None)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise pk.InputError(f"{path}, line {number}: {reason}. {advice}") from None
-        if not isinstance(record, dict):
-            raise pk.InputError(f"{path}, line {number} is not an object. {advice}")
-        yield f"line {number}", record
-
-
 def _delimited(
     path: Path, required: Sequence[str], columns: Sequence[str] | None
 ) -> Iterator[tuple[str, Record]]:
@@ -121,7 +110,13 @@ def _delimited(
     # A leading space is part of an answer such as " Mary", unless the header has them too.
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     for line, cells in _rows(text, path, start, delimiter=delimiter, skipinitialspace=spaced):
-        if all(map(_blank, cells)) or (not columns and [c.strip() for c in cells] == names):
+        if all(map(_blank, cells)):
+            continue
+        if not columns and [cell.strip() for cell in cells] == names:
+            pk.note(
+                f"{path.name}, line {line} equals the header, and was left out. If it is a row of "
+                f"data, give `columns: [{', '.join(names)}]`."
+            )
             continue
         if not all(map(_blank, cells[len(names) :])):
             raise pk.InputError(
@@ -185,4 +180,10 @@ def _rows(text: str, path: Path, start: int, **dialect: Any) -> list[tuple[int, 
             f"{path}, line {line}: {error}. A quoted text must end with a double quote, and "
             "one inside it is written twice."
         ) from None
+    if dialect["delimiter"] == "\t" and any("\n" in cell for _, cells in rows for cell in cells):
+        # Two stray quotation marks in a corpus enclose whole rows, and a cell's own lines are none.
+        plain = _rows(text, path, start, **dialect | {"quoting": csv.QUOTE_NONE})
+        widths = {len(cells) for _, cells in plain if cells}
+        if len(widths) == 1 and widths != {1}:
+            return plain
     return rows

@@ -8,17 +8,28 @@ from typing import Any, Self
 from pydantic import PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 import probekit as pk
+from probekit_basics.json_files import as_record
 from probekit_basics.models import folder_or_name
-from probekit_basics.table_files import Record, named_columns, read_table
+from probekit_basics.shaping import Derivation, Record, Sheet, names_read
+from probekit_basics.table_files import read_rows, respelt
 
 _ROLES = ("text", "label", "group", "reference", "id")
+Placed = list[tuple[str, Record]]
+"""Examples, each after the place where it was written."""
 
 
 class Rows(pk.Dataset):
-    """What the tabular data sets share: the columns' roles, and seeded splits."""
+    """What the tabular data sets share: choosing rows, the columns' roles, and seeded splits."""
 
+    where: dict[str, Any] = {}
+    """Keep only the rows with these values; a list means any of its values."""
+    derive: dict[str, str | Derivation] = {}
+    """New columns, in order. Each is a column, a dotted path, a template such as
+    `"{rewrite.subject}"`, or a mapping."""
     text: str = "text"
-    """The column that the model reads."""
+    """What the model reads: a column, a dotted path, or a template such as `"Q: {question}"`."""
+    ids: str | None = None
+    """In place of `text`: a column of token numbers, which a CSV writes as `464 3290`."""
     label: str | None = None
     """The column of classes. This and the next three default to a column of their own name."""
     group: str | None = None
@@ -35,37 +46,75 @@ class Rows(pk.Dataset):
     seed: int = 0
     """Of the split. It does not follow the recipe's seeds, so every cell sees the same data."""
     limit: PositiveInt | None = None
-    """Read only the first rows, before any are held out."""
+    """Read only the first rows that `where` keeps, before any are held out."""
     note: str = ""
     """Shown in the report: source, credit, who wrote and labelled the data."""
 
-    @property
-    def required(self) -> list[str]:
-        return [name for role in _ROLES if (name := getattr(self, role))]
+    def unused_options(self) -> dict[str, str]:
+        unused = (
+            {"seed": "nothing is held out by `test` or `validation`"} if not self.divides else {}
+        )
+        unused |= {"text": "`ids` is read in its place"} if self.ids else {}
+        return {name: reason for name, reason in unused.items() if name in self.model_fields_set}
 
     @property
-    def optional(self) -> list[str]:
-        return [role for role in _ROLES if not getattr(self, role)]
+    def divides(self) -> bool:
+        return bool(self.test or self.validation)
 
-    def examples(self, records: Sequence[Record], prefix: str = "") -> list[Record]:
-        examples = []
-        for number, record in enumerate(records[: self.limit]):
-            example = dict(record)
-            for role in _ROLES:
-                if (column := getattr(self, role) or role) in record:
-                    value = record[column]
-                    tidy = isinstance(value, str) and role in ("label", "group", "id")
-                    example[role] = value.strip() if tidy else value
-            if isinstance(example["text"], int | float):
-                example["text"] = str(example["text"])
+    @property
+    def expected(self) -> list[str]:
+        """The columns of the source that the options name."""
+        roles = [self.ids or self.text, *(getattr(self, role) for role in _ROLES[1:])]
+        named = [*filter(None, roles), *self.where, *self.derive.values()]
+        return [
+            field
+            for each in named
+            for field in names_read(each)
+            if field not in self.derive or field in names_read(self.derive[field])
+        ]
+
+    def sheet(self, origin: str, rows: Placed, more: Sequence[str] = ()) -> Sheet:
+        """The chosen rows, with the derived columns."""
+        sheet = Sheet.of(origin, respelt(rows, [*self.expected, *more, *_ROLES], origin))
+        late = {k: v for k, v in self.where.items() if k.partition(".")[0] in self.derive}
+        sheet.select({name: value for name, value in self.where.items() if name not in late})
+        if not late:
+            sheet.keep(range(len(sheet.records))[: self.limit])
+        for name, how in self.derive.items():
+            sheet.derive(name, how)
+        sheet.select(late)
+        sheet.keep(range(len(sheet.records))[: self.limit])
+        return sheet
+
+    def examples(self, sheet: Sheet, prefix: str = "") -> Placed:
+        first = sheet.records[0]
+        roles = {role: getattr(self, role) for role in _ROLES if getattr(self, role)}
+        bare = "text" not in {*self.model_fields_set, *first}
+        if ids := self.ids or (bare and "ids" in first and "ids"):
+            sheet.derive("ids", Derivation.model_validate({"ids": ids}))
+        if ids or (bare and isinstance(first.get("input"), list)):
+            del roles["text"]
+        values = {role: sheet.column(name) for role, name in roles.items()}
+        for index, example in enumerate(sheet.records):
+            example |= {role: column[index] for role, column in values.items()}
+            for role in ("label", "group", "id"):
+                if isinstance(example.get(role), str):
+                    example[role] = example[role].strip()
             if example.get("id") is None:
-                example["id"] = f"{prefix}{number}"
-            examples.append(example)
-        return examples
+                example["id"] = f"{prefix}{sheet.numbers[index]}"
+        if isinstance(first.get("text"), dict):
+            raise pk.InputError(
+                f'{sheet.places[0]}: "{self.text}" is an object. Name a part of it, such as '
+                f'"{self.text}.{next(iter(first["text"]), "")}".'
+            )
+        return list(zip(sheet.places, sheet.records, strict=True))
 
-    def held_out(self, examples: list[Record]) -> dict[str, list[Record]]:
+    def held_out(self, examples: Placed) -> dict[str, Placed]:
         """`train` and the held-out splits. Which side a group is on does not depend on row order."""
-        keys = [str(e["text"] if e.get("group") is None else e["group"]) for e in examples]
+        keys = [
+            str(e.get("text", pk.Model.input_of(e)) if e.get("group") is None else e["group"])
+            for _, e in examples
+        ]
         sizes: dict[str, int] = {}
         for key in keys:
             sizes[key] = sizes.get(key, 0) + 1
@@ -78,7 +127,7 @@ class Rows(pk.Dataset):
             for rank, key in enumerate([key for key in order if key not in side]):
                 if not rank or sizes[key] < 2 * missing:  # taking it comes nearer than leaving it
                     side[key], missing = name, missing - sizes[key]
-        splits: dict[str, list[Record]] = {name: [] for name in ("train", *names)}
+        splits: dict[str, Placed] = {name: [] for name in ("train", *names)}
         for key, example in zip(keys, examples, strict=True):
             splits[side.get(key, "train")].append(example)
         if empty := [name for name, part in splits.items() if not part]:
@@ -88,50 +137,78 @@ class Rows(pk.Dataset):
             )
         return splits
 
-    def data(self, splits: dict[str, list[Record]]) -> pk.Data:
-        return pk.Data({name: pk.Examples(part) for name, part in splits.items()}, note=self.note)
+    def data(self, splits: dict[str, Placed]) -> pk.Data:
+        parts = {
+            name: pk.Examples([example for _, example in part], [place for place, _ in part])
+            for name, part in splits.items()
+        }
+        return pk.Data(parts, note=self.note)
 
 
 class Table(Rows):
-    """A CSV, TSV, JSONL or Parquet file. Undivided, it is the one split `all`.
+    """A CSV, TSV, JSON, JSONL or Parquet file, or rows given outright. Undivided, it is the one
+    split `all`.
 
     The cells of a CSV or TSV stay text. Its delimiter may be a comma, tab, semicolon or bar.
     """
 
-    path: Path
+    path: Path | None = None
+    rows: Any = None
+    """In place of `path`: a list of mappings or texts; in Python also a DataFrame or a Dataset."""
+    field: str | None = None
+    """In a JSON file that is one object, the dotted path of its array of rows."""
     columns: pk.Many[str] | None = None
-    """The names of the columns, in order, for a CSV or TSV without a header."""
+    """The names of the columns, in order, for a CSV or TSV without a header, or for JSON rows that
+    are lists."""
     split: str | None = None
     """The column that names each row's split, in place of `test` and `validation`."""
 
     @model_validator(mode="after")
-    def _one_way_to_split(self) -> Self:
-        if self.split and (self.test or self.validation):
+    def _one_source_and_one_way_to_split(self) -> Self:
+        if (self.path is None) == (self.rows is None):
+            raise ValueError("give one of `path` and `rows`")
+        if self.split and self.divides:
             raise ValueError("give the column `split`, or `test` and `validation`, not both")
         return self
 
     def load(self, tokenizer: Any, cache: pk.Cache) -> pk.Data:
-        required = self.required + ([self.split] if self.split else [])
-        examples = self.examples(read_table(self.path, required, self.optional, self.columns))
-        if self.split is None:
-            divided = self.test or self.validation
-            return self.data(self.held_out(examples) if divided else {"all": examples})
-        splits: dict[str, list[Record]] = {}
-        side: dict[object, str] = {}
-        for example in examples:
-            name, group = str(example[self.split]).strip().lower(), example.get("group")
-            splits.setdefault(name, []).append(example)
-            if group is not None and side.setdefault(group, name) != name:
+        more = [self.split] if self.split else []
+        if self.path:
+            rows = read_rows(self.path, [*self.expected, *more], self.columns, self.field)
+        else:
+            rows = _given(self.rows)
+        sheet = self.sheet(str(self.path or "The data"), rows, more)
+        names = (
+            [str(name).strip().lower() for name in sheet.column(self.split)] if self.split else []
+        )
+        examples = self.examples(sheet)
+        if not self.split:
+            return self.data(self.held_out(examples) if self.divides else {"all": examples})
+        splits: dict[str, Placed] = {}
+        side: dict[str, str] = {}
+        for name, (place, example) in zip(names, examples, strict=True):
+            splits.setdefault(name, []).append((place, example))
+            group = example.get("group")
+            if group is not None and side.setdefault(str(group), name) != name:
                 raise pk.InputError(
-                    f'{self.path}: the group "{group}" is in both {side[group]} and {name}, so '
-                    "the held-out rows are not independent. Use `test` in place of `split`."
+                    f'{sheet.origin}: the group "{group}" is in both {side[str(group)]} and {name}, '
+                    "so the held-out rows are not independent. Use `test` in place of `split`."
                 )
         return self.data(splits)
+
+
+def _given(rows: Any) -> Placed:
+    rows = pk.as_rows(rows)
+    records = [as_record(row) for row in rows] if isinstance(rows, list | tuple) else [None]
+    if None in records:
+        raise pk.InputError("`rows` takes a list of mappings or texts, a DataFrame or a Dataset.")
+    return [(f"row {number}", record or {}) for number, record in enumerate(records, 1)]
 
 
 class HubData(Rows):
     """A Hugging Face data set, by its hub name or folder, with its own splits.
 
+    The folder may be one from `save_to_disk`.
     Class numbers become their names. `limit` applies to each split; `test` and `validation` are
     taken from `train`, and replace the splits of those names.
     """
@@ -151,7 +228,9 @@ class HubData(Rows):
         import datasets
 
         try:
-            if (Path(self.name) / "dataset_dict.json").exists():
+            if any(
+                (Path(self.name) / f"{name}.json").exists() for name in ("dataset_dict", "state")
+            ):
                 loaded = datasets.load_from_disk(self.name)
             else:
                 loaded = datasets.load_dataset(self.name, self.subset, revision=self.revision)
@@ -160,7 +239,9 @@ class HubData(Rows):
                 f'Could not load the data set "{self.name}". Check the name or folder, and the '
                 f"network if it has not been downloaded before. Hugging Face says: {error}"
             ) from error
-        divided = ["train"] if self.test or self.validation else []
+        if isinstance(loaded, datasets.Dataset):
+            loaded = {"train" if self.divides else "all": loaded}
+        divided = ["train"] if self.divides else []
         for name in (*(self.splits or ()), *divided):
             if name not in loaded:
                 raise pk.InputError(
@@ -169,12 +250,8 @@ class HubData(Rows):
         splits = {}
         for name in dict.fromkeys((*divided, *(self.splits or loaded))):
             part = loaded[name]
-            records = part.select(range(min(self.limit or len(part), len(part)))).to_list()
-            for column, kind in part.features.items():
-                if isinstance(kind, datasets.ClassLabel):
-                    names = dict(enumerate(kind.names))  # a hidden label is -1
-                    records = [record | {column: names.get(record[column])} for record in records]
-            rows = [(f"row {number}", record) for number, record in enumerate(records)]
-            named = named_columns(rows, self.required, self.optional, f"{self.name} ({name})")
-            splits[name] = self.examples(named, f"{name}-")
+            if self.limit and not self.where:
+                part = part.select(range(min(self.limit, len(part))))
+            rows = [(f"row {number}", record) for number, record in enumerate(pk.as_rows(part), 1)]
+            splits[name] = self.examples(self.sheet(f"{self.name} ({name})", rows), f"{name}-")
         return self.data(splits | self.held_out(splits["train"]) if divided else splits)

@@ -1,28 +1,42 @@
 """The usual objective and optimizers."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, model_validator
 from torch import Tensor, nn
 
 import probekit as pk
+from probekit_basics.logits import nothing_to_score
 
 
-class NextToken(pk.Objective):
+class NextToken(pk.Answering, pk.Objective):
     """Cross-entropy of each next token, averaged over the batch's tokens, in float32."""
 
     target: str | None = None
     """A column of answers that follow the prompts. Then only they are scored."""
+    eos: bool = False
+    """End each target with EOS, so that a causal model learns to stop."""
+
+    @model_validator(mode="after")
+    def _ends_a_target(self) -> Self:
+        if self.eos and not self.target:
+            raise ValueError("`eos` ends each target, so it needs `target`")
+        return self
+
+    def answer_columns(self) -> Sequence[pk.Answers]:
+        return [self.answers_in(self.target, eos=self.eos or None)] if self.target else []
 
     def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
-        feed = cell.model.feed(batch, target=self.target)
+        feed = cell.model.feed(batch, target=next(iter(self.answer_columns()), None))
         if feed.labels is None or not cell.model.adapter.causal:
             raise pk.InputError("next_token needs a model that predicts next tokens.")
         if feed.source and not self.target:
             raise pk.InputError("With an encoder and a decoder, next_token needs `target`.")
+        if not self.target and feed.labels.shape[1] < 2:
+            raise nothing_to_score(batch, 0)
         logits = cell.model.logits(feed, **cell.inputs)
         return F.cross_entropy(logits.flatten(0, 1).float(), feed.labels.flatten())
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from probekit.adapters.adapter import Adapter
-from probekit.data.codec import Codec
-from probekit.data.splits import Examples, Split, TokenRows, as_rows
+from probekit.adapters.answers import Answers, Joined, Joiner
+from probekit.adapters.locating import Locator
+from probekit.adapters.prompts import PromptEncoder, fault_of
+from probekit.data.splits import Examples, Split, TokenRows, as_rows, input_column, name_of
 from probekit.errors import InputError
 from probekit.tokens.feed import IGNORED, Feed, pad, unpadded
 
@@ -35,138 +36,106 @@ def as_examples(inputs: Any) -> Split:
     return batch if isinstance(batch, Split) else Examples(map(example, batch))
 
 
-def input_column(example: Mapping[str, Any]) -> str:
-    """A table may well have columns of text that are called `ids` or `input`; those are not read."""
-    held = (key for key in ("ids", "input") if not isinstance(example.get(key), str | None))
-    return next(held, "text")
-
-
-@dataclass(eq=False)
-class InputEncoder:
+@dataclass(eq=False, kw_only=True)
+class InputEncoder(PromptEncoder):
     adapter: Adapter
-    tokenizer: Any = None
-    bos: bool | None = None
-    """True: every prompt starts with one BOS. False: with none. None: as the tokenizer does."""
-    chat: bool = False
-    system: str | None = None
 
-    @cached_property
-    def codec(self) -> Codec:
-        if self.tokenizer is None:
-            raise InputError("This model has no tokenizer to read text with. Give it `tokenizer`.")
-        return Codec.of(self.tokenizer)
-
-    def encode(self, prompts: Sequence[Any]) -> list[list[int]]:
-        """The ids that the model is fed for each prompt: a text, a list of messages, or ids."""
-        rows: list[list[int]] = [[] for _ in prompts]
-        texts: dict[bool, dict[int, str]] = {True: {}, False: {}}
-        for index, prompt in enumerate(prompts):
-            if not hasattr(prompt, "__len__"):
-                raise InputError(f"Input {index} is {prompt!r}, not a text, a chat or token ids.")
-            if isinstance(prompt, str) and not self.chat:
-                texts[True][index] = prompt
-            elif isinstance(prompt, str) or (len(prompt) and isinstance(prompt[0], Mapping)):
-                texts[False][index] = self._template(prompt)  # it writes its own special tokens
-            else:
-                rows[index] = [int(token) for token in prompt]
-        for special, group in texts.items():
-            encoded = self.codec.encode(list(group.values()), special) if group else []
-            for index, ids in zip(group, encoded, strict=True):
-                rows[index] = self._with_bos(ids)
-        return rows
-
-    def _template(self, prompt: Any) -> str:
-        if isinstance(prompt, str):
-            system = [{"role": "system", "content": self.system}] if self.system else []
-            prompt = [*system, {"role": "user", "content": prompt}]
-        return self.codec.chat(prompt)
-
-    def _with_bos(self, ids: list[int]) -> list[int]:
-        bos = self.codec.bos
-        if self.bos and bos is None:
-            raise InputError("`bos` is set, and this tokenizer has no BOS token.")
-        ids = ids[1:] if ids[:2] == [bos, bos] else ids
-        if self.bos is None or bos is None:
-            return ids
-        body = ids[1:] if ids[:1] == [bos] else ids
-        return [bos, *body] if self.bos else body
-
-    def prompts(self, inputs: Split | Sequence[Any]) -> list[list[int]] | None:
+    def prompts(self, inputs: Split | Sequence[Any], trim: bool = False) -> list[list[int]] | None:
         """Checked ids for each input; None if the inputs are tensors for a model without tokens."""
-        if not len(inputs):
-            raise InputError("There are no inputs to run.")
-        if isinstance(inputs, Split):
-            if (column := input_column(inputs[0])) == "input":
-                return None
-            rows = self.encode(inputs.column(column))
-        elif (
-            not isinstance(inputs[0], str | list | float | None)
-            and torch.as_tensor(inputs[0]).is_floating_point()
-        ):
+        if (given := _given(inputs)) is None:
             return None
-        else:
-            rows = self.encode(inputs)
-        limit, size = self.adapter.context_length, self.adapter.vocabulary
+        rows, limit, size = (
+            self.encode(given, trim),
+            self.adapter.context_length,
+            self.adapter.vocabulary,
+        )
         for index, row in enumerate(rows):
             _check_length(len(row), limit, inputs, index)
             if size and max(row) >= size:
                 raise InputError(
-                    f"{_name(inputs, index)} has the token {max(row)}, and the model knows {size} "
+                    f"{name_of(inputs, index)} has the token {max(row)}, and the model knows {size} "
                     "tokens. Is the tokenizer the model's own?"
                 )
         return rows
 
+    def joined(self, examples: Split, answers: str | Answers) -> list[Joined]:
+        answers = Answers(answers) if isinstance(answers, str) else answers
+        return Joiner(self, self.adapter, answers).join(examples)
+
     def feed(
-        self, inputs: Any, device: torch.device, target: str | None = None, left: bool = False
+        self,
+        inputs: Any,
+        device: torch.device,
+        target: str | Answers | None = None,
+        left: bool = False,
+        beside: Feed | None = None,
     ) -> Feed:
-        """`target` names a column whose text follows each prompt, and is all that `labels` score."""
-        examples = inputs if isinstance(inputs, Split) else None
+        """`target` is a column whose text follows each prompt, and is all that `labels` score.
+
+        `beside` is the batch whose rows these inputs are paired with. They are read as its prompts
+        were, and take its examples if they have none.
+        """
+        examples = inputs if isinstance(inputs, Split) else beside.examples if beside else None
         if isinstance(inputs, TokenRows) and not target and self.adapter.decoder_start is None:
             _check_length(inputs.length, self.adapter.context_length, inputs, 0)
             tokens = inputs.tokens().to(device)
-            return Feed(unpadded(tokens[:, :-1]), labels=tokens[:, 1:], examples=inputs)
-        rows = self.prompts(inputs)
-        if rows is None:
-            values = inputs if examples is None else examples.column("input")
+            text = unpadded(tokens[:, :-1])
+            text = replace(text, spans=Locator.of(self, text, examples))
+            return Feed(text, labels=tokens[:, 1:], examples=inputs)
+        joined = self.joined(as_examples(inputs), target) if target else []
+        trim = beside.trimmed if beside else any(each.trimmed for each in joined)
+        if (rows := self.prompts(inputs, trim)) is None:
+            values = inputs.column("input") if isinstance(inputs, Split) else inputs
             stacked = torch.stack([torch.as_tensor(value) for value in values])
             like = next(self.adapter.root.parameters(), torch.empty(0))
             return Feed(values=stacked.to(device, like.dtype), examples=examples)
+        spans = Locator(self, rows.copy, _given(inputs), examples, trim)
         fill = self.adapter.pad_token
         if fill is None:
             fill = (self.codec.pad or 0) if self.tokenizer is not None else 0
         start, source = self.adapter.decoder_start, None
         if start is not None:
-            source, rows = pad(rows, fill, False, device), [[start]] * len(rows)
+            source = replace(pad(rows, fill, False, device), spans=spans)
+            rows = [[start]] * len(rows)
         whole = rows
-        if target is not None:
-            answers = self._answers(inputs.column(target))
+        if target:
+            member = 0 if isinstance(target, str) else target.member
+            answers = [each.answers[: member + 1][-1] for each in joined]
             whole = [row + answer for row, answer in zip(rows, answers, strict=True)]
             for index, row in enumerate(whole):
                 _check_length(len(row), self.adapter.context_length, inputs, index)
-        main = pad(whole, fill, left, device)
-        main = replace(main, prompt=torch.tensor([len(row) for row in rows], device=device))
+        lengths = torch.tensor([len(row) for row in rows], device=device)
+        main = replace(
+            pad(whole, fill, left, device), prompt=lengths, spans=None if source else spans
+        )
         assert main.ids is not None
         scored = main.select(["generated"]) if target else main.numbers > 0
         labels = F.pad(main.ids.where(scored, IGNORED)[:, 1:], (0, 1), value=IGNORED)
-        return Feed(main, source, labels=labels, examples=examples)
-
-    def _answers(self, answers: list[Any]) -> list[list[int]]:
-        """A decoder's answer ends as its tokenizer ends a text. A continuation gets nothing added."""
-        if not isinstance(answers[0], str):
-            return [[int(token) for token in answer] for answer in answers]
-        return self.codec.encode(answers, special=self.adapter.decoder_start is not None)
+        return Feed(main, source, labels=labels, examples=examples, trimmed=trim)
 
 
-def _name(inputs: Split | Sequence[Any], index: int) -> str:
-    return f"Example {inputs[index]['id']}" if isinstance(inputs, Split) else f"Input {index}"
+def _given(inputs: Split | Sequence[Any]) -> Sequence[Any] | None:
+    """Each input's prompt; None for tensors."""
+    if not len(inputs):
+        raise InputError("There are no inputs to run.")
+    if not isinstance(inputs, Split):
+        plain = isinstance(inputs[0], str | list | float | None)
+        return inputs if plain or not torch.as_tensor(inputs[0]).is_floating_point() else None
+    if (column := input_column(inputs[0])) == "input":
+        return None
+    prompts = inputs.column(column)
+    for index, prompt in enumerate(prompts):
+        if problem := fault_of(prompt):
+            raise InputError(f'{name_of(inputs, index)}: "{column}" {problem}')
+    return prompts
 
 
 def _check_length(
     length: int, limit: int | None, inputs: Split | Sequence[Any], index: int
 ) -> None:
     if not length:
-        raise InputError(f"{_name(inputs, index)} is empty: it has no tokens.")
+        raise InputError(f"{name_of(inputs, index)} is empty: it has no tokens.")
     if limit is not None and length > limit:
         raise InputError(
-            f"{_name(inputs, index)} has {length} tokens, and the model reads at most {limit}."
+            f"{name_of(inputs, index)} has {length} tokens, and the model reads at most {limit}."
         )

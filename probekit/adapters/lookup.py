@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from torch import nn
 
 from probekit.adapters.adapter import Adapter
 from probekit.adapters.taps import TAPS
 from probekit.errors import InputError, suggest
-from probekit.patterns import covers, matches
+from probekit.patterns import WINDOW, covers, is_pattern, matches
 from probekit.tokens.sites import Layout, Site
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _SUFFIX = re.compile(r"(.+):(input|softmax|\d+)")
+_UNITS = re.compile(r"(.+)\[( *\d+ *(?:, *\d+ *)*)\]")
 
 
 def module_paths(adapter: Adapter, added: nn.Module) -> dict[str, nn.Module]:
@@ -27,24 +29,40 @@ def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -
     """Each tensor once, even if several names or patterns reach it."""
     found: dict[Hashable, Site] = {}
     for name in [names] if isinstance(names, str) else names:
-        sites = list(_named(adapter, name)) or list(_by_path(adapter, added, name))
+        sites = _whole(adapter, added, name)
+        if not sites and (parts := _UNITS.fullmatch(name)):
+            sites = [_with_units(site, parts[2]) for site in _whole(adapter, added, parts[1])]
+            name = parts[1]
         if not sites:
             known = [*adapter.site_names(), *module_paths(adapter, added)]
-            alike = [k for k in known if matches(k, re.sub(r"\b\d+\b", "*", name))]
+            alike = [
+                k for k in known if matches(k, re.sub(rf"{WINDOW.pattern}|\b\d+\b", "*", name))
+            ]
             hint = (
                 f'They run from "{alike[0]}" to "{alike[-1]}".' if alike else suggest(name, known)
             )
             raise InputError(f'The model has no site "{name}". {hint}')
         for site in sites:
-            found.setdefault(site.tensor, site)
+            found.setdefault((site.tensor, site.layout.units), site)
     return list(found.values())
+
+
+def _whole(adapter: Adapter, added: nn.Module, name: str) -> list[Site]:
+    return list(_named(adapter, name)) or list(_by_path(adapter, added, name))
+
+
+def _with_units(site: Site, written: str) -> Site:
+    if site.pattern:
+        raise InputError(f'The last axis of "{site.name}" is its keys, which are no units.')
+    units = tuple(dict.fromkeys(map(int, written.split(","))))
+    return replace(site, name=f"{site.name}[{written}]", layout=replace(site.layout, units=units))
 
 
 def _named(adapter: Adapter, name: str) -> Iterator[Site]:
     names = adapter.site_names()
     if name in names:
         yield adapter.site(name)
-    elif "*" in name and "hook_" in name:
+    elif is_pattern(name) and "hook_" in name:
         yield from (adapter.site(each) for each in names if matches(each, name))
 
 
@@ -61,8 +79,10 @@ def _by_path(adapter: Adapter, added: nn.Module, name: str) -> Iterator[Site]:
 
 
 def _modules(adapter: Adapter, added: nn.Module, pattern: str) -> dict[str, nn.Module]:
-    if "*" in pattern:
+    if is_pattern(pattern):
         paths = module_paths(adapter, added)
+        if pattern in paths:
+            return {pattern: paths[pattern]}
         return {path: each for path, each in paths.items() if matches(path, pattern)}
     ours = pattern.startswith("added.")
     try:

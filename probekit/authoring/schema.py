@@ -12,6 +12,7 @@ from probekit.options import Component
 from probekit.recipe.building import STAGES
 from probekit.recipe.recipe import Header
 from probekit.results.claim import Claim
+from probekit.results.recovered import Recovered
 from probekit.stages.stage import Stage
 
 Schema = dict[str, Any]
@@ -80,6 +81,7 @@ def recipe_schema() -> Schema:
         },
         "analyses": _many(_ref("analyses")),
         "claims": _many(claim),
+        "recovered": _many(Recovered.model_json_schema(schema_generator=_Lenient)),
     }
     about = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "probekit recipe"}
     return about | header | {"description": "", "required": ["stages"], "definitions": definitions}

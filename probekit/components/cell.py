@@ -47,6 +47,8 @@ class Cell:
     """That of this `train` stage, or of the latest one."""
     outputs: Sequence[Mapping[str, Any]] = ()
     """In a `generate` stage: for each example its `example`, `output`, `output_ids` and `eos`."""
+    generates: bool = False
+    """Whether this is a `generate` stage, which `check` can ask before there are outputs."""
 
     @property
     def has_model(self) -> bool:

@@ -12,6 +12,7 @@ from probekit.model import Hooks, Model
 from probekit.options import Component, Many
 from probekit.runner.building import SCHEDULE
 from probekit.tokens.positions import ALL, Position
+from probekit.tokens.spans import Span
 
 TIMING = ("enabled", "during", *SCHEDULE)
 
@@ -58,9 +59,11 @@ class Edit(Intervention):
     """An intervention that changes a tensor. Implement `edit`; batching comes with it."""
 
     site: Annotated[Many[str], Field(min_length=1)]
-    """A module path or a TransformerLens name, or several; `*` matches within one part."""
+    """A module path or a TransformerLens name, or several. `*` matches within one part, `[2:5]` is
+    a window of blocks, and `[17]` at the end picks units."""
     positions: Annotated[Many[Position], Field(min_length=1)] = ALL
-    """Token numbers (negative from the prompt's end), `prefix`, `prompt`, `generated` or `all`."""
+    """Token numbers (negative from the prompt's end), slices such as `"1:"`, `prefix`, `prompt`,
+    `generated`, `all`, or named positions such as `{span: subject}`."""
     heads: Annotated[Many[int], Field(min_length=1)] | None = None
     """At `attn.hook_z` and `attn.hook_pattern`."""
 
@@ -73,3 +76,5 @@ class Edit(Intervention):
 
     def check(self, model: Model, data: Data) -> None:
         model.find_sites([site for site in self.site if not site.startswith("added.")])
+        if data.splits and (named := [each for each in self.positions if isinstance(each, Span)]):
+            model.find_positions(data.split(), named)

@@ -1,16 +1,18 @@
 """Probes: what is measured in one cell."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
+from pydantic import Field
 from torch import Tensor
 
+from probekit.adapters.answers import Answers
 from probekit.components.cell import Cell
 from probekit.data.splits import Split
 from probekit.model import Model
 from probekit.options import Component
-from probekit.tokens.positions import Position
+from probekit.tokens.positions import Position, is_named
 
 Row = Mapping[str, Any]
 """`metric` and `value`; optionally `example`, `group`, `low`, `high` and columns of its own."""
@@ -23,6 +25,10 @@ class Probe(Component):
     """The metrics that it may yield. If given, a claim's typo is caught before the run."""
     columns: ClassVar[tuple[str, ...]] = ()
     """Its own columns. If given, a clash with an axis is caught before the run."""
+
+    name: Annotated[str, Field(min_length=1)] | None = None
+    """Where two probes of a stage yield one metric, the column `probe` tells them apart by this.
+    Default: its `use`, then `_2` for a repeat."""
 
     def measure(self, cell: Cell) -> Iterable[Row]:
         """Yield rows. Leave out what is undefined: NaN fails the cell."""
@@ -39,10 +45,14 @@ class Request:
     positions: tuple[Position, ...] = (-1,)
     token: int | None = None
     """Read wherever this token stands, in place of `positions`."""
-    target: str | None = None
+    target: str | Answers | None = None
     """A column of answers that are fed after the prompts, as `generated` tokens."""
     sites: tuple[str, ...] = ()
     baseline: bool = False
+    text: str | None = None
+    """A column that is read in place of each example's own input."""
+    predicted: bool = False
+    """Read one token earlier, where the tokens at `positions` are predicted."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,52 @@ class Readout(Probe):
     def check(self, cell: Cell) -> None:
         request = self.request(cell.model)
         cell.model.find_sites([site for site in request.sites if not site.startswith("added.")])
+        examples = cell.examples.reading(request.text) if request.text else cell.examples
+        if request.text:
+            cell.model.reader.prompts(examples)
         if request.target:
-            cell.examples.column(request.target)
-        self.candidates(cell.model, cell.examples)
+            cell.model.find_answers(examples, request.target)
+        if any(map(is_named, request.positions)):
+            cell.model.find_positions(examples, request.positions)
+        self.candidates(cell.model, examples)
+
+
+class Combined(Readout):
+    """A readout that may need several passes, as when it compares answers of several tokens."""
+
+    def parts(self, model: Model, examples: Split) -> Sequence[Readout]:
+        """Readouts that each yield one row. With none, it is read as any other readout."""
+        return ()
+
+    def combine(self, model: Model, examples: Split, values: Tensor) -> Iterable[Row]:
+        """Yield rows whose `value` is `[example]`, from the parts' float64 `[example, part]`."""
+        raise NotImplementedError(f"{type(self).__name__} must implement combine.")
+
+    def check(self, cell: Cell) -> None:
+        parts = self.parts(cell.model, cell.examples)
+        for part in parts:
+            part.check(cell)
+        if not parts:
+            super().check(cell)
+
+
+class Answering(Component):
+    """The options of a probe or objective that joins answers to prompts."""
+
+    join: Literal["auto", "space", "none"] = "auto"
+    """`auto` puts a space before answers that were stored without the one that they need."""
+    answers: Literal["ids", "text"] | None = None
+    """What the columns of answers hold. Default: integers are token numbers, and strings are text."""
+
+    def answers_in(self, column: str, **how: Any) -> Answers:
+        return Answers(column, self.join, self.answers, **how)
+
+    def answer_columns(self) -> Sequence[Answers]:
+        """Those that it reads, for the report to show."""
+        return ()
+
+    def unused_options(self) -> dict[str, str]:
+        stated = (
+            () if self.answer_columns() else sorted({"join", "answers"} & self.model_fields_set)
+        )
+        return dict.fromkeys(stated, "no column of answers is named")

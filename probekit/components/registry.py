@@ -18,6 +18,7 @@ from probekit.components.probes import Probe
 from probekit.components.sources import Architecture, Dataset
 from probekit.components.training import Objective, Optimizer
 from probekit.errors import InputError, cause, suggest
+from probekit.notes import note
 from probekit.options import Component, snake_case
 
 KINDS: Mapping[str, type[Component]] = {
@@ -30,6 +31,7 @@ KINDS: Mapping[str, type[Component]] = {
     "optimizers": Optimizer,
 }
 SINGULAR = {kind: kind[:-1] for kind in KINDS} | {"analyses": "analysis", "datasets": "data set"}
+_OURS = "probekit-lab"
 _METHODS = {Edit: "edit", Probe: "measure", Analysis: "analyse", Objective: "loss"}
 """The method that a bare function stands for."""
 
@@ -92,6 +94,8 @@ class Registry:
         package, _, name = use.rpartition(":")
         local = {snake_case(cls.__name__): cls for cls in self.local if issubclass(cls, base)}
         if name in local and not package:
+            if any(package_of(point) == _OURS for point in installed()[kind].get(name, ())):
+                _note_shadowed(name, "the recipe's own file")
             return local[name]
         if name not in installed()[kind]:  # it may have been installed since, in a notebook
             importlib.invalidate_caches()
@@ -99,6 +103,9 @@ class Registry:
         points = [
             p for p in installed()[kind].get(name, []) if not package or package == package_of(p)
         ]
+        if len(points) == 2 and [*map(package_of, points)].count(_OURS) == 1:
+            points = [point for point in points if package_of(point) != _OURS]
+            _note_shadowed(name, f"the package {package_of(points[0])}")
         if len(points) == 1:
             return load(kind, points[0])
         if points:
@@ -115,6 +122,10 @@ class Registry:
         cls = self.find(kind, use)
         name = use.rpartition(":")[2] if isinstance(use, str) else snake_case(cls.__name__)
         return validate(cls, name, options, (context or {}) | {"names": {cls: name}})
+
+
+def _note_shadowed(name: str, source: str) -> None:
+    note(f"`{name}` is the plugin from {source}. probekit's own is `{_OURS}:{name}`.")
 
 
 def _around(base: type[Component], function: Callable[..., Any]) -> type[Component]:
@@ -161,7 +172,12 @@ def validate(
     problem = " or ".join(wanted)
     if error["msg"].startswith("Input should be"):
         problem = f"should be {problem}, not {error['input']!r:.80}"
-    raise OptionError(f"{name}: {at[0]}: {problem}." if at else f"{name}: {problem}.", at)
+        if isinstance(error["input"], dict) and {*map(type, error["input"].values())} == {
+            type(None)
+        }:
+            problem += ". In YAML, a text with braces needs quotes"
+    end = "." * (problem[-1:] not in ".?")
+    raise OptionError(f"{name}: {at[0]}: {problem}{end}" if at else f"{name}: {problem}{end}", at)
 
 
 def intervention(use: Any, /, **options: Any) -> Intervention:

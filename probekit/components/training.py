@@ -41,6 +41,10 @@ class Optimizer(Component):
     def create(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
         raise NotImplementedError(f"{type(self).__name__} must implement create(parameters).")
 
+    def unused_options(self) -> dict[str, str]:
+        unused = "warmup_from" in self.model_fields_set and not self.warmup
+        return {"warmup_from": "`warmup` is 0"} if unused else {}
+
     def rate(self, step: int, total: int) -> float:
         """The learning rate of step `step`, counted from 1."""
         if step <= self.warmup:

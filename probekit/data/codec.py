@@ -1,13 +1,22 @@
 """One face for the tokenizers that users bring. The tokenizer itself is never changed."""
 
 import json
+import re
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 import tokenizers
 
 from probekit.digests import digest
 from probekit.errors import InputError
+
+# A byte-level vocabulary spells a printable byte as itself, and the others from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+_TODAY = datetime(2025, 1, 1)  # for chat templates that print the date, so that results repeat
 
 
 class Codec:
@@ -17,6 +26,7 @@ class Codec:
     eos: int | None = None
     pad: int | None = None
     mask: int | None = None
+    unknown: int | None = None
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -49,7 +59,27 @@ class Codec:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=False))
 
+    def ranges(self, text: str, special: bool) -> tuple[list[int], list[tuple[int, int]]]:
+        """Its ids, and each one's characters. Both are empty if the tokenizer does not tell."""
+        return [], []
+
+    def piece(self, token: int) -> str:
+        """One token as it reads inside a text. One that is part of a character shows its bytes."""
+        text, name = self.decode([token]), self._name(token) or ""
+        if "\ufffd" not in text:
+            return " " * (name.startswith("▁") and not text.startswith(" ")) + text
+        if found := re.fullmatch("<0x(..)>", name):
+            return bytes.fromhex(found[1]).decode(errors="backslashreplace")
+        if all(letter in _BYTES for letter in name):
+            return bytes(_BYTES[letter] for letter in name).decode(errors="backslashreplace")
+        return text
+
+    def _name(self, token: int) -> str | None:
+        """As the vocabulary spells it."""
+        return None
+
     def chat(self, messages: Sequence[dict[str, str]]) -> str:
+        """The assistant's turn is opened, or continued if the chat ends in it."""
         raise InputError("This tokenizer has no chat template. Give plain texts.")
 
     def digest(self) -> str:
@@ -69,6 +99,14 @@ class _Bare(Codec):
         self.eos = self._find("</s>", "<eos>", "[EOS]", "<|endoftext|>")
         self.pad = self._find("<pad>", "[PAD]")
         self.mask = self._find("<mask>", "[MASK]")
+        self.unknown = self._find("<unk>", "[UNK]")
+
+    def _name(self, token: int) -> str | None:
+        return self.tokenizer.id_to_token(token)
+
+    def ranges(self, text: str, special: bool) -> tuple[list[int], list[tuple[int, int]]]:
+        encoded = self.tokenizer.encode(text, add_special_tokens=special)
+        return encoded.ids, encoded.offsets
 
     def _find(self, *names: str) -> int | None:
         return next((i for i in map(self.tokenizer.token_to_id, names) if i is not None), None)
@@ -91,7 +129,18 @@ def _role(name: str) -> Any:
 
 
 class _HuggingFace(Codec):
-    bos, eos, pad, mask = map(_role, ("bos", "eos", "pad", "mask"))
+    bos, eos, pad, mask, unknown = map(_role, ("bos", "eos", "pad", "mask", "unk"))
+
+    def _name(self, token: int) -> str | None:
+        return self.tokenizer.convert_ids_to_tokens(token)
+
+    def ranges(self, text: str, special: bool) -> tuple[list[int], list[tuple[int, int]]]:
+        if not self.tokenizer.is_fast:
+            return super().ranges(text, special)
+        encoded = self.tokenizer(
+            text, add_special_tokens=special, return_offsets_mapping=True, verbose=False
+        )
+        return encoded["input_ids"], encoded["offset_mapping"]
 
     @property
     def size(self) -> int:
@@ -108,8 +157,22 @@ class _HuggingFace(Codec):
     def chat(self, messages: Sequence[dict[str, str]]) -> str:
         if not self.tokenizer.chat_template:
             return super().chat(messages)
-        template = self.tokenizer.apply_chat_template
-        return str(template(list(messages), tokenize=False, add_generation_prompt=True))
+        from jinja2 import TemplateError
+
+        continues = messages[-1]["role"] == "assistant"
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    list(messages),
+                    tokenize=False,
+                    add_generation_prompt=not continues,
+                    continue_final_message=continues,
+                    strftime_now=_TODAY.strftime,
+                )
+            )
+        except (TemplateError, ValueError) as error:
+            roles = ", ".join(str(message["role"]) for message in messages[:8])
+            raise InputError(f"The chat template refuses the turns {roles}: {error}") from error
 
     def digest(self) -> str:
         if self.tokenizer.is_fast:

@@ -14,6 +14,7 @@ from probekit.digests import digest
 from probekit.errors import InputError, suggest
 
 T = TypeVar("T")
+_HELD_OUT = ("test", "validation", "dev", "val", "valid", "eval")
 
 
 @dataclass(eq=False)
@@ -44,8 +45,7 @@ class Data:
     def split(self, name: str | None = None) -> Split:
         """One split. The default is the held-out one; undivided data also serves as `train`."""
         if name is None:
-            held_out = (each for each in ("test", "validation") if each in self.splits)
-            name = next(held_out, next(iter(self.splits), "all"))
+            name = self._held_out()
         elif name == "train" and list(self.splits) == ["all"]:
             name = "all"
             whole = self.splits[name]
@@ -61,6 +61,18 @@ class Data:
         if not len(self.splits[name]):
             raise InputError(f'The split "{name}" has no examples.')
         return self.splits[name]
+
+    def _held_out(self) -> str:
+        spelt = {name.casefold(): name for name in self.splits}
+        if known := [spelt[name] for name in _HELD_OUT if name in spelt]:
+            return known[0]
+        others = [name for name in self.splits if name.casefold() != "train"]
+        if "train" in spelt and others[1:]:
+            raise InputError(
+                f"It is unclear which split is held out: {', '.join(others)}. Name it in the "
+                "stage's `split`, or `eval_split` in training."
+            )
+        return next(iter(others or self.splits), "all")
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """Compute something of the data alone, such as counts, once in each process."""
@@ -106,6 +118,6 @@ def _split(value: Any) -> Split:
     if not isinstance(value, list | tuple):
         raise InputError(
             f"A {type(value).__name__} cannot serve as data. "
-            "Give a list of texts or mappings, a DataFrame, or a tensor of token rows."
+            "Give a list of texts or mappings, a DataFrame, a Dataset, or a tensor of token rows."
         )
     return Examples(value)

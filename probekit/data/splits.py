@@ -3,26 +3,44 @@
 import hashlib
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from probekit.contents import contents
+from probekit.data.columns import Column
 from probekit.digests import digest
-from probekit.errors import InputError, suggest
+from probekit.errors import InputError
 
 Example = Mapping[str, Any]
 
 
 def as_rows(value: Any) -> Any:
-    """A DataFrame, or a pandas or NumPy column of texts, as a list. Anything else stays as it is."""
-    pandas = sys.modules.get("pandas")
+    """A DataFrame, a `datasets.Dataset`, or a pandas or NumPy column of texts, as a list. Anything
+    else stays as it is."""
+    pandas, datasets = sys.modules.get("pandas"), sys.modules.get("datasets")
     if pandas and isinstance(value, pandas.DataFrame):
         return value.astype(object).where(value.notna(), None).to_dict("records")
+    if datasets and hasattr(value, "features") and isinstance(value, datasets.Dataset):
+        rows = value.to_list()
+        for column, kind in value.features.items():
+            if isinstance(kind, datasets.ClassLabel):
+                names = dict(enumerate(kind.names))  # a hidden label is -1
+                rows = [row | {column: names.get(row[column])} for row in rows]
+        return rows
     column = isinstance(value, np.ndarray) or (pandas and isinstance(value, pandas.Series))
     return value.tolist() if column and value.dtype.kind in "OUT" else value
+
+
+def input_column(example: Example) -> str:
+    """A table may well have columns of text that are called `ids` or `input`; those are not read."""
+    other = (str, Mapping, type(None))
+    return next(
+        (key for key in ("ids", "input") if not isinstance(example.get(key), other)), "text"
+    )
 
 
 class Split:
@@ -48,39 +66,68 @@ class Split:
         for start in range(0, len(self), size):
             yield self.take(range(start, min(start + size, len(self))))
 
+    @property
+    def whole(self) -> "Split":
+        """The split that this batch was taken from; else itself."""
+        return self
+
+    def describe(self, index: int) -> str:
+        """How an error names an example: by its id, and its file and row if it has them."""
+        return f"Example {self[index]['id']}"
+
     def has(self, name: str) -> bool:
-        return len(self) > 0 and name in self[0]
+        return len(self) > 0 and Column(name).exists(self[0])
 
     def column(self, name: str) -> list[Any]:
-        """Every example's value of one column. A missing column or value is an error."""
-        if len(self) and not self.has(name):
-            other = " A model that reads no text reads `ids` or `input`." * (name == "text")
-            raise InputError(f'The data has no column "{name}". {suggest(name, self[0])}{other}')
-        values = [example.get(name) for example in self]
-        for index, value in enumerate(values):
-            if value is None:
-                raise InputError(f'Example {self[index]["id"]} has no value in "{name}".')
-        return values
+        """Every example's value of a column, a dotted path or a template. None may be missing."""
+        return Column(name).values(list(self), self.describe)
+
+    def reading(self, name: str) -> "Examples":
+        """The same examples, with another column as what the model reads."""
+        rows: list[Example] = []
+        for example, value in zip(self, self.column(name), strict=True):
+            tensor = hasattr(value, "shape") and torch.as_tensor(value).is_floating_point()
+            unread: dict[str, Any] = {
+                key: None
+                for key in ("ids", "input")
+                if input_column({key: example.get(key)}) == key
+            }
+            rows.append({**example, **unread, "input" if tensor else "text": value})
+        return _Taken(rows, self.describe, None)
+
+
+def name_of(inputs: object, index: int) -> str:
+    return inputs.describe(index) if isinstance(inputs, Split) else f"Input {index}"
 
 
 class Examples(Split):
-    """Examples held as mappings, or given as bare texts or token ids.
+    """Examples held as mappings, or given as bare texts, chats or token ids.
 
     The model reads an example's `ids` (token ids) if it has them, else `input` (a tensor), else
-    `text`. An example without an `id` gets its index.
+    `text`. An example without an `id` gets its index. `places` says, for error messages, where
+    each was written: `facts.csv, line 2`.
     """
 
-    def __init__(self, examples: Iterable[Example | str | list[int]]) -> None:
+    def __init__(
+        self, examples: Iterable[Example | str | list[Any]], places: Sequence[str] = ()
+    ) -> None:
         self._rows: list[Example] = []
-        for index, example in enumerate(examples):
+        self._places = places
+        for index, example in enumerate(as_rows(examples)):
             if isinstance(example, list) and all(isinstance(token, int) for token in example):
                 example = {"ids": example}
-            if not isinstance(example, str | Mapping):
+            elif isinstance(example, str) or (
+                isinstance(example, list) and isinstance(example[0], Mapping)
+            ):
+                example = {"text": example}
+            if not isinstance(example, Mapping):
                 raise InputError(
-                    f"Example {index} must be a text, ids or a mapping, not {example!r}."
+                    f"Example {index} must be a text, a chat, ids or a mapping, not {example!r:.80}."
                 )
-            row = {"text": example} if isinstance(example, str) else example
-            self._rows.append({**row, "id": str(row.get("id", index))})
+            row = {**example, "id": str(index if example.get("id") is None else example["id"])}
+            if isinstance(row.get("text"), int | float) and Column("text").of(row) is not None:
+                row["text"] = str(row["text"])
+            self._rows.append(row)
         for name, count in Counter(row["id"] for row in self._rows).most_common(1):
             if count > 1:
                 raise InputError(f'{count} examples have the id "{name}". Ids must differ.')
@@ -91,18 +138,36 @@ class Examples(Split):
     def __getitem__(self, index: int) -> Example:
         return self._rows[index]
 
+    def describe(self, index: int) -> str:
+        return super().describe(index) + (f" ({self._places[index]})" if self._places else "")
+
     def take(self, indices: Iterable[int]) -> "Examples":
-        return _Taken([self._rows[index] for index in indices])
+        chosen = list(indices)
+        rows = [self._rows[index] for index in chosen]
+        return _Taken(rows, partial(_describe_taken, self, chosen), self.whole)
 
     def digest(self) -> str:
         return digest(contents(self._rows))
 
 
+def _describe_taken(source: Split, indices: list[int], index: int) -> str:
+    return source.describe(indices[index])
+
+
 class _Taken(Examples):
     """Rows that have been checked already. In a batch, one may come twice."""
 
-    def __init__(self, rows: list[Example]) -> None:
-        self._rows = rows
+    def __init__(
+        self, rows: list[Example], describe: Callable[[int], str], whole: Split | None
+    ) -> None:
+        self._rows, self._describe, self._whole = rows, describe, whole
+
+    @property
+    def whole(self) -> Split:
+        return self if self._whole is None else self._whole
+
+    def describe(self, index: int) -> str:
+        return self._describe(index)
 
 
 class TokenRows(Split):

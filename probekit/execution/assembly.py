@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
+
 from probekit.errors import InputError
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.recipe import Recipe
@@ -53,6 +55,12 @@ def assemble(
         for note in r.notes
     )
     run["notes"] = list(dict.fromkeys([*run.get("notes", ()), *notes]))
+    kept = {name for cell in recipe.cells for stage in cell.stages.values() for name in stage.keep}
+    for recovered in recipe.recovered:
+        try:
+            metrics = pd.concat([metrics, recovered.rows(metrics, kept)], ignore_index=True)
+        except InputError as error:
+            run["problems"].append(f"{recipe.places[id(recovered)]}: {error}")
     judge = Judge(metrics, recipe.cells, {c["id"] for c in cells if c["status"] == "failed"})
     for claim in recipe.claims:
         try:

@@ -8,26 +8,59 @@ from typing import Any
 from probekit.adapters.loading import find_device
 from probekit.components.cell import Cell
 from probekit.components.interventions import Edit, Intervention
+from probekit.data.data import Data
+from probekit.data.splits import Split
 from probekit.errors import InputError
+from probekit.execution import cautions, fed
 from probekit.execution.resources import Resources
 from probekit.model import Model
+from probekit.notes import note
 from probekit.randomness import seeded
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.recipe import Recipe
 from probekit.recipe.tree import located
 from probekit.runner.building import builds, supplied
+from probekit.stages.stage import Stage
 from probekit.stages.train import Train
 
 
 class Preflight:
-    def __init__(self, recipe: Recipe, resources: Resources, devices: bool = True) -> None:
-        """`devices` is false where the work will run on other machines."""
+    def __init__(
+        self, recipe: Recipe, resources: Resources, devices: bool = True, load: bool = False
+    ) -> None:
+        """`devices` is false where the work will run on other machines. With `load`, a model that
+        cannot be made without its weights is made with them."""
+        self._load = load
         self._recipe, self._resources, self._devices = recipe, resources, devices
         self._done: set[tuple[object, ...]] = set()
+        self._compared: set[object] = set()
         self.outlines: dict[tuple[str, int], Model | None] = {}
         for spec in recipe.cells:
             if spec.seed == recipe.header.seeds[0]:
                 self._check(spec)
+        for message in cautions.unused_options(recipe):
+            note(message)
+
+    def fed(self) -> list[dict[str, Any]]:
+        """What the first cell of each arm is fed in each stage, without repeats."""
+        views: list[dict[str, Any]] = []
+        firsts = {spec.arm: spec for spec in reversed(self._recipe.cells)}
+        for spec in list(reversed(firsts.values()))[: fed.MOST_VIEWS]:
+            model = self._model(spec)
+            for name in spec.stages if model is not None else ():
+                view = fed.view(spec, name, self._resources.cell(spec, name, model))
+                if view and all(view["examples"] != each["examples"] for each in views):
+                    views.append(view)
+        return views[: fed.MOST_VIEWS]
+
+    def _model(self, spec: CellSpec) -> Model | None:
+        key = self._resources.name(spec.model), id(self._resources.data(spec))
+        if key not in self.outlines:
+            self.outlines[key] = self._outline(spec)
+        if self.outlines[key] is None and self._load:
+            with suppress(Exception):  # whatever the user's code raises fails its cells later
+                return self._resources.model(spec)
+        return self.outlines[key]
 
     def _once(self, blamed: object, context: tuple[object, ...], check: Callable[[], Any]) -> None:
         if (key := (id(blamed), *context)) not in self._done:
@@ -43,9 +76,10 @@ class Preflight:
                 resources.source(spec, user), (id(spec.model),), partial(resources.data, spec, user)
             )
         key = resources.name(spec.model), id(resources.data(spec))
-        if key not in self.outlines:
-            self.outlines[key] = self._outline(spec)
-        model = self.outlines[key]
+        model = self._model(spec)
+        with located(self._recipe.places.get(id(resources.source(spec)), "")):
+            for message in cautions.seen_in_training(spec, resources, self._compared):
+                note(message)
         for name, stage in spec.stages.items():
             cell, acting = resources.cell(spec, name, model), list(spec.acting(name).values())
             context = *key, id(cell.data), id(stage)
@@ -64,7 +98,7 @@ class Preflight:
             adds = False  # a module that an intervention adds has sites and defaults of its own
             for item in acting:
                 if not adds or (isinstance(item, Edit) and "site" in item.model_fields_set):
-                    self._once(item, context, partial(_check_intervention, item, cell))
+                    self._once(item, context, partial(_check_intervention, item, stage, cell))
                 adds |= builds(item)
             if isinstance(stage, Train) and not any(map(builds, spec.interventions.values())):
                 for each in stage.optimizers:
@@ -84,9 +118,28 @@ class Preflight:
         return None
 
 
-def _check_intervention(item: Intervention, cell: Cell) -> None:
+class _StageData(Data):
+    """Its default split is one that the stage runs on."""
+
+    used: str | None = None
+
+    def split(self, name: str | None = None) -> Split:
+        return super().split(name or self.used)
+
+
+def _check_intervention(item: Intervention, stage: Stage, cell: Cell) -> None:
+    used = ["train"] * isinstance(stage, Train) + [cell.split] * (
+        bool(stage.probes) or not isinstance(stage, Train)
+    )
     try:
-        supplied(cell.model.runner, item).check(cell.model, cell.data)
+        for split in used:
+            data = _StageData(
+                cell.data.splits, cell.data.tokenizer, cell.data.vocab_size, cell.data.note
+            )
+            data.used = split
+            supplied(cell.model.runner, item).check(
+                cell.model, cell.data if split is None else data
+            )
     except InputError as error:
         named = str(error).startswith(item.use)
         raise InputError(str(error) if named else f"{item.use}: {error}") from error

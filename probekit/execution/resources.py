@@ -12,6 +12,7 @@ from probekit.model import Model
 from probekit.options import Component, components_in, describe, is_importable
 from probekit.randomness import seeded
 from probekit.recipe.cell_spec import CellSpec
+from probekit.stages.generate import Generate
 from probekit.stages.train import Train
 from probekit.storage import Cache
 
@@ -81,9 +82,13 @@ class Resources:
                 self._model = key, spec.model.place(data)
         return self._model[1]
 
+    def release_model(self) -> None:
+        self._model = None
+
     def cell(self, spec: CellSpec, name: str, model: Model | None) -> Cell:
         stage, data = spec.stages[name], self.data(spec, name)
         known: dict[str, Any] = {"split": stage.split, "objective": spec.objective(name)}
+        known["generates"] = isinstance(stage, Generate)
         if isinstance(stage, Train):
             data = stage.view(data)
             known |= {"split": stage.eval_split, "batch_size": stage.batch_size}

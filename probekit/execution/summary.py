@@ -10,16 +10,20 @@ from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
 from probekit.execution.resources import Resources
 from probekit.model import Model, attachable
+from probekit.notes import collected
 from probekit.recipe.recipe import Recipe
+from probekit.report.wording import fed_lines
 from probekit.runner.building import builds, supplied
 from probekit.storage import Cache, cache_folder
 
 _LISTED = 40
 
 
-def summarise(recipe: Recipe) -> Iterator[str]:
+def summarise(recipe: Recipe, tokens: bool = False) -> Iterator[str]:
     resources, cells = Resources(Cache(cache_folder())), recipe.cells
-    preflight = Preflight(recipe, resources, devices=False)
+    with collected(list(recipe.notes)) as notes:
+        preflight = Preflight(recipe, resources, devices=False, load=tokens)
+        fed = preflight.fed() if tokens else []
     plan = Plan(recipe, resources)
     arms = Counter(cell.arm for cell in cells)
     yield f"{len(cells):,} cells: " + ", ".join(f"{arm} ({count:,})" for arm, count in arms.items())
@@ -30,8 +34,10 @@ def summarise(recipe: Recipe) -> Iterator[str]:
         yield f"Stage {name}:"
         lines = [*_training(plan, name), *_measuring(plan, preflight, name)]
         yield from (f"  {line}" for line in dict.fromkeys(lines))
-    if None in preflight.outlines.values() and cells[0].model:
+    if None in preflight.outlines.values() and cells[0].model and not tokens:
         yield "The model cannot be made without its weights, so its sites were not checked."
+    yield from fed_lines(fed)
+    yield from (f"Note: {each}" for each in notes)
 
 
 def _training(plan: Plan, stage: str) -> Iterator[str]:

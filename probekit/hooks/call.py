@@ -58,6 +58,8 @@ class Call:
     donors: SourceCache = field(default_factory=SourceCache)
     place: tuple[Sequence[int], int] | None = None
     """Which of the caller's inputs each row is, and how many there were."""
+    trimmed: bool = False
+    """Spaces that ended a prompt have moved to its answer, so a donor's must go too."""
     tensors: Sequence[Tensor | None] = ()
     """What the runner's own changes to the model will read, beside the arguments."""
     lost: Lost | None = None

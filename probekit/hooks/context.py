@@ -1,6 +1,7 @@
 """What an edit is told about the tensor in its hands."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -12,7 +13,7 @@ from probekit.errors import InputError
 from probekit.hooks import pairing
 from probekit.hooks.firing import Firing
 from probekit.randomness import generator
-from probekit.tokens.positions import spread
+from probekit.tokens.positions import Position, as_positions, spread
 
 
 class Context:
@@ -145,7 +146,24 @@ class Context:
         Returns the values, laid out like `x`, and the `[batch]` token counts of `inputs`. Tokens
         pair up from the `start` or from the prompt's `end`; past the donor's, its nearest serves.
         """
-        return pairing.donated(self._firing, inputs, align)
+        pair = partial(pairing.by_number, self._firing, align == "end")
+        return pairing.donated(self._firing, inputs, pair)
+
+    def donor_at(
+        self,
+        inputs: Sequence[Any] | Split,
+        positions: Position | Sequence[Position],
+        source_positions: Position | Sequence[Position] | None = None,
+        exact: bool = True,
+    ) -> Tensor:
+        """As `donor`, but the prompt's tokens at `positions` pair up, in order, with those at
+        `source_positions` of `inputs`; by default the same positions, found there.
+
+        Unequal numbers of them are an error. Without `exact`, the source's last one serves again.
+        """
+        here, there = as_positions(positions), as_positions(source_positions)
+        pair = partial(pairing.by_rank, self._firing, here, there, exact)
+        return pairing.donated(self._firing, inputs, pair)[0]
 
     def line_up(self, captured: Any, x: Tensor) -> Tensor | None:
         """`x` with each token's value from a capture of whole sequences, however either is padded.

@@ -57,7 +57,7 @@ class Dispatch:
             return self._apply_nested(rule, x)
         layout, rows = rule.site.layout, rule.scope.rows
         view, counts = layout.view(x), not self.replaying and rule.scope.depth == self.depth
-        firing = self._firing(rule, view)
+        firing = self._firing(rule, layout.with_heads(x))
         if rows is None:
             changed = rule.apply(view, firing, counts)
             return x if changed is view else layout.merge(x, changed)

@@ -21,7 +21,7 @@ from probekit.hooks.dispatch import Dispatch
 from probekit.hooks.firing import Firing
 from probekit.hooks.rules import EditRule, Rule
 from probekit.hooks.scope import Scope
-from probekit.hooks.tracking import Arguments, CallTracker, Convention
+from probekit.hooks.tracking import Arguments, CallTracker, Convention, Locate
 from probekit.hooks.usage import Usage
 from probekit.tokens.containers import first_tensor, tensors_in
 from probekit.tokens.sites import Site, Tap
@@ -31,8 +31,8 @@ InputEdit = Callable[[Arguments, Firing], Arguments]
 
 
 class Manager:
-    def __init__(self, convention: Convention) -> None:
-        self.calls = CallTracker(convention)
+    def __init__(self, convention: Convention, locate: Locate) -> None:
+        self.calls, self._locate = CallTracker(convention, locate), locate
         self.compiled: list[nn.Module] = []
         """Modules that the trainer compiled, having no site inside."""
         self._convention, self._changes = convention, Changes()
@@ -46,7 +46,7 @@ class Manager:
         """Tensors that the model is known to use, so that no call is traced for them again."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Manager, (self._convention,)  # a copy of the model has nothing attached
+        return Manager, (self._convention, self._locate)  # a copy of the model has nothing attached
 
     @contextmanager
     def opened(self, scope: Scope | None = None) -> Iterator[Scope]:

@@ -1,24 +1,24 @@
 """Lining up activations from another run with the tokens of this one."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from probekit.data.splits import name_of
 from probekit.errors import InputError
 from probekit.hooks.firing import Firing
-from probekit.tokens.positions import Tokens, compact, spread, take
+from probekit.tokens.positions import Position, Tokens, compact, spread, take
 
 CAPTURED_MASKS = WeakIdKeyDictionary()
 """For each capture of whole sequences that is still alive, `[batch, position]`: false at padding."""
 
 
-def donated(
-    firing: Firing, inputs: Sequence[Any] | Tensor, align: Literal["start", "end"]
-) -> tuple[Tensor, Tensor]:
-    """See `Context.donor`."""
+def donated(firing: Firing, inputs: Any, pair: Callable[[Tokens], Tensor]) -> tuple[Tensor, Tensor]:
+    """See `Context.donor`. From the donor's tokens, `pair` gives the number of the one that goes
+    with each position of the tensor."""
     site, scope = firing.site, firing.scope
     assert site is not None and scope.donor is not None
     firing.require_followed()
@@ -30,9 +30,7 @@ def donated(
         if any(t is not None and not t.mask.all() for t in (theirs, firing.tokens)):
             raise InputError(f'"{site.name}" has no position axis: inputs need equal lengths.')
         return value.clone(), torch.zeros(len(value), dtype=torch.long)
-    shift = (theirs.prompt - firing.known.prompt)[:, None] if align == "end" else 0
-    numbers = firing.align(firing.known.numbers, -1) + shift
-    value = _at(value, theirs, numbers, layout.position_axis)
+    value = _at(value, theirs, pair(theirs), layout.position_axis)
     if layout.pattern:
         ours = firing.stream(layout.keys) if layout.keys else firing.known
         keys = donor.streams[layout.keys or layout.stream]
@@ -41,6 +39,44 @@ def donated(
         value = _at(value, keys, ours.numbers, 3)
         value = value.where(spread(ours.mask & (ours.numbers < ours.prompt[:, None]), value, 3), 0)
     return value, theirs.prompt
+
+
+def by_number(firing: Firing, from_end: bool, theirs: Tokens) -> Tensor:
+    shift = (theirs.prompt - firing.known.prompt)[:, None] if from_end else 0
+    return firing.align(firing.known.numbers, -1) + shift
+
+
+def by_rank(
+    firing: Firing,
+    positions: Sequence[Position],
+    source_positions: Sequence[Position] | None,
+    exact: bool,
+    theirs: Tokens,
+) -> Tensor:
+    """The first token of ours goes with their first, and so on: within each position if both sides
+    name the same ones, else over all of them."""
+    ours, theirs = firing.known.prompts, theirs.prompts
+    table = torch.zeros(len(ours.mask), ours.width + 1, dtype=torch.long, device=ours.mask.device)
+    pairs = [(positions, source_positions)] if source_positions else [([p], [p]) for p in positions]
+    for here, there in pairs:
+        (mine, wanted), (other, found) = _ranked(ours, here), _ranked(theirs, there)
+        if (wrong := found != wanted if exact else (found == 0) & (wanted > 0)).any():
+            row = int(wrong.nonzero()[0])
+            raise InputError(
+                f"{firing.scope.name}: {name_of(firing.examples, row)} has {int(wanted[row])} tokens "
+                f"at {', '.join(map(str, here))}, and its source {int(found[row])}."
+            )
+        if mine.shape[1]:
+            ranks = torch.arange(mine.shape[1], device=mine.device).expand_as(mine)
+            sources = other.gather(1, ranks.minimum(found[:, None] - 1).clamp(min=0))
+            table.scatter_(1, mine.where(ranks < wanted[:, None], ours.width), sources)
+    return table.gather(1, firing.align(firing.known.numbers, -1).clamp(0, ours.width))
+
+
+def _ranked(prompts: Tokens, positions: Sequence[Position]) -> tuple[Tensor, Tensor]:
+    """Each row's chosen token numbers, to the left, and how many it has."""
+    numbers, real = prompts.gather(positions)
+    return numbers.gather(1, compact(real)[0]), real.sum(1)
 
 
 def lined_up(firing: Firing, captured: Tensor, rows: list[int], x: Tensor) -> Tensor | None:

@@ -1,6 +1,6 @@
 """A scope is the unit of undoing: one intervention, one capture, or the runner's own changes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,9 +36,7 @@ class Scope:
     intervenes: bool = False
     """It belongs to an intervention, and not to a capture or the runner."""
     write: Callable[[Tensor, Tensor], None] | None = None
-    donor: Callable[["Scope", Call, Site, Sequence[Any] | Tensor, Split | None], Donor] | None = (
-        None
-    )
+    donor: Callable[["Scope", Call, Site, Any, Split | None], Donor] | None = None
     """The runner's way to a site's value on other inputs."""
     prefix: Prefix | None = None
     depth: int = 0

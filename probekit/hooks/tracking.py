@@ -7,15 +7,18 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from probekit.changes import Undo
 from probekit.hooks.call import Call, Prefix
 from probekit.tokens.containers import first_tensor
 from probekit.tokens.positions import Tokens
 from probekit.tokens.sites import Site
+from probekit.tokens.spans import Span
 
 Arguments = dict[str, Any]
+Locate = Callable[[Tokens], Callable[[Span], Tensor]]
+"""Gives the means to find named positions in tokens whose text was not seen."""
 
 
 class Convention(Protocol):
@@ -52,8 +55,8 @@ class Convention(Protocol):
 
 
 class CallTracker:
-    def __init__(self, convention: Convention) -> None:
-        self._convention = convention
+    def __init__(self, convention: Convention, locate: Locate) -> None:
+        self._convention, self._locate = convention, locate
         self.call: Call | None = None
         self.announced: Call | None = None
         """Set by callers that know more than the arguments of the call would show."""
@@ -72,9 +75,7 @@ class CallTracker:
         self._entered, self.call = module, None
         self.counted += module.training and torch.is_grad_enabled()
         counted = self.counted if module.training else 0
-        known = self.announced or self._convention.read_call(
-            module, args, kwargs, self._previous, prefix
-        )
+        known = self.announced or self._read(module, args, kwargs, prefix)
         first = first_tensor((args, kwargs))
         self.call = replace(
             known,
@@ -91,7 +92,7 @@ class CallTracker:
     def reread(self, named: Arguments, prefix: Prefix | None) -> None:
         """Follow an edit of the inputs, keeping what the caller knew of prompts and cached tokens."""
         assert self.call is not None and self._entered is not None
-        read = self._convention.read_call(self._entered, (), named, self._previous, prefix).streams
+        read = self._read(self._entered, (), named, prefix).streams
         streams = read | self.call.streams
         for name, new in read.items():
             old = streams[name]
@@ -101,6 +102,12 @@ class CallTracker:
                 ids = torch.cat([old.ids[:, : old.past], new.ids[:, new.past :]], 1)
                 streams[name] = replace(old, ids=ids)
         self.call.streams = streams
+
+    def _read(self, module: nn.Module, args: Any, kwargs: Any, prefix: Prefix | None) -> Call:
+        call = self._convention.read_call(module, args, kwargs, self._previous, prefix)
+        if text := call.streams.get("source") or call.streams.get("main"):
+            text.spans = self._locate(text)
+        return call
 
     def ends_with(self, module: nn.Module) -> bool:
         return module is self._entered

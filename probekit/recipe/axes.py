@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
-from typing import Any
+from itertools import chain, product
+from typing import Any, NoReturn
 
 from probekit.recipe.tree import (
     Items,
@@ -38,6 +38,7 @@ def read_axis(name: str, given: Any, place: str) -> Axis:
         raise RecipeError(place, f'An axis is named by one word, not "{name}". Name it with `as`.')
     if name in RESERVED:
         raise RecipeError(place, f'"{name}" is a reserved column. Name this axis with `as`.')
+    labels: list[Any]
     if isinstance(given, Map) and list(given) == ["range"]:
         ends = given["range"]
         whole = isinstance(ends, Items) and all(type(end) is int for end in ends)
@@ -47,8 +48,10 @@ def read_axis(name: str, given: Any, place: str) -> Axis:
             )
         if range(*ends)[MAX_CELLS:]:
             raise too_many(place)
-        labels = values = list[Any](range(*ends))
-    elif isinstance(given, Map):
+        return (
+            Axis(name, range(*ends), range(*ends), place) if range(*ends) else _empty(name, place)
+        )
+    if isinstance(given, Map):
         labels, values = list(given), list(given.values())
     elif isinstance(given, Items):
         if not all(isinstance(each, Label | None) for each in given):
@@ -59,12 +62,16 @@ def read_axis(name: str, given: Any, place: str) -> Axis:
     else:
         raise RecipeError(place, f"A sweep takes a list, a `range` or labels, not {given!r:.60}.")
     if not labels:
-        raise RecipeError(place, f'The axis "{name}" has no values.')
+        _empty(name, place)
     if any(isinstance(label, float) and not math.isfinite(label) for label in labels):
         raise RecipeError(place, f'The axis "{name}" has a value that is not finite. Label it.')
     if min(len(set(labels)), len(set(map(str, labels)))) < len(labels):
         raise RecipeError(place, f'The axis "{name}" has the same value twice.')
     return Axis(name, labels, values, place)
+
+
+def _empty(name: str, place: str) -> NoReturn:
+    raise RecipeError(place, f'The axis "{name}" has no values.')
 
 
 def too_many(place: str) -> RecipeError:
@@ -79,32 +86,68 @@ class Grid:
     """A part of the tree that no axis reaches is the same object at every point, and so is a part
     at two points that agree on its axes. That lets its options be validated only once."""
 
-    def __init__(self, root: Map, declared: Map) -> None:
+    def __init__(self, root: Map, declared: Map, zipped: Sequence[Sequence[str]] = ()) -> None:
         self._root, self._declared = root, declared
         names = "|".join(map(re.escape, declared)) or "(?!)"
         self._reference = re.compile(rf"\$({names})\b")
+        term = rf"\s*(?:{names}|\d+)\s*"
+        self._sum = re.compile(rf"\$\{{(?=[^}}]*[^\W\d])(\s*-?{term}(?:[-+]{term})*)\}}")
+        self._inline: set[int] = set()
+        """The nodes of inline data, whose texts hold no sums."""
         self.axes: dict[str, Axis] = {}
         self._sweeps: dict[int, str] = {}
         self._reaching: dict[int, tuple[str, ...]] = {}
         self._filled: dict[tuple[int, ...], Any] = {}
         self._scan(root, "", "", False)
+        self._groups = self._zip(zipped)
 
     def __len__(self) -> int:
-        return min(math.prod(len(axis.labels) for axis in self.axes.values()), MAX_CELLS + 1)
+        sizes = (len(self.axes[group[0]].labels) for group in self._groups)
+        return min(math.prod(sizes), MAX_CELLS + 1)
 
     def __iter__(self) -> Iterator[tuple[dict[str, Label], Map]]:
-        for indices in product(*(range(len(axis.labels)) for axis in self.axes.values())):
-            point = dict(zip(self.axes, indices, strict=True))
-            labels = {name: self.axes[name].labels[index] for name, index in point.items()}
+        for indices in product(*(range(len(self.axes[g[0]].labels)) for g in self._groups)):
+            point = {n: i for group, i in zip(self._groups, indices, strict=True) for n in group}
+            labels = {name: axis.labels[point[name]] for name, axis in self.axes.items()}
             yield labels, self._fill(self._root, point)
 
-    def _scan(self, node: Any, key: str, place: str, swept: bool) -> tuple[str, ...]:
+    def _zip(self, zipped: Sequence[Sequence[str]]) -> list[list[str]]:
+        """The axes in groups that move together. Most are alone in theirs."""
+        leader = {name: group[0] for group in zipped for name in group}
+        groups: dict[str, list[str]] = {}
+        for name, axis in self.axes.items():
+            group = groups.setdefault(leader.get(name, name), [])
+            if group and len(axis.labels) != (size := len(self.axes[group[0]].labels)):
+                raise RecipeError(
+                    axis.place,
+                    f'`zip` moves "{name}" with "{group[0]}", and they have {len(axis.labels)} and '
+                    f"{size} values.",
+                )
+            group.append(name)
+        return list(groups.values())
+
+    def _scan(
+        self, node: Any, key: str, place: str, swept: bool, inline: bool = False
+    ) -> tuple[str, ...]:
         """Register the axes at and below `node`, and return their names."""
         if isinstance(node, str):
-            return tuple(self._declare(name) for name in self._reference.findall(node))
+            sums = (
+                []
+                if inline
+                else [re.findall(r"[^\W\d]\w*", each) for each in self._sum.findall(node)]
+            )
+            for name in (name for terms in sums for name in terms):
+                if any(type(each) is not int for each in self.axes[self._declare(name)].values):
+                    raise RecipeError(
+                        place, f'A sum needs whole numbers, which "{name}" does not hold.'
+                    )
+            return tuple(map(self._declare, chain(self._reference.findall(node), *sums)))
         if not isinstance(node, Node):
             return ()
         names: list[str] = []
+        plugin = isinstance(node, Map) and ("use" in node or "sweep" in node)
+        if inline := inline or (key.rpartition(".")[2] in ("data", "rows") and not plugin):
+            self._inline.add(id(node))
         if _is_sweep(node):
             assert isinstance(node, Map)
             if swept:
@@ -120,11 +163,15 @@ class Grid:
                     f"together, declare it in `axes` and write ${axis.name}.",
                 )
             self.axes[axis.name], self._sweeps[id(node)] = axis, axis.name
-            names = [axis.name, *(n for v in axis.values for n in self._scan(v, key, place, True))]
+            inner = () if isinstance(axis.values, range) else axis.values
+            names = [
+                axis.name,
+                *(n for v in inner for n in self._scan(v, key, place, True, inline)),
+            ]
         else:
             for name, child in entries(node):
-                inner = name if isinstance(name, str) else key
-                names += self._scan(child, inner, place_of(node, name), swept)
+                own = name if isinstance(name, str) else key
+                names += self._scan(child, own, place_of(node, name), swept, inline)
         self._reaching[id(node)] = tuple(dict.fromkeys(names))
         return self._reaching[id(node)]
 
@@ -134,14 +181,27 @@ class Grid:
             if _is_sweep(given):
                 require_keys(given, ("sweep",), "A declared axis")
             self.axes[name] = read_axis(name, given["sweep"] if _is_sweep(given) else given, place)
-            if any(self._scan(value, name, place, True) for value in self.axes[name].values):
+            values = self.axes[name].values
+            if not isinstance(values, range) and any(
+                self._scan(v, name, place, True) for v in values
+            ):
                 raise RecipeError(place, "The values of a declared axis cannot use another axis.")
         return name
 
-    def _fill(self, node: Any, point: Mapping[str, int]) -> Any:
+    def _fill(self, node: Any, point: Mapping[str, int], inline: bool = False) -> Any:
         def value(name: str) -> Any:
             return self.axes[name].values[point[name]]
 
+        def total(found: re.Match[str]) -> int:
+            terms = re.findall(r"([-+]?)\s*(\w+)", found[1])
+            return sum(
+                int(f"{sign}1") * (int(t) if t.isdecimal() else value(t)) for sign, t in terms
+            )
+
+        if isinstance(node, str) and not inline:
+            if whole := self._sum.fullmatch(node):
+                return total(whole)
+            node = self._sum.sub(lambda found: str(total(found)), node)
         if isinstance(node, str):
             if whole := self._reference.fullmatch(node):
                 return value(whole[1])
@@ -155,5 +215,5 @@ class Grid:
             else:
                 self._filled[key] = filled = copied(node)
                 for name, child in entries(node):
-                    filled[name] = self._fill(child, point)
+                    filled[name] = self._fill(child, point, id(node) in self._inline)
         return self._filled[key]

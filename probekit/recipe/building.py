@@ -99,7 +99,9 @@ class Builder:
         with located(place, value):
             if self.registry.find(kind, use).runs_code and not self.trusted:
                 raise untrusted(f"`use: {use}`")
-            made = self.registry.create(kind, use, options, {"locate": self.locate})
+            made = self.registry.create(
+                kind, use, options, {"locate": self.locate, "trusted": self.trusted}
+            )
         return self._placed(made, place)
 
     def _placed(self, made: Any, place: str) -> Any:

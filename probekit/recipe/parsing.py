@@ -69,8 +69,22 @@ class _Parser:
                 )
                 raise RecipeError(self.name, message) from error
             said = ", ".join(filter(None, (getattr(error, k) for k in ("context", "problem"))))
-            raise RecipeError(self.place(mark), f"This is not valid YAML: {said}.") from error
+            raise RecipeError(
+                self.place(mark), f"This is not valid YAML: {said}.{self._quotes(text, mark)}"
+            ) from error
         return None if root is None else self.make(root, 0)
+
+    def _quotes(self, text: str | bytes, mark: Any) -> str:
+        lines = (text if isinstance(text, str) else text.decode(errors="replace")).splitlines()
+        near = "\n".join(lines[max(mark.line - 1, 0) : mark.line + 1])
+        if not re.search(
+            r"[\w.$][\[{]|[\]}][\w.]|\d:\s*($|[,\]}])|\} \w|\w \{\w", near, re.MULTILINE
+        ):
+            return ""
+        return (
+            " A text with brackets, braces or a colon at its end needs quotes: "
+            'site: "blocks.[2:5].hook_mlp_out", text: "Q: {question}", positions: "1:".'
+        )
 
     def place(self, mark: Any) -> str:
         return f"{self.name}:{mark.line + 1}" if self.lines and mark else self.name

@@ -1,23 +1,24 @@
 """A whole recipe: read, changed by `set`, and expanded into cells. No weights are loaded."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, StrictInt
+from pydantic import BeforeValidator, Field, PositiveInt, StrictInt
 
 from probekit.components.analyses import Analysis
 from probekit.components.registry import Registry, validate
-from probekit.errors import InputError
+from probekit.errors import InputError, suggest
+from probekit.notes import collected
 from probekit.options import Many, Options
 from probekit.recipe import parsing
 from probekit.recipe.axes import MAX_CELLS, Grid, too_many
 from probekit.recipe.building import Builder, untrusted
 from probekit.recipe.cell_spec import CellSpec
-from probekit.recipe.claim_checks import check_claim
+from probekit.recipe.claim_checks import check_claim, check_recovered
 from probekit.recipe.overrides import replaced
 from probekit.recipe.plugin_files import PluginFile
 from probekit.recipe.tree import (
@@ -35,8 +36,13 @@ from probekit.recipe.tree import (
     to_python,
 )
 from probekit.results.claim import Claim
+from probekit.results.recovered import Recovered
 
 _OF_A_CELL = ("model", "data", "stages", "interventions")
+
+
+def _grouped(value: Any) -> Any:
+    return [value] if isinstance(value, list) and value and isinstance(value[0], str) else value
 
 
 class Header(Options):
@@ -50,9 +56,13 @@ class Header(Options):
     """CPU threads for each cell. Default: 1 if anything trains, else a share of the machine."""
     plugins: Many[str] = ()
     """Python files whose plugin classes are known by their names in snake case. Needs --trust-code."""
+    zip: Annotated[
+        tuple[Annotated[tuple[str, ...], Field(min_length=2)], ...], BeforeValidator(_grouped)
+    ] = ()
+    """Lists of axes that move together, in place of crossing."""
 
 
-KEYS = (*Header.model_fields, *_OF_A_CELL, "axes", "arms", "analyses", "claims")
+KEYS = (*Header.model_fields, *_OF_A_CELL, "axes", "arms", "recovered", "analyses", "claims")
 
 
 @dataclass(frozen=True)
@@ -64,9 +74,11 @@ class Recipe:
     cells: Sequence[CellSpec]
     analyses: Sequence[Analysis]
     claims: Sequence[Claim]
+    recovered: Sequence[Recovered]
     files: Sequence[PluginFile]
     places: Mapping[int, str]
     """Where each plugin, stage and claim was written, by its identity."""
+    notes: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -86,6 +98,16 @@ def load_recipe(
     changes: Sequence[tuple[str, Any]] = (),
     device: str | None = None,
     trust_code: bool = False,
+) -> Recipe:
+    with collected([]) as notes:
+        return replace(_load(source, changes, device, trust_code), notes=notes)
+
+
+def _load(
+    source: str | PathLike[str] | Mapping[str, Any],
+    changes: Sequence[tuple[str, Any]],
+    device: str | None,
+    trust_code: bool,
 ) -> Recipe:
     path = None if isinstance(source, Mapping) else parsing.find(Path(source))
     tree = parsing.read(path) if path else from_python(dict(source))  # type: ignore[arg-type]
@@ -109,12 +131,27 @@ def load_recipe(
         files = [PluginFile.read(locate(Path(file).expanduser())) for file in header.plugins]
         registry = Registry([cls for file in files for cls in file.load()])
     builder = Builder(registry, locate, trust_code, device)
-    cells = _cells(tree, header.seeds, builder)
+    cells = _cells(tree, header, builder)
     asked = listed(tree, "analyses") if "analyses" in tree else Items(["overview"])
     analyses = [builder.plugin("analyses", asked, index) for index in range(len(asked))]
-    claims = list(_claims(listed(tree, "claims"), cells, builder))
+    recovered = _statements(listed(tree, "recovered"), Recovered, builder)
+    claims = _statements(listed(tree, "claims"), Claim, builder)
+    for each in recovered:
+        with located(builder.places[id(each)]):
+            check_recovered(each, cells)
+    for claim in claims:
+        with located(builder.places[id(claim)]):
+            check_claim(claim, cells, [each.name for each in recovered])
     return Recipe(
-        path and path.resolve(), header, tree, cells, analyses, claims, files, builder.places
+        path and path.resolve(),
+        header,
+        tree,
+        cells,
+        analyses,
+        claims,
+        recovered,
+        files,
+        builder.places,
     )
 
 
@@ -135,11 +172,13 @@ def _locate(folder: Path, typed: set[Path], path: Path) -> Path:
     return beside if beside.exists() else here
 
 
-def _cells(tree: Map, seeds: Sequence[int], builder: Builder) -> list[CellSpec]:
+def _cells(tree: Map, header: Header, builder: Builder) -> list[CellSpec]:
     arms = mapping(tree, "arms") or Map({"main": None})
-    grids = {name: _grid(tree, mapping(arms, name), name) for name in arms}
-    if sum(map(len, grids.values())) * len(seeds) > MAX_CELLS:
-        raise too_many(tree.place)
+    grids, seeds, count = dict[str, Grid](), header.seeds, 0
+    for name in arms:
+        grids[name] = _grid(tree, mapping(arms, name), name, header.zip)
+        if (count := count + len(grids[name]) * len(seeds)) > MAX_CELLS:
+            raise too_many(tree.place)
     declared = mapping(tree, "axes")
     for name in declared:
         if not any(name in grid.axes for grid in grids.values()):
@@ -147,6 +186,11 @@ def _cells(tree: Map, seeds: Sequence[int], builder: Builder) -> list[CellSpec]:
                 place_of(declared, name), f"Nothing uses this axis. Write ${name} for it."
             )
     axes = {name: axis for grid in grids.values() for name, axis in grid.axes.items()}
+    zipped = [name for group in header.zip for name in group]
+    for name in zipped:
+        if name not in axes or zipped.count(name) > 1:
+            problem = "is named twice." if name in axes else f"is no axis. {suggest(name, axes)}"
+            raise RecipeError(place_of(tree, "zip"), f'zip: "{name}" {problem}')
     specs = [builder.spec(arm, *point) for arm, grid in grids.items() for point in grid]
     for stage in {id(stage): stage for each in specs for stage in each.stages.values()}.values():
         for probe in stage.probes:
@@ -159,7 +203,7 @@ def _cells(tree: Map, seeds: Sequence[int], builder: Builder) -> list[CellSpec]:
     return cells
 
 
-def _grid(recipe: Map, arm: Map, name: str) -> Grid:
+def _grid(recipe: Map, arm: Map, name: str, zipped: Sequence[Sequence[str]]) -> Grid:
     require_keys(arm, ("set", "interventions"), f'The arm "{name}"')
     keys = (*_OF_A_CELL, "axes")
     tree = Map({key: recipe[key] for key in keys if key in recipe}, recipe.place, recipe.places)
@@ -177,17 +221,17 @@ def _grid(recipe: Map, arm: Map, name: str) -> Grid:
         tree = replaced(tree, key, value, place_of(changes, key))
     declared = mapping(tree, "axes")
     tree.pop("axes", None)
-    return Grid(tree, declared)
+    return Grid(tree, declared, zipped)
 
 
-def _claims(written: Items, cells: Sequence[CellSpec], builder: Builder) -> Iterator[Claim]:
+def _statements(written: Items, cls: type[Options], builder: Builder) -> list[Any]:
+    """Claims, or fractions recovered."""
+    found, kind = [], cls.__name__.lower()
+    keys = [each.alias or name for name, each in cls.model_fields.items()]
     for index in range(len(written)):
         node = mapping(written, index)
-        require_keys(
-            node, [field.alias or name for name, field in Claim.model_fields.items()], "A claim"
-        )
+        require_keys(node, keys, "A claim" if cls is Claim else f"`{kind}`")
         with located(place_of(written, index), node):
-            claim = validate(Claim, "claim", to_python(node))
-            check_claim(claim, cells)
-        builder.places[id(claim)] = place_of(written, index)
-        yield claim
+            found.append(validate(cls, kind, to_python(node)))
+        builder.places[id(found[-1])] = place_of(written, index)
+    return found

@@ -1,7 +1,7 @@
 """Numbers and claims in words, the same in the page and in the terminal."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -29,6 +29,30 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def piece(text: str) -> str:
+    """A token with its white space showing."""
+    return printable(text).replace(" ", "·").replace("\n", "\\n").replace("\t", "\\t")
+
+
+def fed_lines(views: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    if views:
+        yield "What is fed: a bar parts tokens, · is a space, and «a token» is edited."
+    for view in views:
+        yield f"Stage {view['stage']}, cell {view['cell']}:"
+        for example in view["examples"]:
+            shown = (
+                f"({t['text']})"
+                if t.get("gap")
+                else f"«{piece(t['text'])}»"
+                if t["edits"]
+                else piece(t["text"])
+                for t in example["tokens"]
+            )
+            yield f"  {example['example']}: {'|'.join(shown)}"
+            for column, answers in example["answers"].items():
+                yield f"     {column}: {' or '.join('|'.join(map(piece, each)) for each in answers)}"
 
 
 def contrast(claim: Mapping[str, Any]) -> str:

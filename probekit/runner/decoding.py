@@ -13,6 +13,8 @@ from probekit.adapters.inputs import as_batch
 from probekit.data.splits import Split
 from probekit.errors import InputError, ProbekitError, suggest
 from probekit.hooks.call import SourceCache
+from probekit.notes import note
+from probekit.options import Many
 from probekit.runner import passes
 from probekit.runner.runner import Runner
 from probekit.runner.sampling import Sampler, row_seeds
@@ -28,10 +30,17 @@ class Decoding(BaseModel):
     top_k: Annotated[int, Field(gt=0)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
     stop_at_eos: bool = True
+    stop: Many[Annotated[str, Field(min_length=1)]] = ()
+    """Further texts that end an output, such as a line break. The output does not include them."""
     candidates: Annotated[int, Field(ge=0, le=20)] = 0
     """Above 0, keep each step's entropy, EOS probability and this many likeliest tokens."""
     cache: bool = True
     """False recomputes the whole sequence at each step."""
+
+    def unused_options(self) -> dict[str, str]:
+        stated = {"top_k": self.top_k is not None, "top_p": self.top_p < 1}
+        reason = "decoding is greedy unless `temperature` is above 0"
+        return {name: reason for name, given in stated.items() if given and not self.temperature}
 
 
 def settings_of(**given: Any) -> Decoding:
@@ -53,8 +62,11 @@ class Generation:
     ids: list[int] = field(default_factory=list)
     """The new tokens, without the EOS."""
     eos: bool = False
+    """It ended by itself: at EOS, or at a text in `stop`."""
     steps: dict[str, list[Any]] = field(default_factory=dict)
     """With `candidates`: `entropy` (nats), `eos_probability` and `top` ([id, probability] pairs)."""
+    cut: str | None = None
+    """The output, if a text in `stop` ended it, which may begin inside the last token."""
 
 
 def generate(
@@ -69,6 +81,8 @@ def generate(
     rows = runner.encoder.prompts(prompts)
     if rows is None:
         raise InputError("Only a model that reads tokens can generate.")
+    for name, reason in settings.unused_options().items():
+        note(f"`{name}` has no effect: {reason}.")
     seeds = row_seeds(seed, rows)
     groups: dict[int, list[int]] = {}
     for index, row in enumerate(rows):
@@ -90,6 +104,8 @@ def check(runner: Runner, longest: int, settings: Decoding) -> None:
     adapter = runner.adapter
     if not adapter.causal:
         raise InputError(f"A {type(adapter.root).__name__} does not predict next tokens.")
+    if settings.stop and runner.encoder.tokenizer is None:
+        raise InputError("`stop` holds texts, and this model has no tokenizer.")
     fed = (longest if adapter.decoder_start is None else 1) + settings.max_new_tokens - 1
     if adapter.context_length and fed > adapter.context_length:
         raise InputError(
@@ -142,6 +158,7 @@ def decode(
             results[row].eos = settings.stop_at_eos and token in stops
             if not results[row].eos:
                 results[row].ids.append(token)
+                _end_at_stop(runner, results[row], settings.stop)
         if all(result.eos for result in results):
             break
         cached = cache is not None and runner.adapter.keep(output, cache)
@@ -152,6 +169,18 @@ def decode(
             past=tokens.mask.shape[1] if cached else 0,
         )
     return results
+
+
+def _end_at_stop(runner: Runner, result: Generation, stop: Sequence[str]) -> None:
+    text = continuation(runner, result) if stop else ""
+    if found := [text.index(each) for each in stop if each in text]:
+        cut = text[: min(found)]
+        while result.ids and continuation(runner, replace(result, ids=result.ids[:-1])).startswith(
+            cut
+        ):
+            result.ids.pop()
+        result.eos, result.cut = True, cut
+        result.steps = {name: each[: len(result.ids) + 1] for name, each in result.steps.items()}
 
 
 def _record_uncertainty(
@@ -172,6 +201,8 @@ def _record_uncertainty(
 
 def continuation(runner: Runner, generation: Generation) -> str:
     """The new text. Some tokenizers write a word's space only when they see what came before."""
+    if generation.cut is not None:
+        return generation.cut
     codec = runner.encoder.codec
     if runner.adapter.decoder_start is None:
         before = codec.decode(generation.input_ids)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from probekit.adapters.inputs import as_batch
 from probekit.data.splits import Split
 from probekit.hooks.call import Call
 from probekit.hooks.firing import Firing
@@ -12,6 +13,7 @@ from probekit.hooks.rules import Rule
 from probekit.hooks.scope import Donor, Scope
 from probekit.runner import passes
 from probekit.runner.runner import Runner
+from probekit.tokens.feed import Feed
 from probekit.tokens.sites import Site
 
 
@@ -20,12 +22,15 @@ def donor(
     asking: Scope,
     call: Call,
     site: Site,
-    inputs: Sequence[Any] | Tensor,
+    inputs: Sequence[Any] | Tensor | Split,
     examples: Split | None,
 ) -> Donor:
     """Interventions that own a module stay on, but for the one that asks."""
     manager, found = runner.manager, call.donors.found
-    key = asking if asking.structural else None, *map(_identity, inputs)
+    if examples is not None and len(examples) != len(inputs):
+        examples = None
+    whose = () if examples is None else [example["id"] for example in examples]
+    key = asking if asking.structural else None, *whose, *map(_identity, inputs)
     if (site.name, key) not in found:
         wanted = {each.name: each for each in (site, *call.donors.sites, *manager.sites())}
         values: dict[str, list[Tensor]] = {name: [] for name in wanted}
@@ -39,9 +44,9 @@ def donor(
             runner.evaluating(),
             manager.opened() as scope,
         ):
-            feed = runner.feed(inputs)
-            if examples is not None and len(examples) == len(feed):
-                feed.examples, feed.place = feed.examples or examples, call.place
+            beside = Feed(examples=examples, trimmed=call.trimmed)
+            feed = runner.encoder.feed(as_batch(inputs), runner.device, beside=beside)
+            feed.place = call.place if call.place and len(call.place[0]) == len(feed) else None
             runner.require_blind_to_pads(feed, call.inputs)
             for each in wanted.values():
                 manager.add(Rule(scope, each, keep))

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters import lookup
+from probekit.adapters.answers import Answers
 from probekit.adapters.inputs import InputEncoder, as_batch
+from probekit.adapters.locating import Locator
 from probekit.errors import InputError
 from probekit.hooks.call import Call, SourceCache
 from probekit.hooks.manager import Manager
 from probekit.runner.added import Added
 from probekit.tokens.feed import Feed
+from probekit.tokens.positions import Position
 from probekit.tokens.sites import Site
 
 
@@ -23,7 +27,7 @@ class Runner:
     def __init__(self, module: nn.Module, encoder: InputEncoder, added: Added | None) -> None:
         self.module, self.encoder, self.adapter = module, encoder, encoder.adapter
         self.added = added or Added(self.adapter.root)
-        self.manager = Manager(self.adapter)
+        self.manager = Manager(self.adapter, partial(Locator.of, encoder))
         self.remembered: dict[Hashable, Any] | None = None
         """What `Model.remember` keeps. None unless the weights are known to stay as they are."""
         self._pads_checked = False
@@ -41,15 +45,23 @@ class Runner:
         calls, before = self.manager.calls, self.manager.calls.announced
         donors = donors or SourceCache()
         calls.announced = Call(
-            feed.streams, None, feed.examples, inputs, donors, feed.place, tensors
+            feed.streams, None, feed.examples, inputs, donors, feed.place, feed.trimmed, tensors
         )
         try:
             return self.module(*args, **named)
         finally:
             calls.announced = before
 
-    def feed(self, inputs: Any, target: str | None = None, left: bool = False) -> Feed:
+    def feed(self, inputs: Any, target: str | Answers | None = None, left: bool = False) -> Feed:
         return self.encoder.feed(as_batch(inputs), self.device, target, left)
+
+    def find_positions(self, inputs: Any, positions: Sequence[Position]) -> list[list[int]]:
+        """See `Model.find_positions`."""
+        feed = self.encoder.feed(as_batch(inputs), torch.device("cpu"))
+        if feed.main is None:
+            raise InputError("This model reads no tokens, so it has no positions.")
+        numbers, real = feed.text.gather(positions)
+        return [row[held].tolist() for row, held in zip(numbers, real, strict=True)]
 
     def find_sites(self, names: str | Sequence[str]) -> list[Site]:
         return lookup.find_sites(self.adapter, self.added.modules, names)

@@ -66,10 +66,14 @@ class Batch:
             self.runs.sort(key=self._joins.__getitem__)
 
     def examples(
-        self, weight: float = 1, extra: int = 0, same_length: bool = False
+        self,
+        weight: float = 1,
+        extra: int = 0,
+        same_length: bool = False,
+        split: Split | None = None,
     ) -> Iterator[tuple[list[int], Split]]:
         """Batches of examples. A token costs `weight`, and each row `extra` more."""
-        model, examples = self.cell.model, self.cell.examples
+        model, examples = self.cell.model, self.cell.examples if split is None else split
         tokens = int(self.tokens / weight / min(len(self.runs), _PARTS))
         for indices in batches(model.runner, examples, tokens, same_length, extra):
             yield indices, examples.take(indices)

@@ -21,6 +21,9 @@ class Generate(Stage, decoding.Decoding):
     def shares_work(self) -> bool:
         return True
 
+    def unused_options(self) -> dict[str, str]:
+        return decoding.Decoding.unused_options(self)
+
     def check(self, cell: Cell) -> None:
         super().check(cell)
         prompts = cell.model.reader.prompts(cell.examples)
@@ -69,6 +72,9 @@ def _output(model: Model, example: Example, made: decoding.Generation) -> dict[s
     def text(*ids: int) -> str:
         return model.decode(ids) if readable else " ".join(map(str, ids))
 
+    def piece(token: int) -> str:
+        return model.reader.codec.piece(token) if readable else str(token)
+
     readable = model.tokenizer is not None
     prompt = example.get("text")
     output: dict[str, Any] = {
@@ -77,11 +83,11 @@ def _output(model: Model, example: Example, made: decoding.Generation) -> dict[s
         "output": decoding.continuation(model.runner, made) if readable else text(*made.ids),
         "input_ids": made.input_ids,
         "output_ids": made.ids,
-        "tokens": [text(token) for token in made.ids],
+        "tokens": [piece(token) for token in made.ids],
         "eos": made.eos,
     }
     if made.steps:
-        top = [[[text(token), p] for token, p in step] for step in made.steps["top"]]
+        top = [[[piece(token), p] for token, p in step] for step in made.steps["top"]]
         output["steps"] = made.steps | {"top": top}
     for name, value in example.items():
         plain = isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from probekit.components.cell import Cell
 from probekit.errors import StorageError, Unshareable, cause
+from probekit.notes import collected
 from probekit.randomness import seeded
 from probekit.runner.building import BuiltIntervention
 from probekit.runner.foreign import obstacle_to_sharing
@@ -105,7 +106,7 @@ def _together(stage: Stage, cell: Cell, runs: list[CellRun], advance: Advance) -
     began = time.perf_counter()
     for run in runs:
         run.record = Record()
-    with seeded(cell.seed, cell.stage):
+    with seeded(cell.seed, cell.stage), collected([]) as notes:
         batch = Batch(cell, runs, stage.batch_tokens, advance)
         stage.exercise(cell, batch)
     if len(runs) > 2 and (reason := batch.sharing.withdrawn):
@@ -114,9 +115,10 @@ def _together(stage: Stage, cell: Cell, runs: list[CellRun], advance: Advance) -
     outcomes: list[Outcome] = []
     for run in runs:
         began, record = time.perf_counter(), run.record
+        record.notes += notes
         try:
             if len(stage.readouts) < len(stage.probes):
-                with run.attached(cell):
+                with run.attached(cell), collected(record.notes):
                     stage.measure(replace(cell, outputs=record.outputs), record)
             stage.label(cell, record)
             record.require_fired()

@@ -10,6 +10,8 @@ from probekit.errors import InputError, ProbekitError
 from probekit.results.columns import CELL_COLUMNS
 from probekit.runner.building import require_fired
 
+_PROBE = " probe"  # no probe's own column
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -43,7 +45,17 @@ class Record:
             shown = f"{row['value']!r:.40}" if "value" in kept else "NaN or infinite"
             raise ProbekitError(f"{probe} measured a {row['metric']} that is {shown}.")
         names = {name: str(kept[name]) for name in ("example", "group") if name in kept}
-        self.rows.append(kept | names | {"value": float(kept["value"])})
+        self.rows.append(kept | names | {"value": float(kept["value"]), _PROBE: probe})
+
+    def tell_probes_apart(self) -> None:
+        """Finish the rows. Those of a metric that several probes yield get the column `probe`."""
+        makers: dict[str, set[str]] = {}
+        for row in self.rows:
+            makers.setdefault(row["metric"], set()).add(row[_PROBE])
+        for row in self.rows:
+            probe = row.pop(_PROBE)
+            if len(makers[row["metric"]]) > 1:
+                row.setdefault("probe", probe)
 
     def count(self, name: str, fires: Mapping[str, int]) -> None:
         for site, count in fires.items():

@@ -8,11 +8,13 @@ from pydantic import PositiveInt, field_validator
 from probekit.components.cell import Cell
 from probekit.components.probes import Probe, Readout
 from probekit.components.sources import Dataset
+from probekit.data.columns import Column
 from probekit.data.splits import Split
 from probekit.options import Component, Many
 from probekit.randomness import seeded
 from probekit.results.columns import CELL_COLUMNS, ROW_COLUMNS
 from probekit.runner.batching import BATCH_TOKENS
+from probekit.runner.building import name_all
 from probekit.stages.batching import Batch
 from probekit.stages.forward import read_out
 from probekit.stages.record import Record
@@ -24,7 +26,7 @@ class Stage(Component):
     data: Dataset | None = None
     """In place of the recipe's."""
     split: str | None = None
-    """Default: `train` in training; otherwise `test`, `validation` or the only one."""
+    """Default: `train` in training; otherwise the held-out one, or the only one."""
     probes: tuple[Probe, ...] = ()
     keep: Many[str] = ()
     """Columns of the data to copy into each example's rows, so that claims and charts can use them."""
@@ -36,6 +38,12 @@ class Stage(Component):
     @property
     def readouts(self) -> list[Readout]:
         return [probe for probe in self.probes if isinstance(probe, Readout)]
+
+    @property
+    def named_probes(self) -> dict[str, Probe]:
+        stated = [probe.name if isinstance(probe.name, str) else None for probe in self.probes]
+        names = name_all([(None, n or p.use) for n, p in zip(stated, self.probes, strict=True)])
+        return dict(zip(names, self.probes, strict=True))
 
     @property
     def shares_work(self) -> bool:
@@ -51,18 +59,21 @@ class Stage(Component):
 
     def exercise(self, cell: Cell, batch: Batch) -> None:
         """The work that cells can share. It goes into the records of the batch's cells."""
-        read_out(cell, self.readouts, batch)
+        read_out(
+            cell, {n: p for n, p in self.named_probes.items() if isinstance(p, Readout)}, batch
+        )
 
     def measure(self, cell: Cell, record: Record) -> None:
         """Run the probes that need a cell to themselves."""
-        for probe in self.probes:
+        for name, probe in self.named_probes.items():
             if not isinstance(probe, Readout):
                 with seeded(cell.seed, cell.stage, cell.step, probe.use):
                     for row in probe.measure(cell):
-                        record.add(probe.use, row)
+                        record.add(name, row)
 
     def label(self, cell: Cell, record: Record) -> None:
         """Give each example's rows its `group`, without which claims would count it alone, and `keep`."""
+        record.tell_probes_apart()
         rows = [row for row in record.rows if "example" in row]
         if not rows or not cell.data.splits:
             return
@@ -82,7 +93,7 @@ class Stage(Component):
 
 
 def _by_example(examples: Split, column: str) -> dict[str, Any]:
-    values = ((each["id"], each.get(column)) for each in examples)
+    values = ((each["id"], Column(column).of(each)) for each in examples)
     kept = (int, float) if column != "group" else ()
     return {name: v if isinstance(v, kept) else str(v) for name, v in values if v is not None}
 

@@ -6,6 +6,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from probekit.components.cell import Cell
 from probekit.components.interventions import Intervention
+from probekit.components.probes import Answering
 from probekit.components.training import Objective, Optimizer
 from probekit.data.data import Data
 from probekit.data.splits import Split
@@ -98,7 +99,14 @@ class Train(Stage):
         examples, length = self.examples(cell.data), self.length(cell.data)
         return Order(cell, examples, self.order, self.batch_size, length, self.balance)
 
+    def unused_options(self) -> dict[str, str]:
+        stated = () if self.probes else sorted({"eval_split", "keep"} & self.model_fields_set)
+        return dict.fromkeys(stated, "the stage has no probes")
+
     def check(self, cell: Cell) -> None:
         super().check(cell)
         self.batches(cell)
+        if isinstance(self.objective, Answering):
+            for answers in self.objective.answer_columns():
+                cell.model.find_answers(self.examples(cell.data), answers)
         cell.model.find_sites(self.compile)

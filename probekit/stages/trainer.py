@@ -18,6 +18,7 @@ from probekit.changes import assign
 from probekit.components.cell import Cell
 from probekit.components.training import Optimizer
 from probekit.errors import InputError, ProbekitError
+from probekit.notes import collected
 from probekit.randomness import seeded
 from probekit.runner.building import BuiltIntervention
 from probekit.stages.batching import Batch, CellRun
@@ -76,7 +77,7 @@ class Trainer:
         """Train up to step `stop`, or until `pause`, which is asked after each step, returns True."""
         began, paused = time.perf_counter(), False
         edges = {stop, *(edge for window in self._windows.values() for edge in window)}
-        with self._training():
+        with self._training(), collected(self.record.notes):
             if not self.length:
                 with self._attached():
                     self._probe(replace(self.cell, step=0))
@@ -183,9 +184,9 @@ class Trainer:
             with seeded(cell.seed, cell.stage, cell.step, "readouts"):
                 self.stage.exercise(cell, Batch(cell, [run], self.stage.batch_tokens))
             self.stage.measure(cell, run.record)
-        self.stage.label(cell, run.record)
         if not self.stage.probes and self.step:
             run.record.add("train", {"metric": "batch_loss", "value": cell.loss})
+        self.stage.label(cell, run.record)
         when = {"step": self.step, "epoch": self.step / self._a_pass}
         self.record.rows += [row | when for row in run.record.rows]
 

@@ -27,6 +27,8 @@ class Feed:
     examples: Split | None = None
     place: tuple[Sequence[int], int] | None = None
     """When the caller's inputs were run in parts: these rows' indices, and how many there were."""
+    trimmed: bool = False
+    """Spaces that ended a prompt have moved to its answer."""
 
     @property
     def streams(self) -> dict[str, Tokens]:
@@ -61,9 +63,12 @@ class Feed:
             if tokens is None or tokens.ids is None:
                 return None
             ids, mask = tokens.ids.repeat(times, 1), tokens.mask.repeat(times, 1)
-            return replace(tokens, ids=ids, mask=mask, prompt=tokens.prompt.repeat(times))
+            origin = tokens.origins.repeat(times)
+            return replace(
+                tokens, ids=ids, mask=mask, prompt=tokens.prompt.repeat(times), origin=origin
+            )
 
-        return Feed(many(self.main), many(self.source), examples=self.examples, place=self.place)
+        return replace(self, main=many(self.main), source=many(self.source), labels=None)
 
 
 def pad(rows: Sequence[Sequence[int]], fill: int, left: bool, device: torch.device) -> Tokens:

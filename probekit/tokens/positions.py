@@ -4,20 +4,68 @@ Positions count each row's real tokens from 0. The last prompt token belongs to 
 it is the one that predicts the first new token; `generated` are the tokens fed after it.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import BeforeValidator, Field, ValidationError
 from torch import Tensor
 
-from probekit.errors import InputError
+from probekit.errors import InputError, suggest
+from probekit.options import as_tuple
+from probekit.tokens.spans import Span
 
-Position = int | Literal["prefix", "prompt", "generated", "all"]
+_SLICE = r"^(-?\d+)?:(-?\d+)?$"
+_WORDS = ("prefix", "prompt", "generated", "all")
+
+
+def as_position(value: Any) -> Any:
+    """A checked position, from however Python or a recipe writes one."""
+    if isinstance(value, slice) and value.step is None:
+        value = f"{'' if value.start is None else value.start}:{'' if value.stop is None else value.stop}"
+    if isinstance(value, Mapping):
+        try:
+            return Span.model_validate(value)
+        except ValidationError as failure:
+            error = failure.errors()[0]
+        key = next(iter(error["loc"]), "")
+        if error["type"] == "extra_forbidden":
+            hint = 'A slice needs quotes: "1:".' if re.fullmatch(r"-?\d+", str(key)) else ""
+            raise InputError(
+                f'a position has no key "{key}". {hint or suggest(key, Span.model_fields)}'
+            )
+        raise InputError(f"{key and f'{key}: '}{error['msg'].removeprefix('Value error, ')}")
+    if isinstance(value, str) and value not in _WORDS and not re.match(f"{_SLICE}|^-?\\d+$", value):
+        raise InputError(
+            f'"{value}" is not a position. Give a token\'s number, a slice such as "1:", '
+            f"{', '.join(_WORDS)}, or a named position such as {{span: subject}}"
+        )
+    return value
+
+
+def as_positions(value: Any) -> Any:
+    """One or several as a tuple, and None as it is."""
+    return None if value is None else tuple(map(as_position, as_tuple(value)))
+
+
+Position = Annotated[
+    int
+    | Literal["prefix", "prompt", "generated", "all"]
+    | Annotated[str, Field(pattern=_SLICE)]
+    | Span,
+    BeforeValidator(as_position),
+]
 ALL: tuple[Position, ...] = ("all",)
+
+
+def is_named(position: Position) -> bool:
+    """Whether it is a slice or a span, whose tokens pair up by their rank within it."""
+    return isinstance(position, Span | Mapping) or (isinstance(position, str) and ":" in position)
 
 
 @dataclass(eq=False)
@@ -33,6 +81,22 @@ class Tokens:
     prefix: int = 0
     growing: bool = False
     """More tokens may follow, so a position beyond the end is not yet an error."""
+    spans: Callable[[Span], Tensor] | None = None
+    """Finds a named position: `[rows, longest prompt]`, by each token's number in its row."""
+    origin: Tensor | None = None
+    """For each row, its row in what `spans` gives. Default: the same."""
+
+    @property
+    def origins(self) -> Tensor:
+        return torch.arange(len(self.mask)) if self.origin is None else self.origin
+
+    @property
+    def prompts(self) -> "Tokens":
+        """The prompts alone, padded on the right, so that a token's slot is its number."""
+        mask = (
+            torch.arange(int(self.prompt.max()), device=self.prompt.device) < self.prompt[:, None]
+        )
+        return Tokens(None, mask, self.prompt, spans=self.spans, origin=self.origin)
 
     @property
     def width(self) -> int:
@@ -50,7 +114,8 @@ class Tokens:
 
     def rows(self, rows: slice) -> "Tokens":
         ids = None if self.ids is None else self.ids[rows]
-        return replace(self, ids=ids, mask=self.mask[rows], prompt=self.prompt[rows])
+        mask, prompt, origin = self.mask[rows], self.prompt[rows], self.origins[rows]
+        return replace(self, ids=ids, mask=mask, prompt=prompt, origin=origin)
 
     def select(self, positions: Sequence[Position]) -> Tensor:
         """`[batch, width]`, true at the chosen positions."""
@@ -74,10 +139,21 @@ class Tokens:
             return (numbers >= 0) & (numbers < prompt)
         if position == "generated":
             return numbers >= prompt
+        if isinstance(position := as_position(position), Span):
+            if self.spans is None:
+                raise InputError(
+                    f"The position {position} lies in the prompt's text, and these tokens have none. "
+                    "In a model with an encoder and a decoder, name a site of the encoder."
+                )
+            table = F.pad(self.spans(position)[self.origins], (1, 1)).to(numbers.device)
+            return table.gather(1, (numbers + 1).clamp(max=table.shape[1] - 1))
+        if isinstance(position, str) and (ends := re.match(_SLICE, position)):
+            start, stop = (_bound(end, prompt) for end in ends.groups())
+            chosen = (numbers >= 0) & (numbers >= (0 if start is None else start))
+            return chosen if stop is None else chosen & (numbers < stop)
         if not isinstance(position, Integral):
-            raise InputError(
-                f"{position!r} is not a position. Give a token's number, prefix, prompt, generated or all."
-            )
+            raise InputError(f"{position!r} is not a position. Give a token's number, or a slice.")
+        position = int(position)
         if position < 0 or not self.growing:
             shortest = int((self.prompt if position < 0 else self.mask.sum(1)).min())
             if not -shortest <= position < shortest:
@@ -86,6 +162,10 @@ class Tokens:
                     "Positions count from 0, or from -1 at the end of each prompt."
                 )
         return numbers == (prompt + position if position < 0 else position)
+
+
+def _bound(written: str | None, prompt: Tensor) -> Tensor | int | None:
+    return None if written is None else int(written) + (prompt if int(written) < 0 else 0)
 
 
 def compact(chosen: Tensor) -> tuple[Tensor, Tensor]:

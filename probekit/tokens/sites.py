@@ -38,6 +38,8 @@ class Layout:
     """Whose tokens a pattern attends to, if not those of its own stream."""
     member: int | None = None
     """Which member of a container holds the tensor. Default: the first that holds any."""
+    units: tuple[int, ...] | None = None
+    """Only these entries of the last axis."""
 
     @property
     def position_axis(self) -> int:
@@ -49,11 +51,23 @@ class Layout:
 
     def view(self, x: Tensor) -> Tensor:
         """The tensor as users see it: heads that the model keeps joined get an axis."""
+        x = self.with_heads(x)
+        return x if self.units is None else x[..., self._units(x)]
+
+    def with_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_width)) if self.head_width and x.ndim == 3 else x
 
     def merge(self, x: Tensor, edited: Tensor) -> Tensor:
         """The model's tensor `x`, with `edited` in the place of its view."""
+        if self.units is not None:
+            edited, part = self.with_heads(x).clone(), edited
+            edited[..., self._units(edited)] = part
         return edited.reshape(x.shape)
+
+    def _units(self, x: Tensor) -> list[int]:
+        if wrong := [unit for unit in self.units or () if unit >= x.shape[-1]]:
+            raise InputError(f"The site has units 0 to {x.shape[-1] - 1}, so no unit {wrong[0]}.")
+        return list(self.units or ())
 
 
 @dataclass(frozen=True)
@@ -74,7 +88,7 @@ class Site:
 
     @property
     def tensor(self) -> Hashable:
-        """Equal for two names of one tensor."""
+        """Equal for two names of one tensor, whichever units they take."""
         return self.tap, self.layout.member or 0
 
     def pick(self, value: Any) -> Tensor:

@@ -27,9 +27,11 @@ class Text(Documents):
     def read(self) -> Sequence[str]:
         if not self.path.is_dir():
             return [self._read(self.path)]
-        found = (file.relative_to(self.path) for file in self.path.rglob(self.files))
-        shown = [self.path / file for file in found if not any(p[0] == "." for p in file.parts)]
-        return [self._read(file) for file in sorted(shown) if file.is_file()]
+        return [
+            self._read(file)
+            for file in pk.files_under(self.path)
+            if _named(file.relative_to(self.path), self.files)
+        ]
 
     def _read(self, file: Path) -> str:
         try:
@@ -45,6 +47,13 @@ class Text(Documents):
     def _not_text(self, file: Path, why: str) -> pk.InputError:
         other = ', or leave it out with `files: "*.txt"`' if self.path.is_dir() else ""
         return pk.InputError(f"{file} is not UTF-8 text: {why}. Save it as UTF-8{other}.")
+
+
+def _named(file: Path, pattern: str) -> bool:
+    """At any depth. A `**` in the pattern stands for any number of folders."""
+    above, stars, below = pattern.rpartition("**/")
+    inside = not above or any(folder.match(above.removeprefix("**/")) for folder in file.parents)
+    return inside and file.match(below if stars else pattern)
 
 
 class PythonStdlib(Documents):

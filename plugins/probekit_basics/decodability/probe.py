@@ -62,6 +62,8 @@ class Decodability(pk.Probe):
                     f'"{site.name}" has a column for each token, so it cannot serve as features.'
                 )
         self._classes(self._distinct(cell)[0])
+        if named := [each for each in self.positions or () if isinstance(each, pk.Span)]:
+            cell.model.find_positions(cell.examples, named)
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
         self.check(cell)

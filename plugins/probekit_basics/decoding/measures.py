@@ -1,7 +1,10 @@
 """Measures of one generated text. Each way of failing has its own, because one score hides them."""
 
+import ast
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import pairwise
 
 from pydantic import PositiveInt
@@ -42,14 +45,43 @@ def char_f2(output: str, reference: str) -> float:
 
 
 def exact(output: str, reference: object) -> bool:
-    return output.strip() == str(reference).strip()
+    return any(output.strip() == each.strip() for each in accepted(reference))
+
+
+def accepted(reference: object) -> list[str]:
+    """A reference is one answer or a list of them, which a CSV writes as `["a", "b"]`."""
+    if isinstance(reference, str) and re.fullmatch(r"""\[\s*["'].*["']\s*\]""", reference.strip()):
+        with suppress(ValueError, SyntaxError):
+            reference = ast.literal_eval(reference.strip())
+    reference = reference.tolist() if hasattr(reference, "tolist") else reference
+    answers = list(reference) if isinstance(reference, list | tuple) else [reference]
+    if not answers or not all(isinstance(each, str | int | float) for each in answers):
+        raise pk.InputError(f"A reference is a text or a list of texts, not {reference!r:.80}.")
+    return list(map(str, answers))
+
+
+def _check_references(examples: pk.Split, required: bool) -> None:
+    given = examples.column("reference") if required else map(pk.Column("reference").of, examples)
+    for index, reference in enumerate(given):
+        try:
+            accepted("" if reference is None else reference)
+        except pk.InputError as error:
+            raise pk.InputError(f"{examples.describe(index)}: {error}") from None
 
 
 class DecodeMeasures(pk.Probe):
     """For each output of a `generate` stage: `pieces`, `empty`, `eos`, `repetition`, `loop` and
-    `formed`; and where the example has a `reference`, `char_f2`, `chrf` (0 to 1) and `exact`."""
+    `formed`; and where the example has a `reference`, `char_f2`, `chrf` (0 to 1) and `exact`.
+
+    Of a list of references, the best match counts.
+    """
 
     metrics = ("pieces", "empty", "eos", "repetition", "loop", "formed", "char_f2", "chrf", "exact")
+
+    def check(self, cell: pk.Cell) -> None:
+        if not cell.generates:
+            raise pk.InputError("decode_measures belongs in a `generate` stage.")
+        _check_references(cell.examples, required=False)
 
     def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
         if not cell.outputs:
@@ -65,20 +97,21 @@ class DecodeMeasures(pk.Probe):
                 "loop": loop(ids),
                 "formed": formed(ids, output["eos"]),
             }
-            if example.get("reference") is not None:
-                reference = str(example["reference"])
-                pieces = len(cell.model.encode([reference], special=False)[0])
-                values["formed"] = formed(ids, output["eos"], pieces)
-                values["char_f2"] = char_f2(text, reference)
-                values["chrf"] = chrf.sentence_score(text, [reference]).score / 100
-                values["exact"] = exact(text, reference)
+            if (reference := pk.Column("reference").of(example)) is not None:
+                answers = accepted(reference)
+                sizes = map(len, cell.model.encode(answers, special=False))
+                values["formed"] = any(formed(ids, output["eos"], size) for size in sizes)
+                values["char_f2"] = max(char_f2(text, each) for each in answers)
+                values["chrf"] = chrf.sentence_score(text, answers).score / 100
+                values["exact"] = exact(text, answers)
             about = {"example": example["id"], "group": example.get("group")}
             for metric, value in values.items():
                 yield {"metric": metric, "value": float(value), **about}
 
 
 class ExactMatch(pk.Probe):
-    """The share of a split whose greedy output is its `reference`, with a 95% Wilson interval.
+    """The share of a split whose greedy output is its `reference`, or one of a list of them,
+    with a 95% Wilson interval.
 
     It keeps no texts, so it suits a large split, or a `train` stage. The interval counts each
     `group` once, which is on the safe side.
@@ -87,15 +120,19 @@ class ExactMatch(pk.Probe):
     metrics = ("exact_match",)
 
     max_new_tokens: PositiveInt = 64
+    stop: pk.Many[str] = ()
+    """Further texts that end an output, as in a `generate` stage."""
 
     def check(self, cell: pk.Cell) -> None:
-        cell.examples.column("reference")
+        _check_references(cell.examples, required=True)
 
     def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
         examples = cell.examples
         right = 0
         for batch in examples.batches(cell.batch_size):
-            texts = cell.model.generate(batch, self.max_new_tokens, inputs=cell.inputs)
+            texts = cell.model.generate(
+                batch, self.max_new_tokens, inputs=cell.inputs, stop=self.stop
+            )
             right += sum(map(exact, texts, batch.column("reference")))
         share = right / len(examples)
         units = len(set(examples.column("group" if examples.has("group") else "id")))

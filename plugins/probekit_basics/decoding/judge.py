@@ -1,0 +1,152 @@
+"""Scoring generated text with another model, or with the user's function."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import ValidationInfo, field_validator, model_validator
+
+import probekit as pk
+from probekit_basics.classifying import class_numbers
+from probekit_basics.functions import NamedFunction
+from probekit_basics.models import folder_or_name
+
+_AT_ONCE = 16
+
+
+class Judge(pk.Probe):
+    """A score for each output of a `generate` stage. Give one of the first three options.
+
+    A model cannot score an empty output, so that gets no row, and the run says so. A score is the
+    judge's opinion: read some of the texts too.
+    """
+
+    classifier: str | None = None
+    """A Hugging Face text classifier, by hub name or folder. The score is its probability of `label`."""
+    perplexity: str | None = None
+    """A Hugging Face causal language model. The score is its perplexity of the output after the
+    prompt. Its logarithm comes too, with `log_` before the name, and suits means better."""
+    function: str | Callable[[str], float] | None = None
+    """`file.py:function` or `package.module:function`, from a text to a number, or to None for no
+    score. It needs --trust-code. In Python, also the function itself."""
+    label: str | None = None
+    """One of the classifier's classes."""
+    metric: str | None = None
+    """What to call the score. Default: `perplexity` for that, else `judge`."""
+    with_prompt: bool = False
+    """Show a classifier or function the prompt and the output, and not the output alone."""
+    _named: NamedFunction | None = None
+
+    @field_validator("classifier", "perplexity")
+    @classmethod
+    def _local(cls, name: str | None, info: ValidationInfo) -> str | None:
+        return name and folder_or_name(name, info)
+
+    @model_validator(mode="after")
+    def _one_judge(self, info: ValidationInfo) -> Self:
+        if sum(each is not None for each in (self.classifier, self.perplexity, self.function)) != 1:
+            raise ValueError("give one of `classifier`, `perplexity` and `function`")
+        if (self.label is None) != (self.classifier is None):
+            raise ValueError("`classifier` needs a `label`, and nothing else takes one")
+        if isinstance(self.function, str) and self._named is None:
+            if not (info.context or {}).get("trusted", True):
+                raise ValueError(
+                    "`function` runs code that the recipe names. If you trust that code, pass "
+                    "--trust-code (in Python, trust_code=True)"
+                )
+            self._named = NamedFunction.locate(self.function, info)
+        return self
+
+    @property
+    def metrics(self) -> tuple[str, ...]:  # type: ignore[override]
+        name = self.metric or ("perplexity" if self.perplexity else "judge")
+        return (name, f"log_{name}") if self.perplexity else (name,)
+
+    def fingerprint(self) -> object:
+        if name := self.classifier or self.perplexity:
+            return pk.Pretrained(name).fingerprint()
+        return self._named and self._named.fingerprint()
+
+    def unused_options(self) -> dict[str, str]:
+        unused = self.perplexity and "with_prompt" in self.model_fields_set
+        return {"with_prompt": "perplexity is always that after the prompt"} if unused else {}
+
+    def check(self, cell: pk.Cell) -> None:
+        if not cell.generates:
+            raise pk.InputError("judge belongs in a `generate` stage.")
+        if name := self.classifier or self.perplexity:
+            with torch.device("meta"):
+                outline = pk.wrap(pk.Pretrained(name).untrained())
+            if self.perplexity and (
+                not outline.adapter.causal or outline.adapter.decoder_start is not None
+            ):
+                raise pk.InputError(f'"{name}" is not a causal language model.')
+            if self.classifier:
+                self._class(outline)
+        elif self._named:
+            self._named.load()
+
+    def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
+        if not cell.generates:
+            raise pk.InputError("judge belongs in a `generate` stage.")
+        outputs = [each for each in cell.outputs if self.function or each["output"].strip()]
+        if len(outputs) < len(cell.outputs):
+            pk.note(
+                f"Some outputs are empty, so they have no {self.metrics[0]}, and its means leave them out."
+            )
+        for output, score in zip(outputs, self._scores(cell, outputs), strict=True):
+            if score is not None:
+                values = (math.exp(score), score) if self.perplexity else (score,)
+                for metric, value in zip(self.metrics, values, strict=True):
+                    yield {"metric": metric, "value": value, "example": output["example"]}
+
+    def _scores(self, cell: pk.Cell, outputs: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
+        texts = [each["input"] * self.with_prompt + each["output"] for each in outputs]
+        if self.function:
+            function: Any = self._named.load() if self._named else self.function
+            yield from map(function, texts)
+            return
+        name = str(self.classifier or self.perplexity)
+        judge = _loaded(name, pk.Pretrained(name).fingerprint(), cell.model.device)
+        padded = judge.adapter.pad_token is not None or judge.adapter.causal
+        size = _AT_ONCE if padded else 1
+        for start in range(0, len(outputs), size):
+            if self.classifier:
+                logits = judge.logits(texts[start : start + size]).float()
+                several = judge.config.problem_type == "multi_label_classification"
+                p = logits.sigmoid() if several or logits.shape[1] == 1 else logits.softmax(1)
+                yield from p[:, self._class(judge)].tolist()
+            else:
+                continues = cell.model.adapter.decoder_start is None
+                yield from _mean_losses(judge, outputs[start : start + size], continues)
+
+    def _class(self, judge: pk.Model) -> int:
+        classes = judge.adapter.classes()
+        if classes is None or "Sequence" not in type(judge.module).__name__:
+            raise pk.InputError(f'"{self.classifier}" is not a text classifier.')
+        number = int(class_numbers(judge, pk.Examples([{"label": self.label}]), "label"))
+        if number not in classes.values():
+            raise pk.InputError(f'The model has no class "{self.label}". {pk.suggest("", classes)}')
+        return number
+
+
+@lru_cache(maxsize=2)
+def _loaded(name: str, fingerprint: str, device: torch.device) -> pk.Model:
+    return pk.wrap(name, device=device)
+
+
+def _mean_losses(
+    judge: pk.Model, outputs: Sequence[Mapping[str, Any]], continues: bool
+) -> list[float]:
+    """A decoder's output does not continue its input, so it gets a line of its own."""
+    rows = [{"text": o["input"] + "\n" * (not continues), "output": o["output"]} for o in outputs]
+    feed = judge.feed(rows, target=pk.Answers("output", join="none"))
+    assert feed.labels is not None
+    scored = feed.labels != -100
+    losses = F.cross_entropy(
+        judge.logits(feed)[scored].float(), feed.labels[scored], reduction="none"
+    )
+    return [each.mean().item() for each in losses.split(scored.sum(1).tolist())]

@@ -1,0 +1,106 @@
+"""What a name means wherever a column is asked for: a column, a dotted path, or a template."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from probekit.errors import InputError, suggest
+
+_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_ABSENT: Any = object()
+Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of this very name wins, then a dotted path into objects and lists, then a template
+    such as `Q: {question}`. A template only substitutes, and `{{` is a brace."""
+
+    name: str
+
+    @property
+    def fields(self) -> list[str]:
+        """The columns or paths that it reads."""
+        return [found[1] for found in _FIELD.finditer(self.name) if found[1]] or [self.name]
+
+    def exists(self, row: Row) -> bool:
+        whole = _reach(row, self.name) is not _ABSENT
+        return whole or all(_reach(row, field) is not _ABSENT for field in self.fields)
+
+    def of(self, row: Row) -> Any:
+        """None if a value is missing."""
+        if (value := _reach(row, self.name)) is not _ABSENT:
+            return None if _missing(value) else value
+        values = {field: _reach(row, field) for field in self.fields}
+        if any(map(_missing, values.values())):
+            return None
+        for field, value in values.items():
+            if isinstance(value, Mapping | list | tuple):
+                if self.name == f"{{{field}}}":
+                    return value
+                inside = next(_paths(value, f"{field}."), field)
+                raise InputError(
+                    f'"{field}" holds several values, and a template takes one, such as {{{inside}}}.'
+                )
+        return _FIELD.sub(
+            lambda found: str(values[found[1]]) if found[1] else found[0][0], self.name
+        )
+
+    def values(
+        self, rows: Sequence[Row], place: Callable[[int], str], owner: str = "The data"
+    ) -> list[Any]:
+        """Every row's value. An error names `owner`, or the row by `place(index)`."""
+        values = [self.of(row) for row in rows]
+        for index, value in enumerate(values):
+            if value is not None:
+                continue
+            row = rows[index]
+            fields = [self.name] if _reach(row, self.name) is not _ABSENT else self.fields
+            field = next(each for each in fields if _missing(_reach(row, each)))
+            if any(_reach(each, field) is not _ABSENT for each in rows):
+                raise InputError(f'{place(index)}: there is no value in "{field}".')
+            hint = suggest(field, [*row, *_paths(row, "")])
+            other = " A model that reads no text reads `ids` or `input`." * (field == "text")
+            raise InputError(f'{owner} has no column "{field}". {hint}{other}')
+        return values
+
+
+def _reach(value: Any, path: str) -> Any:
+    """A key may hold dots itself. Nothing but mappings and lists is entered."""
+    if isinstance(value, Mapping) and path in value:
+        return value[path]
+    if isinstance(value, list | tuple):
+        index, dot, rest = path.partition(".")
+        if not re.fullmatch(r"-?\d+", index) or not -len(value) <= int(index) < len(value):
+            return _ABSENT
+        return _reach(value[int(index)], rest) if dot else value[int(index)]
+    for cut in re.finditer(r"\.", path) if isinstance(value, Mapping) else ():
+        inner = _reach(value.get(path[: cut.start()]), path[cut.end() :])
+        if inner is not _ABSENT:
+            return inner
+    return _ABSENT
+
+
+def _missing(value: Any) -> bool:
+    return value is None or value is _ABSENT or (isinstance(value, float) and math.isnan(value))
+
+
+def _paths(value: Any, prefix: str) -> Iterator[str]:
+    """The dotted paths of its leaves; of a list, those in its first member."""
+    for key, each in value.items() if isinstance(value, Mapping) else enumerate(value[:1]):
+        if isinstance(each, Mapping | list | tuple):
+            yield from _paths(each, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}"
+
+
+def whole_numbers(value: Any) -> list[int] | None:
+    """One or several, as stored or as a CSV has them: `3`, `3 14` or `[3, 14]`. Else None."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str):
+        value = value.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
+    texts = [str(each) for each in (value if isinstance(value, list | tuple) else [value])]
+    found = [re.fullmatch(r"(-?[0-9]+)(\.0*)?", text) for text in texts]  # 3.0, as pandas saves it
+    return [int(each[1]) for each in found if each] if found and all(found) else None

@@ -1,0 +1,72 @@
+"""The fraction of a gap between two arms that each cell recovers, as a metric of its own."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+from probekit.errors import InputError
+from probekit.options import Options
+from probekit.results.claim import Selector
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Recovered(Options):
+    """0 where a metric's mean is that of `from`, and 1 where it is that of `to`."""
+
+    metric: str
+    start: str | Selector = Field(alias="from")
+    """An arm, or values of any columns."""
+    to: str | Selector
+    name: str = "recovered"
+    """Of the new metric."""
+
+    @property
+    def ends(self) -> list[dict[str, Any]]:
+        sides = (self.start, self.to)
+        return [{"metric": self.metric} | ({"arm": s} if isinstance(s, str) else s) for s in sides]
+
+    def rows(self, metrics: "pd.DataFrame", kept: Collection[str]) -> "pd.DataFrame":
+        """One for each row of the metric that has a partner at both ends. `kept` are columns of
+        the data, which describe an example and not a setting.
+
+        The fraction is a ratio of means, since one example's gap may be zero. So an example's value
+        is its first-order share of that ratio: the values' mean is the ratio, and their spread
+        holds the error of both the effect and the gap.
+        """
+        from probekit.results.tables import select
+
+        if (metrics["metric"] == self.name).any():
+            raise InputError(f'There is a metric "{self.name}" already. Give this one a `name`.')
+        rows = select(metrics, {"metric": self.metric}, last=False)
+        own = [c for c in rows if c not in ("cell", "arm", "value", "low", "high")]
+        for selector, end in zip(self.ends, ("start", "to"), strict=True):
+            side = select(metrics, selector, last=False)
+            keys = [c for c in own if c not in selector and side[c].notna().any()]
+            if side.duplicated(keys).any():
+                raise InputError(f"Several rows of {self.metric} have {selector}. Name the arm.")
+            rows = rows.merge(side[[*keys, "value"]].rename(columns={"value": f" {end}"}), on=keys)
+        if rows.empty:
+            raise InputError(f"No row of {self.metric} has a partner at both `from` and `to`.")
+        settings = [rows[c] for c in ("cell", *own) if c not in ("example", "group", *kept)]
+        effect, gap = rows["value"] - rows[" start"], rows[" to"] - rows[" start"]
+        gaps = gap.groupby(settings, dropna=False)
+        self._require_gap(gaps, rows["value"].abs().mean())
+        ratio = effect.groupby(settings, dropna=False).transform("mean") / gaps.transform("mean")
+        value = ratio + (effect - ratio * gap) / gaps.transform("mean")
+        made = rows.assign(metric=self.name, value=value, low=float("nan"), high=float("nan"))
+        return made[metrics.columns]
+
+    def _require_gap(self, gaps: Any, scale: float) -> None:
+        from probekit.results.statistics import interval
+
+        for _, each in gaps:
+            mean, low, high = interval(each)
+            if low <= 0 <= high or abs(mean) <= 1e-5 * scale:
+                bounds = f" [{low:.3g}, {high:.3g}]" * (len(each) > 1)
+                raise InputError(
+                    f"The gap in {self.metric} between `from` and `to` is {mean:.3g}{bounds}, which "
+                    "is too near zero to take a fraction of."
+                )
