@@ -75,7 +75,7 @@ class InputEncoder(PromptEncoder):
         `beside` is the batch whose rows these inputs are paired with. They are read as its prompts
         were, and take its examples if they have none.
         """
-        examples = inputs if isinstance(inputs, Split) else beside.examples if beside else None
+        examples = inputs if isinstance(inputs, Split) else beside.examples if beside is not None else None
         if isinstance(inputs, TokenRows) and not target and self.adapter.decoder_start is None:
             _check_length(inputs.length, self.adapter.context_length, inputs, 0)
             tokens = inputs.tokens().to(device)
@@ -83,7 +83,7 @@ class InputEncoder(PromptEncoder):
             text = replace(text, spans=Locator.of(self, text, examples))
             return Feed(text, labels=tokens[:, 1:], examples=inputs)
         joined = self.joined(as_examples(inputs), target) if target else []
-        trim = beside.trimmed if beside else any(each.trimmed for each in joined)
+        trim = beside.trimmed if beside is not None else any(each.trimmed for each in joined)
         if (rows := self.prompts(inputs, trim)) is None:
             values = inputs.column("input") if isinstance(inputs, Split) else inputs
             stacked = torch.stack([torch.as_tensor(value) for value in values])
