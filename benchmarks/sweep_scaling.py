@@ -18,7 +18,7 @@ import probekit as pk
 
 def sweep(model, count):
     with (Path(__file__).parents[1] / "recipes/data/ioi.csv").open(encoding="utf-8") as file:
-        pairs = [row | {"text": row["corrupt"]} for row in csv.DictReader(file)]
+        pairs = [row | {"text": row["corrupt"]} for row in islice(csv.DictReader(file), 4)]
     patch = {"use": "patch", "source": "clean", "site": "blocks.$layer.hook_resid_pre"}
     recipe = {
         "version": 1,
@@ -27,7 +27,7 @@ def sweep(model, count):
         "data": list(islice(cycle(pairs), count)),
         "axes": {"layer": {"range": [0, 6]}},
         "stages": {"read": {"use": "forward", "probes": ["logit_diff"]}},
-        "interventions": [patch | {"positions": {"sweep": [10, 14]}}],
+        "interventions": [patch | {"positions": {"sweep": [-5, -1]}}],
     }
     assert len(pk.run(recipe, fresh=True).metrics) == 12 * count
 

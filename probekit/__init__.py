@@ -29,15 +29,17 @@ _HOMES = {
     "hooks.context": ("Context",),
     "model": ("Hooks", "Model"),
     "notes": ("note",),
-    "options": ("Many", "Options"),
+    "options": ("Many", "Options", "beside_recipe"),
     "patterns": ("covers",),
     "report.findings": ("Chart", "Finding", "OutputView", "Table", "Verdict"),
+    "results.estimates": ("mean_interval",),
     "results.result": ("Result", "load"),
     "results.statistics": ("interval",),
     "running": ("run",),
     "storage": ("Cache",),
     "tokens.positions": ("Position",),
     "tokens.spans": ("Span",),
+    "usercode.functions": ("NamedFunction",),
     "wrapping": ("wrap",),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
@@ -80,12 +82,14 @@ if TYPE_CHECKING:
     from probekit.notes import note as note
     from probekit.options import Many as Many
     from probekit.options import Options as Options
+    from probekit.options import beside_recipe as beside_recipe
     from probekit.patterns import covers as covers
     from probekit.report.findings import Chart as Chart
     from probekit.report.findings import Finding as Finding
     from probekit.report.findings import OutputView as OutputView
     from probekit.report.findings import Table as Table
     from probekit.report.findings import Verdict as Verdict
+    from probekit.results.estimates import mean_interval as mean_interval
     from probekit.results.result import Result as Result
     from probekit.results.result import load as load
     from probekit.results.statistics import interval as interval
@@ -93,6 +97,7 @@ if TYPE_CHECKING:
     from probekit.storage import Cache as Cache
     from probekit.tokens.positions import Position as Position
     from probekit.tokens.spans import Span as Span
+    from probekit.usercode.functions import NamedFunction as NamedFunction
     from probekit.wrapping import wrap as wrap
 else:
     __all__ = sorted(_HOME_OF)

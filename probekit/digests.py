@@ -3,11 +3,9 @@
 import hashlib
 import json
 import operator
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 
 def digest(*parts: object) -> str:
@@ -37,30 +35,13 @@ def _files_in(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
             yield from _files_in(each, (*above, each.resolve()))
 
 
+def digest_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
 def digest_path(path: Path) -> str:
     """A digest of what a file or folder holds, wherever it lies."""
-    return _digest_files(files_under(path), path)
-
-
-class Source(NamedTuple):
-    digest: str
-    edited_at: int
-    """In nanoseconds, as `time.time_ns` counts them."""
-
-
-def read_source(package: str) -> Source:
-    """The source of an imported top-level package, as it is on disk now."""
-    module = sys.modules[package]
-    if own := getattr(module, "__source_digest__", None):
-        return Source(own, 0)
-    roots = [Path(each) for each in getattr(module, "__path__", [module.__file__])]
-    files = {root: sorted(root.rglob("*.py")) if root.is_dir() else [root] for root in roots}
-    edited = max((file.stat().st_mtime_ns for own in files.values() for file in own), default=0)
-    return Source(digest([_digest_files(own, root) for root, own in files.items()]), edited)
-
-
-def _digest_files(files: Iterable[Path], root: Path) -> str:
-    return digest([(file.relative_to(root).as_posix(), _digest_file(file)) for file in files])
+    return digest([(f.relative_to(path).as_posix(), _digest_file(f)) for f in files_under(path)])
 
 
 def _digest_file(file: Path) -> str:

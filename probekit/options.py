@@ -58,10 +58,16 @@ class Options(BaseModel):
             return type(value)(cls._find_files(each, info) for each in value)
         if not isinstance(value, Path):
             return value
-        found = (info.context or {}).get("locate", Path.resolve)(value.expanduser())
+        found = beside_recipe(value, info)
         if not found.exists():
             raise ValueError(f"there is no file or folder {found}")
         return found
+
+
+def beside_recipe(name: str | Path, info: ValidationInfo) -> Path:
+    """In an option's validator, where a path that the recipe gives leads. It need not exist."""
+    found: Path = (info.context or {}).get("locate", Path.resolve)(Path(name).expanduser())
+    return found
 
 
 _DEFINED_AT: WeakKeyDictionary[type, int] = WeakKeyDictionary()

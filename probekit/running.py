@@ -1,11 +1,11 @@
 """`run`: a recipe from its file to its result."""
 
 import shutil
-import tempfile
 import time
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ from probekit.results.folder import Folder
 from probekit.results.result import Result
 from probekit.stages.checkpoint import stored_record
 from probekit.stages.record import Failure, Record
-from probekit.storage import Cache, cache_folder
+from probekit.storage import Cache, cache_folder, clear_leftovers, temporary_folder
 
 
 def run(
@@ -78,8 +78,10 @@ def execute(
     began, folder = time.perf_counter(), out and Folder(out)
     if folder:
         folder.require_usable()
+        clear_leftovers()
     with ExitStack() as stack:
-        temporary = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="probekit-")))
+        stack.enter_context(recipe.code.active())
+        temporary = stack.enter_context(temporary_folder())
         cache = Cache(cache_folder()) if folder else Cache(temporary, cache_folder())
         resources = Resources(cache if share and not fresh else Cache(temporary))
         notes = stack.enter_context(collected(list(recipe.notes)))
@@ -109,7 +111,8 @@ def execute(
         count = min(count, len(jobs))
         threads = recipe.threads or (1 if ray else max(1, torch.get_num_threads() // max(count, 1)))
         reused = outcomes.keys() - {key for job in jobs for key in job.record_keys}
-        with Progress(jobs, progress) as bars:
+        facts = provenance(plan) | {"threads": threads, "notes": notes, "fed": fed}
+        with Progress(jobs, progress) as bars, recipe.code.sealed(not plan.keys.live):
             queue = JobQueue(jobs, store, bars)
             if ray and jobs:
                 from probekit.execution.cluster import run_on_ray
@@ -121,8 +124,8 @@ def execute(
             else:
                 local.run_here(queue, resources, threads)
         store.flush()
-        facts = provenance(plan) | {"threads": threads, "seconds": time.perf_counter() - began}
-        facts |= {"notes": notes, "fed": fed}
+        finished = datetime.now(UTC).isoformat(timespec="seconds")
+        facts |= {"finished": finished, "seconds": time.perf_counter() - began}
         outcomes |= queue.outcomes
         courses = [
             Course(

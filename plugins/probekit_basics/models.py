@@ -8,12 +8,11 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from torch import nn
 
 import probekit as pk
-from probekit_basics.functions import NamedFunction, beside_recipe
 
 
 def folder_or_name(name: str, info: ValidationInfo) -> str:
     """A folder beside the recipe wins over a hub name."""
-    found = beside_recipe(name, info)
+    found = pk.beside_recipe(name, info)
     return str(found) if found.is_dir() else name
 
 
@@ -111,11 +110,11 @@ class Python(Reads):
     """Keywords for the function."""
     files: pk.Many[Path] = ()
     """Files that the function reads, such as weights. Stored work is redone when they change."""
-    _function: NamedFunction | None = None
+    _function: pk.NamedFunction | None = None
 
     @model_validator(mode="after")
     def _locate(self, info: ValidationInfo) -> Self:
-        self._function = self._function or NamedFunction.locate(self.factory, info)
+        self._function = self._function or pk.NamedFunction.locate(self.factory, info)
         return self
 
     def fingerprint(self) -> object:
@@ -123,8 +122,7 @@ class Python(Reads):
 
     def create(self, data: pk.Data) -> pk.Model:
         assert self._function is not None
-        with self._function.importable():
-            made = self._function.load()(**self.arguments)
+        made = self._function(**self.arguments)
         if not isinstance(made, nn.Module | pk.Model):
             raise pk.InputError(f"{self.factory} returned a {type(made).__name__}, not a module.")
         tokenizer = self.load_tokenizer()

@@ -47,12 +47,8 @@ class Response(pk.Analysis):
         require_columns(rows, self.x, self.over, *self.by)
         by = dict.fromkeys([*self.by, *coordinates(rows, but=[self.x, self.over])])
         unit = unit_of(rows)
-        repeated = rows[self.over].notna() if self.over else rows["value"].isna()
-        rows = labelled(rows, list(by)).assign(
-            at=rows[self.x],
-            unit=rows[unit].astype(str).where(~repeated, rows[self.over or unit].astype(str)),
-        )
-        found = points(rows, ["series", "at"], "unit")
+        rows = labelled(rows, list(by)).assign(at=rows[self.x])
+        found = points(rows, ["series", "at"], unit, self.over)
         numeric = pd.api.types.is_numeric_dtype(found["at"]) and found["at"].dtype != bool
         chart = self._lines(rows, found) if numeric else self._dots(rows, found, bool(by))
         caption = (
@@ -61,7 +57,8 @@ class Response(pk.Analysis):
             else "One measurement a point."
         )
         if found["n"].max() > 1:
-            spread = f"{unit}s" + (
+            crossed = unit == "seed" and rows["example"].notna().any()
+            spread = ("seeds and examples" if crossed else f"{unit}s") + (
                 f", or over the values of {self.over} where there are some" if self.over else ""
             )
             caption = f"Means, with 95% intervals over {spread}."

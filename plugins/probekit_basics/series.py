@@ -109,20 +109,23 @@ def _differ(least: Any, most: Any) -> Any:
     return most - least > 1e-6 * abs(most)
 
 
-def points(rows: "pd.DataFrame", keys: Sequence[str], unit: str) -> "pd.DataFrame":
-    """For each value of `keys`: `value`, `n`, and the 95% `low` and `high` over units.
+def points(
+    rows: "pd.DataFrame", keys: Sequence[str], unit: str, repeats: str | None = None
+) -> "pd.DataFrame":
+    """For each value of `keys`: `value`, `n`, and the 95% `low` and `high` that a claim would get.
 
-    Rows that bring their own interval keep it, added in quadrature to that over the units.
+    They are over the axis `repeats` where the rows have it, else over `unit`.
     """
     import pandas as pd
 
-    found = []
+    found, right_or_wrong = [], rows["value"].isin((0, 1)).all()
     for key, part in rows.groupby(list(keys), dropna=False, sort=False):
-        units = part.groupby(unit, dropna=False)["value"].mean()
-        brings = part["example"].isna().all() and part[["low", "high"]].notna().all(axis=None)
-        own = (part["low"].mean(), part["high"].mean()) if brings else None
-        value, low, high = pk.interval(units, own=own)
-        if not own and not _differ(units.min(), units.max()):
-            low = high = math.nan
-        found.append([*key, value, low, high, len(units)])
+        over = repeats if repeats and part[repeats].notna().all() else unit
+        values = part["value"]
+        fixed = not right_or_wrong and not _differ(values.min(), values.max())
+        if part["example"].notna().any() and (fixed or part[over].nunique() < 2):
+            bounds = values.mean(), math.nan, math.nan
+        else:
+            bounds = pk.mean_interval(part, None if over == "seed" else over)
+        found.append([*key, *bounds, part[over].nunique(dropna=False)])
     return pd.DataFrame(found, columns=[*keys, "value", "low", "high", "n"])

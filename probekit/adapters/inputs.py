@@ -75,7 +75,9 @@ class InputEncoder(PromptEncoder):
         `beside` is the batch whose rows these inputs are paired with. They are read as its prompts
         were, and take its examples if they have none.
         """
-        examples = inputs if isinstance(inputs, Split) else beside.examples if beside is not None else None
+        examples = (
+            inputs if isinstance(inputs, Split) else beside.examples if beside is not None else None
+        )
         if isinstance(inputs, TokenRows) and not target and self.adapter.decoder_start is None:
             _check_length(inputs.length, self.adapter.context_length, inputs, 0)
             tokens = inputs.tokens().to(device)

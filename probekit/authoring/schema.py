@@ -67,7 +67,8 @@ def recipe_schema() -> Schema:
         "set": {"type": "object", "description": "Dotted paths and their new values."},
         "interventions": interventions,
     }
-    claim = Claim.model_json_schema(schema_generator=_Lenient)
+    claim = Claim.model_json_schema(ref_template="#/definitions/{model}", schema_generator=_Lenient)
+    definitions |= {key: _widened(each, False) for key, each in claim.pop("$defs").items()}
     header = _options(Header, "recipe", definitions, swept=False)
     header["properties"] |= {
         "model": _ref("models"),

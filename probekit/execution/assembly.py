@@ -12,7 +12,7 @@ from probekit.recipe.recipe import Recipe
 from probekit.results.columns import OUTPUT_COLUMNS, ROW_COLUMNS
 from probekit.results.result import FORMAT, Result
 from probekit.results.tables import METRIC_COLUMNS, frame_of
-from probekit.results.verdicts import Judge, undecided
+from probekit.results.verdicts import Evidence, Judge, holm
 from probekit.stages.record import Failure, Record
 
 
@@ -62,12 +62,15 @@ def assemble(
         except InputError as error:
             run["problems"].append(f"{recipe.places[id(recovered)]}: {error}")
     judge = Judge(metrics, recipe.cells, {c["id"] for c in cells if c["status"] == "failed"})
+    evidence = []
     for claim in recipe.claims:
         try:
-            run["claims"].append(judge.verdict(claim))
+            evidence.append(judge.evidence(claim))
         except InputError as error:
-            run["claims"].append(undecided(claim, str(error), faulty=True))
+            evidence.append(Evidence.none(claim, str(error), faulty=True))
             run["problems"].append(f"{recipe.places[id(claim)]}: {error}")
+    run["correction"] = correction = recipe.header.correction
+    run["claims"] = holm(evidence) if correction == "holm" else [e.verdict() for e in evidence]
     return Result(run, metrics, outputs, recipe.analyses), outputs
 
 

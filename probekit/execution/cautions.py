@@ -48,7 +48,7 @@ def seen_in_training(spec: CellSpec, resources: Resources, done: set[object]) ->
             done.add(key)
             if split is cell.examples and cell.split is None:
                 yield f'No split is held out, so the stage "{name}" measures rows that were trained on.'
-            elif split is not cell.examples and (shared := _shared(split, cell.examples)):
+            elif split is not cell.examples and (shared := shared_inputs(split, cell.examples)):
                 yield (
                     f'Of the {len(cell.examples):,} rows that the stage "{name}" measures, '
                     f"{len(shared):,} have an input that is also trained on. The first is "
@@ -56,7 +56,8 @@ def seen_in_training(spec: CellSpec, resources: Resources, done: set[object]) ->
                 )
 
 
-def _shared(trained: Split, measured: Split) -> list[int]:
+def shared_inputs(trained: Split, measured: Split) -> list[int]:
+    """The examples of `measured` whose input is in `trained` too."""
     if not isinstance(trained, Examples) or not isinstance(measured, Examples):
         return []
     seen = set(_inputs(trained))

@@ -4,25 +4,24 @@ The driver keeps every checkpoint on its own disk, so a lost node loses only its
 """
 
 import pickle
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import torch
 
-from probekit.digests import read_source
 from probekit.errors import InputError, StorageError
 from probekit.execution.job_queue import JobQueue
 from probekit.execution.jobs import Job
 from probekit.execution.keys import library_versions
 from probekit.execution.ray_session import connected
 from probekit.execution.resources import Resources
-from probekit.recipe.plugin_files import PluginFile
+from probekit.recipe.plugin_files import PluginFile, own_code
 from probekit.stages.record import Failure, Record
-from probekit.storage import Cache, atomic
+from probekit.storage import Cache, atomic, temporary_folder
+from probekit.usercode.snapshot import Snapshot, current
+from probekit.usercode.sources import Sources
 
 _Reply = tuple[list[tuple[str, Record | Failure]], Failure | None, dict[str, bytes]]
 
@@ -36,8 +35,9 @@ def run_on_ray(
     address: str,
 ) -> None:
     with connected(address) as ray:
-        remote = ray.remote(max_retries=0)(_work)
-        data, software = ray.put(resources.loaded), _software(queue.jobs)
+        remote = ray.remote(max_retries=0)(_work_from)
+        data, code = ray.put(resources.loaded), ray.put(current())
+        software = _software(queue.jobs)
         for job in queue.jobs:
             _require(ray.cluster_resources(), _resources(job, threads))
         running: dict[Any, Job] = {}
@@ -49,7 +49,7 @@ def run_on_ray(
                 needs = {stage: path.read_bytes() for stage, path in job.needs.items()}
                 task = remote.options(**_resources(job, threads))
                 running[
-                    task.remote(cloudpickle.dumps(job), needs, data, files, threads, software)
+                    task.remote(code, cloudpickle.dumps(job), needs, data, files, threads, software)
                 ] = job
             for done in ray.wait(list(running), timeout=5)[0]:
                 job = running.pop(done)
@@ -79,7 +79,8 @@ def _require(present: Mapping[str, float], wanted: Mapping[str, int]) -> None:
 def _software(jobs: Sequence[Job]) -> dict[str, str]:
     """Stored work is keyed by the driver's code, so a node must have the same."""
     packages = {name for job in jobs for spec in job.cells for name in spec.packages()}
-    return library_versions() | {name: read_source(name).digest for name in packages}
+    installed = (name for name in packages if not own_code(name))
+    return library_versions() | {n: Sources.reached(current(), [n]).digest for n in installed}
 
 
 def _take_in(queue: JobQueue, job: Job, reply: _Reply) -> None:
@@ -90,6 +91,11 @@ def _take_in(queue: JobQueue, job: Job, reply: _Reply) -> None:
     for outcome in outcomes:
         queue.deliver(*outcome)
     queue.finish(job, failure)
+
+
+def _work_from(code: Snapshot, *arguments: Any) -> _Reply:
+    with code.active():
+        return _work(*arguments)
 
 
 def _work(
@@ -107,8 +113,7 @@ def _work(
     for name, own in _software([job]).items():
         if own != software[name]:
             return [], Failure(f"A Ray node has another version of {name} than this machine."), {}
-    with tempfile.TemporaryDirectory(prefix="probekit-") as name:
-        folder = Path(name)
+    with temporary_folder() as folder:
         job = replace(
             job,
             needs={stage: folder / path.name for stage, path in job.needs.items()},

@@ -11,10 +11,13 @@ from typing import Any
 from probekit.components.interventions import TIMING, Intervention
 from probekit.components.sources import Architecture, Live
 from probekit.data.codec import Codec
-from probekit.digests import Source, digest, digest_path, read_source
+from probekit.digests import digest, digest_path
 from probekit.execution.resources import Resources
 from probekit.options import Component, components_in, defined_at, describe, is_importable
 from probekit.recipe.cell_spec import CellSpec
+from probekit.recipe.plugin_files import own_code
+from probekit.usercode.snapshot import current
+from probekit.usercode.sources import Sources
 
 _LIBRARIES = ("torch", "numpy", "transformers", "tokenizers", "scikit-learn", "scipy", "sacrebleu")
 
@@ -30,7 +33,9 @@ class Keys:
         self._ground = digest(library_versions(), threads)
         self._run = uuid.uuid4().hex
         self._known: dict[object, tuple[str, object]] = {}
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, tuple[str, int, bool]] = {}
+        self.code: dict[str, str] = {}
+        """By plugin, the digest of its source and of the local modules that this imports."""
         self.live = False
         """Some key holds a Python object of this process, so no later run can use it."""
 
@@ -61,7 +66,10 @@ class Keys:
             options["device"] = str(options["device"]).partition(":")[0]
         inside = list(components_in(component))
         code = [self._once(type(each), partial(self._code, type(each))) for each in inside]
-        return digest(options, code, [each.fingerprint() for each in inside])
+        fingerprints = [each.fingerprint() for each in inside]
+        if not self.live:
+            self.code |= {each.use: source for each, source in zip(inside, code, strict=True)}
+        return digest(options, code, fingerprints)
 
     def _code(self, cls: type[Component]) -> str:
         """The source of its packages, probekit's too, if that is the code that is running."""
@@ -71,11 +79,15 @@ class Keys:
         found = []
         for each in classes:
             package = each.__module__.partition(".")[0]
+            if own := own_code(package):
+                found.append(digest(package, own.fingerprint()))
+                continue
             if package not in self._sources:
-                self._sources[package] = read_source(package)
-            if defined_at(each) < self._sources[package].edited_at <= time.time_ns():
+                self._sources[package] = _read(package)
+            source, edited_at, outdated = self._sources[package]
+            if outdated or defined_at(each) < edited_at <= time.time_ns():
                 return self._identity(cls)
-            found.append(self._sources[package].digest)
+            found.append(source)
         return digest(cls.__qualname__, found)
 
     def _leaf(self, value: Any) -> str:
@@ -93,3 +105,11 @@ class Keys:
         if id(value) not in self._known:
             self._known[id(value)] = make(), value
         return self._known[id(value)][0]
+
+
+def _read(package: str) -> tuple[str, int, bool]:
+    """The digest of a package with the local modules that it imports, when it was last edited, and
+    whether this process holds an older version of one of those modules."""
+    sources = Sources.reached(current(), [package])
+    others = sources.files.keys() - {package, "probekit"}
+    return sources.digest, sources.edited_at(package), any(map(sources.outdated, others))

@@ -22,6 +22,7 @@ from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
 from probekit.execution.resources import Resources
 from probekit.recipe.plugin_files import PluginFile
+from probekit.usercode.snapshot import current
 
 _STEPS_WORTH_A_WORKER = 200
 _BYTES_A_WORKER, _BYTES_A_PARAMETER = 1 << 30, 20  # weight, original, gradient and two moments
@@ -62,7 +63,7 @@ class _Worker:
         )
         theirs.close()
         self.job: Job | None = None
-        self._send(sys.path, start)
+        self._send(sys.path, current(), start)
 
     def give(self, job: Job) -> None:
         self.job = job

@@ -12,6 +12,7 @@ from probekit.data.data import Data
 from probekit.data.splits import Split
 from probekit.errors import InputError
 from probekit.execution import cautions, fed
+from probekit.execution.claim_data import ClaimData
 from probekit.execution.resources import Resources
 from probekit.model import Model
 from probekit.notes import note
@@ -38,6 +39,7 @@ class Preflight:
         for spec in recipe.cells:
             if spec.seed == recipe.header.seeds[0]:
                 self._check(spec)
+        ClaimData(recipe, resources).check()
         for message in cautions.unused_options(recipe):
             note(message)
 

@@ -1,7 +1,6 @@
 """What a result records about how it came about."""
 
 import platform
-from datetime import UTC, datetime
 from os import PathLike
 from typing import Any
 
@@ -45,7 +44,6 @@ def provenance(plan: Plan) -> dict[str, Any]:
     return {
         "name": recipe.name,
         "question": recipe.header.question,
-        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "recipe": plain(to_python(recipe.tree), _named),
         "settings": {arm: spec.describe() for arm, spec in reversed(first_cells.items())},
         "versions": {"probekit": __version__, "python": platform.python_version()}
@@ -66,6 +64,7 @@ def provenance(plan: Plan) -> dict[str, Any]:
             }
             for source, data in used.values()
         ],
+        "code": plan.keys.code,
         "shared": plan.share,
     }
 

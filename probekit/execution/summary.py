@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from probekit.components.interventions import Edit, Intervention
 from probekit.errors import Unshareable
+from probekit.execution.claim_data import ClaimData
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
 from probekit.execution.resources import Resources
@@ -20,6 +21,11 @@ _LISTED = 40
 
 
 def summarise(recipe: Recipe, tokens: bool = False) -> Iterator[str]:
+    with recipe.code.active():
+        yield from _summary(recipe, tokens)
+
+
+def _summary(recipe: Recipe, tokens: bool) -> Iterator[str]:
     resources, cells = Resources(Cache(cache_folder())), recipe.cells
     with collected(list(recipe.notes)) as notes:
         preflight = Preflight(recipe, resources, devices=False, load=tokens)
@@ -38,6 +44,7 @@ def summarise(recipe: Recipe, tokens: bool = False) -> Iterator[str]:
         yield "The model cannot be made without its weights, so its sites were not checked."
     yield from fed_lines(fed)
     yield from (f"Note: {each}" for each in notes)
+    yield from (f"Warning: {each}" for each in ClaimData(recipe, resources).too_few_units())
 
 
 def _training(plan: Plan, stage: str) -> Iterator[str]:

@@ -10,6 +10,11 @@ from multiprocessing.connection import Connection
 def serve(pipe: Connection) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     sys.path[:] = pipe.recv()
+    with pipe.recv().active():  # the run's snapshot, before anything else is imported
+        _work(pipe)
+
+
+def _work(pipe: Connection) -> None:
     import torch
 
     from probekit.errors import StorageError

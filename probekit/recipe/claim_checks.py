@@ -1,22 +1,81 @@
 """What can be checked of a claim before anything runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from probekit.components.probes import Probe
 from probekit.errors import InputError, suggest
+from probekit.options import describe
 from probekit.recipe.cell_spec import CellSpec
 from probekit.results.claim import Claim, same
 from probekit.results.columns import CELL_COLUMNS, ROW_COLUMNS
 from probekit.results.recovered import Recovered
+from probekit.stages.stage import Stage
 
 
-def check_claim(claim: Claim, cells: Sequence[CellSpec], derived: Sequence[str]) -> None:
-    """`derived` are metrics that are computed from the probes' own."""
+def check_claim(claim: Claim, cells: Sequence[CellSpec], derived: Mapping[str, str]) -> None:
+    """`derived` are metrics that are computed from the probes' own, each with its origin."""
     units = ["seed", "group", "example", *_axes(cells)]
     if claim.over not in (None, *units):
         raise InputError(f'A claim cannot be over "{claim.over}". {suggest(claim.over, units)}')
-    for selector in claim.selectors:
-        _check_columns(selector, _selected(selector, cells), _axes(cells), derived)
+    chosen = claim.choose.over if claim.choose else ()
+    repeats = [claim.over if claim.over in _axes(cells) else "seed"]
+    sides = [_selected(selector, cells) for selector in claim.selectors]
+    for selector, side in zip(claim.selectors, sides, strict=True):
+        _check_columns(selector, side, _axes(cells), derived)
+        _check_one_setting(as_measured(selector, derived), side, [*repeats, *chosen])
+    if claim.over in _axes(cells) and not any(claim.over in _axes(side) for side in sides):
+        raise InputError(f'No cell of this claim has the axis "{claim.over}", which it is over.')
+    if choose := claim.choose:
+        tuning = {"stage": choose.stage} | dict.fromkeys(chosen)
+        for metric in (choose.metric or claim.selectors[0]["metric"], *choose.subject_to):
+            _check_columns(tuning | {"metric": metric}, sides[0], _axes(cells), derived)
+        for name in set(chosen) & set(_axes(cells)) - set(_axes(sides[0])):
+            raise InputError(f'No cell that `left` names has the axis "{name}" to choose from.')
+
+
+def as_measured(selector: Mapping[str, Any], derived: Mapping[str, str]) -> dict[str, Any]:
+    return {**selector, "metric": derived.get(selector["metric"], selector["metric"])}
+
+
+def measuring(selector: Mapping[str, Any], cells: Sequence[CellSpec]) -> list[tuple[CellSpec, str]]:
+    """The cells and stages whose rows a selector may name."""
+    return [
+        (cell, name)
+        for cell in _selected(selector, cells)
+        for name, stage in cell.stages.items()
+        if name == str(selector.get("stage", name)) and _makers(selector["metric"], stage)
+    ]
+
+
+def _makers(metric: str, stage: Stage) -> dict[str, Probe]:
+    named = stage.named_probes.items()
+    return {name: probe for name, probe in named if metric in (probe.metrics or [metric])}
+
+
+def _check_one_setting(
+    selector: Mapping[str, Any], cells: Sequence[CellSpec], free: Sequence[str | None]
+) -> None:
+    """Rows that are bound to come twice, because the same probe measures them in two places."""
+    if {"cell", "step", "epoch"} & {*selector, *free}:
+        return
+    metric, places = selector["metric"], dict[object, list[dict[str, Any]]]()
+    for cell, stage in measuring(selector, cells):
+        makers = _makers(metric, cell.stages[stage])
+        for name, probe in makers.items():
+            if name == selector.get("probe", name) or len(makers) == 1:
+                at = cell.coordinates | {"stage": stage, "probe": name}
+                # With other options, or in another stage, a probe may yield other rows.
+                narrowed = probe.metrics is None or not set(selector) <= {"metric", *at}
+                options = repr(describe(probe) | {"name": None})
+                places.setdefault((options, narrowed and (stage, name)), []).append(at)
+    for found in places.values():
+        names = dict.fromkeys(name for at in found for name in at if name not in free)
+        if differing := [name for name in names if len({at.get(name) for at in found}) > 1]:
+            raise InputError(
+                f"Several rows of {metric} are left for one side. They differ in "
+                f"{', '.join(differing)}: choose in the selector."
+            )
 
 
 def check_recovered(recovered: Recovered, cells: Sequence[CellSpec]) -> None:
@@ -42,7 +101,10 @@ def _selected(selector: Mapping[str, Any], cells: Sequence[CellSpec]) -> list[Ce
 
 
 def _check_columns(
-    selector: Mapping[str, Any], cells: Sequence[CellSpec], axes: list[str], derived: Sequence[str]
+    selector: Mapping[str, Any],
+    cells: Sequence[CellSpec],
+    axes: list[str],
+    derived: Collection[str],
 ) -> None:
     stages = {id(stage): (name, stage) for cell in cells for name, stage in cell.stages.items()}
     names = [name for name, _ in stages.values()]
@@ -50,6 +112,8 @@ def _check_columns(
         raise InputError(
             f'There is no stage "{selector["stage"]}". {suggest(selector["stage"], names)}'
         )
+    if "stage" in selector and selector["metric"] not in derived:
+        stages = {key: each for key, each in stages.items() if each[0] == str(selector["stage"])}
     probes = [probe for _, stage in stages.values() for probe in stage.probes]
     if any(probe.metrics is None for probe in probes):
         return
@@ -58,8 +122,9 @@ def _check_columns(
         "batch_loss" for _, each in stages.values() if each.use == "train" and not each.probes
     ]
     if selector["metric"] not in metrics:
+        where = f' of the stage "{selector["stage"]}"' if "stage" in selector else ""
         raise InputError(
-            f'No probe measures "{selector["metric"]}". {suggest(selector["metric"], metrics)}'
+            f'No probe{where} measures "{selector["metric"]}". {suggest(selector["metric"], metrics)}'
         )
     columns = [*CELL_COLUMNS, *ROW_COLUMNS, *axes, *(c for probe in probes for c in probe.columns)]
     columns += ["probe"] + [name for _, stage in stages.values() for name in stage.keep]

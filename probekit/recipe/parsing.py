@@ -11,7 +11,7 @@ from probekit.errors import InputError, suggest
 from probekit.recipe.tree import MAX_DEPTH, Items, Map, RecipeError
 
 MAX_BYTES = 1 << 20
-MAX_VALUES = 200_000
+MAX_VALUES, MAX_CHARACTERS = 200_000, 10_000_000
 _TAG = "tag:yaml.org,2002:"
 _PACKAGE = Path(__file__).parents[1]
 _LEADING_ZERO = re.compile(r"[-+]?0\d+")
@@ -52,7 +52,7 @@ def parse(text: str | bytes, name: str, lines: bool = False) -> Any:
 
 class _Parser:
     def __init__(self, name: str, lines: bool) -> None:
-        self.name, self.lines, self.values = name, lines, 0
+        self.name, self.lines, self.values, self.characters = name, lines, 0, 0
         self.yaml = YAML(typ="safe", pure=True)
         self.yaml.max_depth = MAX_DEPTH + 1
 
@@ -95,6 +95,11 @@ class _Parser:
     def make(self, node: Any, depth: int) -> Any:
         place, kind = self.place(node.start_mark), str(node.tag).removeprefix(_TAG)
         self.values += 1
+        self.characters += len(node.value) if isinstance(node, nodes.ScalarNode) else 0
+        if self.characters > MAX_CHARACTERS:
+            raise RecipeError(
+                place, f"Aliases expand the recipe to over {MAX_CHARACTERS:,} characters."
+            )
         if self.values > MAX_VALUES:
             raise RecipeError(place, f"Aliases expand the recipe to over {MAX_VALUES:,} values.")
         if depth > MAX_DEPTH:
@@ -127,6 +132,7 @@ class _Parser:
                 raise RecipeError(
                     place, f'"{key.value}" is given twice, first at {made.places[key.value]}.'
                 )
+            self.characters += len(key.value)
             child = self.make(value, depth + 1)
             if str(key.tag) != f"{_TAG}merge":
                 made[key.value], made.places[key.value] = child, place

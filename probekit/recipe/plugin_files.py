@@ -6,36 +6,42 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from probekit.digests import digest
+from probekit.digests import digest, digest_bytes
 from probekit.errors import InputError, cause
 from probekit.options import Component
+from probekit.usercode.importing import OwnCode
+from probekit.usercode.snapshot import current
+from probekit.usercode.sources import imports_of
 
 
 @dataclass(frozen=True)
 class PluginFile:
-    """It holds its source, so that a worker on any machine runs the same code."""
-
-    path: str
-    source: bytes
-
-    @classmethod
-    def read(cls, path: Path) -> "PluginFile":
-        if not path.is_file():
-            raise InputError(f"There is no plugin file {path}.")
-        return cls(str(path), path.read_bytes())
+    path: Path
 
     def load(self) -> list[type[Component]]:
-        """The plugin classes that it defines. An edited file becomes a new module."""
-        name = f"probekit_file_{digest(self.source.hex())}"
-        if name not in sys.modules:
+        """The plugin classes that it defines. Each run executes it anew, from its snapshot."""
+        snapshot = current()
+        if str(self.path) not in snapshot.files and not self.path.is_file():
+            raise InputError(f"There is no plugin file {self.path}.")
+        source = snapshot.read(self.path)
+        name = f"probekit_file_{digest(digest_bytes(source), self.path.name)}"
+        if getattr(sys.modules.get(name), "__snapshot__", None) != (snapshot.id, self.path):
+            code = OwnCode((), imports_of(source), self.path.parent)
             module = sys.modules[name] = ModuleType(name)
-            vars(module).update(__file__=self.path, __source_digest__=name)
+            vars(module).update(__file__=str(self.path), __own_code__=code)
             try:
-                exec(compile(self.source, self.path, "exec"), vars(module))
+                with code.running():
+                    exec(compile(source, self.path, "exec"), vars(module))
             except Exception as error:  # whatever the user's code raises
                 del sys.modules[name]
                 raise InputError(
                     f"The plugin file {self.path} is broken. {cause(error)}"
                 ) from error
+            vars(module)["__snapshot__"] = snapshot.id, self.path
         classes = (each for each in vars(sys.modules[name]).values() if inspect.isclass(each))
         return [cls for cls in classes if issubclass(cls, Component) and cls.__module__ == name]
+
+
+def own_code(module: str) -> OwnCode | None:
+    """What a plugin file's module imports; None for any other module. Its name stands for its source."""
+    return getattr(sys.modules[module], "__own_code__", None)

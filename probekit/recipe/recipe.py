@@ -37,6 +37,7 @@ from probekit.recipe.tree import (
 )
 from probekit.results.claim import Claim
 from probekit.results.recovered import Recovered
+from probekit.usercode.snapshot import Snapshot, current
 
 _OF_A_CELL = ("model", "data", "stages", "interventions")
 
@@ -60,6 +61,8 @@ class Header(Options):
         tuple[Annotated[tuple[str, ...], Field(min_length=2)], ...], BeforeValidator(_grouped)
     ] = ()
     """Lists of axes that move together, in place of crossing."""
+    correction: Literal["none", "holm"] = "none"
+    """`holm` keeps the chance of any wrong verdict, among all the claims, under 5%."""
 
 
 KEYS = (*Header.model_fields, *_OF_A_CELL, "axes", "arms", "recovered", "analyses", "claims")
@@ -78,6 +81,8 @@ class Recipe:
     files: Sequence[PluginFile]
     places: Mapping[int, str]
     """Where each plugin, stage and claim was written, by its identity."""
+    code: Snapshot = field(default_factory=current)
+    """The local code, as it was when the recipe was read. Activate it to run any."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -99,7 +104,7 @@ def load_recipe(
     device: str | None = None,
     trust_code: bool = False,
 ) -> Recipe:
-    with collected([]) as notes:
+    with collected([]) as notes, Snapshot().active():
         return replace(_load(source, changes, device, trust_code), notes=notes)
 
 
@@ -128,7 +133,7 @@ def _load(
     with located(place_of(tree, "plugins")):
         if header.plugins and not trust_code:
             raise untrusted("`plugins`")
-        files = [PluginFile.read(locate(Path(file).expanduser())) for file in header.plugins]
+        files = [PluginFile(locate(Path(file).expanduser())) for file in header.plugins]
         registry = Registry([cls for file in files for cls in file.load()])
     builder = Builder(registry, locate, trust_code, device)
     cells = _cells(tree, header, builder)
@@ -141,7 +146,7 @@ def _load(
             check_recovered(each, cells)
     for claim in claims:
         with located(builder.places[id(claim)]):
-            check_claim(claim, cells, [each.name for each in recovered])
+            check_claim(claim, cells, {each.name: each.metric for each in recovered})
     return Recipe(
         path and path.resolve(),
         header,

@@ -41,6 +41,20 @@ THEME = {
 }
 
 
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def _drawable(value: Any) -> Any:
+    """The renderer aborts the process at a character that XML forbids, so those are spelt out."""
+    if isinstance(value, Mapping):
+        return {_drawable(key): _drawable(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_drawable(each) for each in value]
+    if isinstance(value, str):
+        return _NOT_XML.sub(lambda found: f"<U+{ord(found[0]):04X}>", value)
+    return value
+
+
 @dataclass(repr=False)
 class Figure:
     spec: Mapping[str, Any]
@@ -48,7 +62,7 @@ class Figure:
 
     @cached_property
     def svg(self) -> str:
-        return vl_convert.vegalite_to_svg(dict(self.spec), config=THEME, allowed_base_urls=[])
+        return vl_convert.vegalite_to_svg(_drawable(self.spec), config=THEME, allowed_base_urls=[])
 
     @cached_property
     def png(self) -> bytes:

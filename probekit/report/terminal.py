@@ -25,15 +25,16 @@ def show(result: Reportable, tracebacks: bool = False) -> None:
     table = Table("Verdict", "Claim", "Estimate [95%]", "Over", box=box.SIMPLE_HEAD, pad_edge=False)
     table.columns[0].no_wrap = table.columns[2].no_wrap = True
     for claim in run["claims"]:
-        says = Text.assemble(
-            printable(claim["says"]), (printable(claim["reason"] and f"\n{claim['reason']}"), "dim")
-        )
+        remarks = "".join(f"\n{each}" for each in (wording.choice(claim), claim["reason"]) if each)
+        says = Text.assemble(printable(claim["says"]), (printable(remarks), "dim"))
         verdict = Text(claim["verdict"], _COLOURS[claim["verdict"]])
         table.add_row(
             verdict, says, Text(wording.estimate(claim)), Text(printable(wording.basis(claim)))
         )
     if run["claims"]:
         console.print(table)
+    if remark := wording.multiplicity(run):
+        say(remark, "dim")
     for finding in result.findings:
         if finding["kind"] == "verdict":
             say(f"{finding['title']}: {finding['verdict']}")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+_MANY_CLAIMS = 5
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -70,8 +71,42 @@ def contrast(claim: Mapping[str, Any]) -> str:
         return str(selector.get("metric", claim["metric"])) + (f"({where})" if where else "")
 
     factor = "" if claim["factor"] == 1 else f"{number(claim['factor'])} × "
-    right = "" if claim["right"] == 0 else f" − {factor}{side(claim['right'])}"
-    return side(claim["left"]) + right
+    left, right = [*claim.get("judged", [claim["left"]]), claim["right"]][:2]
+    return side(left) + ("" if right == 0 else f" − {factor}{side(right)}")
+
+
+def choice(claim: Mapping[str, Any]) -> str:
+    if not claim.get("chosen"):
+        return ""
+    choose = claim["choose"]
+    picked = ", ".join(f"{name} {number(value)}" for name, value in claim["chosen"].items())
+    limits = " and ".join(
+        f"{metric} {side} {number(value)}"
+        for metric, limit in choose["subject_to"].items()
+        for side, value in limit.items()
+        if value is not None
+    )
+    return (
+        f'Picked on the stage "{choose["stage"]}": {picked}, which has the {choose["best"]} mean '
+        f"{choose['metric'] or claim['left'].get('metric', claim['metric'])} "
+        f"({number(claim['chosen_value'])}) of {counted(claim['chosen_among'], 'setting')}"
+        f"{limits and f' with {limits}'}."
+    )
+
+
+def multiplicity(run: Mapping[str, Any]) -> str:
+    count = sum(claim["low"] is not None for claim in run["claims"])
+    if run.get("correction") == "holm" and count:
+        return (
+            "Holm's correction widens the intervals, so that the chance of any wrong verdict among "
+            f"the {counted(len(run['claims']), 'claim')} is at most 5%."
+        )
+    if run.get("correction") != "none" or count < _MANY_CLAIMS:
+        return ""
+    return (
+        f"Each verdict has up to a 5% chance of being wrong, so among {count} claims expect up to "
+        f"{number(count * 0.05)} false ones. `correction: holm` in the recipe corrects for that."
+    )
 
 
 def expectation(claim: Mapping[str, Any]) -> str:
@@ -80,7 +115,8 @@ def expectation(claim: Mapping[str, Any]) -> str:
 
 def estimate(claim: Mapping[str, Any]) -> str:
     bounds = "" if claim["low"] is None else f" [{number(claim['low'])}, {number(claim['high'])}]"
-    return number(claim["estimate"]) + bounds
+    level = claim.get("level", 0.95)
+    return number(claim["estimate"]) + bounds + f" at {100 * level:.4g}%" * (level != 0.95)
 
 
 def basis(claim: Mapping[str, Any]) -> str:
@@ -89,6 +125,7 @@ def basis(claim: Mapping[str, Any]) -> str:
     unit = claim["over"]
     named = unit in ("seed", "group", "example")
     units = counted(claim["n"], unit) if named else f"{claim['n']} values of {unit}"
-    # An interval of no width looks like certainty, and may only mean that exceptions are rare.
-    alike = claim["low"] is not None and claim["low"] == claim["high"]
-    return units + " that all agree" * alike
+    if crossed := claim.get("crossed"):
+        units += f" × {counted(crossed[1], crossed[0])}"
+    agree = claim.get("agree", claim["low"] is not None and claim["low"] == claim["high"])
+    return units + " that all agree" * agree

@@ -1,13 +1,43 @@
 """A claim as a recipe states it."""
 
 import math
-from typing import Any, Literal, Protocol, Self
+from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import Field, PositiveFloat, StrictFloat, model_validator
 
-from probekit.options import Options
+from probekit.options import Many, Options
 
 Selector = dict[str, str | bool | int | float | None]
+
+
+class Limit(Options):
+    """On a metric's mean."""
+
+    below: float | None = None
+    above: float | None = None
+
+    @model_validator(mode="after")
+    def _some_limit(self) -> Self:
+        if self.below is None and self.above is None:
+            raise ValueError("a limit takes `below`, `above` or both")
+        return self
+
+    def admits(self, value: float) -> bool:
+        under = self.below is None or value < self.below
+        return under and (self.above is None or value > self.above)
+
+
+class Choose(Options):
+    """Pick the best setting on one stage. The claim is judged on the stage that `left` names."""
+
+    over: Annotated[Many[str], Field(min_length=1)]
+    """The axes, or a probe's columns, whose values are picked."""
+    stage: str
+    best: Literal["lowest", "highest"]
+    metric: str | None = None
+    """Whose mean ranks the settings. Default: the claim's."""
+    subject_to: dict[str, Limit] = {}
+    """Only settings whose means of these metrics keep their limits: `{kl: {below: 0.1}}`."""
 
 
 class Claim(Options):
@@ -24,6 +54,25 @@ class Claim(Options):
     """For `within`."""
     over: str | None = None
     """The independent unit: `seed`, `group`, `example` or an axis."""
+    choose: Choose | None = None
+
+    @model_validator(mode="after")
+    def _judged_elsewhere(self) -> Self:
+        if self.choose is None:
+            return self
+        if "stage" not in self.left:
+            raise ValueError("with `choose`, `left` must name the `stage` to judge the claim on")
+        if any(str(each["stage"]) == self.choose.stage for each in self.selectors):
+            raise ValueError(
+                f'the stage "{self.choose.stage}" cannot both choose and judge, since the best of '
+                "many looks better than it is on the same examples. Judge on other ones"
+            )
+        fixed = {*self.left, self.over, "example", "group", "metric", "value", "low", "high"}
+        if taken := [name for name in self.choose.over if name in fixed]:
+            raise ValueError(
+                f"`{taken[0]}` cannot be chosen: `left` names it, or the claim is judged over it"
+            )
+        return self
 
     @model_validator(mode="after")
     def _margin(self) -> Self:
@@ -34,7 +83,8 @@ class Claim(Options):
     @property
     def selectors(self) -> list[Selector]:
         sides = (side for side in (self.left, self.right) if isinstance(side, dict))
-        return [{"metric": self.metric} | side for side in sides]
+        stage = {"stage": self.left["stage"]} if self.choose else {}
+        return [{"metric": self.metric, **stage} | side for side in sides]
 
 
 class JudgedCell(Protocol):

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from probekit.digests import digest
 from probekit.errors import InputError, StorageError
-from probekit.results.result import FORMAT, Result, read_run
+from probekit.results.result import FORMAT, Damaged, Result, read_run
 from probekit.storage import UNFINISHED, atomic, write_text
 
 _FINALS = (
@@ -38,7 +38,15 @@ class Folder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Results need a folder.")
         if (self.path / "run.json").exists():
-            read_run(self.path)
+            try:
+                read_run(self.path)
+            except Damaged:
+                if not self._looks_ours():
+                    raise InputError(
+                        f"{self.path} is not a result folder: it has no readable run.json."
+                    ) from None
+            return
+        if self._origin.exists():
             return
         names = (each.name for each in self.path.glob("*"))
         if others := sorted(
@@ -47,6 +55,11 @@ class Folder:
             raise InputError(
                 f'{self.path} holds other things, such as "{others[0]}". Choose a new or empty folder.'
             )
+
+    def _looks_ours(self) -> bool:
+        """Then a run may replace its damaged `run.json`."""
+        tables = all((self.path / name).exists() for name in ("metrics.parquet", "findings.json"))
+        return tables or self._origin.exists()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -78,7 +91,10 @@ class Folder:
 
     def require_same_origin(self, recipe: Path | None) -> None:
         """Two recipes of one name would get the same folder by default."""
-        other = json.loads(self._origin.read_bytes()) if self._origin.exists() else None
+        try:
+            other = json.loads(self._origin.read_bytes())
+        except (OSError, ValueError):
+            return
         if other and Path(other) != recipe and Path(other).exists():
             raise InputError(f"{self.path} holds the results of {other}. Give --out.")
 
@@ -97,7 +113,8 @@ class Folder:
         with atomic(self.path / "metrics.parquet") as temporary:
             result.metrics.to_parquet(temporary, index=False)
         write_text(self.path / "metrics.csv", _spreadsheet(result.metrics))
-        lines = (json.dumps(output, ensure_ascii=False) + "\n" for output in outputs)
+        lines = [json.dumps(output, ensure_ascii=False) + "\n" for output in outputs]
+        result.run["outputs"] = len(lines)
         write_text(self.path / "outputs.jsonl", "".join(lines).translate(_LINE_BREAKS))
         write_text(self.path / "findings.json", json.dumps(result.findings, ensure_ascii=False))
         failed = [

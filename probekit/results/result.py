@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from html import escape
 from os import PathLike
@@ -9,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import pandas as pd
-from safetensors import safe_open
 from torch import Tensor
 
 from probekit.errors import InputError, cause, suggest
 from probekit.report.findings import Finding, as_data
 from probekit.results.tables import frame_of, select
+from probekit.tensor_files import open_tensors
 
 if TYPE_CHECKING:
     from probekit.report.figures import Figure
@@ -58,7 +59,9 @@ class Result:
     @cached_property
     def claims(self) -> pd.DataFrame:
         rows = [{name: claim[name] for name in _CLAIM_COLUMNS} for claim in self.run["claims"]]
-        return frame_of(rows, _CLAIM_COLUMNS)
+        frame = frame_of(rows, _CLAIM_COLUMNS)
+        chosen = [claim.get("chosen") for claim in self.run["claims"]]
+        return frame.assign(chosen=chosen) if any(chosen) else frame
 
     @cached_property
     def cells(self) -> pd.DataFrame:
@@ -100,9 +103,10 @@ class Result:
             raise InputError(f'No weights were kept for "{cell}". {suggest(cell, saved)}')
         if stage not in (None, *saved[cell]):
             raise InputError(f'No weights were kept after "{stage}". {suggest(stage, saved[cell])}')
-        with safe_open(self.folder / saved[cell][stage or list(saved[cell])[-1]], "pt") as file:
-            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            tied = json.loads(file.metadata()["probekit"]).get("tied", {})
+        path = self.folder / saved[cell][stage or list(saved[cell])[-1]]
+        with _reading(path), open_tensors(path) as file:
+            weights = {name: file.tensor(name) for name in file.names}
+            tied = file.header.get("tied", {})
         return weights | {alias: weights[name] for alias, name in tied.items()}
 
     @cached_property
@@ -147,13 +151,25 @@ class Result:
         return "\n".join([head, *(f"  {c['verdict']}: {c['says']}" for c in self.run["claims"])])
 
 
-def read_run(folder: Path) -> dict[str, Any]:
+class Damaged(InputError):
+    """A file of a result folder is missing or cut off."""
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
     try:
-        run = json.loads((folder / "run.json").read_bytes())
+        yield path
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"{folder} is not a result folder: it has no readable run.json."
+        raise Damaged(
+            f"{path} is missing or damaged ({error}). Run the recipe again to repair it."
         ) from error
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    if not (folder / "run.json").is_file():
+        raise InputError(f"{folder} is not a result folder: it has no readable run.json.")
+    with _reading(folder / "run.json") as file:
+        run = json.loads(file.read_bytes())
     if not isinstance(run, dict) or "format" not in run or "complete" not in run:
         raise InputError(f"{folder} is not a result folder: its run.json is not probekit's.")
     if run["format"] != FORMAT:
@@ -167,12 +183,13 @@ def load(folder: str | PathLike[str]) -> Result:
     run = read_run(path)
     if not run["complete"]:
         raise InputError(f"The run in {path} has not finished. Run its command again to finish it.")
-    try:
-        with (path / "outputs.jsonl").open("rb") as lines:
-            outputs = [json.loads(line) for line in lines]
-        result = Result(run, pd.read_parquet(path / "metrics.parquet"), outputs)
-        result.findings = json.loads((path / "findings.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"A file of {path} is missing or damaged: {error}") from error
+    with _reading(path / "outputs.jsonl") as file, file.open("rb") as lines:
+        outputs = [json.loads(line) for line in lines]
+        if len(outputs) < run.get("outputs", 0):
+            raise ValueError(f"it has {len(outputs):,} of {run['outputs']:,} lines")
+    with _reading(path / "metrics.parquet") as file:
+        result = Result(run, pd.read_parquet(file), outputs)
+    with _reading(path / "findings.json") as file:
+        result.findings = json.loads(file.read_bytes())
     result.folder = path
     return result

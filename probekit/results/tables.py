@@ -55,3 +55,20 @@ def varying(frame: pd.DataFrame, within: Sequence[str]) -> list[str]:
         return [column for column in others if frame[column].nunique(dropna=False) > 1]
     counts = frame.groupby(list(within), dropna=False)[others].nunique(dropna=False)
     return [column for column in others if counts[column].max() > 1]
+
+
+def require_one_setting(rows: pd.DataFrame, repeats: Sequence[str], what: str) -> None:
+    """The rows may differ in their example and in `repeats`. Anything else is never pooled."""
+    repeats = [name for name in dict.fromkeys(repeats) if name not in ("example", "group")]
+    sources = rows[list(dict.fromkeys(["cell", "stage", *repeats]))].drop_duplicates()
+    if rows.duplicated([*repeats, "example"]).any():
+        columns = varying(rows, [*repeats, "example"])
+    elif sources.duplicated(repeats).any() or rows["stage"].nunique() > 1:
+        columns = varying(rows.drop(columns=["example", "group", *repeats]), [])
+    else:
+        return
+    cure = f"They differ in {', '.join(columns)}: choose in the selector."
+    raise InputError(
+        f"Several rows of {rows['metric'].iloc[0]} are left for {what}. "
+        + (cure if columns else "Its probe yields it more than once.")
+    )

@@ -1,22 +1,19 @@
-"""A checkpoint is one safetensors file, with the rest of the state as JSON in its header.
+"""A checkpoint is one safetensors file, with the rest of the state as JSON.
 
 The model's changed tensors go by their own names, and optimizer state by `<parameter>/<key>`.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from probekit.errors import StorageError
 from probekit.stages.record import Record
-from probekit.storage import atomic
+from probekit.tensor_files import TensorFile, open_tensors, save_tensors
 
 FORMAT = 1
 
@@ -46,26 +43,22 @@ class Checkpoint:
             "numbers": {key: value for key, value in state.items() if key not in tensors},
             "devices": {key: tensors[key].device.type for key in state if key in tensors},
         }
-        stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        with atomic(path) as temporary:
-            try:
-                save_file(stored, temporary, {"probekit": json.dumps(header)})
-            except SafetensorError as error:
-                raise OSError(str(error)) from error
+        save_tensors(path, tensors, header)
 
     @classmethod
     def load(cls, path: Path, device: Any = "cpu") -> "Checkpoint":
         """Optimizer state goes to `device`, but for what was kept on the CPU, such as step counts."""
-        with _opened(path) as (file, header):
+        with _opened(path) as file:
+            header = file.header
             loaded = cls(header["step"], Record(**header["record"]))
             loaded.learning = header.get("learning", True)
             state = dict(header["numbers"])
-            for name in file.keys():  # noqa: SIM118
+            for name in file.names:
                 if name in header["devices"]:
                     home = "cpu" if header["devices"][name] == "cpu" else device
-                    state[name] = file.get_tensor(name).to(home, copy=True)
+                    state[name] = file.tensor(name).to(home, copy=True)
                 else:
-                    loaded.weights[name] = file.get_tensor(name)
+                    loaded.weights[name] = file.tensor(name)
         for name, value in state.items():
             parameter, _, key = name.rpartition("/")
             loaded.optimizer.setdefault(parameter, {})[key] = value
@@ -75,16 +68,16 @@ class Checkpoint:
 def stored_record(path: Path) -> Record | None:
     """The record in a checkpoint; None if the file is absent or damaged, and must be made again."""
     try:
-        with _opened(path) as (_, header):
-            return Record(**header["record"])
+        with _opened(path) as file:
+            return Record(**file.header["record"])
     except StorageError:
         return None
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _opened(path: Path) -> Iterator[TensorFile]:
     try:
-        with safe_open(path, "pt") as file:
-            yield file, json.loads(file.metadata()["probekit"])
-    except (OSError, SafetensorError) as error:
+        with open_tensors(path) as file:
+            yield file
+    except OSError as error:
         raise StorageError(f"Could not read {path}: {error}. Run the command again.") from error

@@ -22,7 +22,7 @@ def rows(arm, values, unit="seed", **columns):
 
 def judge(table, relation="above", **claim):
     stated = Claim(**{"says": "", "metric": "m", "left": A, "right": B, "is": relation} | claim)
-    return Judge(frame_of(table, METRIC_COLUMNS), [], ()).verdict(stated)
+    return Judge(frame_of(table, METRIC_COLUMNS), [], ()).evidence(stated).verdict()
 
 
 def test_the_interval_is_scipys_paired_one():

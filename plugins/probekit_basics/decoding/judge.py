@@ -11,7 +11,6 @@ from pydantic import ValidationInfo, field_validator, model_validator
 
 import probekit as pk
 from probekit_basics.classifying import class_numbers
-from probekit_basics.functions import NamedFunction
 from probekit_basics.models import folder_or_name
 
 _AT_ONCE = 16
@@ -38,7 +37,7 @@ class Judge(pk.Probe):
     """What to call the score. Default: `perplexity` for that, else `judge`."""
     with_prompt: bool = False
     """Show a classifier or function the prompt and the output, and not the output alone."""
-    _named: NamedFunction | None = None
+    _named: pk.NamedFunction | None = None
 
     @field_validator("classifier", "perplexity")
     @classmethod
@@ -57,7 +56,7 @@ class Judge(pk.Probe):
                     "`function` runs code that the recipe names. If you trust that code, pass "
                     "--trust-code (in Python, trust_code=True)"
                 )
-            self._named = NamedFunction.locate(self.function, info)
+            self._named = pk.NamedFunction.locate(self.function, info)
         return self
 
     @property

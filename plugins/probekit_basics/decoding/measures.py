@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from pydantic import PositiveInt
 from sacrebleu.metrics import CHRF
-from scipy.special import ndtri
+from scipy.special import betaincinv
 
 import probekit as pk
 
@@ -111,7 +111,7 @@ class DecodeMeasures(pk.Probe):
 
 class ExactMatch(pk.Probe):
     """The share of a split whose greedy output is its `reference`, or one of a list of them,
-    with a 95% Wilson interval.
+    with a 95% exact binomial interval.
 
     It keeps no texts, so it suits a large split, or a `train` stage. The interval counts each
     `group` once, which is on the safe side.
@@ -136,7 +136,7 @@ class ExactMatch(pk.Probe):
             right += sum(map(exact, texts, batch.column("reference")))
         share = right / len(examples)
         units = len(set(examples.column("group" if examples.has("group") else "id")))
-        pull = float(ndtri(0.975)) ** 2 / units
-        half = (pull * share * (1 - share) + pull**2 / 4) ** 0.5
-        low, high = ((share + pull / 2 + side) / (1 + pull) for side in (-half, half))
+        hits = share * units
+        low = betaincinv(hits, units - hits + 1, 0.025) if share > 0 else 0.0
+        high = betaincinv(hits + 1, units - hits, 0.975) if share < 1 else 1.0
         yield {"metric": "exact_match", "value": share, "low": low, "high": high}

@@ -1,0 +1,106 @@
+"""What the data shows about a claim before anything runs."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from probekit.components.probes import Readout
+from probekit.data.splits import Split
+from probekit.errors import InputError, suggest
+from probekit.execution.cautions import shared_inputs
+from probekit.execution.resources import Resources
+from probekit.notes import note
+from probekit.recipe.cell_spec import CellSpec
+from probekit.recipe.claim_checks import as_measured, measuring
+from probekit.recipe.recipe import Recipe
+from probekit.recipe.tree import located
+from probekit.results.claim import Choose, Claim, same
+from probekit.stages.stage import Stage
+
+
+class ClaimData:
+    def __init__(self, recipe: Recipe, resources: Resources) -> None:
+        self._recipe, self._resources = recipe, resources
+        self._derived = {each.name: each.metric for each in recipe.recovered}
+
+    def check(self) -> None:
+        for claim in self._recipe.claims:
+            with located(self._recipe.places[id(claim)]):
+                sides = [self._measured(selector) for selector in claim.selectors]
+                for selector, side in zip(claim.selectors, sides, strict=True):
+                    _check_values(selector, side)
+                if claim.over == "group":
+                    _check_groups([each for side in sides for each in side])
+                if claim.choose:
+                    self._check_apart(claim, claim.choose, [each for s in sides for _, each in s])
+
+    def too_few_units(self) -> Iterator[str]:
+        for claim in self._recipe.claims:
+            if unit := self._lone_unit(claim):
+                yield (
+                    f'{self._recipe.places[id(claim)]}: the claim "{claim.says}" has only one '
+                    f"{unit}, so it will be inconclusive."
+                )
+
+    def _places(self, selector: Mapping[str, Any]) -> list[tuple[CellSpec, str]]:
+        return measuring(as_measured(selector, self._derived), self._recipe.cells)
+
+    def _measured(self, selector: Mapping[str, Any]) -> list[tuple[Stage, Split]]:
+        """Each stage that may give the selector's rows, with its examples."""
+        found = {}
+        for spec, name in self._places(selector):
+            stage, data = spec.stages[name], self._resources.data(spec, name)
+            if data.splits and (id(stage), id(data)) not in found:
+                found[id(stage), id(data)] = stage, self._resources.cell(spec, name, None).examples
+        return list(found.values())
+
+    def _check_apart(self, claim: Claim, choose: Choose, judged: list[Split]) -> None:
+        metric = choose.metric or claim.selectors[0]["metric"]
+        tuning = self._measured(claim.left | {"stage": choose.stage, "metric": metric})
+        both = f'The stages "{choose.stage}" and "{claim.left["stage"]}"'
+        for tuned in {id(each): each for _, each in tuning}.values():
+            for tested in {id(each): each for each in judged}.values():
+                equal = tuned is tested or tuned.digest() == tested.digest()
+                shared = len(tested) if equal else len(shared_inputs(tuned, tested))
+                if 2 * shared > min(len(tested), len(tuned)):
+                    raise InputError(
+                        f"{both} measure the same examples ({shared:,} of {len(tested):,}), so the "
+                        "choice would be judged on the examples that made it. Give each its own `split`."
+                    )
+                if shared:
+                    note(
+                        f"{both} share {shared:,} of {len(tested):,} inputs, which flatters a choice."
+                    )
+
+    def _lone_unit(self, claim: Claim) -> str | None:
+        places = [place for selector in claim.selectors for place in self._places(selector)]
+        measured = [each for selector in claim.selectors for each in self._measured(selector)]
+        over = claim.over
+        if over in (None, "group", "example"):
+            if not measured or not all(_by_example(stage) for stage, _ in measured):
+                return None  # a probe may bring its own interval
+            if over or not any(cell.trains for cell in self._recipe.cells):
+                over = over or ("group" if all(e.has("group") for _, e in measured) else "example")
+                column = "group" if over == "group" else "id"
+                few = all(len({*map(str, e.column(column))}) < 2 for _, e in measured)
+                return over if few else None
+        values = {spec.coordinates.get(over or "seed") for spec, _ in places} - {None}
+        return (over or "seed") if len(values) == 1 else None
+
+
+def _by_example(stage: Stage) -> bool:
+    return all(isinstance(probe, Readout) for probe in stage.probes)
+
+
+def _check_groups(measured: list[tuple[Stage, Split]]) -> None:
+    if measured and all(_by_example(s) and not examples.has("group") for s, examples in measured):
+        raise InputError("The claim is over groups, and the data has no column `group`.")
+
+
+def _check_values(selector: Mapping[str, Any], measured: list[tuple[Stage, Split]]) -> None:
+    """Of the columns that are kept from the data."""
+    for name, wanted in selector.items():
+        if wanted is not None and measured and all(name in stage.keep for stage, _ in measured):
+            values = [value for _, examples in measured for value in examples.column(name)]
+            present = dict.fromkeys(v if isinstance(v, int | float) else str(v) for v in values)
+            if not any(same(value, wanted) for value in present):
+                raise InputError(f"No example has {name}: {wanted}. {suggest(wanted, present)}")

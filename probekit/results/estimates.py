@@ -1,0 +1,185 @@
+"""From rows to an estimate and its error: which units are independent, and which errors count."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from probekit.errors import InputError
+from probekit.results import statistics
+from probekit.results.statistics import Interval, Spread, alike
+
+OF_DATA = ("group", "example")
+_FEWEST_ALIKE = 6  # so many equal signs are needed for a sign test to reach 5%
+
+
+class Side(NamedTuple):
+    weight: float
+    rows: pd.DataFrame
+
+    @property
+    def whole_set(self) -> bool:
+        return bool(self.rows["example"].isna().all())
+
+    @property
+    def own(self) -> Spread | None:
+        """The interval that a metric of a whole set brings."""
+        if not self.whole_set or self.rows[["low", "high"]].isna().any(axis=None):
+            return None
+        return statistics.stated(*self.rows[["value", "low", "high"]].mean()).times(self.weight)
+
+    def by(self, *units: str) -> Any:
+        """Each unit's weighted mean; a bare number if the rows have no such unit."""
+        if self.rows[units[0]].isna().all():
+            return self.weight * float(self.rows["value"].mean())
+        if self.rows[units[0]].isna().any():
+            raise InputError(f"Some rows of one side have no `{units[0]}`. Name the arm.")
+        return self.weight * self.rows.groupby(list(units))["value"].mean()
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Of the sum of the sides."""
+
+    value: float | None = None
+    n: int | None = None
+    spread: Spread | None = None
+    lack: str = ""
+    """Why there is no spread."""
+    crossed: tuple[str, int] | None = None
+    """A second unit whose error counts too, and how many there are."""
+    agree: bool = False
+
+
+def mean_interval(rows: pd.DataFrame, over: str | None = None) -> Interval:
+    """The mean of one setting's rows of a metric, with the 95% interval that a claim would get.
+
+    `over` is the independent unit. Default: seeds if there are several, else groups, else examples.
+    The bounds are NaN where the rows are too few.
+    """
+    sides = [Side(1, rows)]
+    found = estimate(sides, over or default_unit(sides, rows["seed"].nunique() > 1), bool(over))
+    value = math.nan if found.value is None else found.value
+    return found.spread.around(value) if found.spread else Interval(value, math.nan, math.nan)
+
+
+def default_unit(sides: Sequence[Side], trains: bool) -> str:
+    if all(side.whole_set for side in sides):
+        alone = all(side.own and side.rows["seed"].nunique() == 1 for side in sides)
+        return "group" if alone else "seed"
+    return "seed" if trains else _data_unit(sides)
+
+
+def estimate(sides: Sequence[Side], over: str, stated: bool) -> Estimate:
+    """`stated`: the user chose `over`. If that is the seed, the examples are taken as fixed."""
+    several_seeds = any(side.rows["seed"].nunique() > 1 for side in sides)
+    if over in OF_DATA and all(side.own for side in sides):
+        value = sum(side.weight * float(side.rows["value"].mean()) for side in sides)
+        found = Estimate(value, spread=_error_of_data(sides))
+    else:
+        found = _over_units(sides, over)
+    if not several_seeds or found.value is None:
+        return found
+    if over in OF_DATA:
+        return _with_seeds(found, sides, over)
+    if over != "seed" or not (data := _error_of_data(sides)):
+        return found
+    if stated and found.spread:
+        method = f"{found.spread.method}, for these examples only"
+        return replace(found, spread=Spread(method, found.spread.widths))
+    if stated:
+        return found
+    seeds = statistics.student(_sum(sides, "seed").to_numpy(), paired=len(sides) > 1)
+    if all(side.whole_set for side in sides):
+        both = statistics.independent(f"{seeds.method} widened by the metric's own", seeds, data)
+        return replace(found, spread=both, lack="", agree=False)
+    unit = _data_unit(sides)
+    crossed = unit, max(side.rows[unit].nunique() for side in sides)
+    return replace(found, spread=_both(seeds, data), lack="", crossed=crossed, agree=False)
+
+
+def _data_unit(sides: Sequence[Side]) -> str:
+    return "group" if all(side.rows["group"].notna().all() for side in sides) else "example"
+
+
+def _sum(sides: Sequence[Side], *units: str) -> Any:
+    return sum(side.by(*units) for side in sides)
+
+
+def _terms(sides: Sequence[Side]) -> list[statistics.Term]:
+    return [(side.weight, side.rows["value"].to_numpy()) for side in sides]
+
+
+def _over_units(sides: Sequence[Side], over: str) -> Estimate:
+    each = [side.by(over) for side in sides]
+    swept = [part for part in each if not isinstance(part, float)]
+    if not swept:
+        metric = sides[0].rows["metric"].iloc[0]
+        raise InputError(f"The rows of {metric} have no `{over}`, so the claim cannot be over it.")
+    total: Any = sum(each)
+    if total.isna().any():
+        return Estimate(lack=f"The {over} {total.index[total.isna()][0]} is on one side only.")
+    values = total.to_numpy()
+    found = Estimate(float(values.mean()), len(values))
+    if len(values) < 2:
+        return replace(found, lack=f"There is only one {over}, so no interval.")
+    if over not in OF_DATA and all(alike(part.to_numpy()) for part in swept):
+        lack = f"Changing the {over} changed nothing, so these are not {len(values)} measurements."
+        return replace(found, lack=lack)
+    if over != "seed" and alike(values) and len(values) < _FEWEST_ALIKE:
+        lack = f"Only {len(values)} units, all alike, say nothing of the spread."
+        return replace(found, lack=lack)
+    if len(swept) < len(sides):
+        return replace(found, spread=statistics.student(values, prediction=True))
+    # A seed's or an axis's value is itself a mean, and is not right or wrong as its examples are.
+    means = [(s.weight, p.to_numpy() / (s.weight or 1)) for s, p in zip(sides, each, strict=True)]
+    spread = statistics.spread_of(values, _terms(sides) if over in OF_DATA else means)
+    return replace(found, spread=spread, agree=alike(values))
+
+
+def _with_seeds(found: Estimate, sides: Sequence[Side], unit: str) -> Estimate:
+    """A side that names its seed is compared with each seed of the other."""
+    each = [side.by("seed") for side in sides]
+    total: Any = sum(part if len(part) > 1 else part.item() for part in each)
+    if total.isna().any():
+        lack = f"The seed {total.index[total.isna()][0]} is on one side only."
+        return replace(found, spread=None, lack=lack)
+    if not found.spread or all(alike(part.to_numpy()) for part in each):
+        return found
+    both = _both(statistics.student(total.to_numpy()), _without_noise(found.spread, sides, unit))
+    return replace(found, spread=both, crossed=("seed", len(total)), agree=False)
+
+
+def _both(seeds: Spread, data: Spread) -> Spread:
+    method = f"{data.method}, combined with a t interval over the seeds"
+    return statistics.independent(method, seeds, data)
+
+
+def _error_of_data(sides: Sequence[Side]) -> Spread | None:
+    """How far other examples would move the mean. None where the seeds share none."""
+    if any(side.whole_set for side in sides) or _sum(sides, "example").isna().any():
+        parts = [side.own if side.whole_set else _error_of_data([side]) for side in sides]
+        known = [part for part in parts if part]
+        return statistics.correlated(known) if known else None
+    unit, rows = _data_unit(sides), sides[0].rows
+    sizes = rows.groupby(unit)["example"].nunique()
+    if len(sizes) < 2 or not rows["example"].duplicated().any():
+        return None
+    means, mean = _sum(sides, unit), _sum(sides, "example").mean()
+    shares = mean + (means - mean) * sizes / sizes.mean()  # a group weighs as its examples do
+    spread = statistics.spread_of(shares.to_numpy(), _terms(sides))
+    return _without_noise(spread, sides, unit)
+
+
+def _without_noise(spread: Spread, sides: Sequence[Side], unit: str) -> Spread:
+    """What differs from seed to seed within a unit is in the seeds' spread already, so it is taken
+    out of the units', as in a two-way analysis of variance."""
+    if not spread.normal or any(side.whole_set for side in sides):
+        return spread
+    table = _sum(sides, unit, "seed").unstack().to_numpy()  # [unit, seed]
+    if pd.isna(table).any() or min(table.shape) < 2 or not (between := table.mean(1).var(ddof=1)):
+        return spread
+    noise = (table - table.mean(0)).var(1, ddof=1).sum() / (len(table) - 1) / table.shape[1]
+    return spread.times(math.sqrt(max(0, 1 - noise / between)))

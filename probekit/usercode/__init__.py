@@ -1,0 +1,1 @@
+"""The local code that a run executes: read once, keyed whole, and the same in every process."""

@@ -1,0 +1,112 @@
+"""Running a recipe's own code, so that every local module under it is the snapshot's version."""
+
+import importlib
+import sys
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from importlib.machinery import ExtensionFileLoader
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from probekit.digests import digest
+from probekit.usercode.snapshot import Snapshot, SnapshotLoader, current, is_local
+from probekit.usercode.sources import Sources, locations
+
+_IMPORTED: dict["OwnCode", set[str]] = {}  # what each was seen to import, by whatever means
+
+
+@dataclass(frozen=True)
+class OwnCode:
+    """Some top-level modules, and all that they import."""
+
+    roots: tuple[str, ...]
+    """They count even if they are installed."""
+    imports: frozenset[str] = frozenset()
+    folder: Path | None = None
+    first: bool = False
+    """Modules in `folder` win over installed ones, as beside a script."""
+
+    def fingerprint(self) -> str:
+        """It is new each time if a module that cannot be imported anew has been edited."""
+        snapshot = current()
+        if self not in snapshot.fingerprints:
+            sources = self._sources(snapshot)
+            stale = any(map(sources.outdated, _fixed(sources.files) & sources.files.keys()))
+            snapshot.fingerprints[self] = digest(sources.digest, stale and uuid.uuid4().hex)
+        return snapshot.fingerprints[self]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        snapshot = current()
+        if snapshot.imported is not None:  # inside another such block
+            yield
+            return
+        importlib.invalidate_caches()
+        if self.folder and str(self.folder) not in snapshot.folders:
+            snapshot.folders.append(str(self.folder))
+        self._forget_other_versions(snapshot)
+        snapshot.imported = _IMPORTED.setdefault(self, set())
+        sys.path[:0] = [str(self.folder)] * self.first
+        try:
+            with snapshot.active():
+                yield
+        finally:
+            snapshot.imported = None
+            if self.first:
+                sys.path.remove(str(self.folder))
+
+    def _sources(self, snapshot: Snapshot) -> Sources:
+        imported = self.imports | _IMPORTED.get(self, set())
+        return Sources.reached(snapshot, self.roots, imported, self.folder if self.first else None)
+
+    def _forget_other_versions(self, snapshot: Snapshot) -> None:
+        """A file may have been edited, or another recipe's may have had its name."""
+        loaders = {name: _loader(module) for name, module in list(sys.modules.items())}
+        pinned = {n: each for n, each in loaders.items() if isinstance(each, SnapshotLoader)}
+        _forget(name for name, each in pinned.items() if each.own and each.snapshot != snapshot.id)
+        sources = self._sources(snapshot)
+        loaded = (sources.files.keys() & sys.modules.keys()) - _fixed(sources.files)
+
+        def doubtful(name: str) -> bool:
+            places = locations(snapshot, name, self.folder if self.first else None)
+            if places != locations(snapshot, name):
+                return True
+            if name in pinned and pinned[name].snapshot == snapshot.id:
+                return False
+            return sources.outdated(name) or any(each.parent == self.folder for each in places)
+
+        if any(map(doubtful, loaded)):
+            _forget(loaded)  # all, since one may hold parts of another
+
+
+def _loader(module: object) -> object:
+    return getattr(getattr(module, "__dict__", {}).get("__spec__"), "loader", None)
+
+
+def _forget(names: Iterable[str]) -> None:
+    tops = {name.partition(".")[0] for name in names}
+    tops -= _fixed(tops)
+    for name in [name for name in sys.modules if name.partition(".")[0] in tops]:
+        del sys.modules[name]
+
+
+def _fixed(tops: Iterable[str]) -> set[str]:
+    """Those that must not be imported twice: libraries, plugin packages and compiled code."""
+    wanted = set(tops)
+    fixed = wanted & {"probekit", "__main__", *sys.stdlib_module_names, *_plugin_packages()}
+    for name, module in list(sys.modules.items()) if wanted - fixed else ():
+        if (top := name.partition(".")[0]) in wanted:
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if isinstance(_loader(module), ExtensionFileLoader) or (file and not is_local(file)):
+                fixed.add(top)
+    return fixed
+
+
+@cache
+def _plugin_packages() -> set[str]:
+    points = entry_points()
+    groups = (group for group in points.groups if group.startswith("probekit."))
+    return {each.module.partition(".")[0] for g in groups for each in points.select(group=g)}

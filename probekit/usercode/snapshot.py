@@ -1,0 +1,106 @@
+"""Local source files as one run first saw them.
+
+While a snapshot is active, Python imports local modules from it and not from the disk. So a file
+that is saved in mid-run changes nothing, here or in a worker, and what is keyed is what runs.
+"""
+
+import os
+import sys
+import sysconfig
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from probekit.notes import note
+
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+EXECUTED: dict[str, set[bytes]] = {}
+"""By path, every version of a file that this process has imported from a snapshot."""
+
+
+def is_local(path: str) -> bool:
+    """Whether a user may edit it: neither Python's own, nor copied there by an installer."""
+    installed = {"site-packages", "dist-packages"} & set(Path(path).parts)
+    return not installed and not path.startswith(_STDLIB)
+
+
+class SnapshotLoader(SourceFileLoader):
+    def __init__(self, name: str, path: str, source: bytes, snapshot: str, own: bool) -> None:
+        super().__init__(name, path)
+        self.source, self.snapshot = source, snapshot
+        self.own = own
+        """A recipe's own code asked for it, so another run imports it anew."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        """No bytecode is read, since that misses an edit of equal length within one second."""
+        EXECUTED.setdefault(self.path, set()).add(self.source)
+        return compile(self.source, self.path, "exec", dont_inherit=True)
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self.id = uuid.uuid4().hex
+        self.files: dict[str, bytes] = {}
+        self.folders: list[str] = []
+        """Where the recipe's own code lies. A module that is found nowhere else may be there."""
+        self.fingerprints: dict[object, str] = {}
+        self.imported: set[str] | None = None
+        """While a recipe's own code is being run, the top-level names that it has imported."""
+        self.keyed = False
+        """The keys are made, so a file that is read from now on is in none of them."""
+
+    def read(self, path: Path | str) -> bytes:
+        if str(path) not in self.files:
+            self.files[str(path)] = Path(path).read_bytes()
+        return self.files[str(path)]
+
+    @contextmanager
+    def active(self) -> Iterator["Snapshot"]:
+        """`find_spec` makes it a finder for Python's import system."""
+        sys.meta_path.insert(0, self)
+        try:
+            yield self
+        finally:
+            sys.meta_path.remove(self)
+
+    @contextmanager
+    def sealed(self, keyed: bool) -> Iterator[None]:
+        self.keyed = keyed
+        try:
+            yield
+        finally:
+            self.keyed = False
+
+    def locate(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> tuple[ModuleSpec | None, bool]:
+        """A module as Python would find it, else in `folders`, and whether it was the latter."""
+        for finder in sys.meta_path:
+            usable = hasattr(finder, "find_spec") and not isinstance(finder, Snapshot)
+            if usable and (spec := finder.find_spec(name, path, target)):
+                return spec, False
+        return PathFinder.find_spec(name, self.folders if path is None else []), True
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec, beside = self.locate(name, path, target)
+        own = beside or self.imported is not None
+        if spec and spec.origin and type(spec.loader) is SourceFileLoader and is_local(spec.origin):
+            if self.keyed and spec.origin not in self.files:
+                note(
+                    f"{spec.origin} was imported in mid-run by a computed name, so stored work does "
+                    "not notice when it changes. Name it in an import statement too."
+                )
+            if self.imported is not None:
+                self.imported.add(name.partition(".")[0])
+            spec.loader = SnapshotLoader(name, spec.origin, self.read(spec.origin), self.id, own)
+        return spec
+
+
+def current() -> Snapshot:
+    """That of the run in progress; outside a run, a new one."""
+    return next((each for each in sys.meta_path if isinstance(each, Snapshot)), None) or Snapshot()
