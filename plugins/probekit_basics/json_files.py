@@ -68,5 +68,5 @@ def _parsed(text: str, path: Path, line: int, advice: str) -> Any:
     except (ValueError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
         raise pk.InputError(
-            f"{path}, line {line}: {getattr(error, 'msg', error)}.{advice}"
+            f"{path}, line {line} is not valid JSON: {getattr(error, 'msg', error)}.{advice}"
         ) from None

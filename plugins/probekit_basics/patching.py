@@ -41,9 +41,14 @@ class Patch(pk.Edit):
         super().check(model, data)
         if not isinstance(self.source, str) or not data.splits:
             return
-        examples = data.split()
-        sources = examples.reading(self.source)
-        if model.reader.prompts(sources) is None or not self._by_rank:
+        examples, column = data.split(), self.source
+
+        def read() -> tuple[pk.Split, bool]:
+            sources = examples.reading(column)
+            return sources, model.reader.prompts(sources) is not None
+
+        sources, are_tokens = model.remember(("patch", examples, column), read)
+        if not are_tokens or not self._by_rank:
             return
         both = [(self.positions, self.source_positions)] if self.source_positions else []
         for here, there in both or [((each,), (each,)) for each in self.positions]:

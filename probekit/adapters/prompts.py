@@ -1,5 +1,6 @@
 """From a text, a chat or token ids to the ids that the model is fed, and back to their characters."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from probekit.data.codec import Codec
 from probekit.data.columns import whole_numbers
 from probekit.errors import InputError
+from probekit.notes import note
 
 _MARK = "\ue000"  # of private use, so no template has it
 
@@ -106,10 +108,19 @@ def fault_of(prompt: Any) -> str | None:
     if not isinstance(prompt, list | tuple) or not prompt or type(prompt[0]) is int:
         return None
     if isinstance(prompt[0], Mapping):
-        whole = all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in prompt)
-        return (
-            None if whole else "is a list of objects, and a chat's each have `role` and `content`."
-        )
+        return next(filter(None, map(_fault_of_message, prompt)), None)
     if whole_numbers(prompt) is None and any(isinstance(each, str | None) for each in prompt):
         return "is a list of texts. Name one by its number, with a dotted path."
+    return None
+
+
+def _fault_of_message(message: Any) -> str | None:
+    if not isinstance(message, Mapping) or "role" not in message:
+        return "is a list of objects, and a chat's each have `role` and `content`."
+    if message.get("content") is None and not message.get("tool_calls"):
+        return f"is a chat in which a turn of the {message['role']} has no `content`."
+    role = str(message["role"])
+    usual = unicodedata.normalize("NFKC", role).strip(" .").lower()
+    if usual != role and usual in ("system", "user", "assistant"):
+        note(f'A chat has the role "{role}", which its template may not read as "{usual}".')
     return None

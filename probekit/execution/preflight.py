@@ -1,11 +1,12 @@
 """Finding what is bound to fail, on models without weights, before any work starts."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 from probekit.adapters.loading import find_device
+from probekit.changes import assign
 from probekit.components.cell import Cell
 from probekit.components.interventions import Edit, Intervention
 from probekit.data.data import Data
@@ -36,9 +37,10 @@ class Preflight:
         self._done: set[tuple[object, ...]] = set()
         self._compared: set[object] = set()
         self.outlines: dict[tuple[str, int], Model | None] = {}
-        for spec in recipe.cells:
-            if spec.seed == recipe.header.seeds[0]:
-                self._check(spec)
+        with ExitStack() as self._stack:
+            for spec in recipe.cells:
+                if spec.seed == recipe.header.seeds[0]:
+                    self._check(spec)
         ClaimData(recipe, resources).check()
         for message in cautions.unused_options(recipe):
             note(message)
@@ -79,6 +81,8 @@ class Preflight:
             )
         key = resources.name(spec.model), id(resources.data(spec))
         model = self._model(spec)
+        if (outline := self.outlines[key]) is not None and outline.runner.remembered is None:
+            self._stack.callback(assign(outline.runner, "remembered", {}))
         with located(self._recipe.places.get(id(resources.source(spec)), "")):
             for message in cautions.seen_in_training(spec, resources, self._compared):
                 note(message)

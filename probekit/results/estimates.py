@@ -176,10 +176,14 @@ def _error_of_data(sides: Sequence[Side]) -> Spread | None:
 def _without_noise(spread: Spread, sides: Sequence[Side], unit: str) -> Spread:
     """What differs from seed to seed within a unit is in the seeds' spread already, so it is taken
     out of the units', as in a two-way analysis of variance."""
-    if not spread.normal or any(side.whole_set for side in sides):
+    if any(side.whole_set for side in sides):
         return spread
     table = _sum(sides, unit, "seed").unstack().to_numpy()  # [unit, seed]
-    if pd.isna(table).any() or min(table.shape) < 2 or not (between := table.mean(1).var(ddof=1)):
+    if pd.isna(table).any() or min(table.shape) < 2:
+        return spread
+    if all(map(alike, table.T)) and not alike(table):  # only the seed matters
+        return spread.times(0)
+    if not spread.normal:
         return spread
     noise = (table - table.mean(0)).var(1, ddof=1).sum() / (len(table) - 1) / table.shape[1]
-    return spread.times(math.sqrt(max(0, 1 - noise / between)))
+    return spread.times(math.sqrt(max(0, 1 - noise / table.mean(1).var(ddof=1))))

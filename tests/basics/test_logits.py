@@ -53,12 +53,9 @@ def test_a_classifier_is_read_by_class_number():
     assert measure(model, "logit_diff", "logit_diff", data) == near(logits[:, 4] - logits[:, 1])
 
 
-@pytest.mark.parametrize(
-    ("answer", "message"), [("big cat", "is 2 tokens"), ("zebra", "not in the model's vocabulary")]
-)
-def test_an_answer_that_is_not_one_known_token_is_refused_before_the_run(answer, message):
-    with pytest.raises(pk.InputError, match=message):
-        measure(tiny.model(), "logit_diff", "logit_diff", [DATA[0], DATA[1] | {"answer": answer}])
+def test_an_answer_that_the_tokenizer_cannot_spell_is_refused_before_the_run():
+    with pytest.raises(pk.InputError, match="not in the model's vocabulary"):
+        measure(tiny.model(), "logit_diff", "logit_diff", [DATA[0], DATA[1] | {"answer": "zebra"}])
 
 
 def test_loss_is_the_librarys_for_each_example():

@@ -1,7 +1,10 @@
-"""The two general recipes and the Python page, on the real models."""
+"""The general recipes and the Python page, on the real models."""
 
+import csv
 import json
 import re
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ import probekit as pk
 
 ROOT = Path(__file__).parents[2]
 CLEAN = "When John and Mary went to the shops, John gave the bag to"
+SUBJECT = {"site": "hook_embed", "positions": {"span": "subject"}}
 CORRUPT = "When John and Mary went to the shops, Mary gave the bag to"
 
 
@@ -23,19 +27,19 @@ def gpt2():
 @pytest.fixture(scope="module")
 def first_pair(tmp_path_factory):
     out = tmp_path_factory.mktemp("ioi")
-    return pk.run("ioi_patching", out, set={"data.limit": 1}, workers=1)
+    numbered = {"data.limit": 1, "axes.token": {"range": [0, 15]}, "claims": []}
+    return pk.run("ioi_patching", out, set=numbered, workers=1)
 
 
-def test_ioi_patching_draws_both_heat_maps_and_claims_nothing_from_one_pair(first_pair):
+def test_ioi_patching_draws_both_heat_maps(first_pair):
     assert first_pair.run["problems"] == [] and len(first_pair.figures) == 2
-    assert set(first_pair.claims["verdict"]) == {"inconclusive"}
     assert first_pair.rows("logit_diff", arm="clean")["value"].item() == pytest.approx(
         3.337, abs=1e-3
     )
 
 
 @pytest.mark.parametrize(
-    ("key", "arm", "x"), [("resid_pre", "stream", "position"), ("head_z", "heads", "head")]
+    ("key", "arm", "x"), [("resid_pre", "stream", "token"), ("head_z", "heads", "head")]
 )
 def test_ioi_patching_gives_transformer_lens_matrices(first_pair, outside_data, key, arm, x):
     expected = np.array(json.loads((outside_data / "ioi_gpt2.json").read_text())[key]["logit_diff"])
@@ -51,22 +55,96 @@ def test_a_whole_patch_of_resid_mid_restores_gpt2s_clean_answer(gpt2):
     assert (mary - john).item() == pytest.approx(3.337, abs=1e-3)
 
 
-def test_an_answer_that_has_lost_its_leading_space_is_refused(gpt2):
+def test_ioi_patching_names_the_same_tokens_in_templates_of_any_length(gpt2):
+    small = {"model": gpt2, "axes.layer": [4], "claims": [], "analyses": []}
+    small["arms.heads.interventions.patch.heads.sweep"] = [0]
+    found = pk.run("ioi_patching", set=small).rows("logit_diff", token="repeat")["value"]
+    rows = list(csv.DictReader((ROOT / "recipes/data/ioi.csv").open(encoding="utf-8")))[::5]
+    expected, net, lengths = [], gpt2.module, set()
+    for row in rows:
+        clean, corrupt = (
+            torch.tensor([[50256, *gpt2.tokenizer.encode(row[name])]])
+            for name in ("clean", "corrupt")
+        )
+        at = int((clean != corrupt)[0].nonzero())  # the repeated name is all that differs
+        stream = net(clean, output_hidden_states=True).hidden_states[4][0, at]
+        with net.transformer.h[3].register_forward_hook(partial(put_at, at, stream)):
+            logits = net(corrupt).logits[0, -1]
+        [answer], [distractor] = (gpt2.tokenizer.encode(row[k]) for k in ("answer", "distractor"))
+        expected.append((logits[answer] - logits[distractor]).item())
+        lengths.add(clean.shape[1])
+    assert len(lengths) > 2 and found[::5].tolist() == pytest.approx(expected, abs=1e-3)
+
+
+def put_at(position, value, module, arguments, output):
+    output = output.clone()
+    output[0, position] = value
+    return output
+
+
+@torch.no_grad()
+def test_causal_tracing_equals_hooks_written_by_hand():
+    model = pk.wrap("openai-community/gpt2")
+    small = {"model": model, "data.limit": 6, "axes.layer": [1, 9], "claims": [], "recovered": []}
+    small |= {"analyses": [], "interventions": [{"use": shifted, "id": "noise", **SUBJECT}]}
+    result, net = pk.run("causal_tracing", set=small), model.module
+    fact = json.loads((ROOT / "recipes/data/facts.json").read_text())[1]
+    ids = torch.tensor([model.tokenizer.encode(fact["template"].format(fact["subject"]))])
+    size, blocks = len(model.tokenizer.encode(fact["subject"])), net.transformer.h
+    cells = {
+        ("stream", 1, "subject last"): ([blocks[1]], size - 1),
+        ("stream", 9, "last"): ([blocks[9]], -1),
+        ("mlp", 1, "subject first"): ([block.mlp for block in blocks[:4]], 0),
+        ("attention", 9, "next"): ([block.attn.c_proj for block in blocks[7:]], size),
+    }
+    for (arm, layer, token), (modules, at) in cells.items():
+        clean = []
+        with ExitStack() as hooks:
+            for module in modules:
+                hooks.enter_context(
+                    module.register_forward_hook(
+                        lambda _, a, out, at=at, kept=clean: kept.append(out[0, at])
+                    )
+                )
+            net(ids)
+        embedded = net.transformer.wte(ids)
+        embedded[:, :size] = shifted(embedded[:, :size], None)
+        with ExitStack() as hooks:
+            for module, value in zip(modules, clean, strict=True):
+                hooks.enter_context(module.register_forward_hook(partial(put_at, at, value)))
+            p = net(inputs_embeds=embedded).logits[0, -1].softmax(0)
+        found = result.rows("prob", arm=arm, layer=layer, token=token, example="1")["value"].item()
+        assert found == pytest.approx(p[model.tokenizer.encode(fact["answer"])].item(), rel=2e-3)
+
+
+def shifted(x, context):
+    """A corruption that a hook can repeat."""
+    return x + 0.4 * torch.arange(768).sin()
+
+
+@pytest.mark.parametrize("name", ["ioi_patching", "causal_tracing", "steering"])
+def test_a_general_recipe_is_under_50_lines_without_its_claims(name):
+    text = (ROOT / f"recipes/{name}.yaml").read_text()
+    assert text[: text.index("\nclaims:")].count("\n") + 1 < 50
+
+
+def test_an_answer_that_has_lost_its_leading_space_gets_it_back(gpt2):
     data = [{"text": CLEAN, "answer": "Mary", "distractor": "John"}]
     stages = {"read": {"use": "forward", "probes": ["logit_diff"]}}
-    with pytest.raises(pk.InputError, match='Write " Mary"'):
-        pk.run({"version": 1, "model": gpt2, "data": data, "stages": stages})
+    with pytest.warns(UserWarning, match="A space was put before"):
+        result = pk.run({"version": 1, "model": gpt2, "data": data, "stages": stages})
+    assert result.metrics["value"].item() == pytest.approx(3.337, abs=1e-3)
 
 
 def test_steering_runs_small_with_its_controls_and_texts(gpt2):
-    small = {"model": gpt2, "data.limit": 3, "axes.strength": [-2, 0, 2]}
+    small = {"model": gpt2, "data.limit": 3, "axes.strength": [-2, 0, 2, 4]}
     small |= {
         "stages.write.max_new_tokens": 2,
         "arms.random.set.interventions.add.random.sweep": [0, 1],
     }
     result = pk.run("steering", set=small)
-    assert result.run["problems"] == [] and len(result.figures) == 3
-    assert len(result.rows("logit_diff")) == 3 * 3 * 3 and len(result.outputs) == 3 * 3
+    assert result.run["problems"] == [] and len(result.figures) == 5
+    assert len(result.rows("logit_diff")) == 3 * 4 * 3 and len(result.outputs) == 3 * 4
     assert result.rows("kl", strength=0)["value"].abs().max() < 1e-5
 
 

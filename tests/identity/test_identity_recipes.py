@@ -33,7 +33,7 @@ def test_the_prompts_are_balanced_and_held_out_by_template():
 
 def test_cache_swap_runs_every_arm_and_draws_its_report(tmp_path):
     probes = ["self_clustering", {"use": "decodability", "site": "hook_embed", "shuffles": 1}]
-    small = {"stages.fit.passes": 1, "stages.fit.batch_size": 60}
+    small = {"seeds": [0], "stages.fit.passes": 1, "stages.fit.batch_size": 60}
     result = run("cache_swap", tmp_path, model=SMALL_GPT2, **small, **{"stages.fit.probes": probes})
     crit1 = result.rows("crit1").set_index("arm")
     assert list(crit1.optimised) == [False] + [True] * 5

@@ -59,22 +59,26 @@ def edits(draw):
         {"use": "ablate", "method": draw(st.sampled_from(["zero", "mean"]))},
         {"use": "patch", "source": "paired"},
         {"use": noise},
+        {"use": "noise", "deviations": 1},
     ]
     edit, name = draw(st.sampled_from(kinds)), draw(st.sampled_from(SITES.split() + WITH_HEADS))
     if name in WITH_HEADS:
         edit["heads"] = draw(st.integers(0, tiny.HEADS - 1))
     if name.endswith("pattern") and edit["use"] != "patch":
         edit = {"use": "scale", "factor": 0.5, "heads": edit["heads"]}
-    layer = draw(st.sampled_from([0, 1, 2, "*"]))
-    positions = draw(st.sampled_from([0, 1, -1, [-2, -1], "prompt", "all"]))
-    return edit | {"site": f"blocks.{layer}.{name}", "positions": positions}
+    layer = draw(st.sampled_from([0, 1, 2, "*", "[1:3]"]))
+    named = ["1:", {"column": "at"}, {"column": "at", "shift": 1}]
+    positions = draw(st.sampled_from([0, 1, -1, [-2, -1], "prompt", "all", *named]))
+    units = draw(st.sampled_from(["", "", "[3,9]"])) if name not in WITH_HEADS else ""
+    return edit | {"site": f"blocks.{layer}.{name}{units}", "positions": positions}
 
 
 @st.composite
 def examples(draw):
     size = draw(st.integers(2, 6))
     ids, paired = (draw(st.lists(st.integers(5, 24), min_size=size, max_size=size)) for _ in "ab")
-    return {"ids": ids, "paired": paired, "answer": 7, "distractor": 8}
+    at = draw(st.integers(0, size - 2))
+    return {"ids": ids, "paired": paired, "answer": 7, "distractor": 8, "at": at}
 
 
 STAGES = [
@@ -117,7 +121,7 @@ def test_the_users_code_acts_as_in_a_plain_call_and_the_run_says_so_once(user_co
     model, ids = tiny.model(), tiny.ids(tiny.TEXTS[0])
     USER_CODE[user_code](model.module, model.module.transformer.h[1])
     edit = {"use": "scale", "site": "blocks.1.hook_mlp_out", "factor": {"sweep": [0, 0.5, 1]}}
-    data = [{"text": tiny.TEXTS[0], "answer": "cat", "distractor": "dog"}]
+    data = [{"text": tiny.TEXTS[0], "answer": " cat", "distractor": " dog"}]
     stages = {"one": STAGES[0], "two": STAGES[0]}
     with warnings.catch_warnings(record=True, action="always") as said:
         result = pk.run({"model": model, "data": data, "stages": stages, "interventions": [edit]})

@@ -1,0 +1,191 @@
+"""How often a false claim is supported, and a true one found. `pytest -s` prints the manual's table.
+
+Each false claim lies on the very edge of being true, where it is hardest to tell.
+"""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from claims import B, evidence, table, verdict
+from probekit.results.statistics import spread_of
+from probekit.results.verdicts import holm
+
+
+def supported(*tables, **claim):
+    return verdict(*tables, **claim)["verdict"] == "supported"
+
+
+def normal(random, effect):
+    return supported(table("a", random.normal(effect, size=20)), right=0)
+
+
+def paired_accuracy(random, effect):
+    level = random.random(100)
+    noisy = np.where(random.random(100) < 0.3, random.random(100), level)
+    return supported(table("a", level < 0.7 + effect), table("b", noisy < 0.7))
+
+
+def within_right_or_wrong(random, effect):
+    """One side is wrong in 5% more of the examples, which is the margin."""
+    right = random.random(size := 200 if effect else 20) < 0.8
+    left = right & (random.random(size) >= (0.05 - effect) / 0.8)
+    return supported(table("a", left), table("b", right), relation="within", margin=0.05)
+
+
+def rare_exceptions(random, effect):
+    """An edit leaves nine scores in ten as they were, and the rest fall to zero."""
+    right = random.uniform(40, 80, size := 200 if effect else 20)
+    left = right * (random.random(size) >= 0.1 - effect)
+    return supported(table("a", left), table("b", right), relation="within", margin=6)
+
+
+def groups_that_fail_whole(random, effect):
+    right = np.repeat(random.random(30) < 0.7 + effect, 4)
+    return supported(table("a", right, group=(np.arange(120) // 4).astype(str)), right=0.7)
+
+
+def crossed(seeds, seed_error, trains=True):
+    def case(random, effect):
+        of_seeds = seed_error * random.normal(size=(seeds, 1))
+        values = effect + of_seeds + random.normal(size=50) + 0.5 * random.normal(size=(seeds, 50))
+        return supported(table("a", values), right=0, trains=trains)
+
+    return case
+
+
+def crossed_accuracy(random, effect):
+    hard = random.normal(size=100) * 0.8 + random.normal(size=(3, 100)) * 0.6
+    return supported(table("a", hard < stats.norm.ppf(0.8 + effect)), right=0.8, trains=True)
+
+
+def best_of_20(random, effect):
+    means = np.where(np.arange(20) == 7, effect, 0)[:, None]
+    layers = np.repeat(np.arange(20), 30)
+    tables = [
+        table("a", random.normal(means, size=(20, 30)), stage=stage, layer=layers, seed=0)
+        for stage in ("tune", "test")
+    ]
+    choose = {"over": "layer", "stage": "tune", "best": "highest"}
+    return supported(*tables, left={"stage": "test"}, right=0, choose=choose)
+
+
+def any_of_10(random, effect):
+    samples = random.normal(size=(10, 20))
+    samples[0] += effect
+    found = holm([evidence([table("a", values)], right=0) for values in samples])
+    return any(each["verdict"] == "supported" for each in found[: 1 if effect else None])
+
+
+CASES = {  # each with an effect that it must find
+    "normal values": (normal, 0.8),
+    "paired right or wrong": (paired_accuracy, 0.2),
+    "within, right or wrong": (within_right_or_wrong, 0.045),
+    "within, rare exceptions": (rare_exceptions, 0.09),
+    "groups that fail whole": (groups_that_fail_whole, 0.27),
+    "3 seeds share a test set": (crossed(3, 0.1), 0.8),
+    "5 seeds share a test set": (crossed(5, 0.1), 0.8),
+    "3 seeds that matter most": (crossed(3, 0.5), 2),
+    "3 seeds of a forward recipe": (crossed(3, 0.25, trains=False), 1),
+    "3 seeds, right or wrong": (crossed_accuracy, 0.17),
+    "the best of 20, by choose": (best_of_20, 0.8),
+    "any of 10, corrected": (any_of_10, 1),
+}
+
+
+def rate(case, effect, trials):
+    random = np.random.default_rng(0)
+    return np.mean([case(random, effect) for _ in range(trials)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_a_false_claim_is_rarely_supported_and_a_true_one_mostly(name):
+    case, effect = CASES[name]
+    wrong, found = rate(case, 0, 400), rate(case, effect, 50)
+    print(f"\n{name}: {wrong:.1%} wrongly supported, {found:.0%} found")
+    assert wrong <= 0.05 and found >= 0.7
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "size", "better"),
+    [(0.9, 6, None), (0.9, 20, None), (0.9, 100, 0.98), (0.99, 100, None)],
+)
+def test_an_accuracy_is_rarely_said_to_exceed_itself(accuracy, size, better):
+    """Every outcome is tried, and weighted by its chance."""
+    counts = np.arange(size + 1)
+    said = [supported(table("a", np.arange(size) < k), right=accuracy) for k in counts]
+    wrong = stats.binom.pmf(counts, size, accuracy) @ said
+    print(f"\naccuracy {accuracy}, {size} examples: {wrong:.1%} wrongly supported")
+    assert wrong <= 0.05
+    assert better is None or stats.binom.pmf(counts, size, better) @ said > 0.9
+
+
+@pytest.mark.parametrize(("right", "size"), [(0, 9), (6, 6), (17, 20), (99, 100)])
+def test_right_or_wrong_values_get_scipys_exact_interval(right, size):
+    found = verdict(table("a", np.arange(size) < right), right=0)
+    expected = stats.binomtest(right, size).proportion_ci()
+    assert (found["low"], found["high"]) == pytest.approx(tuple(expected))
+    assert found["method"] == "exact binomial interval"
+
+
+@pytest.mark.parametrize("size", [6, 20, 60])
+def test_paired_right_or_wrong_values_hold_their_level_whatever_the_truth(size):
+    outcomes = np.array(
+        [(up, down, size - up - down) for up in range(size + 1) for down in range(size + 1 - up)]
+    )
+    samples = (np.repeat([1.0, -1, 0], counts) for counts in outcomes)
+    lows = np.array([spread_of(d, [(1, d > 0), (-1, d < 0)]).around(d.mean()).low for d in samples])
+    shares = np.linspace(0.005, 0.995, 34)
+    wrong = max(
+        stats.multinomial.pmf(outcomes, size, [up, down, 1 - up - down]) @ (lows > up - down)
+        for up in shares
+        for down in shares[shares < 0.999 - up]
+    )
+    print(f"\npaired, {size} examples: at worst {wrong:.1%} wrongly supported")
+    assert 0.005 < wrong <= 0.05
+
+
+@pytest.mark.parametrize("size", [2, 3, 5, 30])
+@pytest.mark.parametrize("unit", ["seed", "example"])
+def test_with_one_source_of_normal_error_the_interval_is_students(size, unit):
+    values = np.random.default_rng(size).normal(size=size)
+    grid = np.tile(values[:, None], 7) if unit == "seed" else np.tile(values, (3, 1))
+    found = verdict(table("a", grid), right=0, trains=True)
+    expected = stats.ttest_1samp(values, 0).confidence_interval()
+    assert (found["low"], found["high"]) == pytest.approx(tuple(expected))
+
+
+def test_noise_that_no_example_shares_is_not_counted_twice():
+    random, ratios = np.random.default_rng(0), []
+    for _ in range(30):
+        values = random.normal(size=(5, 40))
+        found = verdict(table("a", values), right=0, trains=True)
+        low, high = stats.ttest_1samp(values.mean(1), 0).confidence_interval()
+        ratios.append((found["high"] - found["low"]) / (high - low))
+    assert np.median(ratios) < 1.03
+
+
+def test_a_stated_seed_takes_the_examples_as_fixed_and_says_so():
+    values = np.random.default_rng(0).normal(size=20) + np.array([[0], [0.1], [0.3]])
+    found = verdict(table("a", values), right=0, over="seed")
+    expected = stats.ttest_1samp(values.mean(1), 0).confidence_interval()
+    assert (found["low"], found["high"]) == pytest.approx(tuple(expected))
+    assert "these examples only" in found["method"]
+
+
+def test_sides_with_examples_of_their_own_each_bring_their_error():
+    random = np.random.default_rng(0)
+    left, right = (random.normal(size=n) + 1e-3 * random.normal(size=(3, 1)) for n in (20, 30))
+    found = verdict(table("a", left), table("b", right), trains=True, right=B)
+    halves = [np.diff(stats.ttest_1samp(x[0], 0).confidence_interval()) / 2 for x in (left, right)]
+    assert found["high"] - found["estimate"] == pytest.approx(sum(halves).item(), rel=1e-3)
+
+
+def test_holms_verdicts_are_those_of_the_sorted_p_values():
+    samples = np.random.default_rng(5).normal(np.linspace(0, 1.2, 12)[:, None], size=(12, 20))
+    p = stats.ttest_1samp(samples, 0, axis=1).pvalue
+    passing = np.cumprod(np.sort(p) < 0.05 / np.arange(12, 0, -1)).sum()
+    found = holm([evidence([table("a", values)], right=0) for values in samples])
+    decided = {index for index, each in enumerate(found) if each["verdict"] != "inconclusive"}
+    assert decided == set(np.argsort(p)[:passing]) and 0 < passing < (p < 0.05).sum()
