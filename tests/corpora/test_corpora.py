@@ -58,7 +58,7 @@ def test_the_cache_is_used_again_and_follows_the_text(load, tmp_path):
     first = load()
     stored = {file: file.stat().st_mtime_ns for file in (tmp_path / ".cache/data").iterdir()}
     assert load().digest == first.digest
-    assert stored == {file: file.stat().st_mtime_ns for file in stored} and len(stored) == 3
+    assert stored == {file: file.stat().st_mtime_ns for file in stored} and len(stored) == 6
     assert load(CLEAN.replace("cat", "cow")).digest != first.digest
 
 

@@ -63,12 +63,12 @@ def test_scores_appear_only_where_there_is_a_reference():
     assert ("1", "exact") not in found
 
 
-def test_exact_match_has_the_wilson_interval():
+def test_exact_match_has_the_exact_binomial_interval():
     model = tiny.model()
     references = [*model.generate(tiny.TEXTS[:2], 4), "something else"]
     data = pk.Data.of(
         [{"text": t, "reference": r} for t, r in zip(tiny.TEXTS, references, strict=True)]
     )
     [row] = ExactMatch(max_new_tokens=4).measure(pk.Cell(model, data))
-    expected = (2 / 3, *binomtest(2, 3).proportion_ci(method="wilson"))
+    expected = (2 / 3, *binomtest(2, 3).proportion_ci(method="exact"))
     assert (row["value"], row["low"], row["high"]) == pytest.approx(expected)

@@ -29,7 +29,8 @@ def pages_with(language):
 def reader(probekit, tmp_path):
     """The command, in a folder with the files that the manual supposes its reader to have."""
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
-    Path("sentences.csv").write_text("sentence\nThe river froze.\nBread rises slowly.\n")
+    Path("sentences.csv").write_text("sentence\nIt froze.\nBread rises.\nWe left.\nRain fell.\n")
+    Path("facts.json").write_text(f"[{blocks(ROOT / 'docs/data.md', 'json')[0]}]")
     Path("corpus.txt").write_text("".join(page.read_text() for page in PAGES) * 8)
     Path("prompts.csv").write_text("text\nThe river\nBread\n")
     return probekit
