@@ -4,7 +4,7 @@ Both are thin faces over the runner, which keeps its state apart and leaves the 
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, Self, TypeVar
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from probekit.adapters import lookup
 from probekit.adapters.answers import Answers, Joined
 from probekit.adapters.inputs import as_batch, as_examples
+from probekit.adapters.placement import keeping_float32
 from probekit.changes import Undo, assign
 from probekit.data.data import Data, LatestData
 from probekit.data.splits import Split, input_column
@@ -308,7 +309,8 @@ class Model:
 
     def _on_all(self, method: str, /, *args: Any, **options: Any) -> Self | None:
         getattr(self.added, method)(*args, **options)
-        return None if getattr(self.module, method)(*args, **options) is None else self
+        with nullcontext() if "grad" in method else keeping_float32(self.module):
+            return None if getattr(self.module, method)(*args, **options) is None else self
 
     def __repr__(self) -> str:
         count = sum(parameter.numel() for parameter in self.parameters())

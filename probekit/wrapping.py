@@ -1,18 +1,22 @@
 """`wrap`: choosing the adapter for a model."""
 
 import sys
+from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch import nn
 
 from probekit.adapters.adapter import Adapter
+from probekit.adapters.discovery.survey import Declared
 from probekit.adapters.huggingface.adapter import HuggingFaceAdapter
 from probekit.adapters.inputs import InputEncoder
 from probekit.adapters.loading import Pretrained, find_device, find_dtype
+from probekit.adapters.placement import move
 from probekit.adapters.transformer_lens import LensAdapter
-from probekit.errors import InputError
+from probekit.errors import InputError, suggest
 from probekit.model import Model
 from probekit.runner.runner import Runner
 
@@ -26,16 +30,21 @@ def wrap(
     bos: bool | None = None,
     chat: bool = False,
     system: str | None = None,
+    anatomy: Mapping[str, Any] | Declared | None = None,
 ) -> Model:
     """Make any module, TransformerLens model, or Hugging Face name or folder ready for experiments.
 
     The module is not changed, unless `device` or `dtype` moves it. `bos=True` starts each text with
     exactly one BOS. `chat=True` sends each text as a user's turn, after `system` if there is one.
+    `anatomy` names the model's `blocks` or branches, where they are not found by themselves.
     """
     added = None
     if isinstance(model, Model):
-        if (tokenizer, device, dtype, bos, chat, system) == (None, None, None, None, False, None):
+        if not chat and all(
+            each is None for each in (tokenizer, device, dtype, bos, system, anatomy)
+        ):
             return model
+        anatomy = model.adapter.survey.declared if anatomy is None else anatomy
         old, added, model = model.reader, model.runner.added, model.module
         tokenizer = old.tokenizer if tokenizer is None else tokenizer
         bos, chat, system = old.bos if bos is None else bos, chat or old.chat, system or old.system
@@ -48,11 +57,10 @@ def wrap(
         tokenizer = source.tokenizer() if tokenizer is None else tokenizer
     elif not isinstance(model, nn.Module):
         raise InputError(f"wrap() takes a torch module or a model's name, not {model!r}.")
-    elif dtype is not None:
-        model.to(find_dtype(dtype))
-    if target is not None:
-        model.to(target)
-    adapter = _adapter(getattr(model, "_orig_mod", model))  # what torch.compile wrapped
+    move(model, target, None if dtype is None else find_dtype(dtype))
+    adapter = _adapter(
+        getattr(model, "_orig_mod", model), _declared(anatomy)
+    )  # what torch.compile wrapped
     if tokenizer is None and isinstance(adapter, LensAdapter):
         tokenizer = getattr(model, "tokenizer", None)
     encoder = InputEncoder(tokenizer, bos, chat or system is not None, system, adapter=adapter)
@@ -61,12 +69,24 @@ def wrap(
     return Model(runner)
 
 
-def _adapter(root: nn.Module) -> Adapter:
+def _declared(anatomy: Mapping[str, Any] | Declared | None) -> Declared | None:
+    try:
+        return None if anatomy is None else Declared.model_validate(anatomy)
+    except ValidationError as failure:
+        [key, *_], known = failure.errors()[0]["loc"] or [""], Declared.model_fields
+        raise InputError(f'anatomy cannot take "{key}" like that. {suggest(key, known)}') from None
+
+
+def _adapter(root: nn.Module, declared: Declared | None) -> Adapter:
     """A library that was never imported cannot have made the model, and is slow to import."""
     lens = sys.modules.get("transformer_lens")
     if lens and isinstance(root, lens.TransformerBridge | lens.HookedRootModule):
         return LensAdapter(root)
     modeling = sys.modules.get("transformers.modeling_utils")
-    if modeling and isinstance(root, modeling.PreTrainedModel):
-        return HuggingFaceAdapter(root)
-    return Adapter(root)
+    peft, inner = sys.modules.get("peft"), root
+    # Prompt tuning and its kin put tokens before the input, which only PEFT's own code follows.
+    if peft and isinstance(root, peft.PeftModel) and not root.active_peft_config.is_prompt_learning:
+        inner = root.get_base_model()
+    if modeling and isinstance(inner, modeling.PreTrainedModel):
+        return HuggingFaceAdapter(root, declared)
+    return Adapter(root, declared)

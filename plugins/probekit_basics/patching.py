@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 import torch
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
@@ -166,26 +165,31 @@ class Ablate(pk.Edit):
             return None
         split = data.split(self.split)
         chosen = reference_sample(split, self.sample, generator)
+        references = self._inputs(split.take(chosen))
+        ways = {False: references, True: _trimmed(references)}
         if self.method == "resample":
-            pool = self._inputs(split.take(chosen))
-            inputs = [model.input_of(each) for each in pool]
-            return pool, model.reader.prompts(inputs) or inputs
+            inputs = {way: [*map(model.input_of, pool)] for way, pool in ways.items()}
+            return references, {w: model.reader.prompts(each) or each for w, each in inputs.items()}
         positions = prompt_positions(self.positions)
 
-        def means() -> dict[str, Tensor]:
-            inputs = self._inputs(split.take(chosen))
+        def means(inputs: pk.Split) -> dict[str, Tensor]:
             found = model.activations(inputs, self.site, positions=positions, pool="mean")
             return {site: each.float().mean(0).to(model.device) for site, each in found.items()}
 
+        def both() -> dict[bool, dict[str, Tensor]]:
+            plain = means(references)
+            return {False: plain, True: plain if ways[True] is references else means(ways[True])}
+
         key = "ablate", data, self.split, chosen, self.source, self.site, positions
-        return model.remember(key, means)
+        return model.remember(key, both)
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
         if self.method == "zero":
             return torch.zeros_like(x)
         if self.method == "mean":
-            return context.built[context.site].expand_as(x)
-        (pool, inputs), pairs = context.built, zip(context.inputs, context.seeds, strict=True)
+            return context.built[context.trimmed][context.site].expand_as(x)
+        pool, inputs = context.built[0], context.built[1][context.trimmed]
+        pairs = zip(context.inputs, context.seeds, strict=True)
         drawn = [_another(inputs, own, seed) for own, seed in pairs]
         if _any_named(self.positions) and prompt_positions(self.positions):
             return context.donor_at(pool.take(drawn), self.positions, exact=False)
@@ -193,6 +197,15 @@ class Ablate(pk.Edit):
 
     def _inputs(self, split: pk.Split) -> pk.Split:
         return split if self.source is None else split.reading(self.source)
+
+
+def _trimmed(examples: pk.Split) -> pk.Split:
+    """As they are fed where the spaces at their ends go to an answer."""
+    texts = [each.get("text") for each in examples] if isinstance(examples, pk.Examples) else []
+    if not any(isinstance(text, str) and text.endswith(" ") for text in texts):
+        return examples
+    cut = [(text.rstrip(" ") or text) if isinstance(text, str) else text for text in texts]
+    return pk.Examples({**each, "text": text} for each, text in zip(examples, cut, strict=True))
 
 
 def reference_sample(split: pk.Split, most: int, generator: torch.Generator) -> tuple[int, ...]:
@@ -216,8 +229,16 @@ def _another(pool: Sequence[Any], own: Any, seed: int) -> int:
     """The index of a random member that is not the row's own input, which would ablate nothing."""
     for index in torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed)):
         other = pool[index]
-        if own is None or not np.array_equal(own, other):
+        if own is None or not _same_input(own, other):
             return int(index)
     raise pk.InputError(
         "To resample, ablate needs a reference example that differs from the input."
     )
+
+
+def _same_input(one: Any, other: Any) -> bool:
+    """NumPy's comparison is quietly false for tensors on a device, or in bfloat16."""
+    if isinstance(one, list) or not hasattr(one, "shape") or not hasattr(other, "shape"):
+        return bool(one == other)
+    one, other = (torch.as_tensor(each).cpu() for each in (one, other))
+    return one.shape == other.shape and bool((one == other).all())

@@ -12,7 +12,8 @@ from the names of its `forward` parameters:
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -20,23 +21,77 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters.anatomy import Shortcuts
+from probekit.adapters.discovery.survey import FINER, Declared, Survey
+from probekit.adapters.discovery.trial import KEPT
+from probekit.adapters.placement import device_of
 from probekit.changes import Undo
 from probekit.errors import InputError
 from probekit.hooks.call import Call, Prefix
+from probekit.randomness import generator
 from probekit.tokens.containers import first_tensor
-from probekit.tokens.feed import Feed
+from probekit.tokens.feed import Feed, unpadded
 from probekit.tokens.positions import Tokens
 from probekit.tokens.sites import Site
 
 
 class Adapter:
-    pads_left = False
-    """It gives the right answer with padding on the left, as batched decoding needs."""
     causal = True
     """It predicts next tokens, so it can generate. Assumed of a plain module."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, declared: Declared | None = None) -> None:
         self.root = root
+        self.lift: Callable[[], AbstractContextManager[Any]] = nullcontext
+        """Takes off all interventions for a block. The runner sets it."""
+        self.survey = Survey(self, declared)
+        """What running the model shows."""
+
+    @property
+    def pads_left(self) -> bool:
+        """It gives the right answer with padding on the left, as batched decoding needs."""
+        return False
+
+    def pads(self, length: int) -> bool:
+        """Whether a row gets the same result when it is padded on the right to `length` tokens."""
+        return self.takes_mask
+
+    @property
+    def batch_mates_matter(self) -> str | None:
+        """Why a row's result depends on the other rows of its batch, if it does."""
+        if any(getattr(getattr(m, "state", None), "threshold", 0) for m in self.modules()):
+            return "8-bit layers choose their outlier columns from the whole batch"
+        return None
+
+    @property
+    def weightless(self) -> bool:
+        """It is an outline, made without its weights."""
+        return device_of(self.root).type == "meta"
+
+    def trial_call(self, other_source: bool = False) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A short input: two rows of tokens. `other_source` changes only what an encoder reads."""
+        if (declared := self.survey.declared) and declared.example is not None:
+            return (torch.as_tensor(declared.example).to(device_of(self.root), copy=True),), {}
+        tables = (m.num_embeddings for m in self.modules() if isinstance(m, nn.Embedding))
+        if (size := self.vocabulary or next(tables, None)) is None:
+            raise InputError("it reads no tokens, so `anatomy` needs an `example`")
+        length, two_sided = (
+            min(KEPT - 1, self.context_length or KEPT),
+            self.decoder_start is not None,
+        )
+        main = unpadded(trial_ids(size, length, 0).to(device_of(self.root)))
+        source = unpadded(trial_ids(size, length + 1, 1 + other_source).to(main.mask.device))
+        return self.unnumbered_call(Feed(main, source if two_sided else None))
+
+    def unnumbered_call(self, feed: Feed) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """As `call`, resting on nothing that a trial would have to show first."""
+        return self.call(feed, {})
+
+    def show_attention(self) -> Undo:
+        """Have attention compute its pattern in the open, if the model can be told to."""
+        return lambda: None
+
+    def stand_in(self) -> "Adapter | None":
+        """For an outline, a small model of the same anatomy that can be run."""
+        return None
 
     @cached_property
     def arguments(self) -> Mapping[str, inspect.Parameter]:
@@ -85,11 +140,23 @@ class Adapter:
         return all(getattr(module, "batch_first", True) for module in self.modules())
 
     def site_names(self) -> Sequence[str]:
-        """Names beyond the module paths."""
+        """Names beyond the module paths, but for the finer ones."""
+        names = self.given_sites() or self.discovered(inner=True) or ()
+        return [name for name in names if self.given_sites() or not name.endswith(FINER)]
+
+    def given_sites(self) -> Collection[str]:
+        """The names that are known without running the model."""
         return ()
 
     def site(self, name: str) -> Site:
-        raise NotImplementedError
+        return (self.discovered(inner=True) or {})[name]
+
+    def discovered(self, inner: bool) -> Mapping[str, Site] | None:
+        """See `Survey.sites`. None for an outline of which nothing can be learnt."""
+        if not self.weightless:
+            return self.survey.sites(inner)
+        other = self.stand_in()
+        return (other and other.survey.sites(inner)) or None
 
     def stream(self, path: str) -> str:
         inside = self.decoder_start is not None and "encoder" in path.split(".")
@@ -97,7 +164,8 @@ class Adapter:
 
     def shortcuts(self) -> Shortcuts:
         """What shared work may skip in the model as it is now."""
-        return Shortcuts()
+        surveyed = self.stand_in() if self.weightless else self
+        return surveyed.survey.shortcuts() if surveyed else Shortcuts()
 
     def traceable(self) -> bool:
         """False if watching its torch calls would miss some, or turn off a fused path."""
@@ -107,6 +175,10 @@ class Adapter:
     def head(self) -> nn.Linear | None:
         """The unembedding."""
         return None
+
+    def tokenwise_after_head(self) -> bool:
+        """Whether the head is known to work when it is given only some of the positions."""
+        return False
 
     def elementwise_after_head(self) -> bool:
         """Whether each logit is known to depend on that output of the head alone."""
@@ -118,7 +190,16 @@ class Adapter:
 
     def unembed(self, hidden: Tensor) -> Tensor:
         """Logits from the residual stream `[..., width]`, through the model's own last layers."""
-        raise InputError(f"probekit does not know the final norm of a {type(self.root).__name__}.")
+        if (tail := self.survey.tail(self.logit_caps())) is None:
+            raise InputError(
+                f"probekit does not know the final norm of a {type(self.root).__name__}: no chain of "
+                "its modules leads from the last block to its logits."
+            )
+        return tail(hidden)
+
+    def logit_caps(self) -> Sequence[float]:
+        """Soft caps that may stand between its head and its logits."""
+        return ()
 
     def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]:
         """Changes to the model without which the site would not fire, or its edit not count."""
@@ -140,6 +221,8 @@ class Adapter:
             return (feed.values,), dict(inputs)
         assert feed.main.ids is not None
         new, named = feed.main.ids[:, feed.main.past :], dict(inputs)
+        if feed.values is not None:  # an encoder of sound or pictures, and a decoder of tokens
+            return (feed.values,), named | {"decoder_input_ids": new}
         if self.takes_mask:
             named["attention_mask"] = feed.mask.long()
         if cache is not None and "cache" in self.arguments:
@@ -200,6 +283,12 @@ class Adapter:
     def drop_prefix(self, output: Any, tokens: Tokens) -> Any:
         """The output of such a call, without the prefix's positions."""
         raise NotImplementedError
+
+
+def trial_ids(vocabulary: int, length: int, salt: int) -> Tensor:
+    """Two rows, without the first ids, which are often special."""
+    least = 5 if vocabulary > 12 else 0
+    return torch.randint(least, min(vocabulary, 100), (2, length), generator=generator("ids", salt))
 
 
 def tokens_of(given: Tensor, mask: Tensor | None) -> Tokens:

@@ -43,6 +43,21 @@ class Shortcuts:
     """Costly modules that need only compute the tokens whose input has changed."""
     withdrawn: str | None = None
     """Why there are none, where the model's family has some."""
+    members: int | None = None
+    """The length of the tuple that a block returns, if it returns one."""
+
+
+def passed_on(members: int | None, forward: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """In place of the `forward` of a block that is skipped."""
+    return x if members is None else (x, *[None] * (members - 1))
+
+
+def first_rows(rows: int, total: int, value: Any) -> Any:
+    """One of a block's arguments, for the first `rows` of a batch of `total`."""
+    if isinstance(value, tuple):
+        return tuple(first_rows(rows, total, each) for each in value)
+    by_row = isinstance(value, torch.Tensor) and value.ndim > 1 and len(value) == total
+    return value[:rows] if by_row else value
 
 
 @dataclass(frozen=True)
@@ -107,7 +122,7 @@ def _places(
 
 
 def first_replaced(modules: Iterable[nn.Module]) -> nn.Module | None:
-    """The first module whose class has a `forward` that is not torch's or transformers' own."""
+    """The first module whose class has a `forward` that is not that of a known library."""
     return next((each for each in modules if not _is_stock(type(each).forward)), None)
 
 
@@ -119,7 +134,7 @@ def _is_stock(function: Any) -> bool:
         return False
     folders = Path(code.co_filename).parents
     own = any(
-        folder.name in ("torch", "transformers")
+        folder.name in ("torch", "transformers", "peft", "bitsandbytes")
         and (folder.parent == packages or (folder / "modeling_utils.py").exists())
         for folder in folders
     )

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from probekit.adapters.adapter import Adapter
 from probekit.adapters.prompts import PromptEncoder
-from probekit.adapters.spacing import fuses, needs_space
+from probekit.adapters.spacing import fuses, glued, needs_space
 from probekit.data.columns import Column, whole_numbers
 from probekit.data.splits import Split, input_column, name_of
 from probekit.errors import InputError
@@ -99,12 +99,12 @@ class Joiner:
                     f'as in "{prompt[-20:]}{answer[:20]}". `join: none` keeps them as they are.'
                 ],
             )
-        fused = [pair for pair in pairs if fuses(*pair)]
-        if fused and any(answer[:1].isspace() for _, answer in pairs):
+        fused = glued(self.encoder.codec, pairs)
+        if fused and (2 * len(fused) <= len(pairs) or any(a[:1].isspace() for _, a in pairs)):
             prompt, answer = fused[0]
             said = (
-                f"Some of {about} start with a space, and {len(fused)} that do not are joined to the "
-                f'last word, as in "{prompt[-20:]}{answer[:20]}". `join: space` gives those one.'
+                f"Of {about}, {len(fused)} start with no space and are joined to the last word, "
+                f'as in "{prompt[-20:]}{answer[:20]}". `join: space` gives those one.'
             )
             return _Decided(notes=[said])
         return _Decided()

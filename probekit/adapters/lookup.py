@@ -7,7 +7,8 @@ from dataclasses import replace
 from torch import nn
 
 from probekit.adapters.adapter import Adapter
-from probekit.adapters.taps import TAPS
+from probekit.adapters.discovery.survey import ALL, FINER, OF_THE_STREAM
+from probekit.adapters.taps import TAPS, Output
 from probekit.errors import InputError, suggest
 from probekit.patterns import WINDOW, covers, is_pattern, matches
 from probekit.tokens.sites import Layout, Site
@@ -34,21 +35,27 @@ def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -
             sites = [_with_units(site, parts[2]) for site in _whole(adapter, added, parts[1])]
             name = parts[1]
         if not sites:
-            known = [*adapter.site_names(), *module_paths(adapter, added)]
-            alike = [
-                k for k in known if matches(k, re.sub(rf"{WINDOW.pattern}|\b\d+\b", "*", name))
-            ]
-            hint = (
-                f'They run from "{alike[0]}" to "{alike[-1]}".' if alike else suggest(name, known)
-            )
-            raise InputError(f'The model has no site "{name}". {hint}')
+            raise InputError(f'The model has no site "{name}". {_hint(adapter, added, name)}')
         for site in sites:
             found.setdefault((site.tensor, site.layout.units), site)
     return list(found.values())
 
 
 def _whole(adapter: Adapter, added: nn.Module, name: str) -> list[Site]:
-    return list(_named(adapter, name)) or list(_by_path(adapter, added, name))
+    given = list(_given(adapter, name)) or list(_by_path(adapter, added, name))
+    return given or list(_discovered(adapter, name))
+
+
+def _hint(adapter: Adapter, added: nn.Module, name: str) -> str:
+    surveyed = adapter.stand_in() if adapter.weightless else adapter
+    anatomical = "hook_" in name and bool(adapter.discovered(False) or not adapter.given_sites())
+    first = re.sub(rf"{WINDOW.pattern}|\*", "0", name)
+    if anatomical and surveyed and (reason := surveyed.survey.why_not(first)):
+        return reason
+    named = [*adapter.given_sites(), *((anatomical and adapter.discovered(inner=True)) or ())]
+    known = list(dict.fromkeys([*named, *module_paths(adapter, added)]))
+    alike = [k for k in known if matches(k, re.sub(rf"{WINDOW.pattern}|\b\d+\b", "*", name))]
+    return f'They run from "{alike[0]}" to "{alike[-1]}".' if alike else suggest(name, known)
 
 
 def _with_units(site: Site, written: str) -> Site:
@@ -58,8 +65,24 @@ def _with_units(site: Site, written: str) -> Site:
     return replace(site, name=f"{site.name}[{written}]", layout=replace(site.layout, units=units))
 
 
-def _named(adapter: Adapter, name: str) -> Iterator[Site]:
-    names = adapter.site_names()
+def _discovered(adapter: Adapter, name: str) -> Iterator[Site]:
+    """A wildcard in the last part matches none of the finer sites."""
+    if "hook_" not in name or name.startswith("added."):
+        return
+    sites = adapter.discovered(inner=not name.endswith((*OF_THE_STREAM, "embed")))
+    if sites is None:  # it will be looked for once the model has its weights
+        if name.endswith((*ALL, "embed", "*")):
+            yield Site(name, Output(adapter.root), Layout(head_width=1))
+    elif name in sites:
+        yield sites[name]
+    elif is_pattern(name):
+        wild = "*" in name.rpartition(".")[2]
+        chosen = (each for each in sites if matches(each, name))
+        yield from (sites[each] for each in chosen if not (wild and each.endswith(FINER)))
+
+
+def _given(adapter: Adapter, name: str) -> Iterator[Site]:
+    names = adapter.given_sites()
     if name in names:
         yield adapter.site(name)
     elif is_pattern(name) and "hook_" in name:

@@ -26,17 +26,25 @@ def fuses(prompt: str, answer: str) -> bool:
     if last == ".":  # the end of a sentence, and not `np.` before `array` or `nn.` before `Linear`
         return first.isupper() and bool(re.search(r"\w \w+\.\Z", prompt[-60:]))
     ends_word = last.isalnum() or last == ")" or unicodedata.category(last).startswith("M")
-    return ends_word and first.isalnum()
+    after_word = prompt[-2:].isalpha() and re.match(r"[-$€£¥]\d|[“‘]\w", answer)
+    return ends_word and (first.isalnum() or bool(after_word))
 
 
 def needs_space(codec: Codec, pairs: Sequence[tuple[str, str]]) -> bool:
     """`pairs` are each prompt's text and its answer."""
     if any(answer[:1].isspace() for _, answer in pairs):
         return False
+    pairs = [pair for pair in pairs if not pair[0][-1:].isspace()]  # those have their space
     if sum(fuses(*pair) for pair in pairs) * 2 <= len(pairs):
         return False
     tried = pairs[:: 1 + len(pairs) // _TRIED]
     return sum(_inside_token(codec, *pair) for pair in tried) * 2 <= len(tried)
+
+
+def glued(codec: Codec, pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Those that run two words together."""
+    fused = [pair for pair in pairs if fuses(*pair)]
+    return [p for n, p in enumerate(fused) if n >= _TRIED or not _inside_token(codec, *p)]
 
 
 def _inside_token(codec: Codec, prompt: str, answer: str) -> bool:

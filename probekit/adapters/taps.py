@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from probekit.changes import Hook, Undo, override
-from probekit.tokens.containers import first_tensor
+from probekit.tokens.containers import first_tensor, with_tensor
 from probekit.tokens.sites import Tap, Visit
 from probekit.torch_state import hooks_after
 
+SOFTMAXES = F.softmax, torch.softmax, Tensor.softmax
 RECORDERS = "transformers.utils.output_capturing"
 """The module of the hooks that transformers leaves behind for `output_hidden_states`."""
 
@@ -39,6 +41,8 @@ class Output(Tap):
 class Input(Tap):
     """The first tensor among the arguments. Keywords count in the order that `forward` declares."""
 
+    first: ClassVar[bool] = False
+
     def install(self, visit: Visit) -> Undo:
         def before(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
             if first_tensor(args) is not None:
@@ -46,11 +50,16 @@ class Input(Tap):
             declared = inspect.signature(module.forward).parameters
             return args, visit({key: kwargs[key] for key in (*declared, *kwargs) if key in kwargs})
 
-        return self.module.register_forward_pre_hook(Hook(before), with_kwargs=True).remove
+        hook = Hook(before)
+        return self.module.register_forward_pre_hook(
+            hook, prepend=self.first, with_kwargs=True
+        ).remove
 
 
 class Residual(Input):
     """An input that the caller also keeps as a skip connection. Only a write into it reaches both."""
+
+    first = True  # another edit of this input would leave a copy in its place
 
     def install(self, visit: Visit) -> Undo:
         def in_place(arguments: Any) -> Any:
@@ -74,6 +83,31 @@ class Softmax(Tap):
         return override(self.module, "forward", watched)
 
 
+@dataclass(frozen=True)
+class ByToken(Tap):
+    """Another kind of tap, in a block that joins rows and positions into one axis for a while."""
+
+    kind: type[Tap]
+    block: nn.Module
+
+    def install(self, visit: Visit) -> Undo:
+        shapes = [torch.Size()]
+
+        def entering(value: Any) -> Any:
+            shapes[0] = getattr(first_tensor(value), "shape", shapes[0])[:2]
+            return value
+
+        def unflattened(value: Any) -> Any:
+            flat = first_tensor(value)
+            assert flat is not None
+            x = flat.unflatten(0, shapes[0])
+            changed = visit(x)
+            return value if changed is x else with_tensor(value, changed.flatten(0, 1))
+
+        undos = Input(self.block).install(entering), self.kind(self.module).install(unflattened)
+        return lambda: [undo() for undo in undos]
+
+
 class _AtSoftmax(TorchFunctionMode):
     def __init__(self, visit: Visit) -> None:
         super().__init__()
@@ -81,7 +115,7 @@ class _AtSoftmax(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        return self.visit(result) if func in (F.softmax, torch.softmax, Tensor.softmax) else result
+        return self.visit(result) if func in SOFTMAXES else result
 
 
 TAPS: dict[str, type[Tap]] = {

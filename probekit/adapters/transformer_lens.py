@@ -1,7 +1,7 @@
 """The adapter for TransformerLens models, whose hook points are ordinary modules."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import chain
@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from probekit.adapters.adapter import Adapter
+from probekit.adapters.anatomy import Shortcuts
 from probekit.adapters.taps import Output, Residual
 from probekit.changes import Undo
 from probekit.tokens.feed import Feed
@@ -54,8 +55,19 @@ class LensAdapter(Adapter):
     def modules(self) -> Iterator[nn.Module]:
         return iter(dict.fromkeys(chain(self.root.modules(), self._original.modules())))
 
-    def site_names(self) -> Sequence[str]:
-        return self._points.keys()  # type: ignore[return-value]
+    @property
+    def stop_tokens(self) -> Sequence[int]:
+        stop = getattr(getattr(self._original, "generation_config", None), "eos_token_id", None)
+        return [] if stop is None else [stop] if isinstance(stop, int) else list(stop)
+
+    def given_sites(self) -> Collection[str]:
+        return self._points.keys()
+
+    def discovered(self, inner: bool) -> Mapping[str, Site]:
+        return {}
+
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts()
 
     def site(self, name: str) -> Site:
         point, last = self._points[name], name.rpartition(".")[2]

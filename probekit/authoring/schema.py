@@ -82,7 +82,7 @@ def recipe_schema() -> Schema:
         },
         "analyses": _many(_ref("analyses")),
         "claims": _many(claim),
-        "recovered": _many(Recovered.model_json_schema(schema_generator=_Lenient)),
+        "recovered": _many(_widened(Recovered.model_json_schema(schema_generator=_Lenient), False)),
     }
     about = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "probekit recipe"}
     return about | header | {"description": "", "required": ["stages"], "definitions": definitions}

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator
 from torch import nn
 
 from probekit.adapters.loading import DType, dtype_name, find_device, find_dtype
+from probekit.adapters.placement import is_placed, move
 from probekit.data.data import Data, as_it_is_now
 from probekit.errors import InputError
 from probekit.model import Model
@@ -53,10 +54,10 @@ class Architecture(Component):
     def place(self, data: Data) -> Model:
         """The model on its device, in its dtype."""
         model = _wrapped(self.create(data), data)
-        dtype = find_dtype(self.dtype)
-        if any(p.is_floating_point() and p.dtype != dtype for p in model.parameters()):
-            model.to(dtype)
-        model.to(find_device(self.device))
+        stated = self.model_fields_set if is_placed(model.module) else {"device", "dtype"}
+        device = find_device(self.device) if "device" in stated else None
+        move(model.module, device, find_dtype(self.dtype) if "dtype" in stated else None)
+        model.runner.added.follow()
         return model
 
 

@@ -66,6 +66,11 @@ class ClaimData:
                         f"{both} measure the same examples ({shared:,} of {len(tested):,}), so the "
                         "choice would be judged on the examples that made it. Give each its own `split`."
                     )
+                if groups := _groups(tuned) & _groups(tested):
+                    raise InputError(
+                        f'{both} both have examples of the group "{min(groups)}", so they are not '
+                        "independent. Keep each group in one split."
+                    )
                 if shared:
                     note(
                         f"{both} share {shared:,} of {len(tested):,} inputs, which flatters a choice."
@@ -85,6 +90,10 @@ class ClaimData:
                 return over if few else None
         values = {spec.coordinates.get(over or "seed") for spec, _ in places} - {None}
         return (over or "seed") if len(values) == 1 else None
+
+
+def _groups(examples: Split) -> set[str]:
+    return {str(each) for each in examples.column("group")} if examples.has("group") else set()
 
 
 def _by_example(stage: Stage) -> bool:

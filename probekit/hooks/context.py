@@ -100,6 +100,11 @@ class Context:
             return [example.get("input") for example in examples]
         return [None] * (self._call.rows or 1) if self._firing.row is None else [None]
 
+    @property
+    def trimmed(self) -> bool:
+        """Whether spaces that ended the prompts have moved to their answers."""
+        return self._call.trimmed
+
     def pair(self, values: Sequence[Any] | Tensor) -> list[Any]:
         """Each row's member of `values`, which hold one for each input of the call, or one for all."""
         scope, row = self._scope, self._firing.row

@@ -78,6 +78,16 @@ def _check_one_setting(
             )
 
 
+def check_parts(claim: Claim, recovered: Recovered, cells: Sequence[CellSpec]) -> None:
+    kept = {name for cell in cells for stage in cell.stages.values() for name in stage.keep}
+    for selector in (each for each in claim.selectors if each["metric"] == recovered.name):
+        for name in sorted(kept.intersection(selector) - set(recovered.by)):
+            raise InputError(
+                f"{recovered.name} is a fraction of all the examples together. For one of each "
+                f'"{name}", give it `by: {name}`.'
+            )
+
+
 def check_recovered(recovered: Recovered, cells: Sequence[CellSpec]) -> None:
     if recovered.ends[0] == recovered.ends[1]:
         raise InputError("`from` and `to` name the same cells.")

@@ -18,7 +18,7 @@ from probekit.recipe import parsing
 from probekit.recipe.axes import MAX_CELLS, Grid, too_many
 from probekit.recipe.building import Builder, untrusted
 from probekit.recipe.cell_spec import CellSpec
-from probekit.recipe.claim_checks import check_claim, check_recovered
+from probekit.recipe.claim_checks import check_claim, check_parts, check_recovered
 from probekit.recipe.overrides import replaced
 from probekit.recipe.plugin_files import PluginFile
 from probekit.recipe.tree import (
@@ -147,6 +147,8 @@ def _load(
     for claim in claims:
         with located(builder.places[id(claim)]):
             check_claim(claim, cells, {each.name: each.metric for each in recovered})
+            for each in recovered:
+                check_parts(claim, each, cells)
     return Recipe(
         path and path.resolve(),
         header,

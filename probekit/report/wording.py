@@ -65,7 +65,7 @@ def contrast(claim: Mapping[str, Any]) -> str:
         named = (
             str(v) if k == "arm" else f"{k} {number(v)}"
             for k, v in selector.items()
-            if k != "metric"
+            if k != "metric" and v is not None
         )
         where = ", ".join(named)
         return str(selector.get("metric", claim["metric"])) + (f"({where})" if where else "")
@@ -79,7 +79,7 @@ def choice(claim: Mapping[str, Any]) -> str:
     if not claim.get("chosen"):
         return ""
     choose = claim["choose"]
-    picked = ", ".join(f"{name} {number(value)}" for name, value in claim["chosen"].items())
+    picked = ", ".join(f"{k} {number(v)}" for k, v in claim["chosen"].items() if v is not None)
     limits = " and ".join(
         f"{metric} {side} {number(value)}"
         for metric, limit in choose["subject_to"].items()

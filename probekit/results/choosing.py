@@ -30,19 +30,20 @@ def _means(claim: Claim, choose: Choose, metrics: pd.DataFrame, metric: str) -> 
     by_step = bool({"step", "epoch"} & {*choose.over, *claim.left})
     rows = select(rows, {}, last=not by_step)
     keys = [name for name in choose.over if name in rows and rows[name].notna().any()]
-    rows = rows.dropna(subset=keys)
+    rows = rows if "arm" in keys else rows.dropna(subset=keys)  # an arm may lack an axis
     require_one_setting(rows, [*keys, "seed", *filter(None, [claim.over])], "one choice")
     if not keys:
         return pd.DataFrame({"value": [rows["value"].mean()]})
-    return rows.groupby(keys, sort=False)["value"].mean().reset_index()
+    return rows.groupby(keys, sort=False, dropna=False)["value"].mean().reset_index()
 
 
 def bound(claim: Claim, chosen: Selector, metrics: pd.DataFrame) -> list[Selector]:
     """The claim's selectors with the choice filled in. `right` takes the part of it that its rows
     have and that it does not name itself."""
     left, *rights = claim.selectors
+    stated = {name: value for name, value in chosen.items() if value is not None}
     for index, right in enumerate(rights):
-        rights[index] = _applying(chosen, select(metrics, right, last=False)) | right
+        rights[index] = _applying(stated, select(metrics, right, last=False)) | right
     return [left | chosen, *rights]
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from probekit.errors import InputError
-from probekit.options import Options
+from probekit.options import Many, Options
 from probekit.results.claim import Selector
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ class Recovered(Options):
     to: str | Selector
     name: str = "recovered"
     """Of the new metric."""
+    by: Many[str] = ()
+    """Columns that a stage keeps. Each of their values gets a fraction of its own."""
 
     @property
     def ends(self) -> list[dict[str, Any]]:
@@ -29,8 +31,8 @@ class Recovered(Options):
         return [{"metric": self.metric} | ({"arm": s} if isinstance(s, str) else s) for s in sides]
 
     def rows(self, metrics: "pd.DataFrame", kept: Collection[str]) -> "pd.DataFrame":
-        """One for each row of the metric that has a partner at both ends. `kept` are columns of
-        the data, which describe an example and not a setting.
+        """One for each example, or each group, that has a partner at both ends. `kept` are columns
+        of the data, which describe an example and not a setting.
 
         The fraction is a ratio of means, since one example's gap may be zero. So an example's value
         is its first-order share of that ratio: the values' mean is the ratio, and their spread
@@ -41,6 +43,8 @@ class Recovered(Options):
         if (metrics["metric"] == self.name).any():
             raise InputError(f'There is a metric "{self.name}" already. Give this one a `name`.')
         rows = select(metrics, {"metric": self.metric}, last=False)
+        if absent := [name for name in self.by if name not in kept]:
+            raise InputError(f'To take fractions by "{absent[0]}", name it in the stage\'s `keep`.')
         own = [c for c in rows if c not in ("cell", "arm", "value", "low", "high")]
         for selector, end in zip(self.ends, ("start", "to"), strict=True):
             side = select(metrics, selector, last=False)
@@ -50,14 +54,21 @@ class Recovered(Options):
             rows = rows.merge(side[[*keys, "value"]].rename(columns={"value": f" {end}"}), on=keys)
         if rows.empty:
             raise InputError(f"No row of {self.metric} has a partner at both `from` and `to`.")
-        settings = [rows[c] for c in ("cell", *own) if c not in ("example", "group", *kept)]
+        pooled = [name for name in kept if name not in self.by]
+        rows = rows.assign(**dict.fromkeys(pooled))  # a part of the examples has another ratio
+        if rows["group"].notna().all():
+            numbers = ["value", " start", " to"]
+            rows = rows.assign(example=rows["group"])
+            units = rows.groupby([c for c in rows if c not in numbers], dropna=False, sort=False)
+            rows = units[numbers].mean().reset_index()
+        settings = [rows[c] for c in ("cell", *own) if c not in ("example", "group", *pooled)]
         effect, gap = rows["value"] - rows[" start"], rows[" to"] - rows[" start"]
         gaps = gap.groupby(settings, dropna=False)
         self._require_gap(gaps, rows["value"].abs().mean())
         ratio = effect.groupby(settings, dropna=False).transform("mean") / gaps.transform("mean")
         value = ratio + (effect - ratio * gap) / gaps.transform("mean")
         made = rows.assign(metric=self.name, value=value, low=float("nan"), high=float("nan"))
-        return made[metrics.columns]
+        return made[[name for name in metrics if name not in pooled]]
 
     def _require_gap(self, gaps: Any, scale: float) -> None:
         from probekit.results.statistics import interval

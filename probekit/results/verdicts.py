@@ -119,6 +119,7 @@ class Judge:
             raise _TooLittle(f'No setting meets `subject_to` in the stage "{choose.stage}".')
         [best] = ranked.head(1).reset_index().to_dict("records")
         score = best.pop("value")
+        best = {name: None if pd.isna(value) else value for name, value in best.items()}
         whole = {k: int(v) for k, v in best.items() if isinstance(v, float) and v.is_integer()}
         return {"chosen": best | whole, "chosen_value": score, "chosen_among": len(ranked)}
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from probekit.adapters.placement import device_of
 from probekit.contents import content_digest
 
 
@@ -112,7 +113,7 @@ class Added:
     def _placement(self) -> tuple[torch.device, torch.dtype]:
         tensors = chain(self._root.parameters(), self._root.buffers())
         like = next((each for each in tensors if each.is_floating_point()), torch.empty(0))
-        return like.device, like.dtype
+        return device_of(self._root), like.dtype
 
 
 def _trained(kept: _Kept) -> bool:

@@ -1,6 +1,7 @@
 """Cutting any number of examples into batches that fit in memory."""
 
 from collections.abc import Iterator
+from functools import cache
 
 from probekit.data.splits import Split, TokenRows
 from probekit.runner.runner import Runner
@@ -14,7 +15,7 @@ def batches(
 ) -> Iterator[list[int]]:
     """Indices of examples of like length, in batches of at most `tokens` padded tokens.
 
-    Each row counts for `extra` more. A model that takes no mask gets no padding.
+    Each row counts for `extra` more. A row gets no padding or batch mates that would change its result.
     """
     if isinstance(examples, TokenRows):
         lengths = [examples.length] * len(examples)
@@ -22,11 +23,12 @@ def batches(
         lengths = [len(row) for row in rows]
     else:
         lengths = [BATCH_TOKENS // _ROWS_WITHOUT_TOKENS] * len(examples)
-    same_length |= not runner.adapter.takes_mask
+    tokens = 0 if runner.adapter.batch_mates_matter else tokens
+    pads = cache(lambda length: not same_length and runner.adapter.pads(length + extra))
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
         full = (len(batch) + 1) * (lengths[index] + extra) > tokens
-        if batch and (full or (same_length and lengths[index] != lengths[batch[0]])):
+        if batch and (full or (lengths[index] != lengths[batch[0]] and not pads(lengths[index]))):
             yield batch
             batch = []
         batch.append(index)

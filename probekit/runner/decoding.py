@@ -85,8 +85,13 @@ def generate(
         note(f"`{name}` has no effect: {reason}.")
     seeds = row_seeds(seed, rows)
     groups: dict[int, list[int]] = {}
+    alone, longest = (
+        runner.adapter.batch_mates_matter,
+        max(map(len, rows)) + settings.max_new_tokens,
+    )
+    padded = runner.decodes_padded and runner.adapter.pads(longest)
     for index, row in enumerate(rows):
-        groups.setdefault(0 if runner.decodes_padded else len(row), []).append(index)
+        groups.setdefault(index if alone else 0 if padded else len(row), []).append(index)
     found: dict[int, Generation] = {}
     with runner.evaluating():
         for group in groups.values():

@@ -18,11 +18,13 @@ def obstacle_to_sharing(runner: Runner) -> str | None:
     batches. This says what there is of that kind."""
     if runner.manager.scopes():
         return "the run is inside a block of `intervene` or `capture`"
+    if reason := runner.adapter.batch_mates_matter:
+        return reason
     if _any_foreign([*hooks_before(None).values(), *hooks_after(None).values()]):
         return "a hook is registered for all modules"
     for module in dict.fromkeys(runner.modules()):
         hooked = _any_foreign([*hooks_before(module).values(), *hooks_after(module).values()])
-        if hooked or _has_own_forward(module):
+        if hooked or (_has_own_forward(module) and not _only_placed(module)):
             paths = (path for path, each in runner.adapter.root.named_modules() if each is module)
             path = next(paths, type(module).__name__)
             where = f'"{path}"' if path else "the model"
@@ -35,6 +37,15 @@ def output_is_watched(modules: Iterable[nn.Module]) -> bool:
     return _any_foreign(hooks_after(None).values()) or any(
         _any_foreign(hooks_after(module).values()) or _has_own_forward(module) for module in modules
     )
+
+
+def _only_placed(module: nn.Module) -> bool:
+    """accelerate wraps a `forward` to bring its weights and inputs to one device."""
+    own = vars(module)
+    inner = getattr(own.get("_old_forward"), "__func__", None)
+    wrapper = getattr(getattr(own.get("forward"), "func", None), "__module__", None)
+    makers = {wrapper, type(own.get("_hf_hook")).__module__}
+    return makers == {"accelerate.hooks"} and inner is type(module).forward
 
 
 def _any_foreign(hooks: Iterable[object]) -> bool:

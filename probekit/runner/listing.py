@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters import lookup
+from probekit.adapters.media import media_shape
 from probekit.adapters.taps import Output
 from probekit.errors import InputError
 from probekit.hooks.context import Context
@@ -45,13 +46,13 @@ def _shape(site: SiteInfo) -> str:
 
 
 def example_for(runner: Runner) -> Any:
+    root = runner.adapter.root
+    if hasattr(root, "main_input_name") and (shape := media_shape(root)):
+        return [{"input": torch.zeros(shape)}]
     if runner.encoder.tokenizer is not None:
         return ["The cat sat on the"]
-    root = runner.adapter.root
-    if getattr(root, "main_input_name", None) == "pixel_values":
-        size = getattr(root.config, "image_size", 224)
-        shape = (size, size) if isinstance(size, int) else size
-        return next(root.parameters()).new_zeros(1, getattr(root.config, "num_channels", 3), *shape)
+    if (declared := runner.adapter.survey.declared) and declared.example is not None:
+        return torch.as_tensor(declared.example).to(runner.device)
     if any(isinstance(module, nn.Embedding) for module in runner.adapter.modules()):
         return [[1, 2, 3, 4, 5]]
     raise InputError("This model reads no tokens, so give an example input: model.sites(batch).")
@@ -73,7 +74,11 @@ def list_sites(runner: Runner, run: Callable[[], object]) -> SiteList:
                 paths.setdefault(f"{path}:{index}", []).append(_outline(output[key]))
         return output
 
-    sites = [runner.adapter.site(name) for name in runner.adapter.site_names()]
+    adapter = runner.adapter
+    known = {name: adapter.site(name) for name in adapter.given_sites()}
+    taken = {*known, *lookup.module_paths(adapter, runner.added.modules)}
+    discovered = (adapter.discovered(inner=True) or {}).items()
+    sites = [*known.values(), *(site for name, site in discovered if name not in taken)]
     attention = {site.module for site in sites if site.pattern}  # SDPA returns no second member
     with (
         runner.unedited(),

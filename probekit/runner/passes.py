@@ -36,6 +36,8 @@ def private_head(runner: Runner) -> Head | None:
     around = [] if head is None else _down_to(runner.adapter.root, head)
     if head is None or not around or first_replaced(around) is not None:
         return None
+    if not runner.adapter.tokenwise_after_head():
+        return None
     tapped = {site.module for site in runner.manager.sites() if isinstance(site.tap, Output)}
     if tapped.intersection(around) or output_is_watched({runner.module, *around}):
         return None
@@ -114,7 +116,7 @@ def run_for(runner: Runner, feed: Feed, inputs: Mapping[str, Any], sites: Sequen
         if not any(each.edits for each in manager.scopes()) and all(site.known for site in sites):
             for site in sites:
                 manager.add(Rule(scope, site, seen))
-        if head := private_head(runner):
+        if (head := private_head(runner)) and head.by_columns:
             one_logit = lambda _, x: F.linear(x, head.module.weight[:1])  # noqa: E731
             manager.change(scope, partial(override, head.module, "forward", one_logit))
         runner.run(feed, inputs)

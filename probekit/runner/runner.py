@@ -14,6 +14,7 @@ from probekit.adapters import lookup
 from probekit.adapters.answers import Answers
 from probekit.adapters.inputs import InputEncoder, as_batch
 from probekit.adapters.locating import Locator
+from probekit.adapters.placement import device_of
 from probekit.errors import InputError
 from probekit.hooks.call import Call, SourceCache
 from probekit.hooks.manager import Manager
@@ -28,6 +29,7 @@ class Runner:
         self.module, self.encoder, self.adapter = module, encoder, encoder.adapter
         self.added = added or Added(self.adapter.root)
         self.manager = Manager(self.adapter, partial(Locator.of, encoder))
+        self.adapter.lift = self.bare
         self.remembered: dict[Hashable, Any] | None = None
         """What `Model.remember` keeps. None unless the weights are known to stay as they are."""
         self._pads_checked = False
@@ -75,17 +77,21 @@ class Runner:
 
     @property
     def device(self) -> torch.device:
-        parameters = (parameter for _, parameter in self.named_parameters())
-        return next(chain(parameters, self.module.buffers()), torch.empty(0)).device
+        bare = next(chain(self.module.parameters(), self.module.buffers()), None) is None
+        return device_of(self.added.modules if bare else self.adapter.root)
 
     @property
     def decodes_padded(self) -> bool:
         adapter = self.adapter
-        return adapter.takes_mask and (adapter.pads_left or adapter.decoder_start is not None)
+        return adapter.pads(0) and (adapter.pads_left or adapter.decoder_start is not None)
 
     def unedited(self) -> AbstractContextManager[None]:
         """Without the interventions, but for those that own a module."""
         return self.manager.suspended(lambda scope: scope.structural)
+
+    def bare(self) -> AbstractContextManager[None]:
+        """Without any intervention or capture."""
+        return self.manager.suspended(lambda scope: False)
 
     def baseline(self) -> AbstractContextManager[None]:
         """Without the interventions, but for those that declare themselves part of the model."""

@@ -10,13 +10,15 @@ The unedited model runs once on the examples. In the batch of all cells:
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from probekit.adapters.anatomy import Shortcuts
+from probekit.adapters.anatomy import Shortcuts, first_rows, passed_on
+from probekit.adapters.discovery.attention import projections
 from probekit.changes import Hook, Undo, override
 from probekit.hooks.call import SourceCache
 from probekit.runner import passes
@@ -45,8 +47,9 @@ class Sharing:
     def unedited_pass(self, feed: Feed, observed: Sequence[Site]) -> "PassCache":
         """Not yet recorded."""
         hooked = {site.module for site in (*self._sites, *observed)}
-        tokenwise = list(_unhooked(self._shortcuts.tokenwise, hooked))
-        return PassCache(self._runner, feed, self._shortcuts.blocks, tokenwise)
+        rerun = {site.module for site in (*self._sites, *observed) if site.tap.reruns}
+        tokenwise = [m for m in _unhooked(self._shortcuts.tokenwise, hooked) if m not in rerun]
+        return PassCache(self._runner, feed, replace(self._shortcuts, tokenwise=tokenwise))
 
     def donors(self) -> SourceCache:
         return SourceCache(self._sites)
@@ -55,18 +58,17 @@ class Sharing:
 class PassCache:
     """The unedited pass over one batch of examples."""
 
-    def __init__(
-        self, runner: Runner, feed: Feed, blocks: Sequence[nn.Module], tokenwise: list[nn.Module]
-    ) -> None:
+    def __init__(self, runner: Runner, feed: Feed, shortcuts: Shortcuts) -> None:
         self.runner, self.feed = runner, feed
-        self._blocks, self._tokenwise = blocks, tokenwise
+        self._blocks, self._tokenwise = shortcuts.blocks, shortcuts.tokenwise
+        self._members = shortcuts.members
         self._entering: dict[nn.Module, Tensor] = {}
         self._seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         def enter(block: nn.Module, args: Any) -> None:
-            self._entering[block] = args[0]
+            self._entering[block] = args[0].clone()  # a block may add to it in place
 
         def record(module: nn.Module, forward: Forward, x: Tensor) -> Tensor:
             self._seen[module] = x, forward(x)
@@ -96,7 +98,7 @@ class PassCache:
             for index, block in enumerate(self._blocks if joins else ()):
                 cells = sum(min(join, len(self._blocks) - 1) <= index for join in joins)
                 if not cells:
-                    change(partial(override, block, "forward", lambda _, x, *__, **___: x))
+                    change(partial(override, block, "forward", partial(passed_on, self._members)))
                 join = partial(self._join, index, cells, len(joins))
                 change(partial(_before, block, join, prepend=True, with_kwargs=True))
             yield
@@ -113,19 +115,14 @@ class PassCache:
                 [hidden, self._entering[block].repeat(cells - len(hidden) // size, 1, 1)]
             )
 
-        def cut(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(cut, value))
-            by_row = isinstance(value, Tensor) and value.ndim > 1 and len(value) == total * size
-            return value[:rows] if by_row else value
-
+        cut = partial(first_rows, rows, total * size)
         return (hidden, *cut(args[1:])), {name: cut(value) for name, value in kwargs.items()}
 
     def _changed_only(self, module: nn.Module, forward: Forward, x: Tensor) -> Tensor:
         before, after = self._seen[module]
         changed = (x.unflatten(0, (-1, len(before))) != before).any(-1)
         if self.feed.source is None:  # no real token reads what stands at a pad
-            changed &= self.feed.mask
+            changed = changed & self.feed.mask.to(x.device)
         changed = changed.flatten(0, 1)
         count = int(changed.sum())
         if count > 0.9 * changed.numel():
@@ -144,8 +141,7 @@ def _unhooked(modules: Sequence[nn.Module], hooked: set[nn.Module]) -> Iterator[
     """A hook inside a module must see every token, so there only the layers in it are spared."""
     for module in modules:
         if hooked.intersection(list(module.modules())[1:]):
-            yield from (
-                m for m in module.children() if getattr(m, "weight", torch.empty(0)).ndim == 2
-            )
+            layers = projections(list(module.children()))
+            yield from (m for m in layers if not hooked.intersection(list(m.modules())[1:]))
         else:
             yield module

@@ -1,8 +1,8 @@
 """A site is a name, a tap that reaches its tensor, and a layout that names the tensor's axes."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -18,6 +18,8 @@ class Tap:
     """A way into a module. Sites with equal taps share one installation, and so one order."""
 
     module: nn.Module
+    reruns: ClassVar[bool] = False
+    """It calls the module's `forward` itself, so shared work must leave that alone."""
 
     def install(self, visit: Visit) -> Undo:
         """Whenever the module runs, pass the tensor or its container through `visit`, and go on
@@ -40,6 +42,8 @@ class Layout:
     """Which member of a container holds the tensor. Default: the first that holds any."""
     units: tuple[int, ...] | None = None
     """Only these entries of the last axis."""
+    columns: Sequence[int] | None = None
+    """In a fused projection, the entries of the last axis that are this site's, head by head."""
 
     @property
     def position_axis(self) -> int:
@@ -55,6 +59,7 @@ class Layout:
         return x if self.units is None else x[..., self._units(x)]
 
     def with_heads(self, x: Tensor) -> Tensor:
+        x = x if self.columns is None else x[..., self._columns]
         return x.unflatten(-1, (-1, self.head_width)) if self.head_width and x.ndim == 3 else x
 
     def merge(self, x: Tensor, edited: Tensor) -> Tensor:
@@ -62,7 +67,16 @@ class Layout:
         if self.units is not None:
             edited, part = self.with_heads(x).clone(), edited
             edited[..., self._units(edited)] = part
-        return edited.reshape(x.shape)
+        if self.columns is None:
+            return edited.reshape(x.shape)
+        whole = x.clone()
+        whole[..., self._columns] = edited.flatten(2)
+        return whole
+
+    @property
+    def _columns(self) -> Any:
+        span = self.columns
+        return slice(span.start, span.stop) if isinstance(span, range) else list(span or ())
 
     def _units(self, x: Tensor) -> list[int]:
         if wrong := [unit for unit in self.units or () if unit >= x.shape[-1]]:
@@ -89,7 +103,7 @@ class Site:
     @property
     def tensor(self) -> Hashable:
         """Equal for two names of one tensor, whichever units they take."""
-        return self.tap, self.layout.member or 0
+        return self.tap, self.layout.member or 0, self.layout.columns
 
     def pick(self, value: Any) -> Tensor:
         """Its tensor, out of what the tap reached."""

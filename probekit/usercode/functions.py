@@ -8,12 +8,9 @@ from typing import Any
 
 from pydantic import ValidationInfo
 
-from probekit.digests import digest, digest_bytes
 from probekit.errors import InputError
 from probekit.options import beside_recipe
 from probekit.usercode.importing import OwnCode
-from probekit.usercode.snapshot import current
-from probekit.usercode.sources import python_files
 
 
 @dataclass(frozen=True)
@@ -54,26 +51,11 @@ class NamedFunction:
                 raise InputError(f'Could not import "{self.written}": {error}.') from error
 
     def fingerprint(self) -> str:
-        """Of its package, of every local module that this imports, and of the code beside it, which
-        may be loaded in ways that no import statement shows."""
-        snapshot = current()
-        if self not in snapshot.fingerprints:
-            self.load()
-            beside = [digest_bytes(snapshot.read(file)) for file in self._beside()]
-            snapshot.fingerprints[self] = digest(self._code.fingerprint(), beside)
-        return snapshot.fingerprints[self]
+        """Of its package, of every local module that this imports, and of the code beside it."""
+        self.load()
+        return self._code.fingerprint()
 
     @property
     def _code(self) -> OwnCode:
         top = self.module.partition(".")[0]
         return OwnCode((top,), folder=self.folder, first=self.folder is not None)
-
-    def _beside(self) -> list[Path]:
-        """probekit is left out: the folder may be its checkout."""
-        if self.folder is None:
-            return []
-        packages = {file.parent for file in self.folder.glob("*/*.py")}
-        places = [each for each in packages if each.name.isidentifier() and each.name != "probekit"]
-        return [
-            f for each in sorted([*self.folder.glob("*.py"), *places]) for f in python_files(each)
-        ]

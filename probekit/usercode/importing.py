@@ -11,10 +11,11 @@ from importlib.machinery import ExtensionFileLoader
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from probekit.digests import digest
+from probekit.digests import digest, digest_bytes
 from probekit.usercode.snapshot import Snapshot, SnapshotLoader, current, is_local
-from probekit.usercode.sources import Sources, locations
+from probekit.usercode.sources import Sources, imports_of, locations, python_files
 
+_LOADERS = {"importlib", "runpy"}
 _IMPORTED: dict["OwnCode", set[str]] = {}  # what each was seen to import, by whatever means
 
 
@@ -35,7 +36,8 @@ class OwnCode:
         if self not in snapshot.fingerprints:
             sources = self._sources(snapshot)
             stale = any(map(sources.outdated, _fixed(sources.files) & sources.files.keys()))
-            snapshot.fingerprints[self] = digest(sources.digest, stale and uuid.uuid4().hex)
+            beside = [digest_bytes(snapshot.read(file)) for file in self._beside(sources)]
+            snapshot.fingerprints[self] = digest(sources.digest, beside, stale and uuid.uuid4().hex)
         return snapshot.fingerprints[self]
 
     @contextmanager
@@ -61,6 +63,19 @@ class OwnCode:
     def _sources(self, snapshot: Snapshot) -> Sources:
         imported = self.imports | _IMPORTED.get(self, set())
         return Sources.reached(snapshot, self.roots, imported, self.folder if self.first else None)
+
+    def _beside(self, sources: Sources) -> list[Path]:
+        """The code in its folder, where some may be loaded in ways that no import statement shows.
+        probekit is left out: the folder may be its checkout."""
+        own = (files for name, files in sources.files.items() if name not in _fixed([name]))
+        imported = (imports_of(sources.snapshot.read(file)) for files in own for file in files)
+        if self.folder is None or not (self.first or _LOADERS & self.imports.union(*imported)):
+            return []
+        packages = {file.parent for file in self.folder.glob("*/*.py")}
+        places = [each for each in packages if each.name.isidentifier() and each.name != "probekit"]
+        return [
+            f for each in sorted([*self.folder.glob("*.py"), *places]) for f in python_files(each)
+        ]
 
     def _forget_other_versions(self, snapshot: Snapshot) -> None:
         """A file may have been edited, or another recipe's may have had its name."""

@@ -93,6 +93,8 @@ def test_a_minimal_pair_compares_whole_sentences(model):
     [
         ("the capital of", "Spain", " "),
         ("A:", "yes", " "),
+        ("The ticket costs", "$5", " "),
+        ("two minus seven is", "-5", " "),
         ("from 1732 to 17", "45", ""),
         ("x = np.", "array", ""),
         ("The capital is Par", "is", ""),
@@ -127,3 +129,22 @@ def test_stop_ends_an_output_and_any_accepted_reference_counts():
     probe = {"use": "exact_match", "max_new_tokens": 6}
     assert measured(model, [row], probe | {"stop": words[cut]}).metrics["value"].item() == 1
     assert measured(model, [row], probe).metrics["value"].item() == 0
+
+
+@pytest.mark.parametrize("method", ["mean", "resample"])
+def test_reference_examples_lose_their_last_space_with_the_prompts(model, method):
+    ablate = {"use": "ablate", "method": method, "site": "blocks.1.hook_resid_pre", "positions": -1}
+    found = []
+    for after, before in ((" ", ""), ("", " ")):
+        data = [{"text": t + after, "answer": before + "Spain"} for t in ("the year", "no Peru is")]
+        stages = {"read": {"use": "forward", "probes": [{"use": "loss", "target": "answer"}]}}
+        recipe = {"model": model, "data": data, "stages": stages, "interventions": [ablate]}
+        found.append(pk.run(recipe).rows("log_prob")["value"].tolist())
+    assert found[0] == pytest.approx(found[1], abs=1e-5)
+
+
+def test_prompts_that_bring_their_space_do_not_keep_it_from_the_others():
+    rows = [{"text": "the cat" + end, "answer": "sat"} for end in ("", " ", " ")]
+    with pytest.warns(UserWarning, match="A space was put"):
+        feed = tiny.model().feed(rows, target="answer")
+    assert feed.ids.tolist() == tiny.ids("the cat sat").tolist() * 3

@@ -140,3 +140,13 @@ def test_an_import_that_no_key_can_cover_gets_a_note(tmp_path, write):
     write({"study/net.py": source, "library/knob.py": "K = 1"})
     with pytest.warns(UserWarning, match="knob.py was imported in mid-run"):
         run(tmp_path)
+
+
+def test_a_file_that_a_plugin_loads_by_its_path_is_noticed(tmp_path, write):
+    loads = "import runpy\nK = runpy.run_path(__file__.replace('probes.py', 'knob.py'))['K']\n"
+    probes = loads + PROBES.replace("cell.model(cell.examples).mean()", "K")
+    recipe = RECIPE.replace('model: {use: python, factory: "net.py:Net"}', "")
+    write({"study/probes.py": probes, "study/recipe.yaml": recipe, "study/knob.py": "K = 1"})
+    assert run(tmp_path) == ({1}, False)
+    write({"study/knob.py": "K = 2"})
+    assert run(tmp_path) == ({2}, False)

@@ -138,3 +138,15 @@ claims: [{says: It learns, metric: loss, is: below, right: 1}]
     checked = probekit("check", "r.yaml")
     assert checked.exit_code == 0 and "has only one seed" in checked.output
     assert "only one" not in probekit("check", "r.yaml", "--set", "seeds=[0, 1]").output
+
+
+def test_an_arm_without_the_axis_can_be_chosen():
+    choose = CHOOSE | {"over": ["arm", "layer", "factor"], "metric": "kl", "best": "lowest"}
+    chosen = run(left={"stage": "test"}, choose=choose).claims["chosen"][0]
+    assert chosen == {"arm": "plain", "layer": None, "factor": None}
+
+
+def test_stages_that_share_a_group_are_refused():
+    rows = [row | {"group": row["kind"]} for row in ROWS]
+    with pytest.raises(pk.InputError, match='the group "a"'):
+        run(top={"data": {"validation": rows[:10], "test": rows[10:]}}, left=EDITED, choose=CHOOSE)

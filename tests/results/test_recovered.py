@@ -45,3 +45,36 @@ def test_a_gap_near_zero_is_refused_and_the_rows_are_kept():
     with pytest.warns(UserWarning, match="too near zero"):
         result = pk.run(recipe(ROWS, to="same"))
     assert set(result.metrics["metric"]) == {"logit_diff"}
+
+
+def given(cell):
+    """The arm is read from a keyword of the stage: it recovers `share` of each example's gap."""
+    for each in cell.examples:
+        share = {"low": 0, "high": 1, "part": each["share"]}[cell.inputs["arm"]]
+        yield {"metric": "m", "value": each["gap"] * share, "example": each["id"]}
+
+
+def fractions(rows, claims=(), **more):
+    arms = {arm: {"set": {"stages.s.inputs": {"arm": arm}}} for arm in ("low", "high", "part")}
+    recipe = {"data": rows, "stages": {"s": {"probes": [given], "keep": "kind"}}, "arms": arms}
+    recovered = {"metric": "m", "from": "low", "to": "high", **more}
+    return pk.run(recipe | {"recovered": recovered, "claims": list(claims), "analyses": []})
+
+
+KINDS = [{"text": "", "kind": "a", "gap": 1, "share": 0.1}] * 10
+KINDS += [{"text": "", "kind": "b", "gap": 9, "share": 0.9}] * 10
+
+
+def test_a_kind_of_example_gets_its_own_fraction_or_none():
+    claim = {"says": "", "metric": "recovered", "is": "above", "right": 0.5}
+    claim["left"] = {"arm": "part", "kind": "a"}
+    with pytest.raises(pk.InputError, match="give it `by: kind`"):
+        fractions(KINDS, [claim])
+    assert fractions(KINDS).rows("recovered")["kind"].isna().all()
+    assert fractions(KINDS, [claim], by="kind").claims["estimate"][0] == pytest.approx(0.1 - 0.5)
+
+
+def test_each_group_counts_once():
+    rows = [row | {"group": min(n, 14)} for n, row in enumerate(KINDS)]  # 10 of a, and 5 of b
+    found = fractions(rows).rows("recovered", arm="part")["value"]
+    assert len(found) == 15 and found.mean() == pytest.approx((1 + 5 * 8.1) / (10 + 5 * 9))

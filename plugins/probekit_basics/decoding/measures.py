@@ -125,6 +125,11 @@ class ExactMatch(pk.Probe):
 
     def check(self, cell: pk.Cell) -> None:
         _check_references(cell.examples, required=True)
+        if cell.generates and not {"stop", "max_new_tokens"} & self.model_fields_set:
+            pk.note(
+                "exact_match decodes by its own `max_new_tokens` and `stop`, and not by the stage's. "
+                "To score the stage's outputs, use `decode_measures`."
+            )
 
     def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
         examples = cell.examples

@@ -1,25 +1,35 @@
 """The adapter for Hugging Face models: causal, encoder and encoder-decoder."""
 
+import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from probekit.adapters.adapter import Adapter, tokens_of
+from probekit.adapters.adapter import Adapter, tokens_of, trial_ids
 from probekit.adapters.anatomy import Anatomy, Shortcuts, first_replaced
+from probekit.adapters.discovery.survey import Declared
+from probekit.adapters.discovery.trial import KEPT
 from probekit.adapters.families import FAMILIES
 from probekit.adapters.huggingface import prefixes
+from probekit.adapters.huggingface.conduct import Conduct, find_conduct
 from probekit.adapters.huggingface.generate import Follower
 from probekit.adapters.huggingface.sequences import continued, first_given, flat_mask
+from probekit.adapters.huggingface.twin import twin
+from probekit.adapters.media import media_shape
+from probekit.adapters.placement import device_of
 from probekit.adapters.taps import Softmax
 from probekit.changes import Undo, assign
 from probekit.errors import InputError
 from probekit.hooks.call import Call, Lost, Prefix
-from probekit.tokens.feed import Feed
+from probekit.randomness import generator, seeded
+from probekit.tokens.feed import Feed, unpadded
 from probekit.tokens.positions import Tokens
 from probekit.tokens.sites import Site
 
@@ -27,17 +37,87 @@ _CROSS_KEYS = re.compile(r"(EncDecAttention|encoder_attn|crossattention)\.[kv](_
 
 
 class HuggingFaceAdapter(Adapter):
-    def __init__(self, root: Any) -> None:
-        super().__init__(root)
-        self.model, self.config = root, root.config
+    def __init__(self, root: Any, declared: Declared | None = None) -> None:
+        """`root` may be a PEFT model around the Hugging Face one."""
+        super().__init__(root, declared)
+        self.model = root.get_base_model() if hasattr(root, "get_base_model") else root
+        self.config = self.model.config
         self.two_sided = "decoder_input_ids" in self.arguments
-        self.causal = bool(root.can_generate())
-        self.pads_left = self.causal and "position_ids" in self.arguments and not self.two_sided
-        self.anatomy, self._follower = self._anatomy(), Follower(root)
+        self.causal = bool(self.model.can_generate())
+        self.anatomy, self._follower = self._anatomy(), Follower(self.model)
+
+    @cached_property
+    def arguments(self) -> Mapping[str, inspect.Parameter]:
+        """PEFT passes on by name what its own `forward` does not declare."""
+        inner = inspect.signature(self.model.forward).parameters
+        own = inspect.signature(self.root.forward).parameters
+        by_name = {
+            name: each.replace(kind=each.KEYWORD_ONLY)
+            for name, each in inner.items()
+            if each.kind is not each.VAR_KEYWORD and each.kind is not each.VAR_POSITIONAL
+        }
+        return {**own, **{name: each for name, each in by_name.items() if name not in own}}
+
+    @property
+    def conduct(self) -> Conduct:
+        """A family with a table is known to be called in the usual way."""
+        numbered = self.causal and "position_ids" in self.arguments and not self.two_sided
+        if self.anatomy.stacks or self.weightless:
+            return Conduct(0 if numbered else None, pads_left=numbered)
+        if "_conduct" not in vars(self):
+            after_pad = (getattr(self._text, "pad_token_id", None) or 0) + 1
+            firsts = [0, after_pad] * numbered
+            self._conduct = find_conduct(self, firsts, self.causal)
+        return self._conduct
+
+    @property
+    def _text(self) -> Any:
+        return self.config if self.two_sided else self.config.get_text_config()
+
+    @property
+    def pads_left(self) -> bool:
+        return self.conduct.pads_left and self.conduct.first_position is not None
+
+    def pads(self, length: int) -> bool:
+        """Long and dynamic RoPE take their frequencies from the longest row of the batch."""
+        given = getattr(self._text, "rope_parameters", None) or {}
+        for rope in (given, *(each for each in given.values() if isinstance(each, dict))):
+            short = rope.get("original_max_position_embeddings") or self.context_length or 0
+            if rope.get("rope_type") in ("longrope", "dynamic") and length > short:
+                return False
+        return self.takes_mask and self.conduct.pads_right
+
+    @property
+    def batch_mates_matter(self) -> str | None:
+        if any("capacity" in name and value for name, value in vars(self._text).items()):
+            return "experts with a capacity drop tokens when others have filled it"
+        if reason := super().batch_mates_matter:
+            return reason
+        return None if self.conduct.rows_alone else "its rows affect each other in a batch"
+
+    def trial_call(self, other_source: bool = False) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if (shape := media_shape(self.model)) is None:
+            return super().trial_call(other_source)
+        drawn = torch.randn(1, *shape, generator=generator("media", other_source))
+        ids = trial_ids(self._text.vocab_size, KEPT - 1, 0)[:1] if self.two_sided else None
+        main = None if ids is None else unpadded(ids.to(device_of(self.root)))
+        values = drawn.to(device_of(self.root), self.model.dtype)
+        return self.unnumbered_call(Feed(main, values=values))
+
+    def unnumbered_call(self, feed: Feed) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.call_by(Conduct(None), feed, {}, None)
+
+    def stand_in(self) -> Adapter | None:
+        if "_stand_in" not in vars(self):
+            self._stand_in = None
+            with suppress(Exception), seeded("twin"):  # not every configuration can be shrunk
+                small = twin(type(self.model), self.config)
+                self._stand_in = HuggingFaceAdapter(small, self.survey.declared)
+        return self._stand_in
 
     def _anatomy(self) -> Anatomy:
         config = self.config
-        if not (stacks := FAMILIES.get(config.model_type, ())):
+        if self.survey.declared or not (stacks := FAMILIES.get(config.model_type, ())):
             return Anatomy(self.root)
         if len(stacks) == 2 and not self.two_sided:  # the encoder of T5 alone
             stacks = (replace(stacks[0], stream="main"),)
@@ -60,11 +140,17 @@ class HuggingFaceAdapter(Adapter):
 
     @property
     def context_length(self) -> int | None:
-        return getattr(self.config, "max_position_embeddings", None)
+        names = "max_position_embeddings", "max_target_positions"
+        found = (getattr(self._text, name, None) for name in names)
+        return next((each for each in found if each and each > 0), None)
 
     @property
     def vocabulary(self) -> int | None:
-        return self.config.vocab_size if self.anatomy.stacks else None
+        if self.anatomy.stacks:
+            return int(self.config.vocab_size)
+        with suppress(NotImplementedError, AttributeError):
+            return getattr(self.model.get_input_embeddings(), "num_embeddings", None)
+        return None
 
     @property
     def pad_token(self) -> int | None:
@@ -76,24 +162,31 @@ class HuggingFaceAdapter(Adapter):
         stop = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
         return [] if stop is None else [stop] if isinstance(stop, int) else list(stop)
 
-    def site_names(self) -> Sequence[str]:
-        return self.anatomy.places.keys()  # type: ignore[return-value]
+    def given_sites(self) -> Collection[str]:
+        return self.anatomy.places.keys()
 
     def site(self, name: str) -> Site:
-        return self.anatomy.site(name)
+        return self.anatomy.site(name) if name in self.anatomy.places else super().site(name)
 
     def stream(self, path: str) -> str:
         return "source" if self.two_sided and _CROSS_KEYS.search(path) else super().stream(path)
 
     def shortcuts(self) -> Shortcuts:
-        return self.anatomy.shortcuts(self.root)
+        return self.anatomy.shortcuts(self.root) if self.anatomy.stacks else super().shortcuts()
 
     def head(self) -> nn.Linear | None:
         head = self.model.get_output_embeddings()
         return head if isinstance(head, nn.Linear) else None
 
+    def tokenwise_after_head(self) -> bool:
+        return self.conduct.head_narrows
+
     def elementwise_after_head(self) -> bool:
-        return bool(self.anatomy.stacks) and first_replaced([self.root]) is None
+        return self.conduct.head_is_last and first_replaced([self.root, self.model]) is None
+
+    def logit_caps(self) -> Sequence[float]:
+        named = vars(self._text).items()
+        return [v for k, v in named if "logit" in k and "cap" in k and "attn" not in k and v]
 
     def classes(self) -> Mapping[str, int] | None:
         if not type(self.model).__name__.endswith("Classification"):
@@ -109,12 +202,12 @@ class HuggingFaceAdapter(Adapter):
         return logits if cap is None else cap * torch.tanh(logits / cap)
 
     def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]:
-        return [self._eager_attention] if isinstance(site.tap, Softmax) else []
+        return [self.show_attention] if isinstance(site.tap, Softmax) else []
 
     def follow(self) -> Undo:
         return self._follower.watch() if self.causal else super().follow()
 
-    def _eager_attention(self) -> Undo:
+    def show_attention(self) -> Undo:
         configs = {id(m.config): m.config for m in self.modules() if hasattr(m, "config")}
         undos = [assign(c, "_attn_implementation_internal", "eager") for c in configs.values()]
         return lambda: [undo() for undo in undos]
@@ -122,24 +215,31 @@ class HuggingFaceAdapter(Adapter):
     def entries(self) -> Sequence[nn.Module]:
         """Its own `generate` calls the encoder apart, and users call the base model."""
         inner = self.model.get_encoder() if self.two_sided else self.model.base_model
-        return list(dict.fromkeys([self.root, inner]))
+        return list(dict.fromkeys([self.root, self.model, inner]))
 
     def call(
         self, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None = None
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if feed.main is None:
+            return super().call(feed, inputs)
+        return self.call_by(self.conduct, feed, inputs, cache if self.conduct.caches else None)
+
+    def call_by(
+        self, conduct: Conduct, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, named = super().call(feed, inputs)
-        main = feed.main
-        if main is None:
+        if (main := feed.main) is None:
             return args, named
-        named["input_ids"] = args[0]
-        if self.pads_left:
-            named["position_ids"] = main.numbers[:, main.past :].clamp(min=0)
+        reads = "input_ids" if feed.values is None else self.model.main_input_name
+        named = {reads: args[0]} | named
+        if (first := conduct.first_position) is not None:
+            named["position_ids"] = main.numbers[:, main.past :].clamp(min=0) + first
         if "past_key_values" in self.arguments:
             named = {"use_cache": cache is not None} | named | (cache or {})
         elif "use_cache" in self.arguments:  # a state of another kind, as in Mamba, is not kept
             named = {"use_cache": False} | named
         if "encoder_outputs" in named:
-            del named["input_ids"]
+            del named[reads]
         return (), named
 
     def keep(self, output: Any, cache: dict[str, Any]) -> bool:
@@ -194,7 +294,7 @@ class HuggingFaceAdapter(Adapter):
     ) -> tuple[dict[str, Any], Tokens]:
         if self.two_sided or not self.causal:
             return super().prepend(named, prefix, tokens)
-        return prefixes.prepend(self.model, named, prefix, tokens, "position_ids" in self.arguments)
+        return prefixes.prepend(self.model, named, prefix, tokens, self.conduct.first_position)
 
     def drop_prefix(self, output: Any, tokens: Tokens) -> Any:
         return prefixes.drop(output, tokens)

@@ -14,14 +14,14 @@ from probekit.tokens.positions import Tokens
 
 
 def prepend(
-    model: Any, named: dict[str, Any], prefix: Prefix, tokens: Tokens, numbered: bool
+    model: Any, named: dict[str, Any], prefix: Prefix, tokens: Tokens, first: int | None
 ) -> tuple[dict[str, Any], Tokens]:
-    """`numbered`: the model takes position ids."""
+    """`first` is the first position id, if the model is given them."""
     soft = prefix.length if prefix.embeddings and not tokens.past else 0
     _check(model, prefix, tokens)
     named["attention_mask"] = F.pad(tokens.mask.long(), (prefix.length, 0), value=1)
-    if numbered:
-        numbers = (named["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    if first is not None:
+        numbers = (named["attention_mask"].cumsum(1) - 1).clamp(min=0) + first
         named["position_ids"] = numbers[:, prefix.length - soft + tokens.past :]
     rows = len(tokens.mask)
     if prefix.embeddings and soft:

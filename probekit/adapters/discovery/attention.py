@@ -1,0 +1,162 @@
+"""The inside of attention, found by watching it multiply queries, keys and values.
+
+Their gradients show which columns of which projection each one came from.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from probekit.adapters.discovery.blocks import Block
+from probekit.adapters.discovery.trial import KEPT, Trace, Trial
+from probekit.adapters.head_taps import HeadResults, by_head
+from probekit.adapters.taps import SOFTMAXES, Input, Output, Softmax
+from probekit.tokens.sites import Layout
+
+NAMES = tuple(f"attn.hook_{each}" for each in ("pattern", "z", "result", "q", "k", "v"))
+_PRODUCTS = (
+    *(torch.matmul, Tensor.matmul, Tensor.__matmul__),
+    *(torch.bmm, Tensor.bmm, torch.baddbmm, Tensor.baddbmm),
+)
+
+
+@dataclass
+class _Watched:
+    block: Block
+    projected: dict[nn.Module, Tensor] = field(default_factory=dict)
+    scored: bool = False
+    softmaxes: list[tuple[nn.Module, Tensor]] = field(default_factory=list)
+    z: list[Tensor] = field(default_factory=list)
+    """`[batch, position, head, width]`, for each attention in the branch."""
+    found: dict[str, tuple[nn.Module, Layout]] = field(default_factory=dict)
+
+
+def projections(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """Linear layers of any library. One with an adapter inside counts once."""
+    linear = [each for each in modules if hasattr(each, "in_features") or hasattr(each, "nf")]
+    inner = {part for each in linear for part in list(each.modules())[1:]}
+    return [each for each in linear if each not in inner]
+
+
+def offer_attention(trial: Trial, blocks: Sequence[Block]) -> None:
+    watched, trace = [_Watched(block) for block in blocks if block.attention], Trace()
+    edits = [each.block.pinned() for each in watched]
+    for each in watched:
+        edits += [(Output(m), partial(_leaf, each, m)) for m in projections(each.block.attention)]
+    undo = trial.subject.show_attention()
+    try:
+        with torch.enable_grad(), _Watcher(trial, trace, watched):
+            trial.run(edits, trace)
+    finally:
+        undo()
+    for each in watched:
+        if len(each.z) == 1:
+            _offer(trial, trace, each)
+    for block in blocks:
+        seen = any(each.block is block and len(each.z) == 1 for each in watched)
+        reason = "its attention does not compute that as a tensor of its own"
+        block.deny(reason if seen else "it has no single softmax attention in sight", *NAMES)
+
+
+def _leaf(watched: _Watched, module: nn.Module, y: Tensor) -> Tensor:
+    watched.projected[module] = y.detach().requires_grad_()
+    return watched.projected[module].clone()
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, trial: Trial, trace: Trace, watched: Sequence[_Watched]) -> None:
+        super().__init__()
+        self.trial, self.trace = trial, trace
+        self.blocks = {each.block.module: each for each in watched}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        if func not in (*SOFTMAXES, *_PRODUCTS, F.scaled_dot_product_attention):
+            return result
+        watched = next((self.blocks[m] for m in self.trace.running if m in self.blocks), None)
+        if watched is None or self._past_attention(watched.block):
+            return result
+        rows, length = watched.block.entering.shape[:2]
+        given = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        if func in SOFTMAXES:
+            result = result.roll(1, -1) if result.shape[-2:] == (length, length) else result
+            watched.softmaxes.append((self.trace.running[-1], result))
+        elif func is F.scaled_dot_product_attention:
+            for role, x in zip("qkv", given, strict=False):
+                self._trace_back(watched, role, x)
+            watched.z.append(result.detach().transpose(1, 2)[:, :KEPT])
+        elif result.ndim > 2 and not watched.scored and result.shape[-2:] == (length, length):
+            watched.scored = True
+            self._trace_back(watched, "q", given[-2].reshape(rows, -1, *given[-2].shape[-2:]))
+            self._trace_back(
+                watched, "k", given[-1].mT.reshape(rows, -1, length, given[-2].shape[-1])
+            )
+        elif watched.softmaxes and result.ndim > 2 and given[-2].shape[-2:] == (length, length):
+            self._trace_back(watched, "v", given[-1].reshape(rows, -1, *given[-1].shape[-2:]))
+            z = result.detach().reshape(rows, -1, *result.shape[-2:])
+            watched.z.append(z.transpose(1, 2)[:, :KEPT])
+            module, pattern = watched.softmaxes[-1]
+            used = self.trial.close(given[-2].reshape(-1, length), pattern.flatten(0, -2))
+            if used and pattern.shape == (*z.shape[:3], length):
+                watched.found["pattern"] = module, Layout(watched.block.stream, pattern=True)
+        return result
+
+    def _past_attention(self, block: Block) -> bool:
+        branch = block.sites["hook_attn_out"].module
+        return branch in self.trace.seen and self.trace[branch].end > 0
+
+    def _trace_back(self, watched: _Watched, role: str, x: Tensor) -> None:
+        """`x` is `[batch, head, position, width]`."""
+        if x.ndim != 4 or not x.requires_grad or x.shape[2] != watched.block.entering.shape[1]:
+            return
+        whole = self._reaching(watched, x)
+        if len(whole) != 1:
+            return
+        [(module, weights)], width = whole.items(), x.shape[3]
+        columns = weights.nonzero()[:, 0]
+        if len(columns) % width or x.shape[1] % (len(columns) // width):
+            return
+        for head in (0, -1):  # a norm over all heads lets a little through to the others
+            own = self._reaching(watched, x[:, head]).get(module, weights * 0)
+            if own[columns.view(-1, width)[head]].sum() <= 0.5 * own.sum():
+                return
+        span, chosen = range(int(columns[0]), int(columns[-1]) + 1), tuple(columns.tolist())
+        part = (
+            None if len(columns) == len(weights) else span if len(span) == len(chosen) else chosen
+        )
+        watched.found[role] = module, Layout(watched.block.stream, width, columns=part)
+
+    def _reaching(self, watched: _Watched, x: Tensor) -> dict[nn.Module, Tensor]:
+        """How much each column of a projection's output matters to `x`."""
+        leaves, direction = list(watched.projected.values()), self.trial.noise(x, 1)
+        found = torch.autograd.grad(x, leaves, direction, retain_graph=True, allow_unused=True)
+        pairs = zip(watched.projected, found, strict=True)
+        return {m: g.float().abs().flatten(0, -2).sum(0).cpu() for m, g in pairs if g is not None}
+
+
+def _offer(trial: Trial, trace: Trace, watched: _Watched) -> None:
+    block, [z] = watched.block, watched.z
+    for role, (module, layout) in watched.found.items():
+        if role != "pattern" and not trace[module].y.flat and trace[module].calls == 1:
+            block.offer(f"attn.hook_{role}", Output(module), layout)
+        elif role == "pattern" and len(watched.softmaxes) == 1 and module in block.attention:
+            block.offer("attn.hook_pattern", Softmax(module), layout)
+    for module in reversed(projections(block.attention)):
+        if not trace[module].x.flat and trial.close(block.x(trace, module), z.flatten(2)):
+            layout = Layout(block.stream, z.shape[3])
+            block.offer("attn.hook_z", Input(module), layout)
+            if trace[module].simple and _is_linear(trial, module, trial.noise(z, 1)):
+                results = HeadResults(module, z.shape[3])
+                block.offer("attn.hook_result", results, layout)
+            return
+
+
+def _is_linear(trial: Trial, module: nn.Module, z: Tensor) -> bool:
+    whole, bias = (module.forward(each.flatten(2)) for each in (z, z * 0))
+    return trial.close(by_head(module, z).sum(2) + bias, whole)

@@ -1,0 +1,95 @@
+"""What the MLP and each head read, and the MLP's hidden layer.
+
+Each is verified as a bottleneck: with it held at its unedited value, another stream changes nothing.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from torch import Tensor, nn
+
+from probekit.adapters.discovery.attention import projections
+from probekit.adapters.discovery.blocks import Block
+from probekit.adapters.discovery.trial import KEPT, Edit, Trace, Trial
+from probekit.adapters.head_taps import HeadInputs, NormedAgain
+from probekit.adapters.taps import Input
+from probekit.tokens.sites import Layout, Site, Tap
+
+_ROLES = "q", "k", "v"
+
+
+def offer_inputs(trial: Trial, clean: Trace, blocks: Sequence[Block]) -> None:
+    for name, find in (("mlp.hook_post", _hidden), ("hook_mlp_in", _mlp_input)):
+        taps = {block: find(trial, clean, block) for block in blocks if block.mlp}
+        tried = [(b, name, tap, b.sites["hook_mlp_out"]) for b, tap in taps.items() if tap]
+        _offer_bottlenecks(trial, tried)
+    _offer_bottlenecks(trial, [each for block in blocks for each in _heads(trial, clean, block)])
+    for block in blocks:
+        block.deny("no single tensor of that kind decides its MLP", "mlp.hook_post", "hook_mlp_in")
+        reason = "no projection of its heads reads the stream, directly or through one norm"
+        block.deny(reason, *(f"hook_{role}_input" for role in _ROLES))
+
+
+def _hidden(trial: Trial, trace: Trace, block: Block) -> Tap | None:
+    layers = [each for each in projections(block.mlp) if block.x(trace, each) is not None]
+    return block.tap(Input, layers[-1], trace) if layers[1:] else None
+
+
+def _mlp_input(trial: Trial, trace: Trace, block: Block) -> Tap | None:
+    middles = (block.sites.get(name) for name in ("hook_resid_mid2", "hook_resid_mid"))
+    middle, stream = next(filter(None, middles), None), block.x(trace)
+    if middle is not None:
+        stream = (block.y if block.post_norm else block.x)(trace, middle.module)
+    readers = [each for each in block.mlp if trial.close(block.x(trace, each), stream)]
+    if block.post_norm:
+        return block.tap(Input, readers[0], trace) if readers else None
+    if readers:  # its norm, if it has one, since a module around that may keep a skip connection
+        own = (m for m in readers if next(m.children(), None) is None and not projections([m]))
+        return block.tap(Input, next(own, readers[0]), trace)
+    norm = _norm_before(trial, trace, block, block.mlp[0])  # shared with attention
+    return None if norm is None else NormedAgain(block.mlp[0], norm)
+
+
+def _heads(trial: Trial, trace: Trace, block: Block) -> Iterator[tuple[Block, str, Tap, Site]]:
+    for role in _ROLES:
+        if (site := block.sites.get(f"attn.hook_{role}")) and trace[site.module].simple:
+            norm = _norm_before(trial, trace, block, site.module)
+            if norm is not None or trial.close(block.x(trace, site.module), block.x(trace)):
+                yield block, f"hook_{role}_input", HeadInputs(site.module, norm, site.layout), site
+
+
+def _norm_before(trial: Trial, trace: Trace, block: Block, module: nn.Module) -> nn.Module | None:
+    for each in block.inner(trace):
+        before = trace[each].simple and trace[each].end < trace[module].start
+        reads = before and trial.close(block.x(trace, each), block.x(trace))
+        if reads and trial.close(block.y(trace, each), block.x(trace, module)):
+            return each
+    return None
+
+
+def _offer_bottlenecks(trial: Trial, tried: Sequence[tuple[Block, str, Tap, Site]]) -> None:
+    """Each entry has a block, a name, its tap, and the site that it must decide."""
+    held: dict[Tap, Tensor] = {}
+    effects: dict[Tap, list[Tensor]] = {tap: [] for _, _, tap, _ in tried}
+
+    def hold(tap: Tap, x: Tensor) -> Tensor:
+        return held.setdefault(tap, x.clone()).clone()
+
+    def watch(tap: Tap, layout: Layout, y: Tensor) -> Tensor:
+        effects[tap].append(layout.view(y)[:, :KEPT].clone().flatten(2))
+        return y
+
+    def disturbed(size: float, x: Tensor) -> Tensor:
+        return x + trial.noise(x, size)
+
+    edits: list[tuple[Tap, Edit]] = [(tap, partial(hold, tap)) for tap in effects]
+    edits += [(site.tap, partial(watch, tap, site.layout)) for _, _, tap, site in tried]
+    blocks = dict.fromkeys(block for block, *_ in tried)
+    if not blocks:
+        return
+    trial.run([*(block.pinned() for block in blocks), *edits])
+    trial.run([*(block.pinned(partial(disturbed, block.size)) for block in blocks), *edits])
+    for block, name, tap, _ in tried:
+        if trial.close(*effects[tap]):
+            width = block.entering.shape[2] if isinstance(tap, HeadInputs) else None
+            block.offer(name, tap, Layout(block.stream, width))

@@ -1,0 +1,201 @@
+"""Short passes through a model that leave it as it was, and what each module saw in them."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from probekit.changes import Hook, Undo
+from probekit.randomness import generator, seeded
+from probekit.tokens.containers import first_tensor, tensors_in, with_tensor
+from probekit.tokens.sites import Tap
+
+KEPT = 8
+"""A trace keeps this many positions of each tensor. A trial's tokens are no more."""
+Edit = Callable[[Tensor], Tensor]
+
+
+class Subject(Protocol):
+    """What a trial must be told about a model. `adapters.adapter.Adapter` explains each."""
+
+    root: nn.Module
+    lift: Callable[[], AbstractContextManager[Any]]
+
+    def trial_call(self, other_source: bool = False) -> tuple[tuple[Any, ...], dict[str, Any]]: ...
+
+    def stream(self, path: str) -> str: ...
+
+    def logits(self, output: Any) -> Tensor: ...
+
+    def show_attention(self) -> Undo: ...
+
+
+@dataclass
+class Value:
+    """The first positions of a tensor, on the CPU, and what the whole was like."""
+
+    data: Tensor | None = None
+    shape: tuple[int, ...] = ()
+    like: Tensor | None = None
+    """Empty, with its device and dtype."""
+
+    @classmethod
+    def of(cls, value: Any) -> "Value":
+        x = first_tensor(value)
+        if x is None or x.is_nested or x.is_sparse:
+            return cls()
+        kept = x[:, :KEPT] if x.ndim == 3 else x if x.ndim == 2 and len(x) <= KEPT**2 else None
+        data = None if kept is None else kept.detach().to("cpu", torch.float32, copy=True)
+        return cls(data, tuple(x.shape), x.detach().new_empty(0))
+
+    @property
+    def flat(self) -> bool:
+        """Rows and positions share one axis."""
+        return len(self.shape) == 2
+
+    def by_token(self, stream: "Value") -> Tensor | None:
+        """`[batch, position, width]`, if it has an entry for each token of `stream`."""
+        if self.data is None or self.like is None or not self.like.is_floating_point():
+            return None
+        if self.flat and self.shape[0] == stream.shape[0] * stream.shape[1]:
+            return self.data.unflatten(0, stream.shape[:2])[:, :KEPT]
+        return self.data if self.shape[:-1] == stream.shape[:2] else None
+
+
+@dataclass
+class Seen:
+    """One module's first call. `start` and `end` order it among the others."""
+
+    start: int
+    x: Value
+    simple: bool
+    """It got one tensor, by position, and nothing else."""
+    end: int = 0
+    y: Value = field(default_factory=Value)
+    returned: Sequence[tuple[int, ...]] = ()
+    """The shapes of all the tensors that it returned."""
+    calls: int = 1
+
+
+@dataclass
+class Trace:
+    seen: dict[nn.Module, Seen] = field(default_factory=dict)
+    running: list[nn.Module] = field(default_factory=list)
+    output: Any = None
+
+    def __getitem__(self, module: nn.Module) -> Seen:
+        return self.seen[module]
+
+    def once(self, modules: Any) -> list[nn.Module]:
+        """Those that ran exactly once, in the order in which they began."""
+        ran = (each for each in modules if each in self.seen and self[each].calls == 1)
+        return sorted(ran, key=lambda each: self[each].start)
+
+
+class Trial:
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.root = subject, subject.root
+        self.paths = {module: path for path, module in self.root.named_modules()}
+        dtypes = {each.dtype for each in self.root.parameters()}
+        floats = (torch.finfo(each).eps for each in dtypes if each.is_floating_point)
+        quantized = any(not each.is_floating_point for each in dtypes)
+        self.tolerance = max(1e-4, 0.03 * quantized, *(4 * each for each in floats))
+        self._draws = count()
+
+    def close(self, one: Tensor | None, other: Tensor | None) -> bool:
+        """To rounding, at every token."""
+        if one is None or other is None or one.shape != other.shape:
+            return False
+        one, other = (each.detach().to("cpu", torch.float32) for each in (one, other))
+        return bool(((one - other).norm(dim=-1) <= self.tolerance * other.norm(dim=-1)).all())
+
+    def noise(self, like: Tensor, size: float) -> Tensor:
+        drawn = torch.randn(like.shape, generator=generator("trial", next(self._draws)))
+        return (size * drawn).to(like)
+
+    def run(
+        self,
+        edits: Sequence[tuple[Tap, Edit]] = (),
+        trace: Trace | None = None,
+        other_source: bool = False,
+    ) -> Trace:
+        """The trace shows each tensor after its edits."""
+        trace, clock = trace or Trace(), count()
+
+        def before(module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
+            trace.running.append(module)
+            if module in trace.seen:
+                trace[module].calls += 1
+            else:
+                simple = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+                trace.seen[module] = Seen(next(clock), Value.of((args, kwargs)), simple)
+
+        def after(module: nn.Module, args: Any, output: Any) -> None:
+            trace.running.pop()
+            if (seen := trace[module]).calls == 1:
+                seen.end, seen.y = next(clock), Value.of(output)
+                seen.returned = [tuple(x.shape) for x in tensors_in(output) if not x.is_nested]
+
+        with ExitStack() as stack:
+            for tap, edit in edits:
+                stack.callback(tap.install(partial(_edited, edit)))
+            for module in self.paths:
+                stack.enter_context(
+                    module.register_forward_pre_hook(Hook(before), with_kwargs=True)
+                )
+                stack.enter_context(module.register_forward_hook(Hook(after)))
+            trace.output = self.call(other_source)
+        return trace
+
+    def call(self, other_source: bool = False) -> Any:
+        args, named = self.subject.trial_call(other_source)
+        return self.root(*args, **named)
+
+
+def _edited(edit: Edit, value: Any) -> Any:
+    x = first_tensor(value)
+    assert x is not None
+    return with_tensor(value, edit(x))
+
+
+@contextmanager
+def isolated(subject: Subject) -> Iterator[Trial]:
+    """In eval mode and without interventions. Modes, buffers and the random state are put back."""
+    with ExitStack() as stack:
+        stack.enter_context(subject.lift())
+        stack.enter_context(seeded("trial"))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        for kind in {each.device.type for each in subject.root.parameters()} - {"meta"}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        if "torch._dynamo" in sys.modules:
+            stack.push(torch.compiler.set_stance("force_eager"))
+        for module in subject.root.modules():
+            stack.callback(_state_of(module))
+            module.training = False
+        yield Trial(subject)
+
+
+def _state_of(module: nn.Module) -> Undo:
+    """A module may replace a buffer and note that in an attribute, as dynamic RoPE does."""
+    buffers = dict(module.named_buffers(recurse=False))
+    values = {name: each.clone() for name, each in buffers.items() if not each.is_meta}
+    counters = {k: v for k, v in vars(module).items() if isinstance(v, int | float | Tensor)}
+    if not buffers and next(module.parameters(recurse=False), None) is not None:
+        counters = {"training": module.training}  # a quantized layer sets itself up when first run
+
+    def restore() -> None:
+        for name, value in values.items():
+            if not torch.equal(buffers[name], value):
+                buffers[name].data = value
+        for name, held in (counters | buffers).items():
+            if getattr(module, name, None) is not held:
+                setattr(module, name, held)
+
+    return restore

@@ -1,0 +1,139 @@
+"""How a model of an unknown family may be called, found by comparing each way with its plain call."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from probekit.adapters.discovery.trial import Subject, Trial, isolated
+from probekit.changes import override
+from probekit.tokens.feed import Feed, pad
+from probekit.tokens.positions import Tokens
+
+_SHORT = 4
+
+
+@dataclass(frozen=True)
+class Conduct:
+    first_position: int | None = 0
+    """The position id of a row's first token. None: leave the numbering to the model."""
+    pads_right: bool = True
+    pads_left: bool = True
+    caches: bool = True
+    rows_alone: bool = True
+    """A row's result does not depend on its batch mates."""
+    head_narrows: bool = True
+    """The head may be given only some positions."""
+    head_is_last: bool = True
+    """Its output is the logits."""
+
+
+class Called(Subject, Protocol):
+    def call_by(
+        self, conduct: Conduct, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]: ...
+
+    def keep(self, output: Any, cache: dict[str, Any]) -> bool: ...
+
+    def head(self) -> nn.Linear | None: ...
+
+
+def find_conduct(model: Called, first_positions: list[int], generates: bool) -> Conduct:
+    """`first_positions` are those to try. What cannot be compared is left as is usual."""
+    usual = Conduct(next(iter(first_positions), None), head_narrows=False, head_is_last=False)
+    try:
+        with isolated(model) as trial:
+            return _Comparison(model, trial).conduct(first_positions, generates)
+    except Exception:  # it reads no tokens, or needs more than these
+        return usual
+
+
+class _Comparison:
+    def __init__(self, model: Called, trial: Trial) -> None:
+        self.model, self.trial, named = model, trial, model.trial_call()[1]
+        self.two_sided, self.device = "decoder_input_ids" in named, named["input_ids"].device
+        self.rows = named["input_ids"].tolist()
+        self.decoded = named["decoder_input_ids"].tolist() if self.two_sided else []
+        self.way = Conduct(None)
+
+    def conduct(self, first_positions: list[int], generates: bool) -> Conduct:
+        long, short = self.rows[0], self.rows[1][:_SHORT]
+        own = self._result([long])[0], self._result([short])[0]
+        for first in first_positions:
+            self.way = Conduct(first)
+            if self._same(lambda: self._result([long])[0], own[0]):
+                break
+        else:
+            self.way = Conduct(None)
+        whole = self.two_sided or own[1].ndim == 1  # one result, whatever the input's length
+        right = self._same(
+            lambda: self._result([long, short])[1, : None if whole else _SHORT], own[1]
+        )
+        numbered = generates and self.way.first_position is not None
+        left = numbered and self._same(
+            lambda: self._result([long, short], True)[1, -_SHORT:], own[1]
+        )
+        found = replace(
+            self.way,
+            pads_right=right,
+            pads_left=left,
+            rows_alone=self._same(lambda: self._result([self.rows[1], long, long])[2], own[0]),
+            caches=generates and self._same(lambda: self._stepped([long]), own[0][-1:]),
+        )
+        if left and found.caches:
+            padded = self._same(lambda: self._stepped([long, short])[1:], own[1][-1:])
+            found = replace(found, pads_left=padded)
+        return replace(found, **self._head(own[0]))
+
+    def _same(self, compute: Callable[[], Tensor], expected: Tensor) -> bool:
+        try:
+            return self.trial.close(compute(), expected)
+        except Exception:  # whatever the model raises at being called so
+            return False
+
+    def _feed(self, rows: list[list[int]], left: bool) -> Feed:
+        text = pad(rows, 0, left, self.device)
+        if not self.two_sided:
+            return Feed(text)
+        return Feed(pad(self.decoded[:1] * len(rows), 0, False, self.device), text)
+
+    def _run(self, feed: Feed, cache: dict[str, Any] | None = None) -> Tensor:
+        args, named = self.model.call_by(self.way, feed, {}, cache)
+        output = self.model.root(*args, **named)
+        if cache is not None and not self.model.keep(output, cache):
+            raise LookupError("It returns no cache.")
+        found: Tensor = output["logits"] if "logits" in output else output[0]
+        return found.clamp(min=-1e4)  # some tokens may be ruled out
+
+    def _result(self, rows: list[list[int]], left: bool = False) -> Tensor:
+        return self._run(self._feed(rows, left))
+
+    def _stepped(self, rows: list[list[int]]) -> Tensor:
+        """The last token's logits, after a prompt and two steps from the cache."""
+        feed, cache = self._feed(rows, left=True), dict[str, Any]()
+        assert feed.main is not None and feed.main.ids is not None
+        ids, mask, past = feed.main.ids, feed.main.mask, 0
+        for end in range(ids.shape[1] - 2, ids.shape[1] + 1):
+            tokens = Tokens(ids[:, :end], mask[:, :end], feed.main.prompt - 2, past)
+            logits, past = self._run(replace(feed, main=tokens), cache), end
+        return logits[:, -1]
+
+    def _head(self, own: Tensor) -> dict[str, Any]:
+        if (head := self.model.head()) is None:
+            return {"head_narrows": False, "head_is_last": False}
+        outputs: list[Tensor] = []
+
+        def narrowed(whole: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+            outputs.append(whole(x[:, [2, 0]]))
+            return outputs[-1].clone()
+
+        undo = override(head, "forward", narrowed)
+        try:
+            narrows = own.ndim == 2 and self._same(
+                lambda: self._result(self.rows[:1])[0], own[[2, 0]]
+            )
+        finally:
+            undo()
+        last = narrows and len(outputs) == 1 and self.trial.close(outputs[0][0], own[[2, 0]])
+        return {"head_narrows": narrows, "head_is_last": last}

@@ -1,0 +1,75 @@
+"""Where a model computes, and moving it without undoing what its loader arranged."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from probekit.errors import InputError
+
+_NARROW = torch.float16, torch.bfloat16
+
+
+def device_of(module: nn.Module) -> torch.device:
+    """Where its inputs go. Weights that are offloaded stand on `meta` until their layer runs."""
+    first = next(chain(module.parameters(), module.buffers()), torch.empty(0))
+    if not first.is_meta:
+        return first.device
+    hooks = (vars(each).get("_hf_hook") for each in module.modules())
+    devices = (
+        getattr(h, "execution_device", None) for x in hooks for h in getattr(x, "hooks", [x])
+    )
+    return torch.device(next((each for each in devices if each is not None), "meta"))
+
+
+def is_placed(module: nn.Module) -> bool:
+    """Whether its loader has spread it over devices or quantized it, so that it cannot be moved."""
+    spread = set(getattr(module, "hf_device_map", {}).values())
+    return bool(spread - {"cpu"} or getattr(module, "is_quantized", False))
+
+
+def move(module: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> None:
+    floats = {each.dtype for each in module.parameters() if each.is_floating_point()}
+    casts = dtype is not None and bool(floats - {dtype})
+    if is_placed(module):
+        moves = device is not None and device.type != device_of(module).type
+        if moves or (casts and dtype not in floats):
+            raise InputError(
+                "This model is quantized or spread over devices, so it cannot be moved or cast. "
+                "Choose its device and dtype when it is loaded."
+            )
+        return
+    with keeping_float32(module):
+        if casts:
+            module.to(dtype)
+        if device is not None:
+            module.to(device)
+
+
+@contextmanager
+def keeping_float32(module: nn.Module) -> Iterator[None]:
+    """A cast to 16 bits in this block spares what transformers would have loaded in float32."""
+    held = {dtype: dict(_kept(module, dtype)) for dtype in _NARROW}
+    yield
+    for dtype, tensors in held.items():
+        for (owner, name), data in tensors.items():
+            if (tensor := getattr(owner, name)).dtype == dtype:
+                tensor.data = data.to(tensor.device)
+
+
+def _kept(root: nn.Module, dtype: torch.dtype) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
+    for model in (each for each in root.modules() if hasattr(each, "_keep_in_fp32_modules")):
+        names = [
+            *(getattr(model, "_keep_in_fp32_modules_strict", None) or ()),
+            "(original_)?inv_freq",
+        ]
+        if dtype == torch.float16:
+            names += getattr(model, "_keep_in_fp32_modules", None) or ()
+        pattern = re.compile(rf"(^|[._])({'|'.join(names)})($|\.)")
+        for path, tensor in chain(model.named_parameters(), model.named_buffers()):
+            if tensor.dtype == torch.float32 and pattern.search(path):
+                owner, _, name = path.rpartition(".")
+                yield (model.get_submodule(owner), name), tensor.data
