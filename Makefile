@@ -1,8 +1,9 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-all lint install
+.PHONY: demo test test-all test-floors gpu lint install
 
 demo: install
 	$(BIN)/probekit run recipes/mask_low.yaml
@@ -13,6 +14,17 @@ test: .venv/with-dev
 # What `test` leaves out: clean installs, Ray, killed runs, notebooks, and the browser (needs `chromium`).
 test-all: .venv/with-dev,ray
 	$(PYTEST) -m slow
+
+# `test` on the oldest versions that are allowed, in an environment of its own.
+test-floors:
+	$(PYTHON) -m venv .venv-floors
+	.venv-floors/bin/python -m pip install -c floors.txt -e ".[dev]"
+	$(subst $(BIN),.venv-floors/bin,$(PYTEST)) -m "not slow"
+
+# Checks and benchmarks a GPU. After `make install` it needs no network.
+gpu:
+	$(BIN)/python tests/check_device.py $(DEVICE)
+	$(BIN)/python benchmarks/gpu.py --device $(DEVICE)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

@@ -86,6 +86,8 @@ def faults(model, module, named):
     if "blocks" in named:
         sites = [site.name for site in model.find_sites("blocks.*.hook_resid_post")]
         edit = {"use": "noise", "std": 0.5, "site": {"sweep": sites}, "positions": [2]}
+        if next(s for s in model.sites([ROWS[0]]) if s.name == sites[0]).shape[1] != len(ROWS[0]):
+            del edit["positions"]  # the model adds tokens of its own, so these are refused
         recipe["arms"] = {"plain": {}, "edited": {"interventions": [edit]}}
         shared, alone = (pk.run(recipe, share=s).metrics["value"].tolist() for s in (True, False))
         if len(shared) != len(ROWS) * (len(sites) + 1) or not close(shared, alone):

@@ -37,6 +37,8 @@ _HOMES = {
     "results.statistics": ("interval",),
     "running": ("run",),
     "storage": ("Cache",),
+    "tokens.mirrors": ("on_host",),
+    "data.media": ("Media",),
     "tokens.positions": ("Position",),
     "tokens.spans": ("Span",),
     "usercode.functions": ("NamedFunction",),
@@ -67,6 +69,7 @@ if TYPE_CHECKING:
     from probekit.data.columns import Column as Column
     from probekit.data.columns import whole_numbers as whole_numbers
     from probekit.data.data import Data as Data
+    from probekit.data.media import Media as Media
     from probekit.data.splits import Examples as Examples
     from probekit.data.splits import Split as Split
     from probekit.data.splits import TokenRows as TokenRows
@@ -95,6 +98,7 @@ if TYPE_CHECKING:
     from probekit.results.statistics import interval as interval
     from probekit.running import run as run
     from probekit.storage import Cache as Cache
+    from probekit.tokens.mirrors import on_host as on_host
     from probekit.tokens.positions import Position as Position
     from probekit.tokens.spans import Span as Span
     from probekit.usercode.functions import NamedFunction as NamedFunction

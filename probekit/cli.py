@@ -67,7 +67,9 @@ def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--trust-code", is_flag=True, help="Let the recipe run the Python code that it names."
         ),
-        click.option("--device", metavar="D", help="cpu, cuda or cuda:N, in place of the model's."),
+        click.option(
+            "--device", metavar="D", help="cpu, cuda, cuda:N or mps, in place of the model's."
+        ),
         click.option(
             "--set",
             "changes",

@@ -1,8 +1,9 @@
 """Seeded randomness that leaves the caller's own random state alone."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,21 +16,46 @@ def generator(*parts: object) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*parts))
 
 
+def random_state() -> Callable[[], None]:
+    """A function that brings back the global generators of torch, its devices, NumPy and Python."""
+    states = [(each, each.get_state()) for each in _generators()]
+    python, numpy = random.getstate(), np.random.get_state()
+    device = _other_accelerator()
+    own = device and device.get_rng_state()
+
+    def restore() -> None:
+        for each, state in states:
+            each.set_state(state)
+        if device:
+            device.set_rng_state(own)
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+    return restore
+
+
 @contextmanager
 def seeded(*parts: object) -> Iterator[None]:
-    """Seed the global generators of torch, NumPy and Python for one block, then put them back."""
-    seed = derive_seed(*parts)
-    generators = [torch.default_generator, *torch.cuda.default_generators]
-    states = [each.get_state() for each in generators]
-    python, numpy = random.getstate(), np.random.get_state()
+    """Seed those generators for one block, then put them back."""
+    seed, restore = derive_seed(*parts), random_state()
     try:
-        for each in generators:
+        for each in _generators():
             each.manual_seed(seed)
+        if device := _other_accelerator():
+            (getattr(device, "manual_seed_all", None) or device.manual_seed)(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)
         yield
     finally:
-        for each, state in zip(generators, states, strict=True):
-            each.set_state(state)
-        random.setstate(python)
-        np.random.set_state(numpy)
+        restore()
+
+
+def _generators() -> list[torch.Generator]:
+    return [torch.default_generator, *torch.cuda.default_generators]
+
+
+def _other_accelerator() -> Any:
+    """The torch module of one that is not CUDA, such as `torch.mps`."""
+    if torch.version.cuda or torch.version.hip or not torch.accelerator.is_available():
+        return None
+    return torch.get_device_module(torch.accelerator.current_accelerator())

@@ -73,7 +73,7 @@ def _abandoned(path: Path) -> bool:
 
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
-        temporary.write_text(text, encoding="utf-8")
+        temporary.write_text(text, encoding="utf-8", newline="")
 
 
 def cache_folder() -> Path:

@@ -279,7 +279,9 @@ def _distance(found: list[Tensor], expected: list[Tensor]) -> float:
     """NaN if either holds one, so that it counts as neither close nor changed."""
     if [each.shape for each in found] != [each.shape for each in expected]:
         return float("inf")
-    one, other = (torch.cat([x.flatten().double() for x in side]) for side in (found, expected))
+    one, other = (
+        torch.cat([x.flatten().cpu().double() for x in side]) for side in (found, expected)
+    )
     scale = other.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-12)
     return float((one - other).where(one != other, 0).abs().max() / scale)
 

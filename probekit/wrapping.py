@@ -31,21 +31,24 @@ def wrap(
     chat: bool = False,
     system: str | None = None,
     anatomy: Mapping[str, Any] | Declared | None = None,
+    processor: Any = None,
 ) -> Model:
     """Make any module, TransformerLens model, or Hugging Face name or folder ready for experiments.
 
     The module is not changed, unless `device` or `dtype` moves it. `bos=True` starts each text with
     exactly one BOS. `chat=True` sends each text as a user's turn, after `system` if there is one.
     `anatomy` names the model's `blocks` or branches, where they are not found by themselves.
+    `processor` turns pictures or sound into its input; a name brings its own.
     """
     added = None
     if isinstance(model, Model):
         if not chat and all(
-            each is None for each in (tokenizer, device, dtype, bos, system, anatomy)
+            each is None for each in (tokenizer, device, dtype, bos, system, anatomy, processor)
         ):
             return model
         anatomy = model.adapter.survey.declared if anatomy is None else anatomy
         old, added, model = model.reader, model.runner.added, model.module
+        processor = old.processor if processor is None else processor
         tokenizer = old.tokenizer if tokenizer is None else tokenizer
         bos, chat, system = old.bos if bos is None else bos, chat or old.chat, system or old.system
     target = None if device is None else find_device(device)
@@ -55,6 +58,7 @@ def wrap(
         source = Pretrained(str(model))
         model = source.module(dtype or "float32")
         tokenizer = source.tokenizer() if tokenizer is None else tokenizer
+        processor = source.processor() if processor is None else processor
     elif not isinstance(model, nn.Module):
         raise InputError(f"wrap() takes a torch module or a model's name, not {model!r}.")
     move(model, target, None if dtype is None else find_dtype(dtype))
@@ -63,7 +67,10 @@ def wrap(
     )  # what torch.compile wrapped
     if tokenizer is None and isinstance(adapter, LensAdapter):
         tokenizer = getattr(model, "tokenizer", None)
-    encoder = InputEncoder(tokenizer, bos, chat or system is not None, system, adapter=adapter)
+    tokenizer = getattr(processor, "tokenizer", None) if tokenizer is None else tokenizer
+    encoder = InputEncoder(
+        tokenizer, bos, chat or system is not None, system, adapter=adapter, processor=processor
+    )
     runner = Runner(model, encoder, added)
     runner.added.follow()
     return Model(runner)

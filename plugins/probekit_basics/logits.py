@@ -174,7 +174,9 @@ def nothing_to_score(examples: pk.Split, index: int) -> pk.InputError:
 
 def only(reading: pk.Reading, values: Tensor) -> Tensor:
     """`[batch, ...]` from `[batch, n, ...]`, where each row has one position to read."""
-    counts = reading.valid.sum(1)
+    if reading.valid.shape[1] == 1:  # every row has some position
+        return values[:, 0]
+    counts = pk.on_host(reading.valid).sum(1)
     if (counts != 1).any():
         row = int((counts != 1).nonzero()[0])
         raise pk.InputError(

@@ -1,7 +1,7 @@
 """Models that come from elsewhere: Hugging Face, or the user's own Python code."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -27,6 +27,9 @@ class Reads(pk.Architecture):
     """Send each text as a user's turn, through the tokenizer's chat template."""
     system: str | None = None
     """A system prompt. It implies `chat`."""
+    anatomy: dict[str, Any] | None = None
+    """Where its `blocks` are, and in them `hook_attn_out` and `hook_mlp_out`, if the search for these
+    finds nothing. They are verified."""
 
     @field_validator("tokenizer")
     @classmethod
@@ -38,8 +41,11 @@ class Reads(pk.Architecture):
             return None
         return pk.Pretrained(self.tokenizer).tokenizer(required=True)
 
-    def wrapped(self, module: nn.Module | pk.Model, tokenizer: Any) -> pk.Model:
-        return pk.wrap(module, tokenizer, bos=self.bos, chat=self.chat, system=self.system)
+    def wrapped(
+        self, module: nn.Module | pk.Model, tokenizer: Any, processor: Any = None
+    ) -> pk.Model:
+        reading = {"bos": self.bos, "chat": self.chat, "system": self.system}
+        return pk.wrap(module, tokenizer, anatomy=self.anatomy, processor=processor, **reading)  # type: ignore[arg-type]
 
 
 class HuggingFace(Reads):
@@ -53,11 +59,23 @@ class HuggingFace(Reads):
     """False draws the weights from the cell's seed, with the tokenizer's vocabulary."""
     config: dict[str, Any] = {}
     """Values that replace those of its configuration: `{n_layer: 2, n_embd: 64}`."""
+    adapter: str | None = None
+    """A PEFT adapter, such as LoRA, by hub name or folder. Training then changes only its weights."""
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Load the weights through bitsandbytes: NF4, or LLM.int8."""
+    device_map: str | dict[str, str | int] | None = None
+    """In place of `device`: `auto`, or for each module a GPU's number, `cpu` or `disk`."""
+    max_memory: dict[str, str] | None = None
+    """For `device_map: auto`, such as `{0: 20GiB, cpu: 60GiB}`."""
+    offload_folder: str | None = None
+    """Where weights that go to `disk` are written."""
+    language: str | None = None
+    """For Whisper: the language that is spoken, such as `en`."""
 
-    @field_validator("name")
+    @field_validator("name", "adapter")
     @classmethod
-    def _local(cls, name: str, info: ValidationInfo) -> str:
-        return folder_or_name(name, info)
+    def _local(cls, name: str | None, info: ValidationInfo) -> str | None:
+        return name and folder_or_name(name, info)
 
     @model_validator(mode="after")
     def _weights_need_their_tokens(self) -> Self:
@@ -65,16 +83,48 @@ class HuggingFace(Reads):
             raise ValueError(
                 "pretrained weights do not know the data's tokens; set pretrained: false"
             )
+        if not self.pretrained and (self.quantize or self.device_map):
+            raise ValueError("`quantize` and `device_map` are ways of loading pretrained weights")
+        if self.device_map and self.device != "cpu":
+            raise ValueError("give `device` or `device_map`, not both")
         return self
 
     def _source(self, **config: Any) -> pk.Pretrained:
-        return pk.Pretrained(self.name, self.revision, config | self.config, self.pretrained)
+        return pk.Pretrained(
+            self.name, self.revision, config | self.config, self.pretrained, self.adapter
+        )
 
     def fingerprint(self) -> object:
         return self._source().fingerprint()
 
     def load_tokenizer(self) -> Any:
-        return super().load_tokenizer() if self.tokenizer else self._source().tokenizer()
+        tokenizer = super().load_tokenizer() if self.tokenizer else self._source().tokenizer()
+        if self.language and not hasattr(tokenizer, "set_prefix_tokens"):
+            raise pk.InputError(f"`language` is for Whisper, and {self.name} is none.")
+        if self.language:
+            tokenizer.set_prefix_tokens(language=self.language, task="transcribe")
+        return tokenizer
+
+    def unused_options(self) -> dict[str, str]:
+        stated = () if self.device_map else {"max_memory", "offload_folder"} & self.model_fields_set
+        return dict.fromkeys(sorted(stated), "there is no `device_map`")
+
+    def place(self, data: pk.Data) -> pk.Model:
+        """The loader has chosen each weight's dtype, and perhaps its device."""
+        if not self.pretrained:
+            return super().place(data)
+        model = self.create(data)
+        return model if self.device_map else pk.wrap(model, device=self.device)
+
+    def _placement(self) -> dict[str, Any]:
+        placed = self.quantize or hasattr(self._source().config, "quantization_config")
+        limits = {int(k) if k.isdecimal() else k: v for k, v in (self.max_memory or {}).items()}
+        options: dict[str, Any] = {
+            "device_map": self.device_map or (placed and {"": self.device}),
+            "max_memory": limits,
+            "offload_folder": self.offload_folder,
+        }
+        return {name: value for name, value in options.items() if value}
 
     def create(self, data: pk.Data) -> pk.Model:
         return self._make(data, self.pretrained)
@@ -96,7 +146,10 @@ class HuggingFace(Reads):
                 vocabulary = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
                 vocabulary["vocab_size"] = data.vocab_size
         source = self._source(**vocabulary)
-        return self.wrapped(source.module(self.dtype) if weights else source.untrained(), tokenizer)
+        if not weights:
+            return self.wrapped(source.untrained(), tokenizer, source.processor())
+        module = source.module(self.dtype, self.quantize, **self._placement())
+        return self.wrapped(module, tokenizer, source.processor())
 
 
 class Python(Reads):

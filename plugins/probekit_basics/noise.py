@@ -69,7 +69,7 @@ class Noise(pk.Edit):
                 if positions:  # without the zeros that fill the shorter rows
                     counts = map(len, model.find_positions(batch, positions))
                     x = torch.cat([row[:count] for row, count in zip(x, counts, strict=True)])
-                x = x.double()
+                x = x.cpu().double()
                 own = torch.stack([x.new_tensor(x.numel()), x.sum(), x.square().sum()])
                 moments[site] = moments.get(site, 0) + own
         return {

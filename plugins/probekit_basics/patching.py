@@ -74,7 +74,8 @@ class Patch(pk.Edit):
             values = context.donor_at(sources, self.positions, self.source_positions)
         else:
             values, lengths = context.donor(sources, _alignment(self.positions))
-            self._require_pairing(lengths.tolist(), context.prompt_lengths.tolist(), context)
+            theirs, ours = (pk.on_host(each).tolist() for each in (lengths, context.prompt_lengths))
+            self._require_pairing(theirs, ours, context)
         numbers = context.positions
         return context.where(
             (numbers >= 0) & (numbers < context.prompt_lengths[:, None]), values, x

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, model_validator
@@ -20,19 +21,31 @@ class Derivation(pk.Options):
     """The column of that value."""
     ids: str | None = None
     """A column of token numbers written as text, such as `464 3290` or `[464, 3290]`."""
+    image: str | None = None
+    """A column of pictures, or of their paths from the table's folder."""
+    audio: str | None = None
+    """The same for sounds."""
     value: Any = None
     """The same for every row."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        kinds = sum(each is not None for each in (self.fill, self.ids, self.value))
+        kinds = sum(
+            each is not None for each in (self.fill, self.ids, self.image, self.audio, self.value)
+        )
         if kinds != 1 or (self.fill is None) != (self.with_ is None):
-            raise ValueError("a derived column takes `fill` and `with`, or `ids`, or `value`")
+            raise ValueError(
+                "a derived column takes `fill` and `with`, or `ids`, `image`, `audio` or `value`"
+            )
         return self
 
 
 def names_read(how: str | Derivation) -> list[str]:
-    names = [how] if isinstance(how, str) else filter(None, (how.fill, how.with_, how.ids))
+    names = (
+        [how]
+        if isinstance(how, str)
+        else filter(None, (how.fill, how.with_, how.ids, how.image, how.audio))
+    )
     return [field for name in names for field in pk.Column(name).fields]
 
 
@@ -44,6 +57,8 @@ class Sheet:
     places: list[str]
     records: list[Record]
     numbers: list[int]
+    folder: Path = Path()
+    """Where the paths in its cells start."""
 
     @classmethod
     def of(cls, origin: str, rows: Sequence[tuple[str, Record]]) -> "Sheet":
@@ -87,6 +102,14 @@ class Sheet:
     def _derived(self, how: str | Derivation) -> list[Any]:
         if isinstance(how, str):
             return self.column(how)
+        if column := how.image or how.audio:
+            media = []
+            for place, value in zip(self.places, self.column(column), strict=True):
+                try:
+                    media.append(pk.Media.of("image" if how.image else "audio", value, self.folder))
+                except pk.InputError as error:
+                    raise pk.InputError(f'{place}, "{column}": {error}') from None
+            return media
         if how.ids:
             found = [pk.whole_numbers(value) for value in self.column(how.ids)]
             for place, ids in zip(self.places, found, strict=True):

@@ -30,6 +30,10 @@ class Rows(pk.Dataset):
     """What the model reads: a column, a dotted path, or a template such as `"Q: {question}"`."""
     ids: str | None = None
     """In place of `text`: a column of token numbers, which a CSV writes as `464 3290`."""
+    image: str | None = None
+    """In place of `text`: a column of pictures, or of their paths from the table's folder."""
+    audio: str | None = None
+    """The same for sounds."""
     label: str | None = None
     """The column of classes. This and the next three default to a column of their own name."""
     group: str | None = None
@@ -58,13 +62,21 @@ class Rows(pk.Dataset):
         return {name: reason for name, reason in unused.items() if name in self.model_fields_set}
 
     @property
+    def folder(self) -> Path:
+        """Where the paths in its cells start."""
+        return Path()
+
+    @property
     def divides(self) -> bool:
         return bool(self.test or self.validation)
 
     @property
     def expected(self) -> list[str]:
         """The columns of the source that the options name."""
-        roles = [self.ids or self.text, *(getattr(self, role) for role in _ROLES[1:])]
+        roles = [
+            self.ids or self.image or self.audio or self.text,
+            *(getattr(self, role) for role in _ROLES[1:]),
+        ]
         named = [*filter(None, roles), *self.where, *self.derive.values()]
         return [
             field
@@ -76,6 +88,7 @@ class Rows(pk.Dataset):
     def sheet(self, origin: str, rows: Placed, more: Sequence[str] = ()) -> Sheet:
         """The chosen rows, with the derived columns."""
         sheet = Sheet.of(origin, respelt(rows, [*self.expected, *more, *_ROLES], origin))
+        sheet.folder = self.folder
         late = {k: v for k, v in self.where.items() if k.partition(".")[0] in self.derive}
         sheet.select({name: value for name, value in self.where.items() if name not in late})
         if not late:
@@ -92,7 +105,10 @@ class Rows(pk.Dataset):
         bare = "text" not in {*self.model_fields_set, *first}
         if ids := self.ids or (bare and "ids" in first and "ids"):
             sheet.derive("ids", Derivation.model_validate({"ids": ids}))
-        if ids or (bare and isinstance(first.get("input"), list)):
+        if media := self.image or self.audio:
+            kinds = {"image": self.image, "audio": self.audio}
+            sheet.derive("input", Derivation.model_validate(kinds))
+        if ids or media or (bare and isinstance(first.get("input"), list)):
             del roles["text"]
         values = {role: sheet.column(name) for role, name in roles.items()}
         for index, example in enumerate(sheet.records):
@@ -170,6 +186,10 @@ class Table(Rows):
         if self.split and self.divides:
             raise ValueError("give the column `split`, or `test` and `validation`, not both")
         return self
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent if self.path else Path()
 
     def load(self, tokenizer: Any, cache: pk.Cache) -> pk.Data:
         more = [self.split] if self.split else []

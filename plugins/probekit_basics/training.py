@@ -29,11 +29,19 @@ class NextToken(pk.Answering, pk.Objective):
     def answer_columns(self) -> Sequence[pk.Answers]:
         return [self.answers_in(self.target, eos=self.eos or None)] if self.target else []
 
+    def count_terms(self, cell: pk.Cell, batch: pk.Split) -> float:
+        if self.target:
+            rows = cell.model.find_answers(batch, self.answer_columns()[0])
+            return sum(len(row.answers[0]) for row in rows)
+        if isinstance(batch, pk.TokenRows):
+            return len(batch) * batch.length
+        return sum(len(ids) - 1 for ids in cell.model.reader.prompts(batch) or ())
+
     def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
         feed = cell.model.feed(batch, target=next(iter(self.answer_columns()), None))
         if feed.labels is None or not cell.model.adapter.causal:
             raise pk.InputError("next_token needs a model that predicts next tokens.")
-        if feed.source and not self.target:
+        if cell.model.adapter.decoder_start is not None and not self.target:
             raise pk.InputError("With an encoder and a decoder, next_token needs `target`.")
         if not self.target and feed.labels.shape[1] < 2:
             raise nothing_to_score(batch, 0)
@@ -51,6 +59,12 @@ class AdamW(pk.Optimizer):
     """Patterns: only the matrices among these parameters decay. Default: every parameter."""
 
     def create(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
+        for pattern in self.decay or ():
+            if not any(pk.covers(name, [pattern]) for name in parameters):
+                pk.note(
+                    f'The pattern "{pattern}" in `decay` of adamw matches none of its parameters, '
+                    f"so it decays nothing. {pk.suggest(pattern, parameters)}"
+                )
         decayed: list[nn.Parameter] = []
         others: list[nn.Parameter] = []
         for name, parameter in parameters.items():

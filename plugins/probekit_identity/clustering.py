@@ -102,7 +102,9 @@ class SelfClustering(ThreeClasses, pk.Probe):
             if states.attention is not None:
                 parts.setdefault("attn", []).append(states.attention)
             if states.identity is not None:
-                cosines = F.cosine_similarity(states.hidden.double(), states.identity.double())
+                cosines = F.cosine_similarity(
+                    states.hidden.cpu().double(), states.identity.cpu().double()
+                )
                 parts.setdefault("align", []).append(cosines)
         arrays = {k: torch.cat(v).detach().cpu().double().numpy() for k, v in parts.items()}
         if not all(np.isfinite(array).all() for array in arrays.values()):

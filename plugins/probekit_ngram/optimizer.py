@@ -52,7 +52,8 @@ class RowRMSProp(torch.optim.Optimizer):
             g = torch.atleast_1d(gradient.to_dense())
         v = state["v"].index_select(0, rows)
         g = g.to(v.dtype)
-        decay = beta2 ** (step - state["touched"][rows]).double()
+        idle = step - state["touched"][rows]
+        decay = beta2 ** (idle.double() if idle.is_cpu else idle.float())  # not all have float64
         v.mul_(decay.to(v.dtype).view(-1, *[1] * (v.ndim - 1))).addcmul_(g, g, value=1 - beta2)
         state["v"].index_copy_(0, rows, v)
         state["touched"].index_fill_(0, rows, step)

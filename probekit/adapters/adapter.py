@@ -70,8 +70,8 @@ class Adapter:
         """A short input: two rows of tokens. `other_source` changes only what an encoder reads."""
         if (declared := self.survey.declared) and declared.example is not None:
             return (torch.as_tensor(declared.example).to(device_of(self.root), copy=True),), {}
-        tables = (m.num_embeddings for m in self.modules() if isinstance(m, nn.Embedding))
-        if (size := self.vocabulary or next(tables, None)) is None:
+        tables = sorted(m.num_embeddings for m in self.modules() if isinstance(m, nn.Embedding))
+        if (size := self.vocabulary or next((n for n in tables if n > 2), None)) is None:
             raise InputError("it reads no tokens, so `anatomy` needs an `example`")
         length, two_sided = (
             min(KEPT - 1, self.context_length or KEPT),
@@ -230,6 +230,12 @@ class Adapter:
         if feed.source:
             return (feed.ids,), named | {"decoder_input_ids": new}
         return (new,), named
+
+    def for_training(
+        self, feed: Feed, named: dict[str, Any], inputs: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The arguments of a training pass, without what only slows it down."""
+        return named
 
     def keep(self, output: Any, cache: dict[str, Any]) -> bool:
         """Take from one step of decoding what the next needs. False if nothing is cached."""

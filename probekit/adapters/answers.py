@@ -174,13 +174,18 @@ class Joiner:
         codec = self.encoder.codec
         if self.adapter.decoder_start is not None:
             ids = codec.encode([answer], special=self.answers.eos is None)[0]
+            opening = getattr(self.encoder.tokenizer, "prefix_tokens", None) or []
+            ids = ids[len(opening) :] if ids[: len(opening)] == opening else ids  # it is the prompt
         else:
             before, whole, ids = codec.encode([prompt, prompt + answer, answer], special=False)
             if whole[: len(before)] == before and whole[len(before) :]:
                 ids = whole[len(before) :]  # else a token straddles the join
         if not ids or not given:
             raise InputError(f"{given!r} has no tokens.")
-        if codec.unknown in ids and codec.decode([codec.unknown or 0]) not in answer:
+        if (
+            codec.unknown in ids[: -1 if ids[-1] == codec.eos else None]
+            and codec.decode([codec.unknown or 0]) not in answer
+        ):
             raise InputError(
                 f'"{given}" is not in the model\'s vocabulary, so it cannot be scored.'
             )

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from probekit.adapters.adapter import Adapter
 from probekit.adapters.answers import Answers, Joined, Joiner
 from probekit.adapters.locating import Locator
+from probekit.adapters.media import is_media, processed
 from probekit.adapters.prompts import PromptEncoder, fault_of
 from probekit.data.splits import Examples, Split, TokenRows, as_rows, input_column, name_of
 from probekit.errors import InputError
@@ -28,6 +31,8 @@ def as_examples(inputs: Any) -> Split:
     """Whatever a model can be called on, as a split."""
 
     def example(value: Any) -> Any:
+        if is_media(value):
+            return {"input": value}
         if isinstance(value, str) or not len(value) or isinstance(value[0], Mapping):
             return {"text": value}
         return {"input" if torch.as_tensor(value).is_floating_point() else "ids": value}
@@ -39,6 +44,25 @@ def as_examples(inputs: Any) -> Split:
 @dataclass(eq=False, kw_only=True)
 class InputEncoder(PromptEncoder):
     adapter: Adapter
+    processor: Any = None
+    """Turns pictures or sound into the model's input."""
+
+    def openings(self, inputs: Split | Sequence[Any]) -> list[list[int]] | None:
+        """As `prompts`, but a decoder that follows a picture or a sound has its first tokens."""
+        if (rows := self.prompts(inputs)) is not None or self.adapter.decoder_start is None:
+            return rows
+        return [
+            getattr(self.tokenizer, "prefix_tokens", None) or [self.adapter.decoder_start]
+        ] * len(inputs)
+
+    def _values(self, inputs: Any, device: torch.device) -> Tensor:
+        values = inputs.column("input") if isinstance(inputs, Split) else inputs
+        if is_media(values[0]):
+            stacked = processed(self.processor, values, partial(name_of, inputs))
+        else:
+            stacked = torch.stack([torch.as_tensor(value) for value in values])
+        floats = (each.dtype for each in self.adapter.root.parameters() if each.is_floating_point())
+        return stacked.to(next(floats, torch.float32)).to(device)
 
     def prompts(self, inputs: Split | Sequence[Any], trim: bool = False) -> list[list[int]] | None:
         """Checked ids for each input; None if the inputs are tensors for a model without tokens."""
@@ -86,17 +110,17 @@ class InputEncoder(PromptEncoder):
             return Feed(text, labels=tokens[:, 1:], examples=inputs)
         joined = self.joined(as_examples(inputs), target) if target else []
         trim = beside.trimmed if beside is not None else any(each.trimmed for each in joined)
-        if (rows := self.prompts(inputs, trim)) is None:
-            values = inputs.column("input") if isinstance(inputs, Split) else inputs
-            stacked = torch.stack([torch.as_tensor(value) for value in values])
-            like = next(self.adapter.root.parameters(), torch.empty(0))
-            return Feed(values=stacked.to(device, like.dtype), examples=examples)
+        rows, values = self.prompts(inputs, trim), None
+        if rows is None:
+            values = self._values(inputs, device)
+            if (rows := self.openings(inputs)) is None:
+                return Feed(values=values, examples=examples)
         spans = Locator(self, rows.copy, _given(inputs), examples, trim)
         fill = self.adapter.pad_token
         if fill is None:
             fill = (self.codec.pad or 0) if self.tokenizer is not None else 0
         start, source = self.adapter.decoder_start, None
-        if start is not None:
+        if start is not None and values is None:
             source = replace(pad(rows, fill, False, device), spans=spans)
             rows = [[start]] * len(rows)
         whole = rows
@@ -106,14 +130,12 @@ class InputEncoder(PromptEncoder):
             whole = [row + answer for row, answer in zip(rows, answers, strict=True)]
             for index, row in enumerate(whole):
                 _check_length(len(row), self.adapter.context_length, inputs, index)
-        lengths = torch.tensor([len(row) for row in rows], device=device)
-        main = replace(
-            pad(whole, fill, left, device), prompt=lengths, spans=None if source else spans
-        )
+        main = pad(whole, fill, left, device, [len(row) for row in rows])
+        main = replace(main, spans=spans if start is None else None)
         assert main.ids is not None
         scored = main.select(["generated"]) if target else main.numbers > 0
         labels = F.pad(main.ids.where(scored, IGNORED)[:, 1:], (0, 1), value=IGNORED)
-        return Feed(main, source, labels=labels, examples=examples, trimmed=trim)
+        return Feed(main, source, values, labels=labels, examples=examples, trimmed=trim)
 
 
 def _given(inputs: Split | Sequence[Any]) -> Sequence[Any] | None:
@@ -121,6 +143,8 @@ def _given(inputs: Split | Sequence[Any]) -> Sequence[Any] | None:
     if not len(inputs):
         raise InputError("There are no inputs to run.")
     if not isinstance(inputs, Split):
+        if is_media(inputs[0]):
+            return None
         plain = isinstance(inputs[0], str | list | float | None)
         return inputs if plain or not torch.as_tensor(inputs[0]).is_floating_point() else None
     if (column := input_column(inputs[0])) == "input":

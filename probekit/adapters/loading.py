@@ -1,7 +1,11 @@
 """Models and tokenizers from the Hugging Face hub or a folder, with plain errors."""
 
+import importlib.util
+import json
+import os
+import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -33,13 +37,31 @@ def find_device(name: str | torch.device) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:
-        raise InputError(f'"{name}" is not a device. Use cpu, cuda or cuda:N.') from None
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f'"{name}" is not a device. Use cpu, cuda, cuda:N or mps.') from None
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise InputError(f"PyTorch {torch.__version__} finds no MPS device. Use the device cpu.")
+    if device.type != "cuda":
+        return device
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
         raise InputError(
             f'The device "{name}" was asked for, and PyTorch {torch.__version__} finds '
-            f"{torch.cuda.device_count() or 'no'} CUDA devices here. Use the device cpu."
+            f"{count or 'no'} CUDA devices here. Use the device cpu."
         )
-    return device
+    if (allotted := allotted_gpus(count)) is None:
+        return device
+    if device.index not in (None, *allotted):
+        raise InputError(f'Slurm gave this job the GPUs {allotted}, so it cannot use "{name}".')
+    return torch.device("cuda", allotted[0] if device.index is None else device.index)
+
+
+def allotted_gpus(visible: int) -> list[int] | None:
+    """The GPUs of a Slurm job that can see others too. None if all that it sees are its own."""
+    if "SLURM_JOB_ID" not in os.environ or "CUDA_VISIBLE_DEVICES" in os.environ:
+        return None
+    listed = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS", "")
+    numbers = [int(each) for each in listed.split(",") if each.isdecimal()]
+    return numbers if 0 < len(numbers) < visible else None
 
 
 @dataclass(frozen=True)
@@ -52,6 +74,20 @@ class Pretrained:
     """Values that replace those of its configuration."""
     weights: bool = True
     """If False, `name` may also be a model type, such as `llama`."""
+    adapter: str | None = None
+    """A PEFT adapter's hub name or folder. A `name` that is such a folder brings its base model."""
+
+    def __post_init__(self) -> None:
+        own = Path(self.name, "adapter_config.json")
+        if own.is_file() and not Path(self.name, "config.json").exists():
+            with self._loading():
+                base = json.loads(own.read_bytes()).get("base_model_name_or_path")
+            if not base:
+                raise InputError(
+                    f"{own} names no base model. Name that, and this as its `adapter`."
+                )
+            object.__setattr__(self, "adapter", self.name)
+            object.__setattr__(self, "name", base)
 
     @property
     def _is_type(self) -> bool:
@@ -83,16 +119,32 @@ class Pretrained:
         return config
 
     def fingerprint(self) -> str:
-        if self._is_type:
-            return self.name
-        if Path(self.name).is_dir():
-            return digest_path(Path(self.name))
+        own = self.name if self._is_type else self._version(self.name, "config.json", self.revision)
+        if self.adapter is None:
+            return own
+        return f"{own}+{self._version(self.adapter, 'adapter_config.json', None)}"
+
+    def _version(self, name: str, file: str, revision: str | None) -> str:
+        if Path(name).is_dir():
+            return digest_path(Path(name))
         from transformers.utils.hub import cached_file
 
         with self._loading():  # a snapshot's folder is named by its commit
-            return Path(
-                str(cached_file(self.name, "config.json", revision=self.revision))
-            ).parent.name
+            return Path(str(cached_file(name, file, revision=revision))).parent.name
+
+    def processor(self) -> Any:
+        """None for a model that reads text, or a folder that holds no processor."""
+        folder, reads = Path(self.name), model_class(self.config).main_input_name
+        absent = self._is_type or (
+            folder.is_dir() and not any(folder.glob("*processor_config.json"))
+        )
+        if reads == "input_ids" or absent:
+            return None
+        with self._loading(), suppress(ImportError):  # tensors can still be given
+            from transformers import AutoProcessor
+
+            return AutoProcessor.from_pretrained(self.name, **self._options)
+        return None
 
     def tokenizer(self, required: bool = False) -> Any:
         """None for a model that reads no text, or a folder that holds no tokenizer."""
@@ -107,31 +159,68 @@ class Pretrained:
 
             return AutoTokenizer.from_pretrained(self.name, **self._options)
 
-    def module(self, dtype: str | torch.dtype = "float32") -> nn.Module:
-        """In float32 unless told otherwise, whatever it was saved in."""
+    def module(
+        self,
+        dtype: str | torch.dtype = "float32",
+        quantize: Literal["4bit", "8bit"] | None = None,
+        **placement: Any,
+    ) -> nn.Module:
+        """In float32 unless told otherwise, whatever it was saved in. `placement` is transformers'
+        `device_map`, `max_memory` and `offload_folder`."""
         with self._loading():
-            module, report = model_class(self.config).from_pretrained(
+            module, report = self._class.from_pretrained(
                 self.name,
                 config=self.config,
                 dtype=find_dtype(dtype),
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
-                **self._options,
+                **_quantizing(quantize, find_dtype(dtype)) | placement | self._options,
             )
-        if unfilled := sorted(
-            [*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])]
-        ):
+        unfilled = [*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])]
+        brought = set(
+            (self.adapter and getattr(self._adapter_config, "modules_to_save", None)) or ()
+        )
+        if unfilled := sorted(key for key in unfilled if not brought & set(key.split("."))):
             raise InputError(
                 f'"{self.name}" has no weights that fit {len(unfilled)} of the model\'s parameters, '
                 f'such as "{unfilled[0]}", so they would be random.'
             )
-        return module
+        return self._adapted(module) if self.adapter else module
 
     def untrained(self) -> nn.Module:
         """The same architecture with random weights."""
         with self._loading():
-            module: nn.Module = model_class(self.config)(self.config)
+            module: nn.Module = self._class(self.config)
+            if self.adapter:
+                module = _peft().get_peft_model(module, self._adapter_config)
         return module.float().eval()
+
+    @cached_property
+    def _adapter_config(self) -> Any:
+        with self._loading():
+            config = _peft().PeftConfig.from_pretrained(self.adapter)
+        config.inference_mode = False
+        return config
+
+    @property
+    def _class(self) -> Any:
+        if self.adapter and self._adapter_config.task_type == "SEQ_CLS":
+            from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+            return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self.config)]
+        return model_class(self.config)
+
+    def _adapted(self, module: nn.Module) -> nn.Module:
+        """Only the adapter's own weights can then be trained."""
+        with self._loading(), warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            try:
+                made = _peft().PeftModel.from_pretrained(module, self.adapter, is_trainable=True)
+            except (RuntimeError, UserWarning) as error:
+                raise InputError(
+                    f'The adapter "{self.adapter}" does not fit "{self.name}": {error!s:.300}'
+                ) from error
+        return made.eval()
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -156,6 +245,27 @@ class Pretrained:
         finally:
             if shown:
                 logging.enable_progress_bar()
+
+
+def _peft() -> Any:
+    _require("peft")
+    return importlib.import_module("peft")
+
+
+def _quantizing(quantize: str | None, dtype: torch.dtype) -> dict[str, Any]:
+    if quantize is None:
+        return {}
+    _require("bitsandbytes")
+    from transformers import BitsAndBytesConfig
+
+    four = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+    options = four if quantize == "4bit" else {"load_in_8bit": True}
+    return {"quantization_config": BitsAndBytesConfig(**options)}
+
+
+def _require(package: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise InputError(f'That needs {package}. In the checkout, run: pip install ".[large]"')
 
 
 def model_class(config: Any) -> Any:

@@ -18,6 +18,11 @@ class Objective(Component):
         """The mean loss of one batch, as a scalar."""
         raise NotImplementedError(f"{type(self).__name__} must implement loss(cell, batch).")
 
+    def count_terms(self, cell: Cell, batch: Split) -> float:
+        """How many things `loss` is the mean of, by which `accumulate` weights the parts of a batch.
+        Default: the examples."""
+        return len(batch)
+
 
 class Optimizer(Component):
     """Implement `create`. The optimizer must skip a parameter whose `grad` is None, and keep all its

@@ -12,6 +12,7 @@ import torch
 
 from probekit.contents import contents
 from probekit.data.columns import Column
+from probekit.data.media import Media
 from probekit.digests import digest
 from probekit.errors import InputError
 
@@ -87,6 +88,7 @@ class Split:
         rows: list[Example] = []
         for example, value in zip(self, self.column(name), strict=True):
             tensor = hasattr(value, "shape") and torch.as_tensor(value).is_floating_point()
+            tensor |= isinstance(value, Media) or hasattr(value, "getbands")
             unread: dict[str, Any] = {
                 key: None
                 for key in ("ids", "input")
@@ -125,6 +127,8 @@ class Examples(Split):
                     f"Example {index} must be a text, a chat, ids or a mapping, not {example!r:.80}."
                 )
             row = {**example, "id": str(index if example.get("id") is None else example["id"])}
+            if hasattr(row.get("input"), "getbands"):
+                row["input"] = Media.of("image", row["input"])
             if isinstance(row.get("text"), int | float) and Column("text").of(row) is not None:
                 row["text"] = str(row["text"])
             self._rows.append(row)

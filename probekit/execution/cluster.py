@@ -4,6 +4,7 @@ The driver keeps every checkpoint on its own disk, so a lost node loses only its
 """
 
 import pickle
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,7 +36,8 @@ def run_on_ray(
     address: str,
 ) -> None:
     with connected(address) as ray:
-        remote = ray.remote(max_retries=0)(_work_from)
+        # CUDA holds memory until its process ends, so a worker that had a GPU is not used again.
+        remotes = [ray.remote(max_retries=0, max_calls=gpus)(_work_from) for gpus in (0, 1)]
         data, code = ray.put(resources.loaded), ray.put(current())
         software = _software(queue.jobs)
         for job in queue.jobs:
@@ -47,7 +49,8 @@ def run_on_ray(
             while queue.ready and len(running) < limit:
                 job = queue.take()
                 needs = {stage: path.read_bytes() for stage, path in job.needs.items()}
-                task = remote.options(**_resources(job, threads))
+                wanted = _resources(job, threads)
+                task = remotes[wanted["num_gpus"]].options(**wanted)
                 running[
                     task.remote(code, cloudpickle.dumps(job), needs, data, files, threads, software)
                 ] = job
@@ -65,6 +68,8 @@ def run_on_ray(
 
 def _resources(job: Job, threads: int) -> dict[str, int]:
     model = job.cells[0].model
+    if model and re.fullmatch(r"cuda:0*[1-9]\d*", model.device):
+        raise InputError("Ray gives each job a GPU of its own choice. Use the device cuda.")
     return {"num_cpus": threads, "num_gpus": int(bool(model and model.device.startswith("cuda")))}
 
 

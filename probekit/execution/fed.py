@@ -51,9 +51,9 @@ def _example(
     def piece(token: int) -> str:
         return str(token) if model.tokenizer is None else model.reader.codec.piece(token)
 
-    feed = model.reader.feed(example, torch.device("cpu"), columns[0] if columns else None)
-    if feed.main is None:
+    if model.reader.prompts(example) is None:
         return None
+    feed = model.reader.feed(example, torch.device("cpu"), columns[0] if columns else None)
     prompt = feed.ids[0, : int(feed.text.prompt)].tolist()
     edited = {name: _edited(model, item, feed.text) for name, item in acting.items()}
     tokens: list[dict[str, Any]] = [

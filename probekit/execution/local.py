@@ -3,12 +3,14 @@
 Workers are fresh interpreters and not `multiprocessing`'s, which would run the user's script again.
 """
 
+import pickle
 import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection, Pipe, wait
+from queue import Empty, Queue
+from threading import Thread
 from typing import Any
 
 import cloudpickle
@@ -53,16 +55,16 @@ def run_here(queue: JobQueue, resources: Resources, threads: int) -> None:
 
 
 class _Worker:
-    def __init__(self, start: tuple[Any, ...]) -> None:
-        self.pipe, theirs = Pipe()
+    def __init__(
+        self, start: tuple[Any, ...], inbox: "Queue[tuple[_Worker, bytes | None]]"
+    ) -> None:
+        """`inbox` gets its messages, and then None when it has died."""
+        command = [sys.executable, "-P", worker.__file__]
         self.process = subprocess.Popen(
-            [sys.executable, "-P", worker.__file__, str(theirs.fileno())],
-            stdin=subprocess.PIPE,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,  # Ctrl-C is the parent's to handle
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
-        theirs.close()
         self.job: Job | None = None
+        Thread(target=self._listen, args=(inbox,), daemon=True).start()
         self._send(sys.path, current(), start)
 
     def give(self, job: Job) -> None:
@@ -70,15 +72,27 @@ class _Worker:
         self._send(job)
 
     def _send(self, *messages: object) -> None:
-        with suppress(ConnectionError):  # its death shows when the pipe is read
-            for message in messages:
-                self.pipe.send_bytes(cloudpickle.dumps(message))
+        assert self.process.stdin is not None
+        for message in map(cloudpickle.dumps, messages):
+            with suppress(OSError):  # its death shows when its output ends
+                self.process.stdin.write(pickle.dumps(message))
+                self.process.stdin.flush()
+
+    def _listen(self, inbox: "Queue[tuple[_Worker, bytes | None]]") -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as output, suppress(EOFError, OSError, pickle.UnpicklingError):
+            while output.readline() not in (worker.READY, b""):
+                pass
+            while True:
+                inbox.put((self, pickle.load(output)))
+        inbox.put((self, None))
 
     def kill(self) -> int:
+        assert self.process.stdin is not None
         self.process.kill()
-        self.process.communicate()
-        self.pipe.close()
-        return self.process.returncode
+        with suppress(OSError):
+            self.process.stdin.close()
+        return self.process.wait()
 
 
 def run_in_workers(
@@ -90,33 +104,33 @@ def run_in_workers(
         resources.cache,
         {key: data.digest for key, data in resources.loaded.items()},
     )
-    workers: dict[Connection, _Worker] = {}
+    workers: list[_Worker] = []
+    inbox: Queue[tuple[_Worker, bytes | None]] = Queue()
     try:
         while queue.unfinished:
-            while len(workers) < count:
-                new = _Worker(start)
-                workers[new.pipe] = new
-            for each in workers.values():
+            workers += [_Worker(start, inbox) for _ in range(count - len(workers))]
+            for each in workers:
                 if each.job is None and queue.ready:
                     each.give(queue.take())
-            for pipe in wait([pipe for pipe, each in workers.items() if each.job]):
-                assert isinstance(pipe, Connection)
-                if not _listen(workers[pipe], queue):
-                    del workers[pipe]
+            try:
+                source, message = inbox.get(timeout=1)  # Windows cannot interrupt an endless wait
+            except Empty:
+                continue
+            if message is not None:
+                _pass_on(source, queue, *pickle.loads(message))
+                continue
+            workers.remove(source)
+            status = source.kill()
+            if source.job:
+                queue.lose(source.job, f"Its worker died (status {status})")
     finally:
-        for each in workers.values():
+        for each in workers:
             each.kill()
 
 
-def _listen(source: _Worker, queue: JobQueue) -> bool:
-    """Pass on one message. False if the worker is dead."""
+def _pass_on(source: _Worker, queue: JobQueue, kind: str, content: Any) -> None:
     job = source.job
     assert job is not None
-    try:
-        kind, content = source.pipe.recv()
-    except (EOFError, OSError):
-        queue.lose(job, f"Its worker died (status {source.kill()})")
-        return False
     if kind == "advance":
         queue.advance(job, content)
     elif kind == "deliver":
@@ -126,4 +140,3 @@ def _listen(source: _Worker, queue: JobQueue) -> bool:
         queue.finish(job, content)
     else:
         raise content
-    return True

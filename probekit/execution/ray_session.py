@@ -12,6 +12,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
+
+from probekit.adapters.loading import allotted_gpus
 from probekit.errors import InputError
 
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process
@@ -50,6 +53,8 @@ def connected(address: str) -> Iterator[Any]:
                 "_node_ip_address": "127.0.0.1",
                 "runtime_env": {"env_vars": {"HOME": str(Path.home())}},
             }
+            if gpus := allotted_gpus(torch.cuda.device_count()):
+                variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
         stack.enter_context(patch.dict(os.environ, variables))
         import ray
 

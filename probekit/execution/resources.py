@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from probekit.components.cell import Cell
 from probekit.components.sources import Dataset, Live
 from probekit.data.data import Data
@@ -78,6 +80,8 @@ class Resources:
         key = self.name(spec.model), id(data), spec.seed
         if self._model is None or self._model[0] != key:
             self._model = None  # let go of the old one first
+            if spec.model.device.startswith("cuda") and torch.cuda.is_available():
+                torch.cuda.init()  # until then it has no generators
             with seeded(spec.seed, "model"):
                 self._model = key, spec.model.place(data)
         return self._model[1]

@@ -1,51 +1,77 @@
-"""A worker process: it runs the jobs that come down its pipe, and dies with its parent."""
+"""A worker process: it runs the jobs that come down its input, and dies with its parent.
+
+Messages are pickles on its standard input and output, which every system has.
+"""
 
 import os
 import pickle
+import signal
 import sys
 import threading
-from multiprocessing.connection import Connection
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import IO, Any
+
+READY = b"probekit worker\n"
+"""What came before this line was printed while Python started."""
 
 
-def serve(pipe: Connection) -> None:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    sys.path[:] = pipe.recv()
-    with pipe.recv().active():  # the run's snapshot, before anything else is imported
-        _work(pipe)
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    given, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # so that what a plugin prints is no message
+    inbox: SimpleQueue[bytes] = SimpleQueue()
+    threading.Thread(target=_receive, args=(given, inbox), daemon=True).start()
+
+    def receive() -> Any:
+        return pickle.loads(inbox.get())
+
+    def send(*message: object) -> None:
+        replies.write(pickle.dumps(pickle.dumps(message)))
+        replies.flush()
+
+    replies.write(b"\n" + READY)
+    sys.path[:] = receive()
+    with receive().active():  # the run's snapshot, before anything else is imported
+        _work(receive, send)
 
 
-def _work(pipe: Connection) -> None:
+def _work(receive: Callable[[], Any], send: Callable[..., None]) -> None:
     import torch
 
     from probekit.errors import StorageError
     from probekit.execution.resources import Resources
 
-    threads, files, cache, digests = pipe.recv()
+    threads, files, cache, digests = receive()
     torch.set_num_threads(threads)
     for file in files:
         file.load()
     resources = Resources(cache, digests)
     while True:
-        job = pickle.loads(pipe.recv_bytes())
+        job = receive()
         try:
             failure = job.run(
                 resources,
-                lambda amount: pipe.send(("advance", amount)),
-                lambda *outcome: pipe.send(("deliver", outcome)),
+                lambda amount: send("advance", amount),
+                lambda *outcome: send("deliver", outcome),
             )
         except StorageError as error:
-            pipe.send(("stop", error))
+            send("stop", error)
         else:
-            pipe.send(("finish", failure))
+            send("finish", failure)
 
 
-def _die_with_parent() -> None:
-    os.read(0, 1)  # the parent writes nothing here, so this returns when it is gone
-    os._exit(1)
+def _receive(given: IO[bytes], inbox: SimpleQueue[bytes]) -> None:
+    try:
+        while True:
+            inbox.put(pickle.load(given))
+    finally:
+        os._exit(1)  # the parent is gone
 
 
 if __name__ == "__main__":
     try:
-        serve(Connection(int(sys.argv[1])))
-    except (EOFError, ConnectionError):
+        serve()
+    except ConnectionError:
         os._exit(1)

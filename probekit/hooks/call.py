@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from probekit.data.splits import Split
@@ -74,6 +75,9 @@ class Call:
     def tokens(self, site: Site, x: Tensor, batch_first: bool) -> Tokens | None:
         """The tokens along the site's position axis; None unless it clearly has one."""
         tokens, axis = self.streams.get(site.layout.stream), site.layout.position_axis
+        if tokens is None and site.frames and self.rows == len(x):
+            mask = x.new_ones(len(x), x.shape[axis], dtype=torch.bool)
+            tokens = self.streams[site.layout.stream] = Tokens(None, mask, mask.sum(1))
         if tokens is None or x.ndim <= axis or len(x) != self.rows:
             return None
         width = x.shape[axis]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from probekit.data.splits import Split
+from probekit.data.splits import Split, input_column
 from probekit.digests import derive_seed
 from probekit.errors import InputError
 from probekit.hooks import pairing
@@ -87,6 +87,8 @@ class Context:
     def inputs(self) -> list[Any]:
         """Each row's prompt as a list of ids; without tokens, its example's `input`, or None."""
         self._firing.require_followed()
+        if (examples := self.examples) is not None and input_column(examples[0]) == "input":
+            return [example["input"] for example in examples]
         stream = "source" if "source" in self._call.streams else "main"
         if stream in self._call.streams and (tokens := self._firing.stream(stream)).ids is not None:
             rows = zip(tokens.ids, tokens.mask, tokens.prompt, strict=True)
@@ -96,7 +98,7 @@ class Context:
                     f"{self._scope.name} needs whole prompts, and `prefill_chunk_size` feeds parts."
                 )
             return found
-        if (examples := self.examples) is not None:
+        if examples is not None:
             return [example.get("input") for example in examples]
         return [None] * (self._call.rows or 1) if self._firing.row is None else [None]
 

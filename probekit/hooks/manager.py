@@ -103,6 +103,11 @@ class Manager:
     def sites(self) -> list[Site]:
         return [site for scope in self.scopes() for site in scope.sites]
 
+    @property
+    def reads_inputs(self) -> bool:
+        """Whether an intervention is shown the arguments of each call."""
+        return any(scope.prefix or self._scopes[scope] for scope in self.scopes())
+
     def prefix(self) -> Prefix | None:
         return next((scope.prefix for scope in self.scopes() if scope.prefix), None)
 

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from probekit.data.splits import name_of
 from probekit.errors import InputError
 from probekit.hooks.firing import Firing
+from probekit.tokens.mirrors import on_host
 from probekit.tokens.positions import Position, Tokens, compact, spread, take
 
 CAPTURED_MASKS = WeakIdKeyDictionary()
@@ -26,6 +27,10 @@ def donated(firing: Firing, inputs: Any, pair: Callable[[Tokens], Tensor]) -> tu
     if firing.index >= len(donor.values):
         raise InputError(f'"{site.name}" fires less often on the paired input than on this one.')
     value, theirs = donor.values[firing.index], donor.streams.get(layout.stream)
+    if (
+        site.frames and firing.aligned and theirs is None
+    ):  # every picture or clip has the same positions
+        theirs = donor.streams[layout.stream] = firing.known
     if not firing.aligned or theirs is None:
         if any(t is not None and not t.mask.all() for t in (theirs, firing.tokens)):
             raise InputError(f'"{site.name}" has no position axis: inputs need equal lengths.')
@@ -34,7 +39,7 @@ def donated(firing: Firing, inputs: Any, pair: Callable[[Tokens], Tensor]) -> tu
     if layout.pattern:
         ours = firing.stream(layout.keys) if layout.keys else firing.known
         keys = donor.streams[layout.keys or layout.stream]
-        if not torch.equal(ours.prompt, keys.prompt):
+        if not torch.equal(on_host(ours.prompt), on_host(keys.prompt)):
             raise InputError(f'"{site.name}" is a pattern, so paired inputs need equal lengths.')
         value = _at(value, keys, ours.numbers, 3)
         value = value.where(spread(ours.mask & (ours.numbers < ours.prompt[:, None]), value, 3), 0)
@@ -55,8 +60,8 @@ def by_rank(
 ) -> Tensor:
     """The first token of ours goes with their first, and so on: within each position if both sides
     name the same ones, else over all of them."""
-    ours, theirs = firing.known.prompts, theirs.prompts
-    table = torch.zeros(len(ours.mask), ours.width + 1, dtype=torch.long, device=ours.mask.device)
+    ours, theirs = firing.known.host.prompts, theirs.host.prompts
+    table = torch.zeros(len(ours.mask), ours.width + 1, dtype=torch.long)
     pairs = [(positions, source_positions)] if source_positions else [([p], [p]) for p in positions]
     for here, there in pairs:
         (mine, wanted), (other, found) = _ranked(ours, here), _ranked(theirs, there)
@@ -70,7 +75,8 @@ def by_rank(
             ranks = torch.arange(mine.shape[1], device=mine.device).expand_as(mine)
             sources = other.gather(1, ranks.minimum(found[:, None] - 1).clamp(min=0))
             table.scatter_(1, mine.where(ranks < wanted[:, None], ours.width), sources)
-    return table.gather(1, firing.align(firing.known.numbers, -1).clamp(0, ours.width))
+    numbers = firing.align(firing.known.numbers, -1)
+    return table.to(numbers.device).gather(1, numbers.clamp(0, ours.width))
 
 
 def _ranked(prompts: Tokens, positions: Sequence[Position]) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from probekit.errors import InputError
 from probekit.hooks.firing import Firing
 from probekit.hooks.scope import Scope
+from probekit.tokens.mirrors import on_device
 from probekit.tokens.positions import ALL, Position, spread
 from probekit.tokens.sites import Site
 
@@ -44,13 +46,14 @@ class EditRule(Rule):
         if no token is at its positions."""
         chosen, layout = None, self.site.layout
         if tuple(self.positions) != ALL:
-            slots = firing.positioned(x).select(self.positions)
-            if not slots.any():
+            tokens = firing.positioned(x)
+            if not (slots := tokens.host.select(self.positions)).any():
                 return x
+            slots = slots if tokens.mask.is_cpu else tokens.select(self.positions)
             chosen = spread(slots, x, layout.position_axis)
         if self.heads is not None:
-            heads = torch.zeros(head_count(self.site, x, self.heads), dtype=torch.bool)
-            heads[list(self.heads)] = True
+            count = head_count(self.site, x, self.heads)
+            heads = on_device(_head_mask(count, tuple(self.heads)), x.device)
             heads = spread(heads[None], x, layout.head_axis or 0)
             chosen = heads if chosen is None else chosen & heads
         self.scope.fires[self.site.name] += counts
@@ -88,6 +91,12 @@ class EditRule(Rule):
                 where += [*[slice(None)] * (self.site.layout.position_axis - 1), piece.slots]
             edited[tuple(where)] = self._call(x[tuple(where)], piece)
         return edited
+
+
+@lru_cache(maxsize=4096)
+def _head_mask(count: int, heads: tuple[int, ...]) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor([head in heads or head - count in heads for head in range(count)])
 
 
 def require_heads(site: Site) -> int:

@@ -41,7 +41,7 @@ def bound(claim: Claim, chosen: Selector, metrics: pd.DataFrame) -> list[Selecto
     """The claim's selectors with the choice filled in. `right` takes the part of it that its rows
     have and that it does not name itself."""
     left, *rights = claim.selectors
-    stated = {name: value for name, value in chosen.items() if value is not None}
+    stated: Selector = {name: value for name, value in chosen.items() if value is not None}
     for index, right in enumerate(rights):
         rights[index] = _applying(stated, select(metrics, right, last=False)) | right
     return [left | chosen, *rights]

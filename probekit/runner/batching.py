@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from functools import cache
 
+from probekit.adapters.media import is_media
 from probekit.data.splits import Split, TokenRows
 from probekit.runner.runner import Runner
 
 BATCH_TOKENS = 4096
-_ROWS_WITHOUT_TOKENS = 64
+_ROWS_WITHOUT_TOKENS, _PICTURES = 64, 16
 
 
 def batches(
@@ -22,7 +23,8 @@ def batches(
     elif (rows := runner.encoder.prompts(examples)) is not None:
         lengths = [len(row) for row in rows]
     else:
-        lengths = [BATCH_TOKENS // _ROWS_WITHOUT_TOKENS] * len(examples)
+        most = _PICTURES if is_media(examples[0].get("input")) else _ROWS_WITHOUT_TOKENS
+        lengths = [BATCH_TOKENS // most] * len(examples)
     tokens = 0 if runner.adapter.batch_mates_matter else tokens
     pads = cache(lambda length: not same_length and runner.adapter.pads(length + extra))
     batch: list[int] = []

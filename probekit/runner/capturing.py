@@ -101,7 +101,7 @@ def activations(
         for indices in batches(runner, split, batch_tokens):
             feed = runner.feed(split.take(indices))
             feed.place = indices, len(split)
-            pooling = pool if feed.main else None
+            pooling = pool if feed.main or all(site.frames for site in sites) else None
             with recording(runner, sites, positions=positions, pool=pooling) as recorder:
                 passes.run_for(runner, feed, inputs, sites)
             for name, own in parts.items():

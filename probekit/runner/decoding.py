@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import torch
+import torch.nn.functional as F
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from probekit.runner import passes
 from probekit.runner.runner import Runner
 from probekit.runner.sampling import Sampler, row_seeds
 from probekit.tokens.feed import Feed
+from probekit.tokens.mirrors import mirrored, on_host
 
 
 class Decoding(BaseModel):
@@ -78,7 +80,7 @@ def generate(
 ) -> list[Generation]:
     """Any prompts. A model that cannot be padded on the left gets those of each length apart."""
     prompts = as_batch(prompts)
-    rows = runner.encoder.prompts(prompts)
+    rows = runner.encoder.openings(prompts)
     if rows is None:
         raise InputError("Only a model that reads tokens can generate.")
     for name, reason in settings.unused_options().items():
@@ -131,15 +133,16 @@ def decode(
     """Continue each row of `feed`, which is padded on the left or not at all."""
     if feed.main is None:
         raise InputError("Only a model that reads tokens can generate.")
-    check(runner, int(feed.text.prompt.max()), settings)
-    results = [
-        Generation(ids[mask].tolist()) for ids, mask in zip(feed.ids, feed.mask, strict=True)
-    ]
+    check(runner, int(on_host(feed.text.prompt).max()), settings)
+    prompts = zip(on_host(feed.ids), on_host(feed.mask), strict=True)
+    results = [Generation(ids[mask].tolist()) for ids, mask in prompts]
     eos = runner.encoder.codec.eos if runner.encoder.tokenizer is not None else None
     stops = list(runner.adapter.stop_tokens) or ([] if eos is None else [eos])
     sampler = None
     if settings.temperature:
-        sampler = Sampler(seeds, settings.temperature, settings.top_k, settings.top_p)
+        sampler = Sampler(
+            seeds, settings.temperature, settings.top_k, settings.top_p, settings.max_new_tokens
+        )
     head = passes.private_head(runner)
     cache: dict[str, Any] | None = {} if settings.cache else None
     tokens, donors = replace(feed.main, growing=True), donors or SourceCache()
@@ -152,14 +155,15 @@ def decode(
             )
         logits = logits[:, 0]
         best, chosen = logits.max(1)
-        running = [row for row, result in enumerate(results) if not result.eos]
-        if not best[running].isfinite().all():
-            raise ProbekitError(f"The logits are NaN or infinite at new token {step + 1}.")
         if sampler:
             chosen = sampler.draw(logits)
+        running = [row for row, result in enumerate(results) if not result.eos]
+        read = chosen.where(best.isfinite(), -1).tolist()  # the one wait for the device
+        if any(read[row] < 0 for row in running):
+            raise ProbekitError(f"The logits are NaN or infinite at new token {step + 1}.")
         if settings.candidates:
             _record_uncertainty(results, running, logits, stops, settings.candidates)
-        for row, token in zip(running, chosen[running].tolist(), strict=True):
+        for row, token in ((row, read[row]) for row in running):
             results[row].eos = settings.stop_at_eos and token in stops
             if not results[row].eos:
                 results[row].ids.append(token)
@@ -170,7 +174,7 @@ def decode(
         tokens = replace(
             tokens,
             ids=torch.cat([tokens.ids, chosen[:, None]], 1),
-            mask=torch.cat([tokens.mask, torch.ones_like(tokens.mask[:, :1])], 1),
+            mask=mirrored(lambda mask: F.pad(mask, (0, 1), value=True), tokens.mask),
             past=tokens.mask.shape[1] if cached else 0,
         )
     return results

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from probekit.errors import InputError
+from probekit.randomness import random_state
 from probekit.runner.runner import Runner
 
 Restore = Callable[[], object]
@@ -31,7 +32,7 @@ class Fork:
                 *map(_tensor, parameters),
                 *map(_other, others),
                 partial(setattr, runner.manager.calls, "counted", runner.manager.calls.counted),
-                _random_state(),
+                random_state(),
             ]
 
     def restore(self) -> None:
@@ -123,11 +124,3 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Restore:
             optimizer.state[parameter] = {key: make() for key, make in state.items()}
 
     return restore
-
-
-def _random_state() -> Restore:
-    generators = [torch.default_generator, *torch.cuda.default_generators]
-    restores = [_other(each) for each in generators]
-    restores += [partial(random.setstate, random.getstate())]
-    restores += [partial(np.random.set_state, np.random.get_state())]
-    return lambda: [restore() for restore in restores]

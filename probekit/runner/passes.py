@@ -113,7 +113,8 @@ def run_for(runner: Runner, feed: Feed, inputs: Mapping[str, Any], sites: Sequen
             raise _Enough
 
     with manager.opened() as scope, suppress(_Enough):
-        if not any(each.edits for each in manager.scopes()) and all(site.known for site in sites):
+        once = all(site.known for site in sites) and (not inputs or runner.adapter.given_sites())
+        if once and not any(each.edits for each in manager.scopes()):
             for site in sites:
                 manager.add(Rule(scope, site, seen))
         if (head := private_head(runner)) and head.by_columns:

@@ -45,6 +45,8 @@ class Runner:
         """Call the model, having told the hooks what its arguments do not show."""
         args, named = self.adapter.call(feed, inputs, cache)
         calls, before = self.manager.calls, self.manager.calls.announced
+        if calls.step and torch.is_grad_enabled() and not self.manager.reads_inputs:
+            named = self.adapter.for_training(feed, named, inputs)
         donors = donors or SourceCache()
         calls.announced = Call(
             feed.streams, None, feed.examples, inputs, donors, feed.place, feed.trimmed, tensors
@@ -115,7 +117,13 @@ class Runner:
 
     def require_blind_to_pads(self, feed: Feed, inputs: Mapping[str, Any]) -> None:
         """Without a mask, padding on the right is harmless only if no token looks ahead."""
-        if self._pads_checked or not feed.main or self.adapter.takes_mask or feed.mask.all():
+        if (
+            self._pads_checked
+            or feed.values is not None
+            or not feed.main
+            or self.adapter.takes_mask
+            or feed.mask.all()
+        ):
             return
         other = replace(feed.text, ids=feed.ids.where(feed.mask, (feed.ids == 0).long()))
         feeds = feed, replace(feed, **{"source" if feed.source else "main": other})  # type: ignore[arg-type]

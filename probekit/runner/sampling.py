@@ -13,6 +13,9 @@ from torch import Tensor
 
 from probekit.digests import derive_seed
 from probekit.errors import InputError
+from probekit.tokens.mirrors import on_device
+
+_NOISE_AT_ONCE = 1 << 25
 
 
 def row_seeds(seed: int | Sequence[int], prompts: list[list[int]]) -> list[object]:
@@ -32,22 +35,38 @@ def row_seeds(seed: int | Sequence[int], prompts: list[list[int]]) -> list[objec
 
 class Sampler:
     def __init__(
-        self, seeds: Sequence[object], temperature: float, top_k: int | None, top_p: float
+        self,
+        seeds: Sequence[object],
+        temperature: float,
+        top_k: int | None,
+        top_p: float,
+        steps: int = 1,
     ) -> None:
         """`seeds` has one for each row. The cells of a shared batch repeat them, and share noise."""
         self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
         distinct: dict[int, int] = {}
-        self._rows = [distinct.setdefault(derive_seed("sample", s), len(distinct)) for s in seeds]
+        rows = [distinct.setdefault(derive_seed("sample", each), len(distinct)) for each in seeds]
+        self._rows, self._steps, self._ahead = torch.tensor(rows), steps, list[Tensor]()
         self._generators = [np.random.default_rng(seed) for seed in distinct]
 
     def draw(self, logits: Tensor) -> Tensor:
         """`[batch]` tokens from `[batch, vocabulary]`. Each call uses the next noise."""
-        waits = np.empty((len(self._generators), logits.shape[1]))
+        if not self._ahead:
+            self._draw_ahead(logits)
+        minus_noise = self._ahead.pop(0)
+        scores = self._truncated(logits.to(minus_noise.dtype) / self.temperature)
+        return (scores - minus_noise[on_device(self._rows, logits.device)]).argmax(1)
+
+    def _draw_ahead(self, logits: Tensor) -> None:
+        """Noise is drawn on the CPU, so it is the same for any device. A copy to the device makes
+        the host wait, so there it goes many steps at once, and in float32, which all devices have."""
+        size = len(self._generators) * logits.shape[1]
+        steps = 1 if logits.is_cpu else max(1, min(self._steps, _NOISE_AT_ONCE // size))
+        waits = np.empty((len(self._generators), steps, logits.shape[1]))
         for generator, row in zip(self._generators, waits, strict=True):
             generator.standard_exponential(out=row)
-        minus_noise = torch.from_numpy(waits).to(logits.device).clamp_(min=1e-300).log_()
-        scores = self._truncated(logits.double() / self.temperature)
-        return (scores - minus_noise[self._rows]).argmax(1)
+        noise = torch.from_numpy(waits).clamp_(min=1e-300).log_()
+        self._ahead = list((noise if logits.is_cpu else noise.float().to(logits.device)).unbind(1))
 
     def _truncated(self, scores: Tensor) -> Tensor:
         if self.top_k:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from probekit.adapters.anatomy import Shortcuts, first_rows, passed_on
 from probekit.adapters.discovery.attention import projections
 from probekit.changes import Hook, Undo, override
+from probekit.errors import Unshareable
 from probekit.hooks.call import SourceCache
 from probekit.runner import passes
 from probekit.runner.runner import Runner
@@ -68,6 +69,8 @@ class PassCache:
     @contextmanager
     def recording(self) -> Iterator[None]:
         def enter(block: nn.Module, args: Any) -> None:
+            if block in self._entering:
+                raise Unshareable("the model runs a block several times")
             self._entering[block] = args[0].clone()  # a block may add to it in place
 
         def record(module: nn.Module, forward: Forward, x: Tensor) -> Tensor:

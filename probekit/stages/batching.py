@@ -61,7 +61,9 @@ class Batch:
         self.runs, self._joins = list(runs), {}
         if cell.has_model:
             sites = list({site.name: site for run in runs for site in run.sites}.values())
-            self.sharing = Sharing(cell.model.runner, sites, shortcuts=len(runs) > 2)
+            # Shortcuts that were found by trial hold for the call that was tried.
+            as_tried = not cell.inputs or bool(cell.model.adapter.given_sites())
+            self.sharing = Sharing(cell.model.runner, sites, len(runs) > 2 and as_tried)
             self._joins = {run: self.sharing.first_block(run.sites) for run in runs}
             self.runs.sort(key=self._joins.__getitem__)
 
@@ -80,7 +82,7 @@ class Batch:
 
     def baseline(self, feed: Feed, observed: Sequence[Site] = ()) -> PassCache | None:
         """The unedited pass, not yet recorded, if enough cells would draw on it."""
-        if self.shared and feed.main is None:
+        if self.shared and feed.values is not None:
             raise Unshareable("the model reads no tokens")
         return self.sharing.unedited_pass(feed, observed) if len(self.runs) > 2 else None
 

@@ -67,7 +67,7 @@ def read_out(cell: Cell, probes: Mapping[str, Readout], batch: Batch) -> None:
             if asked.part is None:
                 found[run] += zip(indices, repeat(asked.name), _each(asked.name, row, examples))
             else:
-                values[run, asked.name][indices, asked.part] = row["value"].double().cpu()
+                values[run, asked.name][indices, asked.part] = row["value"].cpu().double()
         for run, rows in found.items():
             for _, name, row in sorted(rows, key=lambda each: each[0]):
                 run.record.add(name, row)

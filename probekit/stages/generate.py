@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from probekit.components.cell import Cell
+from probekit.data.media import Media
 from probekit.data.splits import Example
 from probekit.errors import InputError
 from probekit.model import Model
@@ -26,7 +27,7 @@ class Generate(Stage, decoding.Decoding):
 
     def check(self, cell: Cell) -> None:
         super().check(cell)
-        prompts = cell.model.reader.prompts(cell.examples)
+        prompts = cell.model.reader.openings(cell.examples)
         if prompts is None:
             raise InputError("Only a model that reads tokens can generate.")
         decoding.check(cell.model.runner, max(map(len, prompts)), self)
@@ -77,6 +78,8 @@ def _output(model: Model, example: Example, made: decoding.Generation) -> dict[s
 
     readable = model.tokenizer is not None
     prompt = example.get("text")
+    if isinstance(media := example.get("input"), Media):
+        prompt = getattr(media.source, "name", example["id"])
     output: dict[str, Any] = {
         "example": example["id"],
         "input": prompt if isinstance(prompt, str) else text(*made.input_ids),

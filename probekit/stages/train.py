@@ -36,7 +36,7 @@ class Train(Stage):
     balance: str | None = None
     """A column whose classes get equal shares of each batch."""
     accumulate: PositiveInt = 1
-    """Cut each batch into this many parts, and weight their losses by their numbers of examples."""
+    """Cut each batch into this many parts, to save memory. The loss and gradient are the whole batch's."""
     clip: PositiveFloat | None = None
     """The greatest norm of all gradients together."""
     autocast: Literal["bfloat16"] | None = None

@@ -23,9 +23,13 @@ from probekit.randomness import seeded
 from probekit.runner.building import BuiltIntervention
 from probekit.stages.batching import Batch, CellRun
 from probekit.stages.checkpoint import Checkpoint
+from probekit.stages.precision import LOSS_SCALES, Masters
 from probekit.stages.record import Record
 from probekit.stages.train import Train
 from probekit.stages.weights import Weights
+
+_MASTER = "float32"
+_SECONDS_UNREAD = 5
 
 
 class Trainer:
@@ -45,21 +49,36 @@ class Trainer:
         self._order = stage.batches(cell)
         self._trained: dict[str, nn.Parameter] = {}
         self._optimizers: list[tuple[Optimizer, torch.optim.Optimizer, list[nn.Parameter]]] = []
+        self._masters, self._notes = Masters(), list[str]()
+        self._stepped: dict[str, nn.Parameter] = {}
+        """What the optimizers hold for each trained parameter: itself, or its master."""
+        self._unread: list[Tensor] = []
+        """The losses of the latest steps, while they are still on the device."""
+        self._read_by = time.monotonic() + _SECONDS_UNREAD
         for options in stage.optimizers:
             matched = self.model.find_parameters(options.parameters, not (options.optional or more))
             own = {n: p for n, p in matched.items() if p.requires_grad and n not in self._trained}
+            if offloaded := [name for name, parameter in own.items() if parameter.is_meta]:
+                raise InputError(f'"{offloaded[0]}" is offloaded, so it cannot be trained.')
             if own:
                 self._trained |= own
-                self._optimizers.append((options, options.create(own), list(own.values())))
+                self._stepped |= (stepped := self._masters.stand_ins(own))
+                with collected([] if more else self._notes):
+                    optimizer = options.create(stepped)
+                self._optimizers.append((options, optimizer, list(stepped.values())))
         if not self._trained and not more:
             raise InputError("No optimizer has a parameter that requires a gradient.")
         weights.touch_buffers()
 
     def checkpoint(self) -> Checkpoint:
         """It shares tensors with the model, so save it before the next step."""
-        names: dict[Tensor, str] = {parameter: name for name, parameter in self._trained.items()}
+        self._read_losses()
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self._stepped.items()}
         states = [pair for _, optimizer, _ in self._optimizers for pair in optimizer.state.items()]
         kept = {names[p]: state for p, state in states} if self.step < self.length else {}
+        for name, parameter in self._trained.items() if self.step < self.length else ():
+            if parameter in self._masters.of:
+                kept[name] = {**kept.get(name, {}), _MASTER: self._stepped[name]}
         whole = self.stage.save_weights and self.step == self.length
         weights = (self.weights.whole if whole else self.weights.changed)()
         tied = self.weights.tied() if whole else {}
@@ -71,12 +90,17 @@ class Trainer:
         self.weights.load(checkpoint.weights)
         owners = {p: optimizer for _, optimizer, own in self._optimizers for p in own}
         for name, state in checkpoint.optimizer.items():
-            owners[self._trained[name]].state[self._trained[name]] = state
+            stepped = self._stepped[name]
+            if _MASTER in state:
+                stepped.detach().copy_(state.pop(_MASTER))
+            if state:
+                owners[stepped].state[stepped] = state
 
     def run(self, stop: int, pause: Callable[[], object]) -> None:
         """Train up to step `stop`, or until `pause`, which is asked after each step, returns True."""
         began, paused = time.perf_counter(), False
         edges = {stop, *(edge for window in self._windows.values() for edge in window)}
+        self.record.notes += [each for each in self._notes if each not in self.record.notes]
         with self._training(), collected(self.record.notes):
             if not self.length:
                 with self._attached():
@@ -87,6 +111,7 @@ class Trainer:
                     while self.step < end and not paused:
                         self._take_step()
                         paused = pause() is True
+            self._read_losses()
         self.record.seconds += time.perf_counter() - began
         if self.step == self.length:
             self.record.require_fired()
@@ -136,46 +161,81 @@ class Trainer:
         self.model.runner.manager.calls.step = step = self.step + 1
         cell = replace(self.cell, step=step, last_step=step == self.length)
         with seeded(cell.seed, cell.stage, step):
-            loss = self._backward(cell)
+            self._unread.append(self._gradients(cell))
+            self._update(step)
+        self.step = step
+        probes = self.stage.probes_at(step, self._a_pass, self.length)
+        if probes or self._unread[0].is_cpu or time.monotonic() > self._read_by:
+            loss = self._read_losses()
+            if probes:
+                self._probe(replace(cell, loss=loss))
+
+    def _read_losses(self) -> float | None:
+        """The latest. Reading makes the host wait for the device, so it is done for many steps."""
+        losses, self._unread = self._unread, []
+        self._read_by = time.monotonic() + _SECONDS_UNREAD
+        totals = [sum(parts) for parts in torch.stack(losses).tolist()] if losses else []
+        for step, loss in enumerate(totals, self.step - len(totals) + 1):
             if not math.isfinite(loss):
                 raise ProbekitError(
                     f"The loss is {loss} at step {step}. Try a lower learning rate."
                 )
-            self._update(step)
-        self.step = step
-        if self.stage.probes_at(step, self._a_pass, self.length):
-            self._probe(replace(cell, loss=loss))
+        return totals[-1] if totals else None
 
-    def _backward(self, cell: Cell) -> float:
-        batch, total = self._order.batch(self.step + 1), 0.0
-        for part in batch.batches(-(-len(batch) // self.stage.accumulate)):
+    def _gradients(self, cell: Cell) -> Tensor:
+        """Returns each part's share of the loss."""
+        if not self._masters.need_scaling:
+            return self._backward(cell, 1)
+        for scale in LOSS_SCALES:
+            for parameter in self._stepped.values():
+                parameter.grad = None
+            with seeded(cell.seed, cell.stage, cell.step):
+                losses = self._backward(cell, scale)
+            gradients = [p.grad.div_(scale) for p in self._stepped.values() if p.grad is not None]
+            if not gradients or torch.stack([g.sum() for g in gradients]).isfinite().all():
+                return losses
+        raise ProbekitError(f"The gradients overflow float16 at step {cell.step}. Use bfloat16.")
+
+    def _backward(self, cell: Cell, scale: float) -> Tensor:
+        batch, objective = self._order.batch(self.step + 1), self.stage.objective
+        parts = list(batch.batches(-(-len(batch) // self.stage.accumulate)))
+        counts = [objective.count_terms(cell, part) for part in parts] if parts[1:] else [1]
+        losses = torch.zeros(self.stage.accumulate, device=self.model.device)
+        for index, (part, count) in enumerate(zip(parts, counts, strict=True)):
+            if any(counts) and not count:
+                continue
             with self._autocast():
-                loss = self.stage.objective.loss(cell, part)
-            if len(part) < len(batch):
-                loss = loss * (len(part) / len(batch))
+                loss = objective.loss(cell, part)
+            if parts[1:]:
+                loss = loss * (count / (sum(counts) or 1))
             if loss.requires_grad:  # with everything frozen it does not
-                loss.backward()
+                (loss if scale == 1 else loss * scale).backward()
             elif not self._windows and self._trained:
                 raise InputError("The loss does not depend on any parameter that is trained.")
-            total += loss.item()
-        return total
+            self._masters.gather()
+            losses = losses.to(torch.promote_types(losses.dtype, loss.dtype))
+            losses[index] = loss.detach().reshape(())
+        return losses
 
     def _update(self, step: int) -> None:
         for name, parameter in self._trained.items():
-            if parameter.grad is not None:
+            learns = self._stepped[name].grad is not None
+            if learns:
                 self.weights.touch(name, parameter)
-            self._learning |= parameter.grad is not None or not parameter.requires_grad
+            self._learning |= learns or not parameter.requires_grad
         for options, _, own in self._optimizers:
             for parameter in own:
                 if parameter.grad is not None and parameter.grad.is_sparse and not options.sparse:
                     parameter.grad = parameter.grad.to_dense()
         if self.stage.clip:
-            _clip(list(self._trained.values()), self.stage.clip)
+            _clip(list(self._stepped.values()), self.stage.clip)
+        self._masters.follow()
         for options, optimizer, _ in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = options.rate(step, self.length)
             optimizer.step()
-        for parameter in self._trained.values():
+        self._masters.write_back()
+        for parameter in self._stepped.values():
             parameter.grad = None
 
     def _probe(self, cell: Cell) -> None:
@@ -191,7 +251,9 @@ class Trainer:
         self.record.rows += [row | when for row in run.record.rows]
 
     def _autocast(self) -> Any:
-        return torch.autocast(self.model.device.type, torch.bfloat16, bool(self.stage.autocast))
+        return torch.autocast(
+            self.model.device.type, torch.bfloat16, bool(self.stage.autocast), cache_enabled=False
+        )
 
 
 def _clip(parameters: list[nn.Parameter], limit: float) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from probekit.data.splits import Split
+from probekit.tokens.mirrors import mirrored, sent
 from probekit.tokens.positions import Tokens
 
 IGNORED = -100
@@ -21,7 +22,7 @@ class Feed:
     source: Tokens | None = None
     """The encoder's tokens, in a model with an encoder and a decoder."""
     values: Tensor | None = None
-    """The input of a model that reads no tokens."""
+    """The input of a model that reads no tokens, or of an encoder of sound or pictures."""
     labels: Tensor | None = None
     """Like `main`: the token that follows each one, or -100 where there is none to score."""
     examples: Split | None = None
@@ -62,23 +63,30 @@ class Feed:
         def many(tokens: Tokens | None) -> Tokens | None:
             if tokens is None or tokens.ids is None:
                 return None
-            ids, mask = tokens.ids.repeat(times, 1), tokens.mask.repeat(times, 1)
-            origin = tokens.origins.repeat(times)
-            return replace(
-                tokens, ids=ids, mask=mask, prompt=tokens.prompt.repeat(times), origin=origin
+            ids, mask, prompt, origin = (
+                mirrored(lambda x: x.repeat(times, *[1] * (x.ndim - 1)), each)
+                for each in (tokens.ids, tokens.mask, tokens.prompt, tokens.origins)
             )
+            return replace(tokens, ids=ids, mask=mask, prompt=prompt, origin=origin)
 
         return replace(self, main=many(self.main), source=many(self.source), labels=None)
 
 
-def pad(rows: Sequence[Sequence[int]], fill: int, left: bool, device: torch.device) -> Tokens:
-    """Rows of ids as one batch, all of it prompt."""
+def pad(
+    rows: Sequence[Sequence[int]],
+    fill: int,
+    left: bool,
+    device: torch.device,
+    prompts: Sequence[int] | None = None,
+) -> Tokens:
+    """Rows of ids as one batch. `prompts` says how much of each is prompt; by default all."""
     lengths = np.array([len(row) for row in rows])
     mask = np.arange(lengths.max()) < lengths[:, None]
     mask = mask[:, ::-1].copy() if left else mask
     ids = np.full(mask.shape, fill, dtype=np.int64)
     ids[mask] = np.concatenate(rows)
-    tokens, real, prompt = (torch.from_numpy(part).to(device) for part in (ids, mask, lengths))
+    parts = ids, mask, lengths if prompts is None else np.array(prompts)
+    tokens, real, prompt = sent([torch.from_numpy(part) for part in parts], device)
     return Tokens(tokens, real, prompt)
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from probekit.errors import InputError, suggest
 from probekit.options import as_tuple
+from probekit.tokens.mirrors import mirrored, on_device, on_host
 from probekit.tokens.spans import Span
 
 _SLICE = r"^(-?\d+)?:(-?\d+)?$"
@@ -88,7 +89,15 @@ class Tokens:
 
     @property
     def origins(self) -> Tensor:
-        return torch.arange(len(self.mask)) if self.origin is None else self.origin
+        return mirrored(_counted, self.prompt) if self.origin is None else self.origin
+
+    @property
+    def host(self) -> "Tokens":
+        """The same without ids, on the CPU, where it can be asked without waiting for the device."""
+        if self.mask.is_cpu:
+            return self
+        mask, prompt, origin = map(on_host, (self.mask, self.prompt, self.origins))
+        return replace(self, ids=None, mask=mask, prompt=prompt, origin=origin)
 
     @property
     def prompts(self) -> "Tokens":
@@ -114,7 +123,9 @@ class Tokens:
 
     def rows(self, rows: slice) -> "Tokens":
         ids = None if self.ids is None else self.ids[rows]
-        mask, prompt, origin = self.mask[rows], self.prompt[rows], self.origins[rows]
+        mask, prompt, origin = (
+            mirrored(lambda x: x[rows], each) for each in (self.mask, self.prompt, self.origins)
+        )
         return replace(self, ids=ids, mask=mask, prompt=prompt, origin=origin)
 
     def select(self, positions: Sequence[Position]) -> Tensor:
@@ -145,7 +156,7 @@ class Tokens:
                     f"The position {position} lies in the prompt's text, and these tokens have none. "
                     "In a model with an encoder and a decoder, name a site of the encoder."
                 )
-            table = F.pad(self.spans(position)[self.origins], (1, 1)).to(numbers.device)
+            table = F.pad(on_device(self.spans(position), numbers.device)[self.origins], (1, 1))
             return table.gather(1, (numbers + 1).clamp(max=table.shape[1] - 1))
         if isinstance(position, str) and (ends := re.match(_SLICE, position)):
             start, stop = (_bound(end, prompt) for end in ends.groups())
@@ -155,13 +166,18 @@ class Tokens:
             raise InputError(f"{position!r} is not a position. Give a token's number, or a slice.")
         position = int(position)
         if position < 0 or not self.growing:
-            shortest = int((self.prompt if position < 0 else self.mask.sum(1)).min())
+            lengths = on_host(self.prompt) if position < 0 else on_host(self.mask).sum(1)
+            shortest = int(lengths.min())
             if not -shortest <= position < shortest:
                 raise InputError(
                     f"Position {position} lies outside an input of {shortest} tokens. "
                     "Positions count from 0, or from -1 at the end of each prompt."
                 )
         return numbers == (prompt + position if position < 0 else position)
+
+
+def _counted(rows: Tensor) -> Tensor:
+    return torch.arange(len(rows), device=rows.device)
 
 
 def _bound(written: str | None, prompt: Tensor) -> Tensor | int | None:

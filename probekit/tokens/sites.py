@@ -91,6 +91,8 @@ class Site:
     layout: Layout = Layout()
     known: bool = False
     """From the model's anatomy: it fires once in a pass, its layout is certain, and it is used."""
+    frames: bool = False
+    """Its positions are the patches of a picture or the frames of a sound, and none is padding."""
 
     @property
     def module(self) -> nn.Module:

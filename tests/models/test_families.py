@@ -195,7 +195,8 @@ def test_the_listing_gives_named_sites_first_with_the_shapes_that_a_capture_has(
     model = tiny.model()
     listed = model.sites(tiny.TEXTS)
     names = [site.name for site in listed]
-    assert names[:3] == ["hook_embed", "blocks.0.hook_resid_pre", "blocks.0.attn.hook_pattern"]
+    assert names[:2] == ["hook_embed", "blocks.0.hook_resid_pre"]
+    assert names.index("blocks.0.attn.hook_q") < names.index("blocks.0.attn.hook_pattern")
     assert "transformer.h.2.mlp" in names and "transformer.h" not in names
     for site in listed:
         with model.capture(site.name) as seen:

@@ -111,11 +111,11 @@ class NodeAccuracy(pk.Probe):
             if reached:
                 scored["route_accuracy"] = torch.cat(reached) == nodes, filled
         for metric, (hits, counted) in scored.items():
-            shares = (hits & counted).sum(1).double() / counted.sum(1)
+            shares = (hits & counted).sum(1).cpu().double() / counted.sum(1).cpu()
             for example, share in zip(cell.examples.column("id"), shares.tolist(), strict=True):
                 yield {"metric": metric, "value": share, "example": example}
         hits, inner = scored["inner_accuracy"]
         for span in lengths[inner].unique().tolist():
-            share = hits[inner & (lengths == span)].double().mean().item()
+            share = hits[inner & (lengths == span)].cpu().double().mean().item()
             yield {"metric": "span_accuracy", "value": share, "span": span}
         yield {"metric": "parameters", "value": sum(p.numel() for p in model.parameters())}

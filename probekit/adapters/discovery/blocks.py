@@ -27,13 +27,15 @@ class Block:
     """Why a name is not among them."""
     clean: Tensor | None = None
     """Its whole input in the unedited trial."""
+    frames: bool = False
     post_norm: bool = False
     attention: Sequence[nn.Module] = ()
     mlp: Sequence[nn.Module] = ()
     """The modules that run for each of these branches, in order."""
 
     def offer(self, name: str, tap: Tap, layout: Layout | None = None) -> None:
-        self.sites[name] = Site(f"{self.name}.{name}", tap, layout or Layout(self.stream), True)
+        layout = layout or Layout(self.stream)
+        self.sites[name] = Site(f"{self.name}.{name}", tap, layout, True, self.frames)
 
     def deny(self, reason: str, *names: str) -> None:
         self.lacks |= {name: reason for name in names if name not in self.sites}
@@ -76,7 +78,11 @@ def find_stacks(trial: Trial, trace: Trace, declared: Sequence[nn.Module]) -> li
     for stream, members in sorted(best.items(), key=lambda each: trace[each[1][0]].start):
         two_sided = "source" in best or trial.subject.stream("encoder") == "source"
         name = ("encoder_" if stream == "source" else "decoder_") * two_sided + "blocks"
-        stacks.append([Block(m, f"{name}.{n}", stream, trace[m].x) for n, m in enumerate(members)])
+        stack = [Block(m, f"{name}.{n}", stream, trace[m].x) for n, m in enumerate(members)]
+        given = trace[trial.root].x.like
+        for block in stack if given is not None and given.is_floating_point() else ():
+            block.frames = not name.startswith("decoder")
+        stacks.append(stack)
     return stacks
 
 

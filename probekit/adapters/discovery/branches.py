@@ -52,7 +52,7 @@ def offer_branches(
     trial: Trial, clean: Trace, blocks: Sequence[Block], declared: Mapping[str, str]
 ) -> list[Block]:
     """Returns the blocks whose branches add up. `declared` has paths within a block, by name."""
-    noisy = trial.run([edit for block in blocks for edit in _noisy(trial, clean, block)])
+    noisy = trial.run([edit for block in blocks for edit in _noisy(trial, clean, block, declared)])
     sums = [found for block in blocks if (found := _search(trial, noisy, block, declared))]
     tried = trial.run([edit for each in sums for edit in each.randomised(trial, clean)])
     sums = [each for each in sums if each.holds(trial, tried)]
@@ -71,13 +71,22 @@ def _outputs(block: Block, trace: Trace) -> dict[nn.Module, Tensor]:
     return {module: y for module, y in found.items() if y is not None and y.shape[2] == width}
 
 
-def _noisy(trial: Trial, clean: Trace, block: Block) -> list[tuple[Tap, Edit]]:
+def _noisy(
+    trial: Trial, clean: Trace, block: Block, declared: Mapping[str, str]
+) -> list[tuple[Tap, Edit]]:
     def disturbed(size: float, y: Tensor) -> Tensor:
         return y + trial.noise(y, size)
 
+    def passes_on(module: nn.Module, y: Tensor) -> bool:
+        """A declared branch, as a dropout after it does."""
+        stated = clean.once(map(block.module.get_submodule, declared.values()))
+        earlier = (each for each in stated if clean[each].end < clean[module].start)
+        return any(trial.close(block.y(clean, each), y) for each in earlier)
+
     edits = [block.pinned()]
     for module, y in _outputs(block, clean).items():
-        if not any(each in clean.seen for each in list(module.modules())[1:]):
+        innermost = not any(each in clean.seen for each in list(module.modules())[1:])
+        if innermost and not passes_on(module, y):
             size = float(y.square().mean(-1).sqrt().median()) or block.size
             edits.append((Output(module), partial(disturbed, size)))
     return edits
@@ -227,6 +236,6 @@ def _offer_middles(trial: Trial, clean: Trace, tried: Trace, sums: Sequence[Sum]
 def _reader(trial: Trial, trace: Trace, found: Sum, index: int) -> nn.Module | None:
     block, done = found.block, found.branches[: index + 1]
     parts: list[Any] = [block.x(trace), *(block.y(trace, each) for each in done)]
-    middle = sum(parts)
+    middle: Any = sum(parts)
     later = (each for each in block.inner(trace) if trace[each].start > trace[done[-1]].end)
     return next((each for each in later if trial.close(block.x(trace, each), middle)), None)

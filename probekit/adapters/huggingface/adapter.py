@@ -30,6 +30,7 @@ from probekit.errors import InputError
 from probekit.hooks.call import Call, Lost, Prefix
 from probekit.randomness import generator, seeded
 from probekit.tokens.feed import Feed, unpadded
+from probekit.tokens.mirrors import on_host
 from probekit.tokens.positions import Tokens
 from probekit.tokens.sites import Site
 
@@ -241,6 +242,19 @@ class HuggingFaceAdapter(Adapter):
         if "encoder_outputs" in named:
             del named[reads]
         return (), named
+
+    def for_training(
+        self, feed: Feed, named: dict[str, Any], inputs: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """No real token of a causal model sees padding on its right. Told of it, transformers waits
+        for the device a second time, and cannot use the fastest attention."""
+        main, known = feed.main, self.anatomy.stacks and self.config.model_type != "bert"
+        one_way = self.pads_left and not getattr(self.config, "use_bidirectional_attention", False)
+        if main is None or main.mask.is_cpu or main.past or inputs or not (known and one_way):
+            return named
+        if not on_host(main.mask)[:, 0].all():
+            return named
+        return named | {"attention_mask": torch.ones_like(named["attention_mask"])}
 
     def keep(self, output: Any, cache: dict[str, Any]) -> bool:
         if output.get("past_key_values") is None:

@@ -1,0 +1,84 @@
+"""A picture or a sound in a column of the data. It is decoded only when a model reads it."""
+
+import importlib
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from probekit.contents import content_digest
+from probekit.digests import digest_bytes
+from probekit.errors import InputError
+
+Kind = Literal["image", "audio"]
+
+
+@dataclass(frozen=True, repr=False)
+class Media:
+    kind: Kind
+    source: Path | bytes
+
+    @classmethod
+    def of(cls, kind: Kind, value: Any, folder: Path = Path()) -> "Media":
+        """From a file's path under `folder`, a PIL image, a cell of a `datasets` column, or a mapping
+        with `array` and `sampling_rate`. One that cannot be opened is refused at once."""
+        if isinstance(value, Media):
+            return value
+        stream = io.BytesIO()
+        if isinstance(value, Mapping) and "array" in value:
+            _library("soundfile").write(
+                stream, value["array"], value["sampling_rate"], "FLOAT", format="WAV"
+            )
+        elif hasattr(value, "getbands"):
+            value.convert("RGB").save(stream, "PNG")
+        elif isinstance(value, Mapping):
+            value = value.get("bytes") or value.get("path")
+        source = stream.getvalue() or value
+        if isinstance(source, str | Path):
+            source = (folder / Path(str(source).strip().replace("\\", "/")).expanduser()).resolve()
+        elif not isinstance(source, bytes):
+            raise InputError(f"{value!r:.60} is not the path of an {kind} file.")
+        made = cls(kind, source)
+        made.read_with(
+            _library("PIL.Image").open if kind == "image" else _library("soundfile").info
+        )
+        return made
+
+    def picture(self) -> Any:
+        """In RGB, and upright as its camera meant it."""
+        opened, upright = _library("PIL.Image").open, _library("PIL.ImageOps").exif_transpose
+        return self.read_with(lambda file: upright(opened(file)).convert("RGB"))
+
+    def samples(self, rate: int) -> Any:
+        """One channel, at `rate` samples a second."""
+        from scipy.signal import resample_poly
+
+        sound, own = self.read_with(lambda file: _library("soundfile").read(file, always_2d=True))
+        mono = sound.mean(1)
+        return (mono if own == rate else resample_poly(mono, rate, own)).astype(np.float32)
+
+    def read_with(self, reader: Any) -> Any:
+        """What `reader` makes of it, as an open file."""
+        name = self.source if isinstance(self.source, Path) else "This"
+        try:
+            return reader(io.BytesIO(name.read_bytes() if isinstance(name, Path) else self.source))  # type: ignore[arg-type]
+        except FileNotFoundError:
+            raise InputError(f"There is no file {name}.") from None
+        except (OSError, RuntimeError) as error:
+            reason = getattr(error, "error_string", None) or getattr(error, "strerror", None)
+            raise InputError(f"{name} is not a readable {self.kind} file. {reason or ''}") from None
+
+    def __repr__(self) -> str:
+        """By its contents, so that the data's digest follows them."""
+        digest = digest_bytes if isinstance(self.source, bytes) else content_digest
+        return f"Media({self.kind}, {digest(self.source)[:32]})"  # type: ignore[arg-type]
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise InputError(f'{error}. In the checkout, run: pip install ".[media]"') from None
