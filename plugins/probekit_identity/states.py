@@ -72,7 +72,7 @@ class ThreeClasses(pk.Options):
         raise pk.InputError("This model has no known unembedding. Name a hidden state as `site`.")
 
     def attention_sites(self, model: pk.Model) -> list[str]:
-        """Empty if none are named and the model's family has no site table."""
+        """Empty if none are named and the model has no `hook_pattern`."""
         if self.attention is None:
             names = model.adapter.site_names()
             return [name for name in names if name.endswith("attn.hook_pattern")][-1:]

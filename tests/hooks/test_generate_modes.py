@@ -96,7 +96,7 @@ def test_an_edit_reaches_the_same_tokens_in_every_mode(model, mode, way, positio
 def test_assisted_decoding_does_not_take_drafted_tokens_for_the_prompt(model, helper, positions):
     settings = {
         "model": {"assistant_model": tiny.module("llama", eos_token_id=None)},
-        "lookup": {"prompt_lookup_num_tokens": 3},
+        "lookup": {"prompt_lookup_num_tokens": 3, "eos_token_id": 99},
         "itself": {"assistant_early_exit": 1},
     }[helper]
     with by_hand(model.module.model.layers[0], positions, ROWS[:1]):

@@ -94,3 +94,10 @@ def test_the_reference_has_every_plugin():
     assert sorted(headings) == sorted(
         ["train", "forward", "generate", *(n for g in groups.values() for n in g)]
     )
+
+
+def test_the_floors_that_are_tested_are_those_that_an_install_allows():
+    allowed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    floors = dict(re.findall(r"([\w.-]+)>=([\d.]+)", " ".join(allowed)))
+    for name, version in re.findall(r"(?m)^([\w.-]+)==(.+)", (ROOT / "floors.txt").read_text()):
+        assert re.fullmatch(rf"{floors[name]}(\.0)*", version), name

@@ -102,7 +102,7 @@ def surface():
 
 def parameters_of(text):
     """Name to (how it may be passed, its default), from a signature as `surface` writes it."""
-    found = ast.parse(f"def f({text}: pass").body[0].args
+    found = ast.parse(f"def f({text.replace('<factory>', '...')}: pass").body[0].args
     ordered = [*found.posonlyargs, *found.args]
     defaults = [None] * (len(ordered) - len(found.defaults)) + found.defaults
     table = {}
