@@ -31,7 +31,9 @@ _HOMES = {
     "notes": ("note",),
     "options": ("Many", "Options", "beside_recipe"),
     "patterns": ("covers",),
-    "report.findings": ("Chart", "Finding", "OutputView", "Table", "Verdict"),
+    "report.findings": ("Chart", "Finding", "OutputView", "Shaded", "Table", "Verdict"),
+    "results.artifacts": ("Artifact",),
+    "components.artifacts": ("ArtifactSource",),
     "results.estimates": ("mean_interval",),
     "results.result": ("Result", "load"),
     "results.statistics": ("interval",),
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
     from probekit.adapters.answers import Answers as Answers
     from probekit.adapters.loading import Pretrained as Pretrained
     from probekit.components.analyses import Analysis as Analysis
+    from probekit.components.artifacts import ArtifactSource as ArtifactSource
     from probekit.components.cell import Cell as Cell
     from probekit.components.interventions import Edit as Edit
     from probekit.components.interventions import Intervention as Intervention
@@ -90,8 +93,10 @@ if TYPE_CHECKING:
     from probekit.report.findings import Chart as Chart
     from probekit.report.findings import Finding as Finding
     from probekit.report.findings import OutputView as OutputView
+    from probekit.report.findings import Shaded as Shaded
     from probekit.report.findings import Table as Table
     from probekit.report.findings import Verdict as Verdict
+    from probekit.results.artifacts import Artifact as Artifact
     from probekit.results.estimates import mean_interval as mean_interval
     from probekit.results.result import Result as Result
     from probekit.results.result import load as load

@@ -90,6 +90,10 @@ def execute(
         plan = Plan(recipe, resources, share)
         if not folder and next(plan.saved(), None):
             raise InputError("`save_weights` needs a result folder. Give `out`.")
+        stages = {id(stage): stage for cell in recipe.cells for stage in cell.stages.values()}
+        writers = [p.use for stage in stages.values() for p in stage.probes if p.writes_files]
+        if writers and (ray or not folder):
+            raise InputError(f"{writers[0]} writes into the result folder. Give `out`, and no Ray.")
         if plan.keys.live and ray:
             raise InputError("A recipe that holds live Python objects cannot run on Ray.")
         if folder:
@@ -105,15 +109,18 @@ def execute(
         stack.callback(store.flush)
         for key in plan.ends if fresh else ():  # lest an interrupted run go on from stale ones
             places.final(key).unlink(missing_ok=True)
-        outcomes = _stored(plan, store, places)
+        files = folder.files.resolve() if folder else None
+        outcomes = {k: v for k, v in _stored(plan, store, places).items() if _is_whole(v, files)}
         count = 1 if plan.keys.live else workers or local.default_workers(plan, preflight)
         jobs = remaining_jobs(plan, outcomes, lambda path: bool(stored_record(path)), places, count)
+        for job in jobs:
+            job.files = files
         count = min(count, len(jobs))
         threads = recipe.threads or (1 if ray else max(1, torch.get_num_threads() // max(count, 1)))
         reused = outcomes.keys() - {key for job in jobs for key in job.record_keys}
         facts = provenance(plan) | {"threads": threads, "notes": notes, "fed": fed}
         with Progress(jobs, progress) as bars, recipe.code.sealed(not plan.keys.live):
-            queue = JobQueue(jobs, store, bars)
+            queue = JobQueue(jobs, store, bars, outcomes)
             if ray and jobs:
                 from probekit.execution.cluster import run_on_ray
 
@@ -136,7 +143,7 @@ def execute(
             )
             for spec, keys in plan.record_keys.items()
         ]
-        result, outputs = assemble(recipe, courses, facts)
+        result, outputs = assemble(recipe, courses, facts, files)
         if folder:
             for spec, stage in plan.saved():
                 if isinstance(outcomes[key := plan.record_keys[spec][stage]], Record):
@@ -145,6 +152,12 @@ def execute(
             if all(isinstance(each, Record) for each in outcomes.values()):  # else kept for a retry
                 shutil.rmtree(folder.scratch, ignore_errors=True)
     return result
+
+
+def _is_whole(outcome: Record | Failure, files: Path | None) -> bool:
+    """A record whose files are gone is made again."""
+    made = outcome.artifacts.values() if isinstance(outcome, Record) else ()
+    return all(files and (files / each["folder"]).is_dir() for each in made if each["folder"])
 
 
 def _stored(plan: Plan, store: RecordStore, places: Places) -> dict[str, Record | Failure]:

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from torch import Tensor
 
 import probekit as pk
-from probekit_basics.values import Values, as_tensor, fitted
+from probekit_basics.values import Vector, by_site, check_saved, fitted
 
 Side = Annotated[dict[str, str | bool] | pk.Many[str], Field(min_length=1)]
 
@@ -18,8 +18,8 @@ class Add(pk.Edit):
     """Add `strength` times a vector: a given one, or the mean of `toward` minus that of `away`."""
 
     strength: float = 1
-    vector: Values | None = None
-    """Numbers, or a tensor in Python."""
+    vector: Vector | None = None
+    """Numbers, a tensor in Python, or an artifact: `{from: find.direction}` or `{path: FILE}`."""
     path: Path | None = None
     """A `.npy` file that holds the vector."""
     toward: Side | None = None
@@ -46,6 +46,7 @@ class Add(pk.Edit):
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         super().check(model, data)
+        check_saved(self.vector, model)
         for side in filter(None, (self.toward, self.away)):
             _examples(side, data)
 
@@ -56,8 +57,7 @@ class Add(pk.Edit):
             toward, away = (self._means(side, model, data) for side in (self.toward, self.away))
             vectors = {site: toward[site] - away[site] for site in toward}
         else:
-            given = as_tensor(self._stored() if self.path else self.vector)
-            vectors = {site.name: given for site in model.find_sites(self.site)}
+            vectors = by_site(self._stored() if self.path else self.vector, model, self.site)
         if self.random is not None:
             generator.manual_seed(generator.initial_seed() + self.random)
         return {
@@ -94,18 +94,23 @@ class Add(pk.Edit):
         return vector / length if self.normalize else vector
 
 
-def _examples(side: dict[str, str | bool] | tuple[str, ...], data: pk.Data) -> pk.Split:
-    if not isinstance(side, dict):
-        splits = data.splits.values()
-        if len(side) > 1 or not any(split.has(side[0]) for split in splits):
-            return pk.Examples(side)
+def _examples(side: Any, data: pk.Data) -> pk.Split:
+    texts = not isinstance(side, dict)
+    if texts and (side[1:] or not any(split.has(side[0]) for split in data.splits.values())):
+        return pk.Examples(side)
+    if texts:
         pk.note(f'add reads the column "{side[0]}" of the data, and not that word as a text.')
-        return data.split("train").reading(side[0])
-    split = data.split("train")
+    return examples_of(side, data.split("train"))
+
+
+def examples_of(side: dict[str, str | bool] | tuple[str, ...], split: pk.Split) -> pk.Split:
+    """One side of a contrast: a column of the split, or its examples with some values."""
+    if not isinstance(side, dict):
+        return pk.Examples(side) if side[1:] else split.reading(side[0])
     for column, wanted in side.items():
         values = [str(value) for value in split.column(column)]
         if str(wanted) not in values:
             hint = pk.suggest(wanted, values)
-            raise pk.InputError(f'No example of train has "{wanted}" in "{column}". {hint}')
+            raise pk.InputError(f'No example of the split has "{wanted}" in "{column}". {hint}')
         split = split.take(index for index, value in enumerate(values) if value == str(wanted))
     return split

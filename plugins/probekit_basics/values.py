@@ -1,9 +1,10 @@
 """Tensors that are given as options, and how they line up with a site."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import torch
-from pydantic import AfterValidator, WithJsonSchema
+from pydantic import AfterValidator, Discriminator, Tag, WithJsonSchema
 from torch import Tensor
 
 import probekit as pk
@@ -26,6 +27,30 @@ def _numbers(value: Any) -> Any:
 
 
 Values = Annotated[Any, AfterValidator(_numbers), WithJsonSchema({"type": ["array", "number"]})]
+
+
+def _kind(value: Any) -> str:
+    return "artifact" if isinstance(value, Mapping | pk.ArtifactSource) else "numbers"
+
+
+Vector = Annotated[
+    Annotated[pk.ArtifactSource, Tag("artifact")] | Annotated[Values, Tag("numbers")],
+    Discriminator(_kind),
+]
+
+
+def by_site(vector: Any, model: pk.Model, sites: Sequence[str]) -> dict[str, Tensor]:
+    """The value of a `Vector` option at each site that the names reach."""
+    names = [site.name for site in model.find_sites(sites)]
+    if isinstance(vector, pk.ArtifactSource):
+        return {site: as_tensor(each) for site, each in vector.by_site(model, names).items()}
+    return dict.fromkeys(names, as_tensor(vector))
+
+
+def check_saved(vector: Any, model: pk.Model) -> None:
+    """Refuse a saved artifact that cannot serve, before any work."""
+    if isinstance(vector, pk.ArtifactSource) and not vector.maker:
+        vector.load(model)
 
 
 def fitted(value: Tensor, x: Tensor, context: pk.Context, name: str) -> Tensor:

@@ -74,7 +74,7 @@ class Adapter:
         if (size := self.vocabulary or next((n for n in tables if n > 2), None)) is None:
             raise InputError("it reads no tokens, so `anatomy` needs an `example`")
         length, two_sided = (
-            min(KEPT - 1, self.context_length or KEPT),
+            min(self.survey.length, self.context_length or KEPT),
             self.decoder_start is not None,
         )
         main = unpadded(trial_ids(size, length, 0).to(device_of(self.root)))

@@ -12,7 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from probekit.changes import Hook, Undo
-from probekit.tokens.containers import first_tensor, with_tensor
+from probekit.errors import InputError
+from probekit.randomness import random_state
+from probekit.tokens.containers import tensors_in, with_tensor
+from probekit.tokens.nesting import depth
 from probekit.tokens.sites import Layout, Tap, Visit
 
 
@@ -41,8 +44,8 @@ def by_head(projection: nn.Module, z: Tensor) -> Tensor:
         matrix = (weight if kind == "Conv1D" else weight.T).unflatten(0, (heads, -1))
         return torch.einsum("bphd,hdw->bphw", z.to(matrix.dtype), matrix)
     alone = torch.eye(heads, dtype=z.dtype, device=z.device)[:, :, None]
-    parts = [projection.forward((z * each).flatten(2)) for each in alone]
-    return torch.stack(parts, 2) - projection.forward(z.flatten(2) * 0)[:, :, None]
+    parts = [_again(projection, (z * each).flatten(2)) for each in alone]
+    return torch.stack(parts, 2) - _again(projection, z.flatten(2) * 0)[:, :, None]
 
 
 @dataclass(frozen=True)
@@ -58,23 +61,20 @@ class HeadInputs(Tap):
         stack, streams = _remembering(self.module if self.norm is None else self.norm)
 
         def after(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-            own, stream = self.layout.view(output), streams[0]
+            own, stream = self.layout.view(output), streams[depth()]
             given = stream[:, :, None].expand(-1, -1, own.shape[2], -1)
             if (edited := visit(given)) is given:
                 return output
-            before = self._projected(stream)
-            after = torch.stack(
-                [self._projected(x.contiguous())[:, :, n] for n, x in enumerate(edited.unbind(2))],
-                2,
-            )
+            before = self._projected(_as_it_was_read(self.norm, stream, args[0]))
+            normed = (x if self.norm is None else self.norm.forward(x) for x in edited.unbind(2))
+            after = torch.stack([self._projected(x)[:, :, n] for n, x in enumerate(normed)], 2)
             return self.layout.merge(output, _shifted(own, after, before))
 
         stack.enter_context(self.module.register_forward_hook(Hook(after), prepend=True))
         return stack.close
 
-    def _projected(self, stream: Tensor) -> Tensor:
-        normed = stream if self.norm is None else self.norm.forward(stream)
-        return self.layout.view(self.module.forward(normed))
+    def _projected(self, x: Tensor) -> Tensor:
+        return self.layout.view(_again(self.module, x.contiguous()))
 
 
 @dataclass(frozen=True)
@@ -87,10 +87,10 @@ class NormedAgain(Tap):
         stack, streams = _remembering(self.norm)
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> Any:
-            if (edited := visit(streams[0])) is streams[0]:
+            if (edited := visit(stream := streams[depth()])) is stream:
                 return None
-            normed, old = first_tensor((args, kwargs)), self.norm.forward(streams[0])
-            assert normed is not None
+            normed = next(tensors_in((args, kwargs)))
+            old = _as_it_was_read(self.norm, stream, normed)
             return with_tensor((args, kwargs), _shifted(normed, self.norm.forward(edited), old))
 
         hook = self.module.register_forward_pre_hook(Hook(before), prepend=True, with_kwargs=True)
@@ -98,15 +98,36 @@ class NormedAgain(Tap):
         return stack.close
 
 
-def _remembering(module: nn.Module) -> tuple[ExitStack, list[Tensor]]:
-    """A list that holds the module's latest input."""
-    stack, latest = ExitStack(), [torch.empty(0)]
+def _remembering(module: nn.Module) -> tuple[ExitStack, dict[int, Tensor]]:
+    """The module's latest input, by the depth of the pass."""
+    stack, latest = ExitStack(), dict[int, Tensor]()
 
     def keep(_: nn.Module, args: Any) -> None:
-        latest[0] = args[0]
+        latest[depth()] = args[0]
 
     stack.enter_context(module.register_forward_pre_hook(Hook(keep)))
     return stack, latest
+
+
+def _as_it_was_read(norm: nn.Module | None, stream: Tensor, read: Tensor) -> Tensor:
+    normed = stream if norm is None else norm.forward(stream)
+    if not torch.allclose(normed.to(read.dtype), read, rtol=0.02, atol=1e-3, equal_nan=True):
+        raise InputError(
+            "The input of a head or an MLP cannot be edited together with the output of the norm "
+            "that follows it. Edit one of the two."
+        )
+    return normed
+
+
+def _again(module: nn.Module, x: Tensor) -> Tensor:
+    """Each such call draws the same dropout, which then cancels in their difference."""
+    restore = random_state() if module.training else None
+    try:
+        found: Tensor = module.forward(x)
+        return found
+    finally:
+        if restore:
+            restore()
 
 
 def _shifted(x: Tensor, new: Tensor, old: Tensor, summed: int | None = None) -> Tensor:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from probekit.changes import Hook, Undo, override
-from probekit.tokens.containers import first_tensor, with_tensor
+from probekit.tokens.containers import first_tensor, tensors_in, with_tensor
+from probekit.tokens.nesting import depth
 from probekit.tokens.sites import Tap, Visit
 from probekit.torch_state import hooks_after
 
@@ -91,16 +92,16 @@ class ByToken(Tap):
     block: nn.Module
 
     def install(self, visit: Visit) -> Undo:
-        shapes = [torch.Size()]
+        shapes: dict[int, torch.Size] = {}
 
         def entering(value: Any) -> Any:
-            shapes[0] = getattr(first_tensor(value), "shape", shapes[0])[:2]
+            shapes[depth()] = next(tensors_in(value)).shape[:2]
             return value
 
         def unflattened(value: Any) -> Any:
             flat = first_tensor(value)
             assert flat is not None
-            x = flat.unflatten(0, shapes[0])
+            x = flat.unflatten(0, shapes[depth()])
             changed = visit(x)
             return value if changed is x else with_tensor(value, changed.flatten(0, 1))
 
@@ -111,11 +112,11 @@ class ByToken(Tap):
 class _AtSoftmax(TorchFunctionMode):
     def __init__(self, visit: Visit) -> None:
         super().__init__()
-        self.visit = visit
+        self.visit, self.depth = visit, depth()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        return self.visit(result) if func in SOFTMAXES else result
+        return self.visit(result) if func in SOFTMAXES and depth() == self.depth else result
 
 
 TAPS: dict[str, type[Tap]] = {

@@ -1,7 +1,9 @@
 """One cell of an experiment, as the plugins that measure and train it see it."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -49,6 +51,7 @@ class Cell:
     """In a `generate` stage: for each example its `example`, `output`, `output_ids` and `eos`."""
     generates: bool = False
     """Whether this is a `generate` stage, which `check` can ask before there are outputs."""
+    files: Path | None = None
 
     @property
     def has_model(self) -> bool:
@@ -65,6 +68,15 @@ class Cell:
     def examples(self) -> Split:
         """What the stage measures: its `split`, by default the held-out one."""
         return self.data.split(self.split)
+
+    def new_folder(self) -> Path:
+        """An empty one in the result folder, for an artifact's files. The probe sets `writes_files`."""
+        if self.files is None:
+            raise InputError(
+                "This probe writes files, so the run needs a result folder. Give `out`."
+            )
+        (folder := self.files / uuid.uuid4().hex[:12]).mkdir(parents=True)
+        return folder
 
     def generator(self, *salt: object) -> torch.Generator:
         """A generator of the seed, the stage and `salt`. Add `cell.step` for new draws each step."""

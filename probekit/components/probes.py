@@ -12,6 +12,8 @@ from probekit.components.cell import Cell
 from probekit.data.splits import Split
 from probekit.model import Model
 from probekit.options import Component
+from probekit.report.findings import Finding
+from probekit.results.artifacts import Artifact
 from probekit.tokens.positions import Position, is_named
 
 Row = Mapping[str, Any]
@@ -25,13 +27,25 @@ class Probe(Component):
     """The metrics that it may yield. If given, a claim's typo is caught before the run."""
     columns: ClassVar[tuple[str, ...]] = ()
     """Its own columns. If given, a clash with an axis is caught before the run."""
+    makes: ClassVar[tuple[str, ...] | None] = None
+    """The artifacts that it yields. If given, a typo in a `from` is caught before the run."""
+    writes_files: ClassVar[bool] = False
+    """It calls `cell.new_folder()`, so the run needs a result folder on this machine."""
 
     name: Annotated[str, Field(min_length=1)] | None = None
     """Where two probes of a stage yield one metric, the column `probe` tells them apart by this.
-    Default: its `use`, then `_2` for a repeat."""
+    Default: its `use`, then `_2` for a repeat. It also renames the probe's artifact."""
 
-    def measure(self, cell: Cell) -> Iterable[Row]:
-        """Yield rows. Leave out what is undefined: NaN fails the cell."""
+    def artifact_name(self, own: str) -> str:
+        if not isinstance(self.name, str):
+            return own
+        return f"{self.name}_{own}" if (self.makes or ())[1:] else self.name
+
+    def measure(self, cell: Cell) -> Iterable[Row | Artifact | Finding]:
+        """Yield rows, and perhaps artifacts, or findings for the report.
+
+        Leave out what is undefined: NaN fails the cell.
+        """
         raise NotImplementedError(f"{type(self).__name__} must implement measure(cell).")
 
     def check(self, cell: Cell) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -9,6 +10,7 @@ import pandas as pd
 from probekit.errors import InputError
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.recipe import Recipe
+from probekit.results.artifacts import Artifact
 from probekit.results.columns import OUTPUT_COLUMNS, ROW_COLUMNS
 from probekit.results.result import FORMAT, Result
 from probekit.results.tables import METRIC_COLUMNS, frame_of
@@ -27,13 +29,14 @@ class Course:
 
 
 def assemble(
-    recipe: Recipe, courses: Sequence[Course], facts: Mapping[str, Any]
+    recipe: Recipe, courses: Sequence[Course], facts: Mapping[str, Any], files: Path | None
 ) -> tuple[Result, list[dict[str, Any]]]:
     """The result, and its generated texts as they are stored."""
     axes = recipe.axes
     cells: list[dict[str, Any]] = []
     rows: list[dict[str, Any]] = []
     outputs: list[dict[str, Any]] = []
+    made: dict[int, tuple[Record, str, list[str]]] = {}
     for course in courses:
         spec = course.spec
         records = {name: each for name, each in course.stages.items() if isinstance(each, Record)}
@@ -43,6 +46,8 @@ def assemble(
         for stage, record in () if failure else records.items():
             where = {"cell": cells[-1]["id"], "arm": spec.arm, "seed": spec.seed, "stage": stage}
             rows += [where | row | dict(spec.axes) for row in record.rows]
+            if record.artifacts or record.findings:
+                made.setdefault(id(record), (record, stage, []))[2].append(cells[-1]["id"])
             point = {name: spec.axes.get(name) for name in axes}
             outputs += _outputs(record, where, point)
     metrics = frame_of(rows, (*METRIC_COLUMNS, *axes))
@@ -71,7 +76,15 @@ def assemble(
             run["problems"].append(f"{recipe.places[id(claim)]}: {error}")
     run["correction"] = correction = recipe.header.correction
     run["claims"] = holm(evidence) if correction == "holm" else [e.verdict() for e in evidence]
-    return Result(run, metrics, outputs, recipe.analyses), outputs
+    result = Result(run, metrics, outputs, recipe.analyses)
+    for record, stage, ids in made.values():
+        for name, packed in record.artifacts.items():
+            result.keep(Artifact.unpacked(name, packed, files), stage, ids)
+        whose = f"Stage {stage}, cell {ids[0]}{f' and {len(ids) - 1} more' * bool(ids[1:])}."
+        result.shown += [
+            f | {"caption": f"{f['caption']} {whose}".strip()} for f in record.findings
+        ]
+    return result, outputs
 
 
 def _clash(records: Sequence[Record], axes: Sequence[str]) -> Failure | None:

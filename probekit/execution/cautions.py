@@ -56,6 +56,25 @@ def seen_in_training(spec: CellSpec, resources: Resources, done: set[object]) ->
                 )
 
 
+def fitted_and_tested(spec: CellSpec, resources: Resources, done: set[object]) -> Iterator[str]:
+    """Rows that a stage measures under an artifact that was made from them."""
+    for name, stage in spec.stages.items():
+        for maker in {maker for each in spec.acting(name) for maker in spec.makers(each)}:
+            if not resources.data(spec, name).splits or not (
+                stage.probes or isinstance(stage, Generate)
+            ):
+                continue
+            fitted, tested = (resources.cell(spec, each, None).examples for each in (maker, name))
+            if (key := (maker, name, id(fitted), id(tested))) not in done:
+                done.add(key)
+                if count := len(tested) if fitted is tested else len(shared_inputs(fitted, tested)):
+                    yield (
+                        f'Of the {len(tested):,} rows that the stage "{name}" measures, {count:,} were '
+                        f'also used to fit an artifact in "{maker}", which flatters it. Give each '
+                        "stage its own `split`."
+                    )
+
+
 def shared_inputs(trained: Split, measured: Split) -> list[int]:
     """The examples of `measured` whose input is in `trained` too."""
     if not isinstance(trained, Examples) or not isinstance(measured, Examples):

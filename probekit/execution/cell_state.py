@@ -1,24 +1,38 @@
 """One cell's model on its way through the stages. Afterwards the model is as it was made."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from probekit.changes import assign
+from probekit.components.artifacts import with_artifacts
 from probekit.components.cell import Cell
+from probekit.errors import InputError, ProbekitError, suggest
 from probekit.execution.resources import Resources
 from probekit.model import bind
 from probekit.recipe.cell_spec import CellSpec
+from probekit.results.artifacts import Artifact
 from probekit.runner.building import BuiltIntervention, builds
 from probekit.runner.runner import Runner
 from probekit.stages.checkpoint import Checkpoint
+from probekit.stages.record import Failure, Record
 from probekit.stages.weights import Weights
 
 
 class CellState:
-    def __init__(self, resources: Resources, spec: CellSpec) -> None:
-        self._resources, self.spec = resources, spec
+    def __init__(
+        self,
+        resources: Resources,
+        spec: CellSpec,
+        made_by: Callable[[CellSpec, str], Record | Failure],
+        files: Path | None,
+    ) -> None:
+        """`made_by` gives what an earlier stage of a cell has made."""
+        self._resources, self.spec, self._made_by, self._files = resources, spec, made_by, files
+        self._artifacts: dict[tuple[int, str], Artifact] = {}
         self._model = resources.model(spec)
         self._bound: dict[str, BuiltIntervention] = {}
         self._late: dict[object, BuiltIntervention] = {}
@@ -40,7 +54,7 @@ class CellState:
         return self._model.runner
 
     def cell(self, stage: str) -> Cell:
-        return self._resources.cell(self.spec, stage, self._model)
+        return replace(self._resources.cell(self.spec, stage, self._model), files=self._files)
 
     def catch_up(self, stage: str, checkpoints: Mapping[str, Path]) -> None:
         """Reach the end of the last `train` stage before `stage`, with what was built until then."""
@@ -83,6 +97,7 @@ class CellState:
                     id(spec.stages[first]),
                     id(spec.data),
                     *spec.foundation(name),
+                    *(id(self._made_by(spec, stage)) for stage in spec.makers(name)),
                 )
                 if not own and key in self._late:
                     bound[name] = self._late[key]
@@ -97,11 +112,24 @@ class CellState:
                     self._late[key] = bound[name]
             yield [bound[name] for name in acting]
 
+    def _artifact(self, spec: CellSpec, maker: str) -> Artifact:
+        stage, _, name = maker.rpartition(".")
+        if isinstance(record := self._made_by(spec, stage), Failure):
+            raise ProbekitError(record.message)
+        if name not in record.artifacts:
+            raise InputError(
+                f'The stage "{stage}" made no "{name}". {suggest(name, record.artifacts)}'
+            )
+        if (key := (id(record), name)) not in self._artifacts:
+            self._artifacts[key] = Artifact.unpacked(name, record.artifacts[name], self._files)
+        return self._artifacts[key]
+
     def _bind(
         self, spec: CellSpec, name: str, built: Mapping[str, BuiltIntervention]
     ) -> BuiltIntervention:
         model, item, stage = self._model, spec.interventions[name], spec.first_stage(name)
         assert model is not None
+        item = with_artifacts(item, partial(self._artifact, spec))
         with ExitStack() as stack:
             for other in (built[each] for each in spec.foundation(name)):
                 if other.adds_module:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from probekit.execution.jobs import Job
 from probekit.execution.progress import Progress
@@ -13,12 +13,21 @@ _TRIES = 3
 
 
 class JobQueue:
-    def __init__(self, jobs: Sequence[Job], store: RecordStore, progress: Progress) -> None:
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        store: RecordStore,
+        progress: Progress,
+        stored: Mapping[str, Record | Failure],
+    ) -> None:
         self.jobs, self._store, self._progress = jobs, store, progress
         self.outcomes: dict[str, Record | Failure] = {}
         self._index = {job: index for index, job in enumerate(jobs)}
         makers = {path: job for job in jobs for path in job.makes.values()}
         self._waits = {job: {makers[p] for p in job.needs.values() if p in makers} for job in jobs}
+        self._stored, recorders = stored, {key: job for job in jobs for key in job.record_keys}
+        for job in jobs:
+            self._waits[job] |= {recorders[key] for key in _used(job) if key not in stored}
         self._followers: dict[Job, list[Job]] = {job: [] for job in jobs}
         for job, earlier in self._waits.items():
             for each in earlier:
@@ -36,7 +45,11 @@ class JobQueue:
         return bool(self._ready)
 
     def take(self) -> Job:
-        return self.jobs[heapq.heappop(self._ready)]
+        job = self.jobs[heapq.heappop(self._ready)]
+        for key in _used(job):
+            made = self._stored.get(key) or self.outcomes[key]
+            job.given[key] = Record(artifacts=made.artifacts) if isinstance(made, Record) else made
+        return job
 
     def advance(self, job: Job, amount: float) -> None:
         amount = min(amount, self._left[job])
@@ -73,3 +86,7 @@ class JobQueue:
             return self.finish(job, Failure(f"{how}, {_TRIES} times. Is there enough memory?"))
         self.advance(job, self._left[job] - job.cost)
         heapq.heappush(self._ready, self._index[job])
+
+
+def _used(job: Job) -> set[str]:
+    return {key for keys in job.uses.values() for key in keys.values()}

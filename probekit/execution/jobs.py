@@ -37,6 +37,15 @@ class Job:
     makes: Mapping[str, Path] = field(default_factory=dict)
     partial: Path | None = None
     """Where training is saved from time to time."""
+    uses: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By cell and stage, the key of a record whose artifacts it needs."""
+    given: dict[str, Record | Failure] = field(default_factory=dict)
+    """Those records, without their rows, once the job may start."""
+    files: Path | None = None
+    """Where probes may write."""
+
+    def made_by(self, spec: CellSpec, stage: str) -> Record | Failure:
+        return self.given[self.uses[spec.id][stage]]
 
     def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
         raise NotImplementedError
@@ -66,7 +75,7 @@ class Training(Job):
     stop: int
 
     def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
-        with CellState(resources, self.cells[0]) as state:
+        with CellState(resources, self.cells[0], self.made_by, self.files) as state:
             state.catch_up(self.stage, self.needs)
             trainer = _trainer(state, self.stage, self.stop)
             saved = self.partial if self.partial and stored_record(self.partial) else None
@@ -92,7 +101,7 @@ class Measurement(Job):
     """A stage that changes no weights, for cells that have the same ones."""
 
     def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
-        with CellState(resources, self.cells[0]) as state:
+        with CellState(resources, self.cells[0], self.made_by, self.files) as state:
             state.catch_up(self.stage, self.needs)
             state.share_weights()
             stage, cell = self.cells[0].stages[self.stage], state.cell(self.stage)
@@ -108,8 +117,8 @@ class Alone(Job):
     """All of one cell, straight through on one model: the check on all sharing."""
 
     def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
-        spec = self.cells[0]
-        with CellState(resources, spec) as state:
+        spec, made = self.cells[0], dict[str, Record]()
+        with CellState(resources, spec, lambda _, stage: made[stage], self.files) as state:
             for key, (name, stage) in zip(self.record_keys, spec.stages.items(), strict=True):
                 if isinstance(stage, Train):
                     trainer = _trainer(state, name)
@@ -117,6 +126,7 @@ class Alone(Job):
                     trainer.run(trainer.length, partial(advance, share))
                     if name in self.makes:
                         trainer.checkpoint().save(self.makes[name])
+                    made[name] = trainer.record
                     yield key, trainer.record
                     continue
                 binder: Any = partial(nullcontext, state.bound(spec.acting(name)))
@@ -124,6 +134,7 @@ class Alone(Job):
                 if isinstance(outcome, Exception):
                     raise outcome
                 advance(1 / len(self.record_keys))
+                made[name] = outcome
                 yield key, outcome
 
 

@@ -48,7 +48,8 @@ class Plan:
         self.keys = Keys(self.resources, self.recipe.threads)
         self._lived: dict[str, dict[History, tuple[CellSpec, str, int]]] = {}
         for spec in self.recipe.cells:
-            self.record_keys[spec] = dict(self._key_stages(spec))
+            self.record_keys[spec] = {}
+            self.record_keys[spec].update(self._key_stages(spec))  # a key may rest on earlier ones
         for base, histories in self._lived.items():
             self._fork(base, list(histories), None)
 
@@ -82,6 +83,7 @@ class Plan:
         """An intervention's options, and all that it was built on."""
         item, first = spec.interventions[name], spec.first_stage(name)
         key: list[object] = [name, self.keys.component(item)]
+        key += [self.record_keys[spec][stage] for stage in spec.makers(name)]
         if builds(item):
             stage = spec.stages[first]
             key += [
@@ -108,6 +110,17 @@ class Plan:
                 self.ends[key] = segment
             else:
                 self._fork(base, alike, segment)
+
+    def artifacts_for(self, cells: Sequence[CellSpec], stage: str) -> dict[str, dict[str, str]]:
+        """By cell and stage, the keys of the records whose artifacts these cells need up to `stage`."""
+        found: dict[str, dict[str, str]] = {}
+        for spec in cells:
+            acting = {
+                name for each in (*spec.trained_before(stage), stage) for name in spec.acting(each)
+            }
+            for maker in (maker for name in acting for maker in spec.makers(name)):
+                found.setdefault(spec.id, {})[maker] = self.record_keys[spec][maker]
+        return found
 
     def segments(self) -> list[Segment]:
         found: dict[Segment, None] = {}

@@ -54,6 +54,7 @@ def remaining_jobs(
             record_keys=[segment.key] if segment.last else [],
             cost=segment.stop - segment.start,
             stop=segment.stop,
+            uses=plan.artifacts_for([segment.spec], segment.stage),
             needs=needs,
             makes={segment.stage: path(segment)} if segment.key in kept or not segment.last else {},
             partial=places.scratch / f"{segment.key}.partial" if places.periodic else None,
@@ -73,8 +74,9 @@ def remaining_jobs(
         for keys in (left[start : start + size] for start in range(0, len(left), size)):
             (spec, stage), cells = group[keys[0]], [group[key][0] for key in keys]
             needs = earlier(spec, stage)
+            uses = plan.artifacts_for(cells, stage)
             job = Measurement(
-                stage=stage, cells=cells, record_keys=keys, cost=len(keys), needs=needs
+                stage=stage, cells=cells, record_keys=keys, cost=len(keys), needs=needs, uses=uses
             )
             measurements.append(job)
     seeds = {seed: index for index, seed in enumerate(plan.recipe.header.seeds)}

@@ -24,6 +24,7 @@ from probekit.hooks.scope import Scope
 from probekit.hooks.tracking import Arguments, CallTracker, Convention, Locate
 from probekit.hooks.usage import Usage
 from probekit.tokens.containers import first_tensor, tensors_in
+from probekit.tokens.nesting import nested
 from probekit.tokens.sites import Site, Tap
 from probekit.torch_state import in_backward
 
@@ -89,7 +90,7 @@ class Manager:
         self._usage, self._tracing = None, ExitStack()
         self._depth += 1
         try:
-            with self.calls.aside(), self._changes.lifted(self._lifted):
+            with nested(), self.calls.aside(), self._changes.lifted(self._lifted):
                 yield
         finally:
             self._tracing.close()

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from probekit.components.artifacts import awaited
 from probekit.components.interventions import Intervention
+from probekit.components.probes import Readout
 from probekit.components.registry import KINDS, SINGULAR, Registry, validate
 from probekit.components.sources import Architecture, Dataset, Factory, Inline, Live
 from probekit.errors import InputError, suggest
@@ -65,7 +68,11 @@ class Builder:
             names = name_all([(item.id, item.use) for item in made])
         enabled = {name: item for name, item in zip(names, made, strict=True) if item.enabled}
         for name, item in enabled.items():
-            with located(self.places[id(item)]):
+            with located(place := self.places[id(item)]):
+                if awaited(item):
+                    timed = partial(_after_its_makers, name, item, stages)
+                    item = self._once(("timed", id(stages)), item, timed)
+                    enabled[name] = self._placed(item, place)
                 _check_timing(name, item, stages, model)
         return CellSpec(arm, axes, 0, model, self._data(tree), stages, enabled)
 
@@ -178,6 +185,29 @@ def untrusted(what: str) -> InputError:
         f"{what} runs code that the recipe names. If you trust that code, pass --trust-code "
         "(in Python, trust_code=True)."
     )
+
+
+def _after_its_makers(name: str, item: Intervention, stages: Mapping[str, Stage]) -> Intervention:
+    """Without `during`, the user of an artifact acts in the stages after the one that makes it."""
+    order, last = list(stages), 0
+    for source in awaited(item).values():
+        stage, _, wanted = str(source.maker).rpartition(".")
+        if stage not in stages:
+            raise InputError(f'{name}: from: there is no stage "{stage}". {suggest(stage, stages)}')
+        probes = stages[stage].probes
+        made = [probe.artifact_name(each) for probe in probes for each in probe.makes or ()]
+        known = all(each.makes is not None or isinstance(each, Readout) for each in probes)
+        if known and wanted not in made:
+            raise InputError(
+                f'{name}: the stage "{stage}" makes no "{wanted}". {suggest(wanted, made)}'
+            )
+        last = max(last, order.index(stage))
+    later = order[last + 1 :]
+    if not later or set(item.during or ()) & set(order[: last + 1]):
+        raise InputError(
+            f'{name} can act only after the stage "{order[last]}", which makes its artifact.'
+        )
+    return item if item.during is not None else item.model_copy(update={"during": tuple(later)})
 
 
 def _check_timing(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from probekit.components.artifacts import awaited
 from probekit.components.interventions import Intervention
 from probekit.components.sources import Architecture, Dataset
 from probekit.components.training import Objective
@@ -64,6 +65,10 @@ class CellSpec:
             and set(item.during or self.stages) <= set(each.during or self.stages)
             and (names.index(other) < names.index(name) or (other != name and other in trained))
         ]
+
+    def makers(self, name: str) -> list[str]:
+        """The stages whose artifacts an intervention takes."""
+        return [str(each.stage) for each in awaited(self.interventions[name]).values()]
 
     def before(self, stage: str) -> list[str]:
         names = list(self.stages)

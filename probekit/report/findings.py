@@ -47,7 +47,17 @@ class OutputView:
     caption: str = ""
 
 
-Finding = Table | Chart | Verdict | OutputView
+@dataclass(frozen=True)
+class Shaded:
+    """Texts whose tokens are shaded by a value."""
+
+    title: str
+    lines: Sequence[tuple[str, Sequence[str], Sequence[float]]]
+    """Each has a label, its tokens, and a value for each token."""
+    caption: str = ""
+
+
+Finding = Table | Chart | Verdict | OutputView | Shaded
 
 
 def as_data(finding: Finding) -> dict[str, Any]:
@@ -55,11 +65,12 @@ def as_data(finding: Finding) -> dict[str, Any]:
 
 
 def _stored(finding: Finding) -> dict[str, Any]:
-    if isinstance(finding, Verdict | OutputView):
-        return {"kind": "verdict" if isinstance(finding, Verdict) else "outputs"} | asdict(finding)
+    for cls, kind in ((Verdict, "verdict"), (OutputView, "outputs"), (Shaded, "shaded")):
+        if isinstance(finding, cls):
+            return {"kind": kind} | asdict(finding)
     if not isinstance(finding, Table | Chart):
         raise InputError(
-            f"It must yield pk.Table, pk.Chart, pk.Verdict or pk.OutputView, not {finding!r:.60}."
+            f"It must yield pk.Table, pk.Chart, pk.Verdict, pk.Shaded or pk.OutputView, not {finding!r:.60}."
         )
     words = {"title": finding.title, "caption": finding.caption}
     if isinstance(finding, Table):

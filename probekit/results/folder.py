@@ -23,6 +23,7 @@ _FINALS = (
     "findings.json",
     "report.html",
     "checkpoints/cell-*.safetensors",
+    "artifacts/*.safetensors",
 )
 _FIGURES = ("figures/[0-9][0-9]*-*.svg", "figures/[0-9][0-9]*-*.png")
 
@@ -32,6 +33,7 @@ class Folder:
         self.path = path.expanduser()
         self.records = self.path / "work" / "records"
         self.scratch = self.path / "work" / "forks"
+        self.files = self.path / "files"
         self._origin = self.path / "work" / "origin.json"
 
     def require_usable(self) -> None:
@@ -109,7 +111,13 @@ class Folder:
         result.run.setdefault("checkpoints", {}).setdefault(cell, {})[stage] = name
 
     def write(self, result: Result, outputs: Iterable[dict[str, Any]]) -> None:
-        result.folder = self.path
+        result.folder, entries = self.path, result.run.get("artifacts", [])
+        for entry in entries:
+            result.read_artifact(entry).save(self.path / entry["file"])
+        kept = {self.path / entry["folder"] for entry in entries if entry["folder"]}
+        if all(cell["status"] == "ok" for cell in result.run["cells"]):  # else kept for a retry
+            for unused in set(self.files.glob("[0-9a-f]" * 12)) - kept:
+                shutil.rmtree(unused)
         with atomic(self.path / "metrics.parquet") as temporary:
             result.metrics.to_parquet(temporary, index=False)
         write_text(self.path / "metrics.csv", _spreadsheet(result.metrics))

@@ -1,8 +1,10 @@
 """A finished run, fresh or loaded from its folder."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from html import escape
 from os import PathLike
@@ -12,15 +14,18 @@ from typing import TYPE_CHECKING, Any, Protocol
 import pandas as pd
 from torch import Tensor
 
+from probekit.digests import digest
 from probekit.errors import InputError, cause, suggest
 from probekit.report.findings import Finding, as_data
-from probekit.results.tables import frame_of, select
+from probekit.results.artifacts import Artifact
+from probekit.results.tables import frame_of, select, varying
 from probekit.tensor_files import open_tensors
 
 if TYPE_CHECKING:
     from probekit.report.figures import Figure
 
 FORMAT = 1
+_MOST_SHOWN = 40
 _CLAIM_COLUMNS = ("says", "verdict", "estimate", "low", "high", "over", "n", "reason")
 _OUTPUT_COLUMNS = ("cell", "arm", "seed", "stage", "example", "input", "output")
 
@@ -49,7 +54,10 @@ class Result:
         self.metrics = metrics
         """One row a measurement. A failed cell has none."""
         self.folder: Path | None = None
+        self.shown: list[dict[str, Any]] = []
+        """The findings of its probes."""
         self._outputs, self._analyses = outputs, analyses
+        self._artifacts: dict[str, Artifact] = {}
 
     @cached_property
     def outputs(self) -> pd.DataFrame:
@@ -109,10 +117,49 @@ class Result:
             tied = file.header.get("tied", {})
         return weights | {alias: weights[name] for alias, name in tied.items()}
 
+    def artifact(self, name: str, /, **selector: Any) -> Artifact:
+        """What a probe made, as a mapping from names to tensors. Where cells differ in it, choose by
+        `stage`, `arm`, `seed` or axes. `name` may be `STAGE.NAME`."""
+        entries = self.run.get("artifacts", [])
+        named = [e for e in entries if name in (e["name"], f"{e['stage']}.{e['name']}")]
+        if not named:
+            hint = suggest(name, dict.fromkeys(each["name"] for each in entries))
+            raise InputError(f'There is no artifact "{name}". {hint}')
+        pairs = ((n, each, cell) for n, each in enumerate(named) for cell in each["cells"])
+        users = pd.DataFrame(
+            [{" entry": n, "stage": e["stage"], "cell": cell} for n, e, cell in pairs]
+        )
+        users = select(users.merge(self.cells.drop(columns="seconds")), selector, last=False)
+        if users[" entry"].nunique() > 1:
+            differing = varying(users.drop(columns=" entry"), [])
+            raise InputError(
+                f'Several artifacts are called "{name}". Choose by {", ".join(differing)}.'
+            )
+        return self.read_artifact(named[users[" entry"].iloc[0]])
+
+    def read_artifact(self, entry: Mapping[str, Any]) -> Artifact:
+        """That of one entry of `run["artifacts"]`."""
+        if entry["file"] in self._artifacts or self.folder is None:
+            return self._artifacts[entry["file"]]
+        folder = entry["folder"] and self.folder / entry["folder"]
+        return replace(Artifact.load(self.folder / entry["file"]), folder=folder)
+
+    def keep(self, artifact: Artifact, stage: str, cells: Sequence[str]) -> None:
+        name = re.sub(r"[^\w.=-]+", "-", f"{stage}.{artifact.name}")[:60]
+        taken = any(
+            file.lower() == f"artifacts/{name.lower()}.safetensors" for file in self._artifacts
+        )
+        file = f"artifacts/{name}{f'-{digest(stage, artifact.name, cells[0])[:8]}' * taken}.safetensors"
+        folder = artifact.folder and f"{artifact.folder.parent.name}/{artifact.folder.name}"
+        entry = {"name": artifact.name, "stage": stage, "file": file, "folder": folder}
+        self.run.setdefault("artifacts", []).append(entry | {"cells": list(cells)})
+        self._artifacts[file] = artifact
+
     @cached_property
     def findings(self) -> list[dict[str, Any]]:
         """What the analyses found, each with its `kind`, `title` and `caption`."""
-        return list(self._analysed()) if len(self.metrics) or self._outputs else []
+        analysed = self._analysed() if len(self.metrics) or self._outputs else ()
+        return [*analysed, *self.shown[:_MOST_SHOWN]]
 
     def _analysed(self) -> Iterator[dict[str, Any]]:
         """An analysis that fails becomes a finding that says so, and the others go on."""

@@ -28,6 +28,10 @@ class Record:
     seconds: float = 0
     notes: list[str] = field(default_factory=list)
     """What the user should know about how it came about."""
+    artifacts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By name, packed."""
+    findings: list[dict[str, Any]] = field(default_factory=list)
+    """What its probes want shown in the report."""
 
     def add(self, probe: str, row: Row) -> None:
         if (

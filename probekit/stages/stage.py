@@ -3,15 +3,20 @@
 from functools import partial
 from typing import Any
 
+import torch
 from pydantic import PositiveInt, field_validator
 
+from probekit.components.artifacts import stamped
 from probekit.components.cell import Cell
 from probekit.components.probes import Probe, Readout
 from probekit.components.sources import Dataset
 from probekit.data.columns import Column
 from probekit.data.splits import Split
+from probekit.errors import InputError, ProbekitError
 from probekit.options import Component, Many
 from probekit.randomness import seeded
+from probekit.report.findings import Finding, as_data
+from probekit.results.artifacts import Artifact
 from probekit.results.columns import CELL_COLUMNS, ROW_COLUMNS
 from probekit.runner.batching import BATCH_TOKENS
 from probekit.runner.building import name_all
@@ -68,8 +73,13 @@ class Stage(Component):
         for name, probe in self.named_probes.items():
             if not isinstance(probe, Readout):
                 with seeded(cell.seed, cell.stage, cell.step, probe.use):
-                    for row in probe.measure(cell):
-                        record.add(name, row)
+                    for made in probe.measure(cell):
+                        if isinstance(made, Artifact):
+                            _keep(made, probe, cell, record)
+                        elif isinstance(made, Finding):
+                            record.findings.append(as_data(made))
+                        else:
+                            record.add(name, made)
 
     def label(self, cell: Cell, record: Record) -> None:
         """Give each example's rows its `group`, without which claims would count it alone, and `keep`."""
@@ -90,6 +100,14 @@ class Stage(Component):
         if taken := set(names) & {*CELL_COLUMNS, *ROW_COLUMNS}:
             raise ValueError(f'"{min(taken)}" is a reserved column')
         return names
+
+
+def _keep(artifact: Artifact, probe: Probe, cell: Cell, record: Record) -> None:
+    if (name := probe.artifact_name(artifact.name)) in record.artifacts:
+        raise InputError(f'Two artifacts of one stage are called "{name}". Give a probe a `name`.')
+    if not all(torch.as_tensor(each).isfinite().all() for each in artifact.values()):
+        raise ProbekitError(f"The artifact {name} holds values that are NaN or infinite.")
+    record.artifacts[name] = stamped(artifact, cell.model if cell.has_model else None).packed()
 
 
 def _by_example(examples: Split, column: str) -> dict[str, Any]:

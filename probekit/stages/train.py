@@ -48,8 +48,9 @@ class Train(Stage):
     """When the probes run. A number of steps also includes the end of each pass."""
     eval_split: str | None = None
     """The split that the probes measure. Default: the held-out one."""
-    save_weights: bool = False
-    """Keep all of the model's weights in the result folder, under `checkpoints/`."""
+    save_weights: bool | Literal["trained"] = False
+    """Keep all of the model's weights in the result folder, under `checkpoints/`. `trained` keeps
+    only those that have changed, and the modules that interventions added."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -79,8 +79,11 @@ class Trainer:
         for name, parameter in self._trained.items() if self.step < self.length else ():
             if parameter in self._masters.of:
                 kept[name] = {**kept.get(name, {}), _MASTER: self._stepped[name]}
-        whole = self.stage.save_weights and self.step == self.length
+        saves = self.step == self.length and self.stage.save_weights
+        whole = saves is True
         weights = (self.weights.whole if whole else self.weights.changed)()
+        if saves == "trained":
+            weights |= self.model.added.state_dict(prefix="added.")
         tied = self.weights.tied() if whole else {}
         return Checkpoint(self.step, self.record, weights, kept, tied, self._learning)
 
@@ -248,6 +251,8 @@ class Trainer:
             run.record.add("train", {"metric": "batch_loss", "value": cell.loss})
         self.stage.label(cell, run.record)
         when = {"step": self.step, "epoch": self.step / self._a_pass}
+        self.record.artifacts |= run.record.artifacts
+        self.record.findings = run.record.findings
         self.record.rows += [row | when for row in run.record.rows]
 
     def _autocast(self) -> Any:

@@ -254,3 +254,41 @@ def test_blocks_that_loop_on_other_inputs_than_the_trials_are_not_skipped(inputs
         pk.run(recipe, share=share).metrics["value"].tolist() for share in (True, False)
     )
     assert len(alone) == 3 and shared == pytest.approx(alone, abs=1e-5)
+
+
+def by_einsum(self, x):
+    q, k, v = (t.unflatten(2, (4, 6)) for t in self.qkv(x).chunk(3, 2))
+    pattern = torch.einsum("bqhd,bkhd->bhqk", q, k).softmax(-1)
+    return self.out(torch.einsum("bkhd,bhqk->bqhd", v, pattern).flatten(2))
+
+
+def by_keyword(self, x):
+    q, k, v = (t.unflatten(2, (4, 6)).transpose(1, 2) for t in self.qkv(x).chunk(3, 2))
+    return self.out(
+        F.scaled_dot_product_attention(value=v, key=k, query=q).transpose(1, 2).flatten(2)
+    )
+
+
+@pytest.mark.parametrize("attention", [by_einsum, by_keyword])
+def test_blocks_of_attention_alone_have_its_names_however_it_is_written(monkeypatch, attention):
+    monkeypatch.setattr(Attention, "forward", attention)
+    monkeypatch.setattr(Block, "forward", lambda self, x: x + self.mix(self.one(x)))
+    (net := Own()).where = nn.Embedding(3, 24)  # a context of three tokens
+    model, sites = pk.wrap(net), [f"blocks.1.attn.hook_{each}" for each in "qkvz"]
+    with model.capture(sites, "tower.1.mix.qkv", "blocks.1.hook_attn_out") as seen:
+        model(IDS[:, :3])
+    assert torch.equal(
+        torch.cat([seen[each].flatten(2) for each in sites[:3]], 2), seen["tower.1.mix.qkv"]
+    )
+    assert torch.equal(
+        net.layers[1].mix.out(seen[sites[3]].flatten(2)), seen["blocks.1.hook_attn_out"]
+    )
+
+
+def test_a_name_is_withdrawn_when_a_learned_gate_leaves_one():
+    net = Own()
+    net.layers[0].gain = nn.Parameter(torch.ones(()))
+    (model := pk.wrap(net)).find_sites("blocks.0.hook_attn_out")
+    net.layers[0].gain.data.fill_(0.5)
+    with pytest.raises(pk.InputError, match="add up"):
+        model.find_sites("blocks.0.hook_attn_out")

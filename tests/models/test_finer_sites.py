@@ -1,7 +1,9 @@
 """Queries, keys, values, each head's result and the inputs of heads, against TransformerLens."""
 
+import peft
 import pytest
 import torch
+import transformers
 
 import probekit as pk
 import tiny
@@ -76,3 +78,52 @@ def test_a_query_comes_before_its_norm():
 def test_a_wildcard_in_the_last_part_matches_none_of_them():
     names = {site.name for site in tiny.model().find_sites("blocks.0.attn.hook_*")}
     assert names == {"blocks.0.attn.hook_z", "blocks.0.attn.hook_pattern"}
+
+
+def patched(model, *parts):
+    patch = pk.intervention(
+        "patch", source=tiny.PAIRED, site=[f"blocks.1.{each}" for each in parts]
+    )
+    with torch.no_grad(), model.intervene(patch):
+        return model.logits(tiny.TEXTS)[model.feed(tiny.TEXTS).mask]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "opt"])
+@pytest.mark.parametrize(
+    "parts",
+    [["hook_q_input", "hook_k_input", "hook_v_input"], ["attn.hook_v", "attn.hook_pattern"]],
+)
+def test_patching_all_that_attention_reads_patches_what_it_gives(family, parts):
+    model = tiny.model(family)
+    torch.testing.assert_close(
+        patched(model, *parts), patched(model, "attn.hook_z"), atol=1e-4, rtol=0
+    )
+
+
+def test_an_mlp_that_shares_its_norm_has_an_input_of_its_own():
+    shape = {"n_embd": 24, "n_head": 4, "n_layer": 3, "rotary_dim": 4, "initializer_range": 0.2}
+    net = transformers.GPTJForCausalLM(transformers.GPTJConfig(vocab_size=25, **shape)).eval()
+    model = pk.wrap(net, tiny.tokenizer())
+    torch.testing.assert_close(
+        patched(model, "hook_mlp_in"), patched(model, "hook_mlp_out"), atol=1e-4, rtol=0
+    )
+
+
+def test_an_input_is_not_edited_behind_an_edit_of_its_norm():
+    model = tiny.model("llama")
+    sites = ["model.layers.1.input_layernorm", "blocks.1.hook_v_input"]
+    with (
+        pytest.raises(pk.InputError, match="together"),
+        model.intervene(pk.intervention("ablate", site=sites)),
+    ):
+        model(IDS)
+
+
+def test_an_adapters_dropout_adds_no_noise_to_an_edit_of_an_input():
+    config = peft.LoraConfig(target_modules=["q_proj"], lora_dropout=0.5, init_lora_weights=False)
+    model, found = pk.wrap(peft.get_peft_model(tiny.module("llama"), config).train()), []
+    for site in ("blocks.1.hook_resid_pre", "blocks.1.hook_q_input"):
+        with model.intervene(pk.intervention("scale", site=site, factor=1, positions=-1)):
+            torch.manual_seed(0)
+            found.append(model(IDS).logits)
+    torch.testing.assert_close(*found)

@@ -3,6 +3,7 @@
 Their gradients show which columns of which projection each one came from.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -61,7 +62,32 @@ def offer_attention(trial: Trial, blocks: Sequence[Block]) -> None:
     for block in blocks:
         seen = any(each.block is block and len(each.z) == 1 for each in watched)
         reason = "its attention does not compute that as a tensor of its own"
-        block.deny(reason if seen else "it has no single softmax attention in sight", *NAMES)
+        block.deny(
+            reason
+            if seen
+            else "no single attention of one softmax between two products was seen in it",
+            *NAMES,
+        )
+
+
+def _as_product(args: Any, result: Tensor, weighs_values: bool) -> list[Tensor] | None:
+    """An einsum of attention as `[batch, head, m, k] @ [batch, head, k, n]`, and its result."""
+    operands = args[1] if isinstance(args[1], list | tuple) else args[1:]
+    terms = re.fullmatch(r"(\w{4}),(\w{4})->(\w{4})", str(args[0]).replace(" ", ""))
+    if terms is None or len(summed := set(terms[1]) & set(terms[2]) - set(terms[3])) != 1:
+        return None
+    parts, [k] = dict(zip(terms.groups()[:2], operands, strict=True)), summed
+    square = next((t for t, x in parts.items() if t[3] == k and x.shape[2] == x.shape[3]), None)
+    if (layout := square if weighs_values else terms[3]) is None:
+        return None
+    left, right = sorted(parts, key=lambda term: layout[2] not in term)
+    n = next(each for each in terms[3] if each not in left)
+    wanted = layout[:3] + k, layout[:2] + k + n, layout[:3] + n
+    given = (left, right, terms[3])
+    if any(set(old) != set(new) for old, new in zip(given, wanted, strict=True)):
+        return None
+    tensors = parts[left], parts[right], result
+    return [torch.einsum(f"{a}->{b}", x) for a, b, x in zip(given, wanted, tensors, strict=True)]
 
 
 def _leaf(watched: _Watched, module: nn.Module, y: Tensor) -> Tensor:
@@ -77,19 +103,25 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        if func not in (*SOFTMAXES, *_PRODUCTS, F.scaled_dot_product_attention):
+        if func not in (*SOFTMAXES, *_PRODUCTS, torch.einsum, F.scaled_dot_product_attention):
             return result
         watched = next((self.blocks[m] for m in self.trace.running if m in self.blocks), None)
         if watched is None or self._past_attention(watched.block):
             return result
         rows, length = watched.block.entering.shape[:2]
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        returned = result
+        if func is torch.einsum:
+            if (product := _as_product(args, result, bool(watched.softmaxes))) is None:
+                return result
+            *given, result = product
         if func in SOFTMAXES:
-            result = result.roll(1, -1) if result.shape[-2:] == (length, length) else result
-            watched.softmaxes.append((self.trace.running[-1], result))
+            returned = result.roll(1, -1) if result.shape[-2:] == (length, length) else result
+            watched.softmaxes.append((self.trace.running[-1], returned))
         elif func is F.scaled_dot_product_attention:
-            for role, x in zip("qkv", given, strict=False):
-                self._trace_back(watched, role, x)
+            named = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
+            for role in ("query", "key", "value"):
+                self._trace_back(watched, role[0], named[role])
             watched.z.append(result.detach().transpose(1, 2)[:, :KEPT])
         elif result.ndim > 2 and not watched.scored and result.shape[-2:] == (length, length):
             watched.scored = True
@@ -105,7 +137,7 @@ class _Watcher(TorchFunctionMode):
             used = self.trial.close(given[-2].reshape(-1, length), pattern.flatten(0, -2))
             if used and pattern.shape == (*z.shape[:3], length):
                 watched.found["pattern"] = module, Layout(watched.block.stream, pattern=True)
-        return result
+        return returned
 
     def _past_attention(self, block: Block) -> bool:
         branch = block.sites["hook_attn_out"].module

@@ -11,11 +11,13 @@ from itertools import combinations, pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from probekit.adapters.discovery.blocks import Block
 from probekit.adapters.discovery.trial import KEPT, Edit, Trace, Trial
-from probekit.adapters.taps import Output, Residual
+from probekit.adapters.taps import SOFTMAXES, Output, Residual
 from probekit.tokens.sites import Tap
 
 NAMES = "hook_attn_out", "hook_cross_attn_out", "hook_mlp_out"
@@ -149,12 +151,15 @@ def _offer_by_role(trial: Trial, clean: Trace, sums: Sequence[Sum]) -> None:
         pins = [each.block.pinned() for each in sums if each.block.stream == "main"]
         decoder = [each for each in sums if each.block.stream == "main"]
         crossing = _responding(trial, clean, decoder, windows, pins, other_source=True)
+    attending = _attending(trial, [each.block for each in sums if not each.branches[1:]])
     for each in sums:
         block, branches = each.block, set(each.branches)
         block.post_norm = bool(each.norms)
         roles = (branches & mixing) - crossing, branches & crossing, branches - mixing - crossing
         for name, role in zip(NAMES, roles, strict=True):
-            if len(role) == 1 and (len(branches) > 1 or name == "hook_mlp_out"):
+            if len(role) == 1 and (
+                len(branches) > 1 or name == "hook_mlp_out" or block in attending
+            ):
                 block.offer(name, block.tap(Output, next(iter(role)), clean))
         for name, part in (("hook_attn_out", "attention"), ("hook_mlp_out", "mlp")):
             if name in block.sites:
@@ -163,6 +168,22 @@ def _offer_by_role(trial: Trial, clean: Trace, sums: Sequence[Sum]) -> None:
         block.deny(
             f"it adds {count} branch(es) to the stream, of which {mixers} mix tokens", *NAMES
         )
+
+
+def _attending(trial: Trial, blocks: Sequence[Block]) -> set[Block]:
+    """Those that take a softmax. A block with one branch may instead be a state-space layer."""
+    found, trace = set[Block](), Trace()
+
+    class Watcher(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func in (*SOFTMAXES, F.scaled_dot_product_attention):
+                found.update(block for block in blocks if block.module in trace.running)
+            return func(*args, **(kwargs or {}))
+
+    if blocks:
+        with Watcher():
+            trial.run(trace=trace)
+    return found
 
 
 def _windows(found: Sum, trace: Trace) -> list[tuple[nn.Module, list[nn.Module]]]:

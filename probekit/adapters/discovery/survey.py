@@ -18,7 +18,7 @@ from probekit.adapters.discovery.blocks import (
     offer_stream,
 )
 from probekit.adapters.discovery.inputs import offer_inputs
-from probekit.adapters.discovery.trial import Subject, Trace, Trial, isolated
+from probekit.adapters.discovery.trial import KEPT, Subject, Trace, Trial, isolated
 from probekit.adapters.taps import Output
 from probekit.errors import InputError, cause
 from probekit.options import Many, Options
@@ -36,6 +36,7 @@ FINER = (
     "hook_mlp_in",
 )
 ALL = (*OF_THE_STREAM, "attn.hook_pattern", "attn.hook_z", "mlp.hook_post", *FINER)
+_LENGTHS = KEPT - 1, 3, 2  # a model's context may be very short
 _NAME = re.compile(r"((?:encoder_|decoder_)?blocks\.\d+)\.(.+)")
 
 
@@ -62,17 +63,24 @@ class _Found:
     stacks: list[list[Block]] = field(default_factory=list)
     embeddings: dict[str, Site] = field(default_factory=dict)
     failure: str = "no list of its modules passes one `[batch, position, width]` tensor along"
+    gates: list[Any] = field(default_factory=list)
     answers: dict[str, Any] = field(default_factory=dict)
 
     @property
     def blocks(self) -> list[Block]:
         return [block for stack in self.stacks for block in stack]
 
+    def holds_still(self) -> bool:
+        same = all(each[1:] == (type(each[0]), *each[0].children()) for each in self.parts)
+        return same and _gates(self.blocks) == self.gates
+
 
 class Survey:
     def __init__(self, subject: Subject, declared: Declared | None = None) -> None:
         self._subject, self.declared = subject, declared
         self._found: _Found | None = None
+        self.length = _LENGTHS[0]
+        """Of a trial's rows of tokens."""
 
     def sites(self, inner: bool) -> dict[str, Site]:
         """Without `inner`, those of the stream and its branches are enough."""
@@ -125,13 +133,17 @@ class Survey:
                     block.clean = None
 
     def _outline(self) -> _Found:
-        if self._found is None or not _unchanged(self._found.parts):
-            found = _Found(_parts(self._subject.root))
-            stated = self._declared_blocks()
-            try:
-                self._search(found, stated)
-            except Exception as error:  # whatever the model raises at the trial's input
-                found = _Found(found.parts, failure=f"a trial failed ({cause(error):.200})")
+        if self._found is None or not self._found.holds_still():
+            stated, failures = self._declared_blocks(), []
+            for length in _LENGTHS:
+                self.length, found = length, _Found(_parts(self._subject.root))
+                try:
+                    self._search(found, stated)
+                    break
+                except Exception as error:  # whatever the model raises at the trial's input
+                    failures.append(f"a trial on {self.length} tokens failed ({cause(error):.200})")
+                    found = _Found(found.parts, failure=failures[0])
+            found.gates = _gates(found.blocks)
             if self.declared:
                 _require(self.declared, found)
             self._found = found
@@ -178,8 +190,10 @@ def _parts(root: nn.Module) -> list[Any]:
     return [(module, type(module), *module.children()) for module in root.modules()]
 
 
-def _unchanged(parts: Sequence[Any]) -> bool:
-    return all(each[1:] == (type(each[0]), *each[0].children()) for each in parts)
+def _gates(blocks: Sequence[Block]) -> list[Any]:
+    """A block's own parameters may scale its branches, which then stop adding up as they change."""
+    own = (each for block in blocks for each in block.module.parameters(recurse=False))
+    return [each.tolist() for each in own if each.ndim < 2 and not each.is_meta]
 
 
 def _require(declared: Declared, found: _Found) -> None:

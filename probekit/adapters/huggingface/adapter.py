@@ -52,6 +52,8 @@ class HuggingFaceAdapter(Adapter):
         """PEFT passes on by name what its own `forward` does not declare."""
         inner = inspect.signature(self.model.forward).parameters
         own = inspect.signature(self.root.forward).parameters
+        if next(iter(own.values())).kind is inspect.Parameter.VAR_POSITIONAL:
+            return inner
         by_name = {
             name: each.replace(kind=each.KEYWORD_ONLY)
             for name, each in inner.items()

@@ -1,0 +1,117 @@
+"""Finding the direction that tells two sets of examples apart."""
+
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat
+from torch import Tensor
+
+import probekit as pk
+from probekit_basics.logits import Positions
+from probekit_basics.steering import Side, examples_of
+
+
+class Direction(pk.Probe):
+    """The artifact `direction`, from the stage's own examples, for `add` and `project` to use later.
+
+    Its tensor is `vector`; with several sites there is one for each, named by the site. The metric
+    `direction_norm` is its length.
+    """
+
+    metrics: ClassVar = ("direction_norm",)
+    columns: ClassVar = ("direction_site",)
+    makes: ClassVar = ("direction",)
+
+    site: Annotated[pk.Many[str], Field(min_length=1)]
+    toward: Side
+    """A column of the data; the values that pick examples from it, `{label: 1}`; or several texts."""
+    away: Side
+    method: Literal["means", "pca", "probe"] = "means"
+    """`means`: the difference of the means. `pca`: the first component of the paired differences,
+    of length 1. `probe`: the weights of `decodability`'s classifier, in the site's own units."""
+    pool: Literal["mean", "last"] = "last"
+    """Over each example's tokens at `positions`."""
+    positions: Positions = None
+    """Default: the whole prompt."""
+    shuffled: NonNegativeInt | None = None
+    """The control: first shuffle which side each example is on, by the draw of this number."""
+    C: PositiveFloat = 1
+    """For `probe`: scikit-learn's inverse strength of the L2 penalty."""
+
+    def unused_options(self) -> dict[str, str]:
+        unused = "C" in self.model_fields_set and self.method != "probe"
+        return {"C": "the method is not `probe`"} if unused else {}
+
+    def check(self, cell: pk.Cell) -> None:
+        cell.model.find_sites([site for site in self.site if not site.startswith("added.")])
+        for side in self._sides(cell):
+            cell.model.reader.prompts(side)
+            if named := [each for each in self.positions or () if isinstance(each, pk.Span)]:
+                cell.model.find_positions(side, named)
+
+    def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact]:
+        toward, away = (
+            cell.model.activations(
+                side, self.site, positions=self.positions, pool=self.pool, inputs=cell.inputs
+            )
+            for side in self._sides(cell)
+        )
+        vectors = {}
+        for site, own in toward.items():
+            sides = self._shuffled(own.flatten(1).double(), away[site].flatten(1).double(), cell)
+            vectors[site] = self._fit(*sides).float().view(own.shape[1:])
+            yield {
+                "metric": "direction_norm",
+                "value": vectors[site].norm(),
+                "direction_site": site,
+            }
+        about = {"site": list(vectors) if len(vectors) > 1 else site, "method": self.method}
+        yield pk.Artifact(
+            "direction", vectors if len(vectors) > 1 else {"vector": vectors[site]}, about
+        )
+
+    @property
+    def _paired(self) -> bool:
+        return not isinstance(self.toward, dict) and not isinstance(self.away, dict)
+
+    def _sides(self, cell: pk.Cell) -> list[pk.Split]:
+        if self.toward == self.away:
+            raise pk.InputError("direction: `toward` and `away` are the same.")
+        sides = [
+            examples_of(side, cell.examples if cell.data.splits else pk.Examples([]))
+            for side in (self.toward, self.away)
+        ]
+        if self.method == "pca" and not len(sides[0]) == len(sides[1]) > 1:
+            raise pk.InputError(
+                f"pca needs two or more pairs, and `toward` has {len(sides[0])} examples and `away` "
+                f"{len(sides[1])}. They pair up in order."
+            )
+        return sides
+
+    def _shuffled(self, toward: Tensor, away: Tensor, cell: pk.Cell) -> tuple[Tensor, Tensor]:
+        """A pair stays a pair, and half of them change sides."""
+        if self.shuffled is None:
+            return toward, away
+        generator = cell.generator("shuffled", self.shuffled)
+        if len(toward) == len(away) and (self._paired or self.method == "pca"):
+            stays = torch.randperm(len(toward), generator=generator)[:, None] % 2 == 0
+            return toward.where(stays, away), away.where(stays, toward)
+        both = torch.cat([toward, away])
+        both = both[torch.randperm(len(both), generator=generator)]
+        return both[: len(toward)], both[len(toward) :]
+
+    def _fit(self, toward: Tensor, away: Tensor) -> Tensor:
+        difference = toward.mean(0) - away.mean(0)
+        if self.method == "means":
+            return difference
+        if self.method == "pca":
+            first: Tensor = torch.linalg.svd(toward - away - difference, full_matrices=False).Vh[0]
+            return first if first @ difference >= 0 else -first
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.preprocessing import StandardScaler
+
+        x, labels = torch.cat([toward, away]).numpy(), [1] * len(toward) + [0] * len(away)
+        scaler = StandardScaler().fit(x)
+        classifier = LogisticRegression(C=self.C, max_iter=1000).fit(scaler.transform(x), labels)
+        return torch.from_numpy(classifier.coef_[0] / scaler.scale_)

@@ -1,0 +1,60 @@
+"""The hierarchical equality task, (w = x) = (y = z), of Geiger et al. (arXiv:2303.02536)."""
+
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+import probekit as pk
+
+_OBJECT_WIDTH = 4
+
+
+class HierarchicalEquality(pk.Dataset):
+    """Four random vectors, with the `label` (w = x) = (y = z). Held-out rows have new vectors.
+
+    `source` is another such input, and `counterfactual` the label if w = x were as it is there.
+    `arbitrary` is a random label, as a control.
+    """
+
+    train: PositiveInt = 8000
+    validation: PositiveInt = 500
+    test: PositiveInt = 500
+
+    def load(self, tokenizer: Any, cache: pk.Cache) -> pk.Data:
+        generator = torch.Generator().manual_seed(0)
+        splits = {name: _rows(getattr(self, name), generator) for name in type(self).model_fields}
+        return pk.Data({name: pk.Examples(rows) for name, rows in splits.items()})
+
+
+def _rows(count: int, generator: torch.Generator) -> list[dict[str, Any]]:
+    def inputs() -> tuple[Tensor, list[list[bool]]]:
+        pairs = torch.rand(count, 2, 2, _OBJECT_WIDTH, generator=generator) - 0.5
+        equal = torch.rand(count, 2, generator=generator) < 0.5
+        pairs[:, :, 1] = pairs[:, :, 0].where(equal[..., None], pairs[:, :, 1])
+        return pairs.flatten(1), equal.tolist()
+
+    (bases, own), (sources, other) = inputs(), inputs()
+    arbitrary = torch.randint(2, (count,), generator=generator).tolist()
+    return [
+        {
+            "input": bases[n].clone(),
+            "source": sources[n].clone(),
+            "label": int(own[n][0] == own[n][1]),
+            "counterfactual": int(other[n][0] == own[n][1]),
+            "arbitrary": arbitrary[n],
+        }
+        for n in range(count)
+    ]
+
+
+class EqualityNet(pk.Architecture):
+    """Three hidden layers for `hierarchical_equality`. Their outputs are the sites `0`, `1` and `2`."""
+
+    width: PositiveInt = 16
+
+    def create(self, data: pk.Data) -> nn.Module:
+        widths = 4 * _OBJECT_WIDTH, self.width, self.width
+        hidden = (nn.Sequential(nn.Linear(each, self.width), nn.ReLU()) for each in widths)
+        return nn.Sequential(*hidden, nn.Linear(self.width, 2))

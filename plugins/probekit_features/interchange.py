@@ -1,0 +1,101 @@
+"""Distributed alignment search (Geiger et al., arXiv:2303.02536)."""
+
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+import probekit as pk
+from probekit_basics.classifying import class_numbers
+from probekit_basics.logits import answer_request
+from probekit_basics.patching import Patch
+from probekit_features.removal import by_token
+
+
+class Subspace(nn.Module):
+    def __init__(self, start: Tensor) -> None:
+        super().__init__()
+        self.span = nn.Parameter(start)
+        """`[width, rank]`. Only the space that its columns span matters."""
+
+    @property
+    def basis(self) -> Tensor:
+        """Orthonormal columns."""
+        found: Tensor = torch.linalg.qr(self.span.float()).Q
+        return found
+
+
+class Interchange(Patch):
+    """Patch only a learned subspace: `h + (h_source - h) B Bᵀ`, with B orthonormal.
+
+    A `train` stage learns B while the model stays frozen; give its objective the counterfactual
+    answers. `model.added[id].basis` is B. A subspace can work through a path that the model never
+    uses, so compare with an untrained B, a random model and arbitrary labels.
+    """
+
+    rank: PositiveInt
+
+    def check(self, model: pk.Model, data: pk.Data) -> None:
+        super().check(model, data)
+        if len(model.find_sites([s for s in self.site if not s.startswith("added.")])) > 1:
+            raise pk.InputError("interchange learns a subspace of one site. Write one for each.")
+
+    def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Subspace:
+        if data.splits:
+            example = next(iter(data.splits.values())).take([0])
+        elif isinstance(self.source, tuple):
+            example = self.source[:1]
+        else:
+            raise pk.InputError("interchange needs `data`, to see how wide its site is.")
+        [x, *others] = model.activations(example, self.site).values()
+        if others or self.rank > (width := x[0].numel()):
+            raise pk.InputError(
+                f"interchange needs one site, and a `rank` of at most its width, {x[0].numel()}."
+            )
+        return Subspace(
+            torch.linalg.qr(torch.randn(width, self.rank, generator=generator)).Q.contiguous()
+        )
+
+    def attach(self, hooks: pk.Hooks) -> None:
+        super().attach(hooks)
+        hooks.freeze(hooks.model.module.parameters())
+
+    def edit(self, x: Tensor, context: pk.Context) -> Tensor:
+        here, there = by_token(x, context), by_token(super().edit(x, context), context)
+        with torch.autocast(x.device.type, enabled=False):
+            basis = context.built.basis
+            return (here + (there - here) @ basis @ basis.T).view_as(x)
+
+
+class InterchangeAccuracy(pk.Answering, pk.Readout):
+    """1 where the model's likeliest output is the counterfactual answer, and else 0.
+
+    Every token of a longer answer must be the likeliest.
+    """
+
+    metrics: ClassVar = ("interchange_accuracy",)
+
+    answer: str = "answer"
+    """The column of what the output should be under the interchange: texts, tokens or classes."""
+
+    def answer_columns(self) -> Sequence[pk.Answers]:
+        return [self.answers_in(self.answer, eos=False)]
+
+    def request(self, model: pk.Model) -> pk.Request:
+        return pk.Request() if _classifies(model) else answer_request(self.answer_columns()[0])
+
+    def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
+        wanted, chosen = reading.labels, reading.logits.argmax(2)
+        if _classifies(reading.model):
+            wanted = class_numbers(reading.model, reading.examples, self.answer).to(chosen)[:, None]
+        yield {
+            "metric": "interchange_accuracy",
+            "value": ((chosen == wanted) | (wanted < 0)).all(1),
+        }
+
+
+def _classifies(model: pk.Model) -> bool:
+    reads_tokens = any(isinstance(each, nn.Embedding) for each in model.module.modules())
+    return model.adapter.classes() is not None or not reads_tokens
