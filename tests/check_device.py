@@ -102,6 +102,17 @@ def shrunk(models):
         "decodability": gpt2 | {"data.limit": 36, "stages.read.probes.decodability.shuffles": 1},
         "ioi_patching": sweep | {"arms.heads.interventions.patch.heads.sweep": [0, 3]},
         "causal_tracing": sweep,
+        "language_direction": {
+            "model": {"use": "hf", "name": models["llama"]},
+            "data.limit": 10,
+            "axes": {"layer": [0, 1], "draw": [0, 1]},
+            "stages.write.max_new_tokens": 2,
+        },
+        "erasure": gpt2 | {"data.limit": 120, "data.test": 40},
+        "alignment_search": {
+            "data": {"use": "hierarchical_equality", "train": 128, "validation": 9, "test": 9},
+            "axes.first": [0, 8],
+        },
         "steering": gpt2
         | {
             "data.limit": 3,

@@ -35,7 +35,8 @@ class OwnCode:
         snapshot = current()
         if self not in snapshot.fingerprints:
             sources = self._sources(snapshot)
-            stale = any(map(sources.outdated, _fixed(sources.files) & sources.files.keys()))
+            held = (_fixed(sources.files) & sources.files.keys()) - {"probekit"}
+            stale = any(map(sources.outdated, held))
             beside = [digest_bytes(snapshot.read(file)) for file in self._beside(sources)]
             snapshot.fingerprints[self] = digest(sources.digest, beside, stale and uuid.uuid4().hex)
         return snapshot.fingerprints[self]
