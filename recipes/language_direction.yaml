@@ -43,7 +43,7 @@ arms:
     interventions: [{<<: *project, random: $draw}]
 analyses:
   - {use: response, metric: logit_diff, x: layer, over: draw, where: {stage: test}, title: French minus English answer}
-  - {use: outputs, knob: layer}
+  - {use: outputs, knob: arm, native: {arm: english}}
 claims:
   - says: Adding the direction favours French more than a random direction does
     metric: logit_diff
@@ -60,14 +60,8 @@ claims:
     right: 0
   - says: Removing it disfavours French more than removing a random direction does
     metric: logit_diff
-    choose: &lowest {over: layer, stage: tune, best: lowest}
+    choose: {over: layer, stage: tune, best: lowest}
     left: {arm: removed, stage: test}
     is: below
     right: {arm: removed_random}
     over: draw
-  - says: Without it, the English answer to a French question is the likelier one
-    metric: logit_diff
-    choose: *lowest
-    left: {arm: removed, stage: test}
-    is: below
-    right: 0

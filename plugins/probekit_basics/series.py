@@ -128,4 +128,6 @@ def points(
         else:
             bounds = pk.mean_interval(part, None if over == "seed" else over)
         found.append([*key, *bounds, part[over].nunique(dropna=False)])
-    return pd.DataFrame(found, columns=[*keys, "value", "low", "high", "n"])
+    table = pd.DataFrame(found, columns=[*keys, "value", "low", "high", "n"])
+    ends = {"low": table["low"].clip(lower=0), "high": table["high"].clip(upper=1)}
+    return table.assign(**ends) if right_or_wrong else table

@@ -64,7 +64,7 @@ def contrast(claim: Mapping[str, Any]) -> str:
             return number(selector)
         named = (
             str(v) if k == "arm" else f"{k} {number(v)}"
-            for k, v in selector.items()
+            for k, v in sorted(selector.items(), key=lambda each: each[0] != "arm")
             if k != "metric" and v is not None
         )
         where = ", ".join(named)
