@@ -3,7 +3,8 @@
     python benchmarks/architectures.py [TYPE ...]
 
 On each twin it also checks that the wrapper's logits and greedy tokens are the model's own, that a
-padded batch gives each row's own loss, and that a shared sweep equals its cells run alone.
+padded batch gives each row's own loss, and that a shared sweep equals its cells run alone. Where
+there are edges, their scores must add up to the attribution at their senders.
 """
 
 import sys
@@ -16,6 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import probekit as pk
 from probekit.adapters.huggingface.twin import twin
+from probekit_circuits import score_edges
 
 ROWS = [[7, 20, 11, 42, 9, 63, 30, 17, 88], [51, 8, 23, 14], [12, 90, 33, 6, 71, 25]]
 KINDS = {
@@ -94,6 +96,30 @@ def faults(model, module, named):
             yield "shared sweep"
 
 
+def edge_faults(model):
+    """None without edges. The scores of a sender's edges must add up to the attribution at its site."""
+    pairs = [{"ids": row, "twin": row[::-1], "answer": 9, "distractor": 10} for row in ROWS]
+    try:
+        found = score_edges(model, pairs, source="twin")
+    except pk.InputError:
+        return None
+    sums = dict(zip(found.about["senders"], found["scores"].sum(1), strict=True))
+    sites = {"input": "blocks.0.hook_resid_pre"}
+    sites |= {name: f"blocks.{name[1:]}.hook_mlp_out" for name in sums if name.startswith("m")}
+    probe = {"use": "attribution", "source": "twin", "site": list(sites.values())}
+    recipe = {"model": model, "data": pairs, "stages": {"read": {"probes": [probe]}}}
+    whole = pk.run(recipe).artifact("attribution")
+    size = float(found["scores"].abs().max())
+    wrong = ["edge scores"] * any(abs(sums[n] - whole[s]) > 1e-3 * size for n, s in sites.items())
+    for share, column in ((0, "twin"), (1, "ids")):
+        circuit = pk.intervention("circuit", source="twin", share=share, random=0)
+        with model.intervene(circuit), torch.no_grad():
+            logits = model.logits(pairs[:1])[0]
+        if not torch.allclose(logits, own_logits(model.module, pairs[0][column]), 1e-3, 1e-4):
+            wrong.append("circuit")
+    return wrong
+
+
 def examine(kind):
     """What a type offers and what is wrong with it; None if it has no twin."""
     try:
@@ -107,7 +133,9 @@ def examine(kind):
         shortcuts.tokenwise
     )
     try:
-        return named, list(dict.fromkeys(faults(model, module, named)))
+        edges = edge_faults(model)
+        named += ["edges"] * (edges is not None)
+        return named, list(dict.fromkeys([*faults(model, module, named), *(edges or ())]))
     except Exception as error:
         return named, [repr(error)[:200]]
 
@@ -122,7 +150,7 @@ def main(kinds):
         for name in named:
             having[name].add(kind)
     print(f"{len(results)} of {len(kinds)} types have a twin.")
-    for name in (*KINDS, "skips blocks", "skips tokens"):
+    for name in (*KINDS, "skips blocks", "skips tokens", "edges"):
         print(f"{name:24} {len(having[name]):4}  {len(having[name]) / len(results):4.0%}")
     for name in ("blocks", "branches"):
         print(f"Without {name}: {', '.join(sorted(results.keys() - having[name]))}")

@@ -31,13 +31,14 @@ _HOMES = {
     "notes": ("note",),
     "options": ("Many", "Options", "beside_recipe"),
     "patterns": ("covers",),
-    "report.findings": ("Chart", "Finding", "OutputView", "Shaded", "Table", "Verdict"),
+    "report.findings": ("Chart", "Charts", "Finding", "OutputView", "Shaded", "Table", "Verdict"),
     "results.artifacts": ("Artifact",),
     "components.artifacts": ("ArtifactSource",),
     "results.estimates": ("mean_interval",),
     "results.result": ("Result", "load"),
     "results.statistics": ("interval",),
     "running": ("run",),
+    "stages.metric": ("Metric",),
     "storage": ("Cache",),
     "tokens.mirrors": ("on_host",),
     "data.media": ("Media",),
@@ -91,6 +92,7 @@ if TYPE_CHECKING:
     from probekit.options import beside_recipe as beside_recipe
     from probekit.patterns import covers as covers
     from probekit.report.findings import Chart as Chart
+    from probekit.report.findings import Charts as Charts
     from probekit.report.findings import Finding as Finding
     from probekit.report.findings import OutputView as OutputView
     from probekit.report.findings import Shaded as Shaded
@@ -102,6 +104,7 @@ if TYPE_CHECKING:
     from probekit.results.result import load as load
     from probekit.results.statistics import interval as interval
     from probekit.running import run as run
+    from probekit.stages.metric import Metric as Metric
     from probekit.storage import Cache as Cache
     from probekit.tokens.mirrors import on_host as on_host
     from probekit.tokens.positions import Position as Position

@@ -7,13 +7,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from probekit.adapters import lookup
 from probekit.adapters.answers import Answers, Joined
+from probekit.adapters.head_taps import by_head
 from probekit.adapters.inputs import as_batch, as_examples
 from probekit.adapters.placement import keeping_float32
 from probekit.changes import Undo, assign
@@ -26,8 +27,8 @@ from probekit.hooks.context import Context
 from probekit.hooks.scope import Scope
 from probekit.options import as_tuple
 from probekit.randomness import generator
-from probekit.runner import attaching, capturing, decoding, listing, passes, state
-from probekit.runner.batching import BATCH_TOKENS
+from probekit.runner import attaching, capturing, decoding, gradients, listing, passes, state
+from probekit.runner.batching import BATCH_TOKENS, batches
 from probekit.runner.building import (
     Attachable,
     BuiltIntervention,
@@ -46,6 +47,15 @@ from probekit.tokens.positions import ALL, Position, as_positions
 from probekit.tokens.sites import Site
 
 T = TypeVar("T")
+
+
+@runtime_checkable
+class HasGradients(Protocol):
+    """A `pk.Metric`, as a model knows one."""
+
+    def gradients(
+        self, model: "Model", examples: Any, sites: str | Sequence[str], **keywords: Any
+    ) -> dict[str, Any]: ...
 
 
 class Model:
@@ -131,16 +141,21 @@ class Model:
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         """The module's own output, for texts, chats or a `Split`. Tensors pass straight through."""
-        given = as_batch(args[0]) if args else None
-        texts = isinstance(given, list | tuple) and not any(isinstance(x, Tensor) for x in given)
-        if not texts and not isinstance(given, Split | Feed):
+        if not args or (feed := self._fed(args[0])) is None:
             return self.module(*args, **inputs)
         if len(args) > 1:
             raise InputError("Give the texts as one list, and other inputs by keyword.")
-        left = self.adapter.pads_left and self.tokenizer is not None and self.reader.codec.pads_left
-        feed = given if isinstance(given, Feed) else self.feed(given, left=left)
         self.runner.require_blind_to_pads(feed, inputs)
         return self.runner.run(feed, inputs)
+
+    def _fed(self, inputs: Any) -> Feed | None:
+        """None for what goes to the module as it is."""
+        given = as_batch(inputs)
+        texts = isinstance(given, list | tuple) and not any(isinstance(x, Tensor) for x in given)
+        if not texts and not isinstance(given, Split):
+            return given if isinstance(given, Feed) else None
+        left = self.adapter.pads_left and self.tokenizer is not None and self.reader.codec.pads_left
+        return self.feed(given, left=left)
 
     def generate(
         self,
@@ -192,6 +207,38 @@ class Model:
             self.runner, split, found, as_positions(positions), pool, inputs or {}, batch_tokens
         )
 
+    def gradients(
+        self,
+        inputs: Any,
+        sites: str | Sequence[str],
+        metric: Callable[[Tensor], Tensor] | HasGradients,
+        **keywords: Any,
+    ) -> dict[str, Any]:
+        """For each site, the gradient of `metric` there, shaped like a capture of it.
+
+        `metric` turns the logits into one value for each row, or is a `pk.Metric`. The pass is made
+        in eval mode, under whatever is attached, and leaves no `.grad` behind.
+        """
+        if isinstance(metric, HasGradients):
+            return metric.gradients(self, inputs, sites, **keywords)
+        if not callable(metric):
+            raise InputError(
+                f'`metric` is a function of the logits, or pk.Metric(use="logit_diff"), not {metric!r:.60}.'
+            )
+
+        def run() -> Tensor:
+            feed = self._fed(inputs)
+            output = self(inputs if feed is None else feed, **keywords)
+            mask = feed.main.mask if feed is not None and feed.main else None
+            return gradients.of_logits(self.runner, metric, output, mask)
+
+        return gradients.gradients(self.runner, capturing.under_each_name(self.runner, sites), run)
+
+    def batches(self, examples: Split, tokens: int = BATCH_TOKENS) -> Iterator[Split]:
+        """Examples of like length together, at most `tokens` at a time, and padded only where that
+        leaves their results as they are."""
+        return map(examples.take, batches(self.runner, examples, tokens))
+
     def run_to(self, inputs: Any, sites: str | Sequence[str], **keywords: Any) -> None:
         """Run a batch for the sake of open captures at `sites`: no logits, and no layers above."""
         passes.run_for(self.runner, self.feed(inputs), keywords, self.find_sites(sites))
@@ -200,6 +247,10 @@ class Model:
         """Float32 logits from the residual stream `[..., width]`, by the final norm and the head."""
         with self.unedited():
             return self.adapter.unembed(hidden).float()
+
+    def head_results(self, site: str, z: Tensor) -> Tensor:
+        """What each head writes, `[batch, position, head, width]`, for a value `z` of its `hook_z`."""
+        return by_head(self.find_sites(site)[0].module, z)
 
     # Text
 
@@ -210,6 +261,11 @@ class Model:
     def encode(self, texts: Sequence[Any], special: bool = True) -> list[list[int]]:
         """Ids as the model is fed them; with `special=False`, with no BOS, EOS or chat template."""
         return self.reader.encode(texts) if special else self.reader.codec.encode(texts, False)
+
+    @staticmethod
+    def examples_of(inputs: Any) -> Split:
+        """Whatever the model can be called on, as a split."""
+        return as_examples(inputs)
 
     @staticmethod
     def input_of(example: Mapping[str, Any]) -> Any:
@@ -360,13 +416,20 @@ class Hooks:
         function: Callable[[Tensor, Context], Tensor],
         positions: Position | Sequence[Position] = ALL,
         heads: int | Sequence[int] | None = None,
+        copies: bool = True,
     ) -> None:
         """Replace a site's tensor with `function(x, context)`, at every call of its module.
 
         `function` gets a copy of the whole tensor; only the chosen positions and heads are kept.
+        Without `copies` it gets the model's own, must not write into it, and must not keep its result.
         """
         where = as_positions(positions), as_tuple(heads)
-        attaching.edit(self._model.runner, self._scope, site, function, *where)
+        attaching.edit(self._model.runner, self._scope, site, function, *where, copies)
+
+    def edited(self, sites: str | Sequence[str]) -> list[str]:
+        """Those of the sites that an intervention of this cell edits at present."""
+        found = self._model.find_sites(sites)
+        return [site.name for site in found if self._manager.edits(site, self._scope.rows)]
 
     def observe(
         self,

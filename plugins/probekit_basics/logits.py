@@ -109,16 +109,8 @@ class LogitLens(pk.Answering, pk.Readout):
 
     def _tokens(self, model: pk.Model, examples: pk.Split) -> Tensor | None:
         """`[batch, 1]` ids of the answers."""
-        if not self.answer:
-            return None
-        rows = model.find_answers(examples, self.answer_columns()[0])
-        for index, ([ids], _) in enumerate(rows):
-            if len(ids) > 1:
-                raise pk.InputError(
-                    f'{examples.describe(index)}: "{self.answer}" is {len(ids)} tokens, '
-                    f"{[model.decode([each]) for each in ids]}, and logit_lens reads one."
-                )
-        return torch.tensor([row.answers[0] for row in rows])
+        columns = self.answer_columns()
+        return one_token_answers(model, examples, columns[0], "logit_lens") if columns else None
 
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
         answers, final = (
@@ -136,6 +128,20 @@ class LogitLens(pk.Answering, pk.Readout):
                 yield row | {"metric": "lens_log_prob", "value": own[:, 0]}
                 rank = ((scores > own).sum(1) + 1.0).where(~own[:, 0].isnan(), torch.nan)
                 yield row | {"metric": "lens_rank", "value": rank}
+
+
+def one_token_answers(
+    model: pk.Model, examples: pk.Split, answers: pk.Answers, reader: str
+) -> Tensor:
+    """`[batch, 1]` ids."""
+    rows = model.find_answers(examples, answers)
+    for index, ([ids], _) in enumerate(rows):
+        if len(ids) > 1:
+            raise pk.InputError(
+                f'{examples.describe(index)}: "{answers.column}" is {len(ids)} tokens, '
+                f"{[model.decode([each]) for each in ids]}, and {reader} reads one."
+            )
+    return torch.tensor([row.answers[0] for row in rows])
 
 
 def _divergence(reference: Tensor, other: Tensor) -> Tensor:

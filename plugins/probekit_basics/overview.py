@@ -1,6 +1,7 @@
 """What a report shows when the recipe asks for nothing else."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import probekit as pk
 from probekit_basics.curves import Curves
@@ -8,7 +9,11 @@ from probekit_basics.heatmap import Heatmap
 from probekit_basics.response import Response
 from probekit_basics.series import coordinates, labelled, points, unit_of
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _METRICS, _TABLE_ROWS = 6, 120
+_MOST_NAMES, _MOST_NUMBERS, _LARGEST = 60, 400, 20
 
 
 class Overview(pk.Analysis):
@@ -30,6 +35,11 @@ class Overview(pk.Analysis):
 
 def _against_settings(result: pk.Result, metric: str) -> Iterator[pk.Finding]:
     rows = result.rows(metric)
+    own = [name for name in coordinates(rows) if name not in ("arm", *result.axes)]
+    limits = (_MOST_NUMBERS if rows[name].dtype.kind in "if" else _MOST_NAMES for name in own)
+    if any(rows[name].nunique() > most for name, most in zip(own, limits, strict=True)):
+        yield _largest(rows, metric)
+        return
     swept: dict[tuple[str, ...], list[str]] = {}
     for arm, part in rows.groupby("arm", sort=False):
         names = coordinates(part, but=["stage"])
@@ -52,6 +62,15 @@ def _against_settings(result: pk.Result, metric: str) -> Iterator[pk.Finding]:
             yield from response.analyse(result)
     if not swept and plain[1:]:
         yield from Response(metric=metric).analyse(result)
+
+
+def _largest(rows: "pd.DataFrame", metric: str) -> pk.Table:
+    """For a probe's edges or units, which are too many for a chart."""
+    means = rows.groupby(coordinates(rows), dropna=False, sort=False)["value"].mean()
+    top = means.iloc[(-means.abs()).argsort()[:_LARGEST]].rename(metric).reset_index()
+    return pk.Table(
+        f"The largest of {metric}", top, f"Means: the largest in size of {len(means):,}."
+    )
 
 
 def _table(result: pk.Result, metrics: list[str]) -> Iterator[pk.Finding]:

@@ -49,6 +49,22 @@ class NextToken(pk.Answering, pk.Objective):
         return F.cross_entropy(logits.flatten(0, 1).float(), feed.labels.flatten())
 
 
+class Minimise(pk.Objective):
+    """The mean of a metric over the batch, such as `kl`, or a readout of your own."""
+
+    metric: pk.Metric
+
+    def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
+        return self.metric(cell.model, batch, **cell.inputs).float().mean()
+
+
+class Maximise(Minimise):
+    """Minus the mean of a metric over the batch, such as `logit_diff`."""
+
+    def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
+        return -super().loss(cell, batch)
+
+
 class AdamW(pk.Optimizer):
     """Adam with decoupled weight decay: `torch.optim.AdamW(fused=True)`."""
 

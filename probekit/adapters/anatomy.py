@@ -5,7 +5,7 @@ and withdrawn if any of that code was replaced.
 """
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -26,7 +26,7 @@ class Stack:
     sites: Mapping[str, str]
     """Each name's path; after a colon may stand its tap (see `taps.TAPS`)."""
     tokenwise: tuple[str, ...]
-    """Modules of a block that treat each token alone."""
+    """Modules of a block that treat each token alone. The last two follow its attention pattern."""
     embed: str
     final_norm: str | None = None
     name: str = "blocks"
@@ -45,6 +45,8 @@ class Shortcuts:
     """Why there are none, where the model's family has some."""
     members: int | None = None
     """The length of the tuple that a block returns, if it returns one."""
+    closing: Collection[nn.Module] = ()
+    """Modules of the last block that come after the last mixing of tokens."""
 
 
 def passed_on(members: int | None, forward: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +106,10 @@ class Anatomy:
         blocks = [block for stack in self.stacks for block in self.blocks(stack)]
         if len({*blocks, *tokenwise}) < len(blocks) + len(tokenwise):
             return Shortcuts(withdrawn="the model runs one layer several times")
-        return Shortcuts(blocks if all(s.skippable for s in self.stacks) else (), tokenwise)
+        if not all(stack.skippable for stack in self.stacks):
+            return Shortcuts((), tokenwise)
+        closing = [part for module in tokenwise[-2:] for part in module.modules()]
+        return Shortcuts(blocks, tokenwise, closing=closing)
 
 
 @lru_cache(maxsize=64)

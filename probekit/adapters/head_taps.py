@@ -4,8 +4,10 @@ Each works one out, and adds to the model's own tensor the difference that its e
 edit the model's output is untouched, to the bit.
 """
 
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,14 +40,21 @@ class HeadResults(Tap):
 def by_head(projection: nn.Module, z: Tensor) -> Tensor:
     """From `z` `[batch, position, head, head width]`. A layer that is not a plain matrix, such as a
     quantized one, is called with one head at a time."""
-    heads, kind = z.shape[2], type(projection).__name__
-    weight: Any = getattr(projection, "weight", None)
-    if (type(projection) is nn.Linear or kind == "Conv1D") and not weight.is_meta:
-        matrix = (weight if kind == "Conv1D" else weight.T).unflatten(0, (heads, -1))
-        return torch.einsum("bphd,hdw->bphw", z.to(matrix.dtype), matrix)
+    heads = z.shape[2]
+    if (matrix := _matrix(projection)) is not None:
+        return torch.einsum("bphd,hdw->bphw", z.to(matrix.dtype), matrix.unflatten(0, (heads, -1)))
     alone = torch.eye(heads, dtype=z.dtype, device=z.device)[:, :, None]
     parts = [_again(projection, (z * each).flatten(2)) for each in alone]
     return torch.stack(parts, 2) - _again(projection, z.flatten(2) * 0)[:, :, None]
+
+
+def _matrix(projection: nn.Module) -> Tensor | None:
+    """`[inputs, outputs]`, if the layer is a plain matrix."""
+    kind = type(projection).__name__
+    weight: Any = getattr(projection, "weight", None)
+    if (type(projection) is not nn.Linear and kind != "Conv1D") or weight.is_meta:
+        return None
+    return weight if kind == "Conv1D" else weight.T
 
 
 @dataclass(frozen=True)
@@ -58,23 +67,69 @@ class HeadInputs(Tap):
     reruns = True
 
     def install(self, visit: Visit) -> Undo:
-        stack, streams = _remembering(self.module if self.norm is None else self.norm)
-
-        def after(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-            own, stream = self.layout.view(output), streams[depth()]
-            given = stream[:, :, None].expand(-1, -1, own.shape[2], -1)
+        def change(output: Tensor, stream: Tensor, read: Tensor) -> Tensor:
+            own = self.layout.view(output)
+            given = _for_each_head(stream, own.shape[2])
             if (edited := visit(given)) is given:
                 return output
-            before = self._projected(_as_it_was_read(self.norm, stream, args[0]))
-            normed = (x if self.norm is None else self.norm.forward(x) for x in edited.unbind(2))
-            after = torch.stack([self._projected(x)[:, :, n] for n, x in enumerate(normed)], 2)
-            return self.layout.merge(output, _shifted(own, after, before))
+            before = _as_it_was_read(self.norm, stream, read)
+            order = 2 if edited.stride(2) > edited.stride(0) else 0  # as it lies in memory
+            laid = edited.movedim(order, 0)
+            after = self._normed(laid.flatten(1, 2)).view(laid.shape).movedim(0, order)
+            if (matrices := self._matrices()) is not None:
+                # At one token, that nothing but the matrix and the bias has made `own`.
+                first = self._affine(_for_each_head(before[:1, -1:], own.shape[2]), matrices)
+                if torch.allclose(first.to(own), own[:1, -1:], 1e-3, 1e-4):
+                    return self.layout.merge(output, self._affine(after, matrices).to(own.dtype))
+            by_head = [self._projected(x)[:, :, n] for n, x in enumerate(after.unbind(2))]
+            shifted = _shifted(own, torch.stack(by_head, 2), self._projected(before))
+            return self.layout.merge(output, shifted)
 
-        stack.enter_context(self.module.register_forward_hook(Hook(after), prepend=True))
+        return self._around(change)
+
+    def at_projection(self, with_leaf: Callable[..., Tensor]) -> Undo:
+        """For a gradient, without a copy of the stream for each head on the way forward: it is taken
+        at the projection's output, and each head's slice is carried back afterwards."""
+
+        def carried_back(stream: Tensor, gradient: Tensor) -> Iterator[Tensor]:
+            x, matrices = stream.requires_grad_(), self._matrices()
+            y = self._normed(x) if matrices is not None else self._projected(self._normed(x))
+            for head, own in enumerate(self.layout.view(gradient).unbind(2)):
+                start = y if matrices is not None else y[:, :, head]
+                back = own if matrices is None else own.to(matrices) @ matrices[:, head].T
+                yield torch.autograd.grad(start, x, back.to(start), retain_graph=True)[0]
+
+        def change(output: Tensor, stream: Tensor, read: Tensor) -> Tensor:
+            _as_it_was_read(self.norm, stream.detach(), read)
+            return with_leaf(output, partial(carried_back, stream.detach().clone()))
+
+        return self._around(change)
+
+    def _around(self, change: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Undo:
+        """`change` gets the projection's output, the stream, and what the projection read."""
+        stack, streams = _remembering(self.module if self.norm is None else self.norm)
+        hook = Hook(lambda _, args, output: change(output, streams[depth()], args[0]))
+        stack.enter_context(self.module.register_forward_hook(hook, prepend=True))
         return stack.close
+
+    def _normed(self, x: Tensor) -> Tensor:
+        return x if self.norm is None else self.norm.forward(x)
+
+    def _matrices(self) -> Tensor | None:
+        """`[width, head, head width]`."""
+        matrix = _matrix(self.module)
+        return None if matrix is None else self.layout.view(matrix[None])[0]
+
+    def _affine(self, normed: Tensor, matrices: Tensor) -> Tensor:
+        y, bias = torch.einsum("bphw,whd->bphd", normed.to(matrices), matrices), self.module.bias
+        return y + self.layout.view(bias[None, None]) if isinstance(bias, Tensor) else y
 
     def _projected(self, x: Tensor) -> Tensor:
         return self.layout.view(_again(self.module, x.contiguous()))
+
+
+def _for_each_head(stream: Tensor, heads: int) -> Tensor:
+    return stream[:, :, None].expand(-1, -1, heads, -1)
 
 
 @dataclass(frozen=True)
@@ -111,7 +166,8 @@ def _remembering(module: nn.Module) -> tuple[ExitStack, dict[int, Tensor]]:
 
 def _as_it_was_read(norm: nn.Module | None, stream: Tensor, read: Tensor) -> Tensor:
     normed = stream if norm is None else norm.forward(stream)
-    if not torch.allclose(normed.to(read.dtype), read, rtol=0.02, atol=1e-3, equal_nan=True):
+    alike = normed.to(read.dtype), read
+    if not torch.equal(*alike) and not torch.allclose(*alike, 0.02, 1e-3, equal_nan=True):
         raise InputError(
             "The input of a head or an MLP cannot be edited together with the output of the norm "
             "that follows it. Edit one of the two."

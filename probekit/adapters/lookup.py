@@ -1,8 +1,9 @@
 """From the names and patterns that users write to sites and parameters."""
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 from torch import nn
 
@@ -29,21 +30,22 @@ def module_paths(adapter: Adapter, added: nn.Module) -> dict[str, nn.Module]:
 def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -> list[Site]:
     """Each tensor once, even if several names or patterns reach it."""
     found: dict[Hashable, Site] = {}
+    discovered = cache(adapter.discovered)  # each asking checks that the model is as it was
+
+    def whole(name: str) -> list[Site]:
+        given = list(_given(adapter, name)) or list(_by_path(adapter, added, name))
+        return given or list(_discovered(adapter, discovered, name))
+
     for name in [names] if isinstance(names, str) else names:
-        sites = _whole(adapter, added, name)
+        sites = whole(name)
         if not sites and (parts := _UNITS.fullmatch(name)):
-            sites = [_with_units(site, parts[2]) for site in _whole(adapter, added, parts[1])]
+            sites = [_with_units(site, parts[2]) for site in whole(parts[1])]
             name = parts[1]
         if not sites:
             raise InputError(f'The model has no site "{name}". {_hint(adapter, added, name)}')
         for site in sites:
             found.setdefault((site.tensor, site.layout.units), site)
     return list(found.values())
-
-
-def _whole(adapter: Adapter, added: nn.Module, name: str) -> list[Site]:
-    given = list(_given(adapter, name)) or list(_by_path(adapter, added, name))
-    return given or list(_discovered(adapter, name))
 
 
 def _hint(adapter: Adapter, added: nn.Module, name: str) -> str:
@@ -65,11 +67,13 @@ def _with_units(site: Site, written: str) -> Site:
     return replace(site, name=f"{site.name}[{written}]", layout=replace(site.layout, units=units))
 
 
-def _discovered(adapter: Adapter, name: str) -> Iterator[Site]:
+def _discovered(
+    adapter: Adapter, discovered: Callable[[bool], Mapping[str, Site] | None], name: str
+) -> Iterator[Site]:
     """A wildcard in the last part matches none of the finer sites."""
     if "hook_" not in name or name.startswith("added."):
         return
-    sites = adapter.discovered(inner=not name.endswith((*OF_THE_STREAM, "embed")))
+    sites = discovered(not name.endswith((*OF_THE_STREAM, "embed")))
     if sites is None:  # it will be looked for once the model has its weights
         if name.endswith((*ALL, "embed", "*")):
             yield Site(name, Output(adapter.root), Layout(head_width=1))

@@ -1,6 +1,6 @@
 """Interventions: options, and what to attach."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
@@ -19,6 +19,9 @@ TIMING = ("enabled", "during", *SCHEDULE)
 
 class Intervention(Component):
     """Subclass this for what is not an edit of a tensor, and implement `attach`."""
+
+    memory_per_token: ClassVar[int] = 1
+    """A token takes about this many times its usual memory under it, so batches shrink by as much."""
 
     id: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
     """The name by which `set` reaches it. Default: its `use`."""

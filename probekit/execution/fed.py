@@ -14,6 +14,7 @@ from probekit.components.probes import Answering, Readout
 from probekit.data.splits import Split
 from probekit.errors import InputError
 from probekit.model import Model
+from probekit.options import components_in
 from probekit.recipe.cell_spec import CellSpec
 from probekit.stages.stage import Stage
 from probekit.stages.train import Train
@@ -36,7 +37,7 @@ def view(spec: CellSpec, name: str, cell: Cell) -> dict[str, Any] | None:
 
 
 def _answer_columns(stage: Stage, model: Model) -> Iterator[Answers]:
-    for each in [stage.objective] if isinstance(stage, Train) else stage.probes:
+    for each in components_in(stage.objective if isinstance(stage, Train) else stage.probes):
         if model.adapter.classes() is not None:
             return
         if isinstance(each, Answering):

@@ -1,6 +1,6 @@
 """What an edit is told about the tensor in its hands."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -61,6 +61,11 @@ class Context:
         """`[batch, position]`: each token's number in its row; -1 at padding and soft tokens."""
         return self.align(self._firing.known.numbers, -1)
 
+    def chosen(self, positions: Position | Sequence[Position]) -> Tensor:
+        """`[batch, position]`, true at `positions`."""
+        chosen, slots = self._firing.known.select(as_positions(positions)), self._firing.slots
+        return chosen if slots is None else chosen[:, slots]
+
     @property
     def prompt_lengths(self) -> Tensor:
         """`[batch]` tokens in each prompt."""
@@ -101,6 +106,11 @@ class Context:
         if examples is not None:
             return [example.get("input") for example in examples]
         return [None] * (self._call.rows or 1) if self._firing.row is None else [None]
+
+    @property
+    def keywords(self) -> Mapping[str, Any]:
+        """What the model was called with beside its input: a stage's `inputs`."""
+        return self._call.inputs
 
     @property
     def trimmed(self) -> bool:

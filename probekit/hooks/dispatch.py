@@ -58,7 +58,7 @@ class Dispatch:
         layout, rows = rule.site.layout, rule.scope.rows
         view, counts = layout.view(x), not self.replaying and rule.scope.depth == self.depth
         firing = self._firing(rule, layout.with_heads(x))
-        if rows is None:
+        if rows is None or rows == slice(0, len(x)):
             changed = rule.apply(view, firing, counts)
             return x if changed is view else layout.merge(x, changed)
         part = view[rows]

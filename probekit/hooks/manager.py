@@ -104,6 +104,12 @@ class Manager:
     def sites(self) -> list[Site]:
         return [site for scope in self.scopes() for site in scope.sites]
 
+    def edits(self, site: Site, rows: slice | None = None) -> bool:
+        """Whether an edit acts now at the site's tap, on `rows` of a shared batch."""
+        rules = self._taps[site.tap][0] if site.tap in self._taps else []
+        acting = (r.scope for r in rules if isinstance(r, EditRule) and r.scope not in self._lifted)
+        return any(scope.rows in (None, rows) for scope in acting)
+
     @property
     def reads_inputs(self) -> bool:
         """Whether an intervention is shown the arguments of each call."""

@@ -38,6 +38,7 @@ class EditRule(Rule):
     replayed: bool = True
     positions: Sequence[Position] = ALL
     heads: Sequence[int] | None = None
+    copies: bool = True
     draws: bool = False
     """It has used the context's generator."""
 
@@ -62,10 +63,12 @@ class EditRule(Rule):
             self.draws = firing.generator is not None
         if self.draws:
             edited = self._row_by_row(x, firing)
-        return edited.clone() if chosen is None else torch.where(chosen, edited, x)
+        if chosen is not None:
+            return torch.where(chosen, edited, x)
+        return edited.clone() if self.copies else edited
 
     def _call(self, x: Tensor, firing: Firing) -> Tensor:
-        edited = self.function(x.clone(), firing)
+        edited = self.function(x.clone() if self.copies else x, firing)
         if not isinstance(edited, Tensor) or edited.shape != x.shape:
             found = list(edited.shape) if isinstance(edited, Tensor) else type(edited).__name__
             raise InputError(

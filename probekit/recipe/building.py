@@ -106,9 +106,8 @@ class Builder:
         with located(place, value):
             if self.registry.find(kind, use).runs_code and not self.trusted:
                 raise untrusted(f"`use: {use}`")
-            made = self.registry.create(
-                kind, use, options, {"locate": self.locate, "trusted": self.trusted}
-            )
+            context = {"locate": self.locate, "trusted": self.trusted, "registry": self.registry}
+            made = self.registry.create(kind, use, options, context)
         return self._placed(made, place)
 
     def _placed(self, made: Any, place: str) -> Any:

@@ -1,12 +1,16 @@
 """Charts as static pictures, drawn without a browser or a network."""
 
 import re
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import vl_convert
+from markupsafe import Markup
+
+from probekit.report.templates import TEMPLATES
 
 _INK, _MUTED, _LINE = "#1c2430", "#5b6675", "#e3e7ec"
 _TEXT = {
@@ -80,3 +84,33 @@ class Figure:
 
     def __repr__(self) -> str:
         return "Figure(svg, png)"
+
+
+@dataclass(repr=False)
+class Figures:
+    """Charts of which the reader sees one at a time, chosen by radio buttons that need no script."""
+
+    control: str
+    figures: dict[str, Figure]
+    start: str
+
+    @classmethod
+    def of(cls, finding: Mapping[str, Any]) -> "Figures":
+        figures = {label: Figure(spec) for label, spec in finding["specs"].items()}
+        return cls(finding["control"], figures, finding["start"])
+
+    def inline(self, name: str) -> Markup:
+        pairs = enumerate(self.figures.items())
+        drawn = [(label, Markup(each.inline(f"{name}-{n}"))) for n, (label, each) in pairs]
+        template = TEMPLATES.get_template("figures.html.j2")
+        return Markup(
+            template.render(name=name, control=self.control, drawn=drawn, start=self.start)
+        )
+
+    def alone(self) -> str:
+        return str(self.inline(f"figures{uuid.uuid4().hex}"))
+
+    _repr_html_ = alone
+
+    def __repr__(self) -> str:
+        return f"Figures({self.control}: {', '.join(self.figures)})"

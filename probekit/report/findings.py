@@ -28,6 +28,28 @@ class Chart:
     """The ids of the cells that it shows. Default: all that finished."""
 
 
+@dataclass(frozen=True, repr=False)
+class Charts:
+    """Charts of which the reader sees one at a time. It shows itself in a notebook."""
+
+    title: str
+    control: str
+    """What the reader chooses, such as `Head`."""
+    charts: Mapping[str, Any]
+    """Altair charts, by their labels."""
+    caption: str = ""
+    start: str | None = None
+    """The label of the one that is shown first."""
+
+    def _repr_html_(self) -> str:
+        from probekit.report.figures import Figures
+
+        return Figures.of(as_data(self)).alone()
+
+    def __repr__(self) -> str:
+        return f"Charts({self.title}, {self.control}: {', '.join(self.charts)})"
+
+
 @dataclass(frozen=True)
 class Verdict:
     title: str
@@ -57,7 +79,7 @@ class Shaded:
     caption: str = ""
 
 
-Finding = Table | Chart | Verdict | OutputView | Shaded
+Finding = Table | Chart | Charts | Verdict | OutputView | Shaded
 
 
 def as_data(finding: Finding) -> dict[str, Any]:
@@ -68,21 +90,36 @@ def _stored(finding: Finding) -> dict[str, Any]:
     for cls, kind in ((Verdict, "verdict"), (OutputView, "outputs"), (Shaded, "shaded")):
         if isinstance(finding, cls):
             return {"kind": kind} | asdict(finding)
-    if not isinstance(finding, Table | Chart):
+    if not isinstance(finding, Table | Chart | Charts):
         raise InputError(
-            f"It must yield pk.Table, pk.Chart, pk.Verdict, pk.Shaded or pk.OutputView, not {finding!r:.60}."
+            "It must yield pk.Table, pk.Chart, pk.Charts, pk.Verdict, pk.Shaded or pk.OutputView, "
+            f"not {finding!r:.60}."
         )
     words = {"title": finding.title, "caption": finding.caption}
     if isinstance(finding, Table):
         frame = finding.frame.reset_index(drop=not any(finding.frame.index.names))
         rows = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
         return {"kind": "table", **words, "columns": list(map(str, frame.columns)), "rows": rows}
+    if isinstance(finding, Chart):
+        return {
+            "kind": "chart",
+            **words,
+            "spec": _spec(finding.chart),
+            "cells": list(finding.cells),
+        }
+    specs = {str(label): _spec(chart) for label, chart in finding.charts.items()}
+    if (start := str(finding.start or next(iter(specs), ""))) not in specs:
+        raise InputError(f'"{finding.title}" has no chart "{start}" to start with.')
+    return {"kind": "charts", **words, "control": finding.control, "specs": specs, "start": start}
+
+
+def _spec(chart: Any) -> Any:
     import altair as alt
 
     with alt.data_transformers.disable_max_rows():
-        spec = finding.chart.to_dict(validate=False)
+        spec = chart.to_dict(validate=False)
     spec.get("config", {}).pop("view", None)  # Altair's default size
-    return {"kind": "chart", **words, "spec": spec, "cells": list(finding.cells)}
+    return spec
 
 
 def _native(value: Any) -> Any:

@@ -9,19 +9,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from ruamel.yaml import YAML
 
 from probekit.report import wording
-from probekit.report.figures import Figure
+from probekit.report.figures import Figure, Figures
 from probekit.report.findings import OutputView
 from probekit.report.outputs import render_outputs
 from probekit.report.reportable import Reportable
+from probekit.report.templates import TEMPLATES
 
-_TEMPLATES = Environment(
-    loader=PackageLoader("probekit.report", ""), autoescape=True, undefined=StrictUndefined
-)
 _SCRIPT = re.compile(r"<script(?![^>]*json)[^>]*>(.*?)</script>", re.DOTALL)
 
 
@@ -43,7 +40,7 @@ def render(result: Reportable) -> Page:
         base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
         for code in sorted(scripts)
     )
-    page.html = _TEMPLATES.get_template("page.html.j2").render(
+    page.html = TEMPLATES.get_template("page.html.j2").render(
         run=run,
         sections=sections,
         failed=[cell for cell in run["cells"] if cell["status"] == "failed"],
@@ -66,22 +63,23 @@ def _sections(result: Reportable, page: Page) -> Iterator[dict[str, Any]]:
         if finding["kind"] == "outputs":
             view = OutputView(**{key: value for key, value in finding.items() if key != "kind"})
             finding = finding | {"body": render_outputs(view, result)}
-        elif finding["kind"] == "chart":
-            figure, number = Figure(finding["spec"]), len(page.figures) + 1
-            try:
-                body = Markup(figure.inline(f"figure{number}"))
-            except ValueError as error:
-                title, reason = f'"{finding["title"]}" could not be drawn', str(error)[:300]
-                page.problems.append(f"{title}: {reason}")
-                finding = {"kind": "problem", "title": title, "caption": reason}
-            else:
-                page.figures.append((finding["title"], figure))
-                finding = finding | {
-                    "body": body,
-                    "number": number,
-                    "cells": finding["cells"] or finished,
-                }
+        elif finding["kind"] in ("chart", "charts"):
+            finding = _drawn(finding, page, finished)
         yield finding
+
+
+def _drawn(finding: dict[str, Any], page: Page, finished: list[str]) -> dict[str, Any]:
+    number, several = len(page.figures) + 1, finding["kind"] == "charts"
+    shown = Figures.of(finding) if several else Figure(finding["spec"])
+    try:
+        body = Markup(shown.inline(f"figure{number}"))
+    except ValueError as error:
+        title, reason = f'"{finding["title"]}" could not be drawn', str(error)[:300]
+        page.problems.append(f"{title}: {reason}")
+        return {"kind": "problem", "title": title, "caption": reason}
+    first = shown.figures[shown.start] if isinstance(shown, Figures) else shown
+    page.figures.append((finding["title"], first))
+    return finding | {"body": body, "number": number, "cells": finding.get("cells") or finished}
 
 
 def _gauge(claim: Mapping[str, Any]) -> dict[str, float]:

@@ -22,7 +22,7 @@ from probekit.results.tables import frame_of, select, varying
 from probekit.tensor_files import open_tensors
 
 if TYPE_CHECKING:
-    from probekit.report.figures import Figure
+    from probekit.report.figures import Figure, Figures
 
 FORMAT = 1
 _MOST_SHOWN = 40
@@ -179,11 +179,12 @@ class Result:
         }
 
     @property
-    def figures(self) -> dict[str, "Figure"]:
+    def figures(self) -> dict[str, "Figure | Figures"]:
         """The analyses' charts, by title. Each shows itself in a notebook, and has `svg` and `png`."""
-        from probekit.report.figures import Figure
+        from probekit.report.figures import Figure, Figures
 
-        return {f["title"]: Figure(f["spec"]) for f in self.findings if f["kind"] == "chart"}
+        charts = (each for each in self.findings if each["kind"] in ("chart", "charts"))
+        return {f["title"]: Figure(f["spec"]) if "spec" in f else Figures.of(f) for f in charts}
 
     def _repr_html_(self) -> str:
         from probekit.report.page import render

@@ -24,6 +24,7 @@ def edit(
     function: Callable[[Tensor, Context], Tensor],
     positions: Sequence[Position],
     heads: Sequence[int] | None,
+    copies: bool,
 ) -> None:
     def edited(x: Tensor, firing: Firing) -> Tensor:
         if (dtype := _narrow_dtype(scope.built)) is None:
@@ -35,7 +36,7 @@ def edit(
     for site in runner.find_sites(names):
         if heads is not None:
             require_heads(site)
-        runner.manager.add(EditRule(scope, site, edited, positions=positions, heads=heads))
+        runner.manager.add(EditRule(scope, site, edited, True, positions, heads, copies))
 
 
 def observe(

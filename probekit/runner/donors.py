@@ -37,7 +37,7 @@ def donor(
 
         def keep(x: Tensor, firing: Firing) -> None:
             assert firing.site is not None
-            values[firing.site.name].append(x.clone())
+            values[firing.site.name].append(_copy(x))
 
         with (
             manager.suspended(lambda scope: scope.structural and scope is not asking),
@@ -55,6 +55,12 @@ def donor(
             # `inputs` is held so that no other object can take the identity of one of them.
             found[name, key] = Donor(values[name], feed.streams), inputs
     return found[site.name, key][0]
+
+
+def _copy(x: Tensor) -> Tensor:
+    """An axis along which it only repeats itself, as a head's input does, takes no memory."""
+    once = x[tuple(slice(None if stride else 1) for stride in x.stride())]
+    return once.clone().expand_as(x)
 
 
 def _identity(value: Any) -> object:

@@ -5,7 +5,8 @@ The unedited model runs once on the examples. In the batch of all cells:
 - a cell's rows join at the first block that it edits, from the recorded input of that block;
 - a module that treats tokens alone computes only those whose input differs from the recorded one.
   In a causal model that spares everything before the edited position, and every edit that changed
-  nothing. The test is exact equality, so no result is approximated.
+  nothing. The test is exact equality, so no result is approximated;
+- after the last block's attention, only the tokens whose logits are read are computed.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ from probekit.tokens.feed import Feed
 from probekit.tokens.sites import Site
 
 Forward = Callable[[Tensor], Tensor]
+_BEFORE_CLOSING = tuple(f"hook_{n}" for n in ("embed", "resid_pre", "q", "k", "v", "pattern", "z"))
 
 
 class Sharing:
@@ -50,7 +52,17 @@ class Sharing:
         hooked = {site.module for site in (*self._sites, *observed)}
         rerun = {site.module for site in (*self._sites, *observed) if site.tap.reruns}
         tokenwise = [m for m in _unhooked(self._shortcuts.tokenwise, hooked) if m not in rerun]
-        return PassCache(self._runner, feed, replace(self._shortcuts, tokenwise=tokenwise))
+        early = all(self._precedes_closing(site) for site in (*self._sites, *observed))
+        closing = self._shortcuts.closing if early else ()
+        shortcuts = replace(self._shortcuts, tokenwise=tokenwise, closing=closing)
+        return PassCache(self._runner, feed, shortcuts)
+
+    def _precedes_closing(self, site: Site) -> bool:
+        """An edit at a later site could read the tokens that are left out."""
+        block = self._block_of.get(site.module)
+        if block is not None and block < len(self._shortcuts.blocks) - 1:
+            return True
+        return site.known and site.name.partition("[")[0].endswith(_BEFORE_CLOSING)
 
     def donors(self) -> SourceCache:
         return SourceCache(self._sites)
@@ -62,7 +74,7 @@ class PassCache:
     def __init__(self, runner: Runner, feed: Feed, shortcuts: Shortcuts) -> None:
         self.runner, self.feed = runner, feed
         self._blocks, self._tokenwise = shortcuts.blocks, shortcuts.tokenwise
-        self._members = shortcuts.members
+        self._members, self._closing = shortcuts.members, set(shortcuts.closing)
         self._entering: dict[nn.Module, Tensor] = {}
         self._seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
@@ -91,13 +103,20 @@ class PassCache:
                 passes.run_for(self.runner, self.feed, inputs, [])
 
     @contextmanager
-    def reused(self, joins: Sequence[int] = ()) -> Iterator[None]:
+    def reused(self, joins: Sequence[int] = (), read: Tensor | None = None) -> Iterator[None]:
         """`joins` gives each cell's first block, in rising order. Without it all rows start at 0,
-        as they must when the pass also fills a cache."""
+        as they must when the pass also fills a cache. `read` has the only slots `[batch, n]` whose
+        logits count."""
+        every = self.feed.mask if self.feed.source is None else None  # no real token reads a pad
+        last = every
+        if read is not None and every is not None:
+            last = torch.zeros_like(every).scatter(1, read, True)
         with self.runner.manager.opened() as scope:
             change = partial(self.runner.manager.change, scope)
             for module in self._seen:
-                change(partial(override, module, "forward", partial(self._changed_only, module)))
+                needed = last if module in self._closing else every
+                changed_only = partial(self._changed_only, module, needed)
+                change(partial(override, module, "forward", changed_only))
             for index, block in enumerate(self._blocks if joins else ()):
                 cells = sum(min(join, len(self._blocks) - 1) <= index for join in joins)
                 if not cells:
@@ -121,11 +140,13 @@ class PassCache:
         cut = partial(first_rows, rows, total * size)
         return (hidden, *cut(args[1:])), {name: cut(value) for name, value in kwargs.items()}
 
-    def _changed_only(self, module: nn.Module, forward: Forward, x: Tensor) -> Tensor:
+    def _changed_only(
+        self, module: nn.Module, needed: Tensor | None, forward: Forward, x: Tensor
+    ) -> Tensor:
         before, after = self._seen[module]
         changed = (x.unflatten(0, (-1, len(before))) != before).any(-1)
-        if self.feed.source is None:  # no real token reads what stands at a pad
-            changed = changed & self.feed.mask.to(x.device)
+        if needed is not None:
+            changed = changed & needed.to(x.device)
         changed = changed.flatten(0, 1)
         count = int(changed.sum())
         if count > 0.9 * changed.numel():

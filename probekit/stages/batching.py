@@ -57,6 +57,7 @@ class Batch:
         advance: Callable[[float], object] = lambda cells: None,
     ) -> None:
         self.cell, self.tokens, self.advance = cell, tokens, advance
+        self._heaviest = max((b.item.memory_per_token for r in runs for b in r.bound), default=1)
         self.shared = len(runs) > 1
         self.runs, self._joins = list(runs), {}
         if cell.has_model:
@@ -76,7 +77,7 @@ class Batch:
     ) -> Iterator[tuple[list[int], Split]]:
         """Batches of examples. A token costs `weight`, and each row `extra` more."""
         model, examples = self.cell.model, self.cell.examples if split is None else split
-        tokens = int(self.tokens / weight / min(len(self.runs), _PARTS))
+        tokens = int(self.tokens / weight / max(self._heaviest, min(len(self.runs), _PARTS)))
         for indices in batches(model.runner, examples, tokens, same_length, extra):
             yield indices, examples.take(indices)
 
@@ -89,7 +90,7 @@ class Batch:
     def chunks(self, feed: Feed, weight: float = 1, extra: int = 0) -> Iterator[list[CellRun]]:
         """As many cells at a time as the token budget holds."""
         width = sum(tokens.mask.shape[1] for tokens in feed.streams.values()) or 1
-        most = max(1, int(self.tokens / weight / len(feed) / (width + extra)))
+        most = max(1, int(self.tokens / self._heaviest / weight / len(feed) / (width + extra)))
         count = -(-len(self.runs) // most)
         size = -(-len(self.runs) // count)
         for start in range(0, len(self.runs), size):

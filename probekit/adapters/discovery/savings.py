@@ -34,7 +34,30 @@ def find_shortcuts(trial: Trial, clean: Trace, blocks: Sequence[Block]) -> Short
         skippable = _can_be_skipped(trial, clean, blocks, members)
     except Exception:  # whatever the model raises at being called so
         skippable = False
-    return Shortcuts([block.module for block in blocks] * skippable, tokenwise, members=members)
+    if not skippable:
+        return Shortcuts((), tokenwise)
+    closing = _closing(trial, clean, blocks[-1], tokenwise)
+    return Shortcuts([block.module for block in blocks], tokenwise, None, members, closing)
+
+
+def _closing(
+    trial: Trial, clean: Trace, last: Block, tokenwise: Sequence[nn.Module]
+) -> list[nn.Module]:
+    """The layers of the last MLP, and the projection before it, if noise at one token of theirs
+    reaches no other token's logits."""
+
+    def disturbed(y: Tensor) -> Tensor:
+        return torch.cat([y[:, :1], trial.noise(y[:, 1:2], 3 * last.size), y[:, 2:]], 1)
+
+    def elsewhere(trace: Trace) -> Tensor:
+        logits = trial.subject.logits(trace.output)
+        return torch.cat([logits[:, :1], logits[:, 2:]], 1)
+
+    layers = [m for m in (*projections(last.attention)[-1:], *last.mlp) if m in tokenwise]
+    if not layers or last.entering.shape[1] < 3 or elsewhere(clean).ndim != 3:
+        return []
+    noisy = trial.run([(Output(layer), disturbed) for layer in layers])
+    return layers if trial.close(elsewhere(noisy), elsewhere(clean)) else []
 
 
 def _members_returned(trial: Trial, block: Block) -> int | None:

@@ -1,0 +1,203 @@
+"""Attribution patching: the effect of every patch, estimated from one backward pass."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor
+
+import probekit as pk
+from probekit_basics.patching import Patch
+from probekit_circuits.names import layer_of
+from probekit_circuits.pairs import Attached, check_metric, wide
+from probekit_circuits.verifying import Estimate, beside_real_patching
+
+_AXES = "position", "head", "unit"
+
+
+@dataclass
+class _Scores:
+    """Of one site. Its axes are those of `_AXES`, of length 1 where they are summed over."""
+
+    units: Sequence[int] | None
+    names: list[str] = field(default_factory=list)
+    parts: list[Tensor] = field(default_factory=list)
+    """Each `[example, position, head, unit]`; by unit, one part that sums the examples."""
+    present: list[Tensor] = field(default_factory=list)
+    """Each `[example, position]`, false where an example is too short for a position."""
+
+
+class Attribution(pk.Probe):
+    """`attribution`: an estimate of how the metric changes when a site takes its value on `source`,
+    as under the intervention `patch`. It is the difference of the two values times the gradient.
+
+    There is a row for each example, but by `unit` only the mean. The artifact `attribution` has each
+    site's means.
+    """
+
+    metrics: ClassVar = ("attribution", "patching_effect")
+    columns: ClassVar = ("at_site", "at_layer", "at_position", "at_head", "at_unit")
+    makes: ClassVar = ("attribution",)
+
+    site: Annotated[pk.Many[str], Field(min_length=1)]
+    source: str
+    """The column of paired inputs."""
+    metric: pk.Metric = Field(default="logit_diff", validate_default=True)
+    by: pk.Many[Literal["position", "head", "unit"]] = ()
+    """What gets scores of its own. The rest is summed over."""
+    positions: Annotated[pk.Many[pk.Position], Field(min_length=1)] | None = None
+    """Only these tokens of the prompt. By `position`, each entry gets one score. Default: every token."""
+    verify: NonNegativeInt = 0
+    """Really patch this many of the largest scores, for the rows `patching_effect` and a chart."""
+    rows: NonNegativeInt | None = None
+    """Give rows to only this many scores, the largest in size. Default: all."""
+    batch_tokens: PositiveInt = 1024
+    """The most tokens in one pass. It bounds memory."""
+
+    def _patch(self, site: Sequence[str], positions: Any, **options: Any) -> Patch:
+        return Patch(
+            site=tuple(site), source=self.source, positions=positions or ("all",), **options
+        )
+
+    def check(self, cell: pk.Cell) -> None:
+        check_metric(self.metric, cell, True)
+        if {"generated", "prefix"} & set(self.positions or ()):
+            raise pk.InputError("`source` has activations only for the positions of the prompt.")
+        self._patch(self.site, self.positions).check(cell.model, pk.Data({"test": cell.examples}))
+        for site in cell.model.find_sites([s for s in self.site if not s.startswith("added.")]):
+            if "head" in self.by and site.layout.head_axis is None:
+                raise pk.InputError(f'"{site.name}" has no heads: use attn.hook_z or hook_result.')
+            if "unit" in self.by and site.pattern:
+                raise pk.InputError(
+                    f'The last axis of "{site.name}" is its keys, which are no units.'
+                )
+
+    def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact | pk.Finding]:
+        sites = {site.name: site for site in cell.model.find_sites(self.site)}
+        found = {name: _Scores(site.layout.units) for name, site in sites.items()}
+        for batch in cell.model.batches(cell.examples, self.batch_tokens):
+            for name, (values, present) in self._batch(cell, batch, sites).items():
+                own = found[name]
+                own.names += batch.column("id")
+                own.present.append(present)
+                own.parts.append(values)
+                if "unit" in self.by:
+                    own.parts[:] = [_joined(own.parts).sum(0, keepdim=True)]
+        tables = {name: (_joined(s.parts), _joined(s.present)) for name, s in found.items()}
+        means = {
+            name: x.sum(0) / n.sum(0).clamp(min=1)[:, None, None] for name, (x, n) in tables.items()
+        }
+        summed = [axis for axis, name in enumerate(_AXES) if name not in self.by]
+        about = {"by": [name for name in _AXES if name in self.by], "metric": self.metric.name}
+        yield pk.Artifact("attribution", {n: x.squeeze(summed) for n, x in means.items()}, about)
+        places = [
+            (name, at) for name, x in means.items() for at in torch.ones_like(x).nonzero().tolist()
+        ]
+        order = (
+            torch.cat([x.flatten() for x in means.values()])
+            .abs()
+            .argsort(descending=True, stable=True)
+        )
+        for index in sorted(order[: self.rows].tolist()):
+            name, at = places[index]
+            row = {"metric": "attribution"} | self._columns(name, found[name], *at)
+            if "unit" in self.by:
+                yield row | {"value": means[name][tuple(at)]}
+                continue
+            sides = tables[name][0][:, *at].tolist(), tables[name][1][:, at[0]].tolist()
+            for example, value, has in zip(found[name].names, *sides, strict=True):
+                if has:
+                    yield row | {"example": example, "value": value}
+        estimates = []
+        for name, at in (places[index] for index in order[: self.verify].tolist()):
+            columns, has = self._columns(name, found[name], *at), tables[name][1][:, at[0]]
+            examples = {each for each, kept in zip(found[name].names, has, strict=True) if kept}
+            patch = self._real_patch(name, columns, at[0])
+            estimates.append(Estimate(columns, float(means[name][tuple(at)]), patch, examples))
+        if estimates:
+            yield from beside_real_patching(cell, self.metric, estimates, self.batch_tokens)
+
+    def _columns(
+        self, site: str, scores: _Scores, position: int, head: int, unit: int
+    ) -> dict[str, Any]:
+        written = self.positions[position] if self.positions else position
+        at = {
+            "position": written if isinstance(written, int) else str(written),
+            "head": head,
+            "unit": scores.units[unit] if scores.units else unit,
+        }
+        pattern, layer = layer_of(site)
+        return {"at_site": pattern, "at_layer": layer} | {
+            f"at_{n}": at[n] for n in _AXES if n in self.by
+        }
+
+    def _real_patch(self, site: str, columns: dict[str, Any], position: int) -> Patch:
+        if "unit" in self.by:
+            site = f"{site.rpartition('[')[0] or site}[{columns['at_unit']}]"
+        positions = self.positions
+        if "position" in self.by:
+            positions = (self.positions[position] if self.positions else position,)
+        return self._patch([site], positions, heads=columns.get("at_head"))
+
+    def _batch(
+        self, cell: pk.Cell, batch: pk.Split, sites: dict[str, Any]
+    ) -> dict[str, tuple[Tensor, Tensor]]:
+        found: dict[str, tuple[Tensor, Tensor]] = {}
+        for term in self.metric.terms(cell.model, batch, **cell.inputs):
+            seen: dict[str, tuple[list[Tensor], Tensor | None]] = {}
+            watch = partial(pk.Hooks.observe, site=self.site, function=partial(self._note, seen))
+            with cell.model.intervene(Attached(id="attribution_probe", fill=watch)):
+                gradients = term.gradients(list(sites))
+            for name, (changes, numbers) in seen.items():
+                products = [
+                    _by_axis(wide(each) * gradients[name], sites[name], numbers) for each in changes
+                ]
+                values, present = self._reduced(products, numbers)
+                found[name] = values + found[name][0] if name in found else values, present
+        return found
+
+    def _note(self, seen: dict[str, Any], x: Tensor, context: pk.Context) -> None:
+        """The change that a patch would make: one for each position that gets a score."""
+        if context.call:
+            raise pk.InputError(f'attribution cannot read "{context.site}": it fires repeatedly.')
+        if not context.has_positions and (self.positions or "position" in self.by):
+            raise pk.InputError(f'"{context.site}" is not laid out as [batch, position, ...].')
+        x, changes = x.detach(), []
+        apart = self.positions and "position" in self.by
+        for positions in [(each,) for each in self.positions or ()] if apart else [self.positions]:
+            patched = self._patch([context.site], positions).edit(x, context)
+            changes.append(
+                (context.where(context.chosen(positions), patched, x) if positions else patched) - x
+            )
+        numbers = None
+        if context.has_positions:
+            numbers = context.positions.where(context.chosen("prompt"), -1).to(x.device)
+        seen[context.site] = changes, numbers
+
+    def _reduced(self, products: list[Tensor], numbers: Tensor | None) -> tuple[Tensor, Tensor]:
+        summed = [axis for axis, name in ((2, "head"), (3, "unit")) if name not in self.by]
+        products = [each.sum(summed, keepdim=True) if summed else each for each in products]
+        if "position" not in self.by or self.positions or numbers is None:
+            values = torch.cat([each.sum(1, keepdim=True) for each in products], 1).cpu()
+            return values, torch.ones(values.shape[:2], dtype=torch.bool)
+        slots = F.one_hot(numbers + 1)[..., 1:].to(products[0])
+        return torch.einsum("bsp,bshu->bphu", slots, products[0]).cpu(), slots.any(1).cpu()
+
+
+def _by_axis(x: Tensor, site: Any, numbers: Tensor | None) -> Tensor:
+    """As `[batch, position, head, unit]`. Any further axes are summed over."""
+    if site.pattern:
+        return x.transpose(1, 2)
+    if numbers is None:
+        return x.reshape(len(x), 1, -1, x.shape[-1] if x.ndim > 1 else 1)
+    return x.reshape(*x.shape[:2], -1, x.shape[-1] if x.ndim > 2 else 1)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """Batches of unequal numbers of positions."""
+    most = max(each.shape[1] for each in parts)
+    return torch.cat([F.pad(x, (0, 0) * (x.ndim - 2) + (0, most - x.shape[1])) for x in parts])

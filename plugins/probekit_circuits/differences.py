@@ -1,0 +1,78 @@
+"""For each sender, its output on the source minus its output in this pass."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import probekit as pk
+from probekit_circuits.graph import Graph
+from probekit_circuits.pairs import Paired, wide
+from probekit_circuits.scratch import Scratch
+from probekit_circuits.shares import unchanged
+
+Change = Callable[[Tensor], Tensor]
+
+
+class Differences:
+    def __init__(self, graph: Graph, pairs: Paired, with_graph: bool) -> None:
+        """`with_graph` lets gradients flow through them."""
+        self._graph, self._pairs, self._with_graph = graph, pairs, with_graph
+        self.values: Tensor | None = None
+        """`[sender, batch, position, width]`, filled as the pass goes, and zero outside the prompts.
+        A last row is spare. None in a step of decoding that holds no token of a prompt."""
+        self._scratch = Scratch()
+        self._prompt: Tensor | None = None
+
+    def attach(self, hooks: pk.Hooks) -> None:
+        followed, edited = [], hooks.edited(list(self._graph.sending))
+        for site, (rows, shares) in self._graph.sending.items():
+            of_heads = site.endswith("hook_result")
+            followed += [site.replace("attn.hook_result", "hook_attn_out")] * of_heads
+            if of_heads and shares is unchanged and site not in edited:
+                # The projection is linear, so it need only be applied to the difference.
+                followed.append(site)
+                site = site.replace("hook_result", "hook_z")
+                change = partial(self._projected, partial(hooks.model.head_results, site))
+            else:
+                change = partial(self._subtracted, shares)
+            hooks.observe(site, partial(self._note, rows, change), replayed=True)
+        hooks.observe("blocks.0.hook_resid_pre", lambda x, _: _require_unedited(hooks, followed))
+
+    def release(self) -> None:
+        self.values = None
+        self._scratch.release()
+
+    def _projected(self, project: Change, x: Tensor, context: pk.Context) -> Tensor:
+        return project(self._pairs.on_source(context) - x)
+
+    def _subtracted(self, shares: Change, x: Tensor, context: pk.Context) -> Tensor:
+        return wide(shares(self._pairs.on_source(context))) - wide(shares(x))
+
+    def _note(
+        self, rows: slice, change: Callable[..., Tensor], x: Tensor, context: pk.Context
+    ) -> None:
+        if rows.start == 0:
+            self._begin(x, context)
+        if self.values is None:
+            return
+        with torch.set_grad_enabled(self._with_graph and torch.is_grad_enabled()):
+            moved = change(x, context)
+        self.values[rows] = moved.movedim(2, 0) if moved.ndim == 4 else moved
+        if self._prompt is not None:
+            self.values[rows].masked_fill_(~self._prompt, 0)
+
+    def _begin(self, x: Tensor, context: pk.Context) -> None:
+        prompt, self.values = context.chosen("prompt"), None
+        self._prompt = None if prompt.all() else prompt[..., None].to(x.device)
+        if prompt.any():
+            self.values = self._scratch.shaped(wide(x), len(self._graph.senders) + 1, *x.shape)
+
+
+def _require_unedited(hooks: pk.Hooks, sites: list[str]) -> None:
+    if edited := hooks.edited(sites):
+        raise pk.InputError(
+            f'Edges leave from single heads, and cannot follow the edit of "{edited[0]}". Edit '
+            "attn.hook_z there, or attn.hook_result in an intervention that is written earlier."
+        )

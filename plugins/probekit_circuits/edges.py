@@ -1,0 +1,156 @@
+"""Scoring every edge at once: EAP, and EAP with integrated gradients."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor
+
+import probekit as pk
+from probekit_circuits.differences import Differences
+from probekit_circuits.graph import Graph, check_graph
+from probekit_circuits.pairs import Attached, Paired, check_metric
+
+
+class EdgeAttribution(Paired, pk.Probe):
+    """`edge_score`: for each edge, an estimate of how the metric changes when that edge alone carries
+    its value on the source. The artifact `edges` has them all, for `circuit`."""
+
+    metrics: ClassVar = ("edge_score",)
+    columns: ClassVar = ("sender", "receiver")
+    makes: ClassVar = ("edges",)
+
+    source: str
+    """The column of corrupted twins, each as long as its text."""
+    metric: pk.Metric = Field(default="logit_diff", validate_default=True)
+    steps: PositiveInt = 1
+    """1 is EAP. More is EAP-IG, which averages the gradient over that many embeddings on the way from
+    the source's to the text's."""
+    rows: NonNegativeInt | None = None
+    """Give rows to only this many edges, the largest in size. Default: all."""
+    batch_tokens: PositiveInt = 256
+    """The most tokens in one pass. It bounds memory."""
+
+    def check(self, cell: pk.Cell) -> None:
+        check_graph(cell.model)
+        check_metric(self.metric, cell, self.steps == 1)
+        self.check_pairs(cell.model, cell.examples)
+
+    def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact]:
+        yield (artifact := self.score(cell.model, cell.examples, cell.inputs))
+        for sender, receiver, value in ranked(artifact, self.rows):
+            yield {"metric": "edge_score", "value": value, "sender": sender, "receiver": receiver}
+
+    def score(
+        self, model: pk.Model, examples: pk.Split, keywords: Mapping[str, Any]
+    ) -> pk.Artifact:
+        graph = Graph.of(model)
+        total = torch.zeros(graph.edges.shape, dtype=torch.float64)
+        with model.evaluating():
+            for batch in model.batches(examples, self.batch_tokens):
+                total += self._batch(graph, model, batch, keywords)
+        about = {"senders": graph.senders, "receivers": graph.receivers}
+        about |= {"metric": self.metric.name, "steps": self.steps}  # type: ignore[dict-item]
+        scores = (total / len(examples) / self.steps).float()
+        return pk.Artifact("edges", {"scores": scores, "exists": graph.edges}, about)
+
+    def _batch(
+        self, graph: Graph, model: pk.Model, batch: pk.Split, keywords: Mapping[str, Any]
+    ) -> Tensor:
+        differences = Differences(graph, self, with_graph=False)
+        sites, [first, *others] = list(graph.receiving), self.metric.terms(model, batch, **keywords)
+        products = _Products(graph, differences, one_pass=self.steps == 1 and not others)
+        with model.intervene(Attached(id="edge_attribution_probe", fill=differences.attach)):
+            first.each_gradient(sites, products.add) if products.one_pass else first()
+        assert differences.values is not None
+        for step in range(0 if products.one_pass else self.steps):
+            shift = partial(_shift, (1 - step / self.steps) * differences.values[0])
+            with model.intervene(Attached(id="integration", fill=shift, enabled=self.steps > 1)):
+                for term in self.metric.terms(model, batch, **keywords):
+                    term.each_gradient(sites, products.add)
+        scores = products.finished()
+        differences.release()
+        return scores
+
+
+class _Products:
+    """The senders' differences times the receivers' gradients, by one matrix product a block.
+
+    The gradients of several passes are summed first. Those of a single pass need not be kept.
+    """
+
+    def __init__(self, graph: Graph, differences: Differences, one_pass: bool) -> None:
+        self._graph, self._differences, self.one_pass = graph, differences, one_pass
+        self._scores = torch.zeros(graph.edges.shape, dtype=torch.float64)
+        self._sums: dict[range, Tensor] = {}
+        self._seen: set[tuple[str, int | None]] = set()
+
+    def add(self, site: str, gradient: Tensor, head: int | None) -> None:
+        moved, block = self._differences.values, self._graph.blocks[site]
+        assert moved is not None
+        if block not in self._sums:
+            if self.one_pass:
+                self._multiply()
+            self._sums[block] = moved.new_empty(len(block), *moved.shape[1:])
+        first = self._graph.receiving[site].columns.start - block.start + (head or 0)
+        gradient = _as_wide_as(gradient, moved.shape[2]).to(moved.device)
+        gradient = gradient.movedim(2, 0) if gradient.ndim == 4 else gradient[None]
+        own = self._sums[block][first : first + len(gradient)]
+        own.add_(gradient) if (site, head) in self._seen else own.copy_(gradient)
+        self._seen.add((site, head))
+
+    def finished(self) -> Tensor:
+        """`[sender, receiver]`."""
+        self._multiply()
+        return self._scores * self._graph.edges
+
+    def _multiply(self) -> None:
+        moved = self._differences.values
+        while self._sums and moved is not None:
+            block, sums = self._sums.popitem()
+            feeding = int(self._graph.edges[:, block[-1]].sum())
+            product = moved[:feeding].flatten(1) @ sums.flatten(1).T
+            self._scores[:feeding, block.start : block.stop] = product.cpu()
+
+
+def _shift(by: Tensor, hooks: pk.Hooks) -> None:
+    hooks.edit("blocks.0.hook_resid_pre", lambda x, _: x + _as_wide_as(by, x.shape[1]))
+
+
+def _as_wide_as(x: Tensor, positions: int) -> Tensor:
+    """Passes of one metric differ only after the prompts, where no difference counts."""
+    more = positions - x.shape[1]
+    return F.pad(x, (0, 0) * (x.ndim - 2) + (0, more)) if more else x
+
+
+def ranked(
+    artifact: pk.Artifact, most: int | None = None, helpful: bool = False
+) -> list[tuple[str, str, float]]:
+    """Each edge's sender, receiver and score: the largest in size first, or the most negative."""
+    senders, receivers = names_in(artifact)
+    pairs = ranking(artifact, helpful)[:most]
+    values = artifact["scores"][pairs[:, 0], pairs[:, 1]].tolist()
+    return [(senders[s], receivers[r], v) for (s, r), v in zip(pairs.tolist(), values, strict=True)]
+
+
+def ranking(artifact: pk.Artifact, helpful: bool) -> Tensor:
+    """As `ranked`, giving `[edge, 2]` indices."""
+    scores = artifact["scores"][artifact["exists"]]
+    return artifact["exists"].nonzero()[(scores if helpful else -scores.abs()).argsort(stable=True)]
+
+
+def names_in(artifact: pk.Artifact) -> tuple[list[str], list[str]]:
+    if "senders" not in artifact.about:
+        raise pk.InputError(f"The artifact {artifact.name} was not made by edge_attribution.")
+    return artifact.about["senders"], artifact.about["receivers"]
+
+
+def score_edges(model: pk.Model, examples: Any, **options: Any) -> pk.Artifact:
+    """The probe `edge_attribution`, on mappings with a `text`, without a recipe."""
+    probe = EdgeAttribution(**options)
+    split = model.examples_of(examples)
+    probe.check(pk.Cell(model, pk.Data({"test": split})))
+    return probe.score(model, split, {})

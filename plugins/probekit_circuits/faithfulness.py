@@ -1,0 +1,67 @@
+"""How much of a behaviour circuits of each size keep."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import probekit as pk
+from probekit_basics.response import Response
+from probekit_basics.series import coordinates, labelled, require_columns
+
+
+class Faithfulness(pk.Analysis):
+    """Faithfulness against the size of the circuit, and the areas CPR and CMD of each curve.
+
+    CPR is the area under the curve, and CMD that of its distance from 1, both by trapezoids over
+    the share of the edges.
+    """
+
+    metric: str = "faithfulness"
+    """The name of the recipe's `recovered`, from the empty circuit to the whole model."""
+    x: str = "share"
+    """The axis that gives the circuit's `share`, or its `top`."""
+    over: str | None = None
+    """The axis of random draws."""
+    where: dict[str, Any] = {}
+    """Keep only the rows with these values; a list means any of its values."""
+
+    def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
+        import numpy as np
+        import pandas as pd
+
+        if not (result.metrics["metric"] == self.metric).any():
+            raise pk.InputError(
+                f'There is no metric "{self.metric}". Add to the recipe: '
+                f"recovered: {{metric: logit_diff, from: empty, to: full, name: {self.metric}}}"
+            )
+        rows = result.rows(self.metric, **self.where)
+        require_columns(rows, self.x, self.over)
+        rows = rows.dropna(subset=self.x)
+        where = self.where | {"arm": list(rows["arm"].unique())}
+        title = "Faithfulness against the size of the circuit"
+        curve = Response(
+            metric=self.metric, x=self.x, over=self.over, log=True, where=where, title=title
+        )
+        yield from curve.analyse(result)
+        rows = labelled(rows, coordinates(rows, but=[self.x, self.over]))
+        total = _edge_count(result) if rows[self.x].max() > 1 else 1
+        areas = []
+        for series, part in rows.groupby("series", sort=False):
+            means = part.groupby(self.x)["value"].mean()
+            shares, values = np.minimum(means.index / total, 1), means.to_numpy()
+            heights = (values, abs(1 - values))
+            found = [np.diff(shares) @ (each[1:] + each[:-1]) / 2 for each in heights]
+            areas.append([series, *found, shares[0], shares[-1]])
+        table = pd.DataFrame(areas, columns=["circuits", "CPR", "CMD", "from share", "to share"])
+        yield pk.Table(
+            "Areas of the faithfulness curves",
+            table,
+            "CPR is the area under a curve, so higher is better. CMD is the area of its distance "
+            "from 1, so lower is better. Only curves over the same shares can be compared.",
+        )
+
+
+def _edge_count(result: pk.Result) -> int:
+    for entry in result.run.get("artifacts", ()):
+        if "senders" in (artifact := result.read_artifact(entry)).about:
+            return int(artifact["exists"].sum())
+    raise pk.InputError("No stage scored the edges, so their number is unknown. Sweep `share`.")

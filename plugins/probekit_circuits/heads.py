@@ -1,0 +1,79 @@
+"""Recognising kinds of heads by their attention on repeated random tokens."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+import probekit as pk
+from probekit_circuits.names import layer_of
+from probekit_circuits.pairs import Attached
+
+_PATTERNS = "blocks.*.attn.hook_pattern"
+
+
+class HeadScores(pk.Probe):
+    """Each head's mean attention on random tokens that are then repeated. It reads no data.
+
+    `previous_token` is the attention to the token before. In the repeat, `duplicate_token` is that to
+    the same token's first occurrence, and `induction` that to the token which followed it.
+    """
+
+    metrics: ClassVar = ("induction", "previous_token", "duplicate_token")
+    columns: ClassVar = ("at_layer", "at_head")
+    makes: ClassVar = ()
+
+    length: Annotated[int, Field(ge=3)] = 50
+    """Of the random part. A sequence has it twice, after the BOS token if there is one."""
+    count: PositiveInt = 8
+    """How many sequences. Each counts as an example."""
+
+    def check(self, cell: pk.Cell) -> None:
+        cell.model.find_sites(_PATTERNS)
+        if (limit := cell.model.adapter.context_length) and 2 * self.length + 1 > limit:
+            raise pk.InputError(
+                f"The model reads at most {limit} tokens, so `length` can be {(limit - 1) // 2} at most."
+            )
+
+    def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
+        model, rows = cell.model, list[pk.Row]()
+        for batch in model.batches(self._sequences(cell), 1024):
+            read = partial(self._read, batch.column("id"), rows)
+            watch = partial(pk.Hooks.observe, site=_PATTERNS, function=read)
+            with model.intervene(Attached(id="head_scores_probe", fill=watch)):
+                model.run_to(batch, _PATTERNS, **cell.inputs)
+        yield from rows
+
+    def _sequences(self, cell: pk.Cell) -> pk.Examples:
+        model = cell.model
+        codec = None if model.tokenizer is None else model.reader.codec
+        sizes = [each for each in (codec and codec.size, model.adapter.vocabulary) if each]
+        if not (size := min(sizes, default=cell.data.vocab_size)):
+            raise pk.InputError("head_scores draws random tokens, and needs a tokenizer for that.")
+        special = set(getattr(model.tokenizer, "all_special_ids", ()))
+        tokens = torch.tensor([each for each in range(size) if each not in special])
+        generator, start = (
+            cell.generator("head_scores"),
+            [codec.bos] if codec and codec.bos is not None else [],
+        )
+        if len(tokens) < self.length:
+            raise pk.InputError(f"The model has only {len(tokens)} tokens. Lower `length` to that.")
+        drawn = (torch.randperm(len(tokens), generator=generator) for _ in range(self.count))
+        return pk.Examples(
+            {"id": f"random {number}", "ids": start + 2 * tokens[order[: self.length]].tolist()}
+            for number, order in enumerate(drawn)
+        )
+
+    def _read(self, names: list[str], rows: list[pk.Row], x: Tensor, context: pk.Context) -> None:
+        n = self.length
+        x = x[:, :, -2 * n :, -2 * n :].float()
+        scores = x.diagonal(1 - n, 2, 3)[..., 1:], x.diagonal(-1, 2, 3), x.diagonal(-n, 2, 3)
+        for metric, score in zip(self.metrics, scores, strict=True):
+            row = {"metric": metric, "at_layer": layer_of(context.site)[1]}
+            for name, values in zip(names, score.mean(2).tolist(), strict=True):
+                rows += [
+                    row | {"example": name, "at_head": h, "value": v} for h, v in enumerate(values)
+                ]

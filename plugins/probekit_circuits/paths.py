@@ -1,0 +1,124 @@
+"""Path patching, as in Wang et al. (arXiv:2211.00593)."""
+
+from functools import partial
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+import probekit as pk
+from probekit_circuits.names import Part, Receiver, Sender, block_count, has_site
+from probekit_circuits.pairs import Attached, Paired
+
+Held = dict[str, tuple[Tensor, Tensor | None]]
+"""By site, `[batch, token, ...]` values, and where they apply if not everywhere."""
+
+
+class PathPatch(Paired, pk.Intervention):
+    """Patch only what gets from `sender` to `receiver` without passing through another head.
+
+    In a pass of its own the sender takes its value on the source, every other head is held at its
+    value on the text, and the MLPs recompute. What then reaches the receiver is patched in.
+    """
+
+    sender: Annotated[pk.Many[Sender], Field(min_length=1)]
+    """Heads such as `a9.h9`, MLPs such as `m3`, or `input`."""
+    receiver: Annotated[pk.Many[Receiver], Field(min_length=1)] = ("logits",)
+    """`logits`, MLPs, or inputs of heads such as `a9.h9<q>`."""
+    positions: Annotated[pk.Many[pk.Position], Field(min_length=1)] = ("prompt",)
+    """The tokens of the prompt at which the sender takes the source's value."""
+
+    def check(self, model: pk.Model, data: pk.Data) -> None:
+        model.find_sites([*self._senders(), *self._receivers(model)])
+        if data.splits:
+            self.check_pairs(model, data.split())
+            if named := [each for each in self.positions if isinstance(each, pk.Span)]:
+                model.find_positions(data.split(), named)
+
+    def _senders(self) -> dict[str, list[int]]:
+        """The heads at each site."""
+        sites = {"input": "hook_resid_pre", "head": "attn.hook_z", "mlp": "hook_mlp_out"}
+        return _by_site(
+            [(f"blocks.{p.layer}.{sites[p.kind]}", p) for p in map(Part.of, self.sender)]
+        )
+
+    def _receivers(self, model: pk.Model) -> dict[str, list[int]]:
+        def site(part: Part) -> str:
+            if part.kind == "logits":
+                return f"blocks.{block_count(model) - 1}.hook_resid_post"
+            return f"blocks.{part.layer}.{f'attn.hook_{part.role}' if part.role else 'hook_mlp_in'}"
+
+        return _by_site([(site(part), part) for part in map(Part.of, self.receiver)])
+
+    def attach(self, hooks: pk.Hooks) -> None:
+        model, senders, held = hooks.model, self._senders(), Held()
+        first = min(
+            Part.of(name).layer for name in (*self.sender, *self.receiver) if name != "logits"
+        )
+        layers = range(first, block_count(model))
+        attending = (n for n in layers if has_site(model, f"blocks.{n}.hook_attn_out"))
+        watched = [*senders, *(f"blocks.{layer}.attn.hook_z" for layer in attending)]
+        hooks.observe(f"blocks.{first}.hook_resid_pre", lambda x, context: held.clear())
+        hooks.observe(watched, partial(self._hold, senders, held))
+        for site, heads in self._receivers(model).items():
+            hooks.edit(site, partial(_arriving, model, held), "prompt", heads or None)
+
+    def _hold(
+        self, senders: dict[str, list[int]], held: Held, x: Tensor, context: pk.Context
+    ) -> None:
+        if not (prompt := context.chosen("prompt")).any():
+            return
+        own = context.donor(context.inputs)[0] if x.ndim == 4 else None
+        if context.site not in senders:
+            assert own is not None
+            held[context.site] = _packed(own, prompt), None
+            return
+        chosen, values = context.chosen(self.positions).to(x.device), self.on_source(context)
+        if own is None:
+            held[context.site] = _packed(values, prompt), _packed(chosen[..., None], prompt)
+            return
+        if wrong := [head for head in senders[context.site] if head >= x.shape[2]]:
+            raise pk.InputError(
+                f'"{context.site}" has heads 0 to {x.shape[2] - 1}, so no head {wrong[0]}.'
+            )
+        heads = torch.tensor([head in senders[context.site] for head in range(x.shape[2])])
+        chosen = (chosen[..., None] & heads.to(x.device))[..., None]
+        held[context.site] = _packed(values.where(chosen, own), prompt), None
+
+
+def _by_site(parts: list[tuple[str, Part]]) -> dict[str, list[int]]:
+    return {
+        site: [p.head for own, p in parts if own == site and p.head is not None]
+        for site, _ in parts
+    }
+
+
+def _packed(x: Tensor, prompt: Tensor) -> Tensor:
+    """With each row's prompt first, as a pass over the prompts alone has it."""
+    slots = (~prompt).to(torch.uint8).argsort(dim=1, stable=True)[:, : int(prompt.sum(1).max())]
+    return _at(x, slots)
+
+
+def _at(x: Tensor, slots: Tensor) -> Tensor:
+    return x[torch.arange(len(x), device=x.device)[:, None], slots.to(x.device)]
+
+
+def _arriving(model: pk.Model, held: Held, x: Tensor, context: pk.Context) -> Tensor:
+    def fill(hooks: pk.Hooks) -> None:
+        for site, (values, chosen) in held.items():
+            hooks.edit(site, partial(_replaced, values, chosen))
+
+    site, prompts, keywords = context.site, context.inputs, context.keywords
+    numbers = context.positions
+    with (
+        model.unedited(),
+        model.intervene(Attached(id="held_heads", fill=fill)),
+        model.capture(site) as seen,
+    ):
+        model.run_to(prompts, site, **keywords)
+    return _at(seen[site], numbers.clamp(0, seen[site].shape[1] - 1))
+
+
+def _replaced(values: Tensor, chosen: Tensor | None, x: Tensor, context: pk.Context) -> Tensor:
+    return values if chosen is None else values.where(chosen, x)

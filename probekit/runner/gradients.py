@@ -1,0 +1,133 @@
+"""The gradient of a metric at sites.
+
+A zero leaf is added to each site's tensor, after all edits. The weights are frozen for the pass, so
+nothing is kept for their gradients, and no `.grad` is touched.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probekit.adapters.head_taps import HeadInputs
+from probekit.errors import InputError, ProbekitError
+from probekit.hooks.firing import Firing
+from probekit.hooks.rules import Rule
+from probekit.notes import note
+from probekit.runner.building import require_fired
+from probekit.runner.runner import Runner
+from probekit.tokens.sites import Site
+
+ByHead = Callable[[Tensor], Iterator[Tensor]]
+"""From the gradient at a projection to those at its heads' inputs."""
+Show = Callable[[str, Tensor, int | None], object]
+"""Gets a site's name and gradient. That of a head's input may come for one head, with its number."""
+
+
+def gradients(runner: Runner, sites: Sequence[Site], run: Callable[[], Tensor]) -> dict[str, Any]:
+    """`run` makes one pass, and returns the metric. See `Model.gradients`."""
+    found: dict[str, list[Any]] = {site.name: [] for site in sites}
+
+    def keep(name: str, x: Tensor, head: int | None) -> None:
+        if not head:  # tensors that are added to each other get one gradient, hence the copy
+            found[name].append(x.clone() if head is None else [x])
+        else:
+            found[name][-1].append(x)
+
+    each_gradient(runner, sites, run, keep)
+    for each in found.values():
+        each[:] = [torch.stack(x, 2) if isinstance(x, list) else x for x in each]
+    return {name: each if each[1:] else each[0] for name, each in found.items()}
+
+
+def each_gradient(
+    runner: Runner,
+    sites: Sequence[Site],
+    run: Callable[[], Tensor],
+    show: Show,
+) -> None:
+    manager = runner.manager
+    leaves: list[tuple[str, Tensor, ByHead | None]] = []
+
+    def with_leaf(site: Site, x: Tensor, by_head: ByHead | None = None) -> Tensor:
+        if not x.is_floating_point() or not torch.is_grad_enabled():
+            reason = "runs under no_grad" if x.is_floating_point() else "holds whole numbers"
+            raise InputError(f'"{site.name}" has no gradient: it {reason}.')
+        leaves.append((site.name, x.new_zeros(()).expand_as(x).requires_grad_(), by_head))
+        return x + leaves[-1][1]
+
+    def observe(x: Tensor, firing: Firing) -> Tensor:
+        assert firing.site is not None
+        return with_leaf(firing.site, x)
+
+    with _differentiating(runner), manager.opened() as scope:
+        for site in sites:
+            plain = site.layout.units is None and not manager.edits(site)
+            if isinstance(tap := site.tap, HeadInputs) and plain:
+                manager.change(scope, partial(tap.at_projection, partial(with_leaf, site)))
+            else:
+                manager.add(Rule(scope, site, observe))
+        values = run()
+        fired = [name for name, _, _ in leaves]
+        require_fired("gradients", {site.name: fired.count(site.name) for site in sites})
+        if not values.requires_grad:
+            raise InputError(
+                "The metric has no gradient at these sites. It must be computed from the logits by "
+                "differentiable torch operations: no argmax, comparison, .item() or .detach()."
+            )
+        raw = torch.autograd.grad(values.sum(), [x for _, x, _ in leaves], materialize_grads=True)
+        if (
+            not torch.stack([x.sum(dtype=torch.float32).cpu() for x in (values, *raw)])
+            .isfinite()
+            .all()
+        ):
+            raise ProbekitError("The metric or its gradient is NaN or infinite.")
+        for (name, _, by_head), gradient in zip(leaves, raw, strict=True):
+            for head, own in enumerate(by_head(gradient) if by_head else [gradient]):
+                show(name, own, head if by_head else None)
+
+
+def of_logits(
+    runner: Runner, metric: Callable[[Tensor], Tensor], output: Any, mask: Tensor | None
+) -> Tensor:
+    """A user's metric of a pass's output. `mask` is false at its padding."""
+    logits = runner.adapter.logits(output)
+    values = metric(logits)
+    if not isinstance(values, Tensor) or values.shape not in ((len(logits),), ()):
+        found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise InputError(
+            f"The metric must return one value for each of {len(logits)} rows, not {found}."
+        )
+
+    def look_at_padding(gradient: Tensor) -> None:
+        assert mask is not None
+        if gradient[~mask.to(gradient.device)].any():
+            note(
+                "The metric reads the logits at padding, for the rows differ in length. Read each "
+                "row at its own last token, or use a pk.Metric."
+            )
+
+    if mask is not None and logits.requires_grad and logits.shape[:-1] == mask.shape:
+        logits.register_hook(look_at_padding)
+    return values
+
+
+@contextmanager
+def _differentiating(runner: Runner) -> Iterator[None]:
+    """By name, since offloading replaces a parameter each time that it is used."""
+    trained = {name for name, each in runner.named_parameters() if each.requires_grad}
+
+    def train(on: bool) -> None:
+        for name, parameter in runner.named_parameters():
+            if name in trained:
+                parameter.requires_grad = on
+
+    with runner.in_mode(training=False), torch.inference_mode(False), torch.enable_grad():
+        try:
+            train(False)
+            yield
+        finally:
+            train(True)
