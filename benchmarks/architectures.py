@@ -106,6 +106,11 @@ def edge_faults(model):
     sums = dict(zip(found.about["senders"], found["scores"].sum(1), strict=True))
     sites = {"input": "blocks.0.hook_resid_pre"}
     sites |= {name: f"blocks.{name[1:]}.hook_mlp_out" for name in sums if name.startswith("m")}
+    sites |= {
+        name: f"blocks.{name[1:]}.hook_attn_out"
+        for name in sums
+        if name[1:].isdecimal() and name[0] == "a"
+    }
     probe = {"use": "attribution", "source": "twin", "site": list(sites.values())}
     recipe = {"model": model, "data": pairs, "stages": {"read": {"probes": [probe]}}}
     whole = pk.run(recipe).artifact("attribution")

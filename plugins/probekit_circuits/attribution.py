@@ -47,6 +47,7 @@ class Attribution(pk.Probe):
     source: str
     """The column of paired inputs."""
     metric: pk.Metric = Field(default="logit_diff", validate_default=True)
+    """Written as a probe is. `value` picks one of several metrics that the probe gives."""
     by: pk.Many[Literal["position", "head", "unit"]] = ()
     """What gets scores of its own. The rest is summed over."""
     positions: Annotated[pk.Many[pk.Position], Field(min_length=1)] | None = None

@@ -12,6 +12,7 @@ from torch import Tensor
 import probekit as pk
 from probekit_circuits.differences import Differences
 from probekit_circuits.graph import Graph, check_graph
+from probekit_circuits.names import Part
 from probekit_circuits.pairs import Attached, Paired, check_metric
 
 
@@ -26,6 +27,7 @@ class EdgeAttribution(Paired, pk.Probe):
     source: str
     """The column of corrupted twins, each as long as its text."""
     metric: pk.Metric = Field(default="logit_diff", validate_default=True)
+    """Written as a probe is. `value` picks one of several metrics that the probe gives."""
     steps: PositiveInt = 1
     """1 is EAP. More is EAP-IG, which averages the gradient over that many embeddings on the way from
     the source's to the text's."""
@@ -48,8 +50,13 @@ class EdgeAttribution(Paired, pk.Probe):
         self, model: pk.Model, examples: pk.Split, keywords: Mapping[str, Any]
     ) -> pk.Artifact:
         graph = Graph.of(model)
-        total = torch.zeros(graph.edges.shape, dtype=torch.float64)
-        with model.evaluating():
+        if whole := [name for name in graph.senders if Part.of(name).kind == "attention"]:
+            pk.note(
+                f"In {len(whole)} layers the heads do not each read and write the stream by a matrix "
+                f"of their own. There the whole attention is one part, such as {whole[0]}."
+            )
+        with torch.inference_mode(False), model.evaluating():
+            total = torch.zeros(graph.edges.shape, dtype=torch.float64)
             for batch in model.batches(examples, self.batch_tokens):
                 total += self._batch(graph, model, batch, keywords)
         about = {"senders": graph.senders, "receivers": graph.receivers}

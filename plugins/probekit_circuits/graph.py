@@ -86,13 +86,20 @@ def check_graph(model: pk.Model) -> None:
 def _sites(model: pk.Model, block: str) -> Iterator[str]:
     yield from (f"{block}.hook_resid_{end}" for end in ("pre", "post"))
     if has_site(model, f"{block}.hook_attn_out") or not has_site(model, f"{block}.hook_mlp_out"):
-        inner = "hook_attn_out", "attn.hook_result", *(f"hook_{role}_input" for role in "qkv")
-        yield from (f"{block}.{name}" for name in inner)
+        yield f"{block}.hook_attn_out"
+        heads = [f"{block}.attn.hook_result", *(f"{block}.hook_{role}_input" for role in "qkv")]
+        apart = all(has_site(model, site) for site in heads)
+        yield from heads if apart else [f"{block}.hook_attn_branch_in"]
     if has_site(model, f"{block}.hook_mlp_out"):
         yield from (f"{block}.hook_mlp_{end}" for end in ("in", "out"))
 
 
 def _found(model: pk.Model) -> Graph:
+    if hasattr(model.adapter.root, "hook_dict"):
+        raise pk.InputError(
+            "Edges need the model's own layers, which TransformerLens hides. Wrap the Hugging Face "
+            "model instead: the site names are the same."
+        )
     blocks = [f"blocks.{layer}" for layer in range(block_count(model))]
     args, named = model.adapter.trial_call()
     try:
@@ -126,6 +133,10 @@ def _add_block(graph: Graph, model: pk.Model, layer: int, seen: Any, entering: T
         heads = range(seen[results].shape[2])
         graph.add_senders(results, [f"a{layer}.h{head}" for head in heads], shares)
         stream = stream + added.to(stream.device)
+    elif (site := f"{block}.hook_attn_branch_in") in seen:
+        graph.add_receivers(site, [f"a{layer}"], earlier)
+        graph.add_senders(f"{block}.hook_attn_out", [f"a{layer}"])
+        stream = stream + seen[f"{block}.hook_attn_out"].to(stream.device)
     if (site := f"{block}.hook_mlp_in") in seen:
         parallel = close(seen[site], entering) and not has_site(model, f"{block}.hook_resid_mid")
         graph.add_receivers(site, [f"m{layer}"], earlier if parallel else len(graph.senders))

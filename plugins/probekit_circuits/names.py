@@ -1,4 +1,7 @@
-"""The names of a circuit's parts: `input`, `a5.h5`, `a8.h6<q>`, `m3` and `logits`."""
+"""The names of a circuit's parts: `input`, `a5.h5`, `a8.h6<q>`, `m3` and `logits`.
+
+`a5` is a layer's whole attention, where its heads cannot be told apart.
+"""
 
 import re
 from typing import Annotated, NamedTuple
@@ -7,12 +10,12 @@ from pydantic import AfterValidator
 
 import probekit as pk
 
-_NAME = re.compile(r"a(?P<layer>\d+)\.h(?P<head>\d+)(?:<(?P<role>[qkv])>)?|m(?P<mlp>\d+)")
+_NAME = re.compile(r"a(?P<layer>\d+)(?:\.h(?P<head>\d+)(?:<(?P<role>[qkv])>)?)?|m(?P<mlp>\d+)")
 
 
 class Part(NamedTuple):
     kind: str
-    """`input`, `head`, `mlp` or `logits`."""
+    """`input`, `head`, `attention`, `mlp` or `logits`."""
     layer: int = 0
     head: int | None = None
     role: str | None = None
@@ -29,6 +32,8 @@ class Part(NamedTuple):
             )
         if found["mlp"]:
             return cls("mlp", int(found["mlp"]))
+        if not found["head"]:
+            return cls("attention", int(found["layer"]))
         return cls("head", int(found["layer"]), int(found["head"]), found["role"])
 
 

@@ -11,6 +11,13 @@ import probekit as pk
 from probekit_circuits.names import Part, Receiver, Sender, block_count, has_site
 from probekit_circuits.pairs import Attached, Paired
 
+_SENDING = {
+    "input": "hook_resid_pre",
+    "head": "attn.hook_z",
+    "attention": "hook_attn_out",
+    "mlp": "hook_mlp_out",
+}
+_RECEIVING = {"attention": "hook_attn_branch_in", "mlp": "hook_mlp_in"}
 Held = dict[str, tuple[Tensor, Tensor | None]]
 """By site, `[batch, token, ...]` values, and where they apply if not everywhere."""
 
@@ -38,16 +45,15 @@ class PathPatch(Paired, pk.Intervention):
 
     def _senders(self) -> dict[str, list[int]]:
         """The heads at each site."""
-        sites = {"input": "hook_resid_pre", "head": "attn.hook_z", "mlp": "hook_mlp_out"}
         return _by_site(
-            [(f"blocks.{p.layer}.{sites[p.kind]}", p) for p in map(Part.of, self.sender)]
+            [(f"blocks.{p.layer}.{_SENDING[p.kind]}", p) for p in map(Part.of, self.sender)]
         )
 
     def _receivers(self, model: pk.Model) -> dict[str, list[int]]:
         def site(part: Part) -> str:
             if part.kind == "logits":
                 return f"blocks.{block_count(model) - 1}.hook_resid_post"
-            return f"blocks.{part.layer}.{f'attn.hook_{part.role}' if part.role else 'hook_mlp_in'}"
+            return f"blocks.{part.layer}.{_RECEIVING.get(part.kind, f'attn.hook_{part.role}')}"
 
         return _by_site([(site(part), part) for part in map(Part.of, self.receiver)])
 
@@ -57,8 +63,7 @@ class PathPatch(Paired, pk.Intervention):
             Part.of(name).layer for name in (*self.sender, *self.receiver) if name != "logits"
         )
         layers = range(first, block_count(model))
-        attending = (n for n in layers if has_site(model, f"blocks.{n}.hook_attn_out"))
-        watched = [*senders, *(f"blocks.{layer}.attn.hook_z" for layer in attending)]
+        watched = [*senders, *(site for layer in layers for site in _holding(model, layer))]
         hooks.observe(f"blocks.{first}.hook_resid_pre", lambda x, context: held.clear())
         hooks.observe(watched, partial(self._hold, senders, held))
         for site, heads in self._receivers(model).items():
@@ -69,22 +74,31 @@ class PathPatch(Paired, pk.Intervention):
     ) -> None:
         if not (prompt := context.chosen("prompt")).any():
             return
-        own = context.donor(context.inputs)[0] if x.ndim == 4 else None
         if context.site not in senders:
-            assert own is not None
-            held[context.site] = _packed(own, prompt), None
+            held[context.site] = _packed(context.donor(context.inputs)[0], prompt), None
             return
         chosen, values = context.chosen(self.positions).to(x.device), self.on_source(context)
-        if own is None:
+        if context.site.endswith(("hook_resid_pre", "hook_mlp_out")):  # elsewhere it recomputes
             held[context.site] = _packed(values, prompt), _packed(chosen[..., None], prompt)
             return
         if wrong := [head for head in senders[context.site] if head >= x.shape[2]]:
             raise pk.InputError(
                 f'"{context.site}" has heads 0 to {x.shape[2] - 1}, so no head {wrong[0]}.'
             )
-        heads = torch.tensor([head in senders[context.site] for head in range(x.shape[2])])
-        chosen = (chosen[..., None] & heads.to(x.device))[..., None]
-        held[context.site] = _packed(values.where(chosen, own), prompt), None
+        if numbers := senders[context.site]:
+            heads = torch.tensor([head in numbers for head in range(x.shape[2])], device=x.device)
+            chosen = chosen[..., None] & heads
+        own = context.donor(context.inputs)[0]
+        held[context.site] = _packed(values.where(chosen[..., None], own), prompt), None
+
+
+def _holding(model: pk.Model, layer: int) -> list[str]:
+    """The site that holds a layer's heads, if it has any."""
+    sites = (f"blocks.{layer}.{name}" for name in ("attn.hook_z", "hook_attn_out"))
+    found = [site for site in sites if has_site(model, site)]
+    if not found and not has_site(model, f"blocks.{layer}.hook_mlp_out"):
+        raise pk.InputError(f"Path patching holds every head, and none is known in blocks.{layer}.")
+    return found[:1]
 
 
 def _by_site(parts: list[tuple[str, Part]]) -> dict[str, list[int]]:

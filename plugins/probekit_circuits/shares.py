@@ -18,9 +18,9 @@ def unchanged(x: Tensor) -> Tensor:
     return x
 
 
-def close(one: Tensor, other: Tensor) -> bool:
+def close(one: Tensor, other: Tensor, least: float = 1e-3) -> bool:
     """To rounding, at every token."""
-    tolerance = max(1e-3, 8 * torch.finfo(other.dtype).eps)
+    tolerance = max(least, 8 * torch.finfo(other.dtype).eps)
     one, other = wide(one.to(other.device)), wide(other)
     return bool(((one - other).norm(dim=-1) <= tolerance * other.norm(dim=-1)).all())
 
@@ -32,14 +32,16 @@ def head_shares(
     z, branch = model.find_sites([f"{block}.attn.hook_z", f"{block}.hook_attn_out"])
     heads, width = results.shape[2], z.layout.head_width or 0
     bias = z.module.forward(results.new_zeros(1, 1, heads * width))
-    if close(results.sum(2) + bias, added):
+    # An 8-bit layer rounds its input too, so it is linear only to that rounding.
+    least = 0.05 if any(each.dtype == torch.int8 for each in z.module.parameters()) else 1e-3
+    if close(results.sum(2) + bias, added, least):
         return unchanged
     if next(branch.module.children(), None) is not None:
         return None
     for centres in (False, True):
         through = _ThroughNorm(branch.module, z.module, heads * width, centres)
         constant = through(results, bias_alone=True)
-        if close(through(results).sum(2) + constant, added):
+        if close(through(results).sum(2) + constant, added, least):
             return through
     return None
 

@@ -17,6 +17,7 @@ from probekit.components.registry import KINDS, SINGULAR, installed, load, packa
 from probekit.errors import InputError, suggest
 from probekit.options import Component, plain
 from probekit.recipe.building import STAGES
+from probekit.stages.metric import Metric
 from probekit.stages.stage import Stage
 
 _WORDS = {
@@ -156,6 +157,8 @@ def _type(hint: Any, nested: list[type[BaseModel]]) -> str:
         )
     if origin in (dict, Mapping):
         return "mapping"
+    if hint is Metric:
+        return "readout"
     if inspect.isclass(hint) and issubclass(hint, BaseModel) and not issubclass(hint, Component):
         nested.append(hint)
         return "mapping"

@@ -48,6 +48,10 @@ class Metric(Options):
             raise ValueError(f'{use} gives no "{value}". {suggest(value, found.metrics)}')
         return {"probe": registry.create("probes", use, options, context)} | chosen
 
+    @classmethod
+    def __get_pydantic_json_schema__(cls, *_: Any) -> dict[str, Any]:
+        return {"type": ["string", "object"]}
+
     @property
     def name(self) -> str:
         return self.value or self.probe.use

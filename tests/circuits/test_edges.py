@@ -5,15 +5,17 @@ import json
 import pandas as pd
 import pytest
 import torch
+import transformers
 
 import probekit as pk
 import tiny
+from probekit.adapters.huggingface.twin import twin
 from probekit_circuits import score_edges
 from probekit_circuits.edges import ranked
 
 EXAMPLES = [
-    {"text": text, "twin": twin, "answer": " cat", "distractor": " dog", "long": " cat sat on"}
-    for text, twin in zip(tiny.TEXTS, tiny.PAIRED, strict=True)
+    {"text": text, "twin": other, "answer": " cat", "distractor": " dog", "long": " cat sat on"}
+    for text, other in zip(tiny.TEXTS, tiny.PAIRED, strict=True)
 ]
 METRIC = pk.Metric(use="logit_diff")
 MODELS = {
@@ -124,9 +126,10 @@ def test_a_small_circuit_gives_one_result_alone_in_a_sweep_and_with_gradients():
         )
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def test_with_many_steps_the_edges_from_the_input_add_up_to_the_whole_change():
-    model, metric = shaken("gpt2"), pk.Metric(use="logit_diff", answer="long")
+    with torch.inference_mode(False):
+        model, metric = shaken("gpt2"), pk.Metric(use="logit_diff", answer="long")
     scores = score_edges(model, EXAMPLES, source="twin", steps=200, metric=metric)
     twins = [each | {"text": each["twin"]} for each in EXAMPLES]
     change = (metric(model, twins) - metric(model, EXAMPLES)).mean()
@@ -214,3 +217,22 @@ def test_gpt2s_edges_are_those_of_the_eap_ig_library(outside_data, steps, column
         with model.intervene(pk.intervention("circuit", source="corrupt", scores=scores, top=top)):
             mean = METRIC(model, pairs).mean().item()
         assert (mean - 0.5072) / (3.5245 - 0.5072) == pytest.approx(expected, abs=1e-3)
+
+
+@torch.no_grad()
+def test_latent_attention_is_one_part_a_layer():
+    config = transformers.AutoConfig.for_model("deepseek_v3")
+    torch.manual_seed(0)
+    model = pk.wrap(twin(transformers.DeepseekV3ForCausalLM, config, layers=2), tiny.tokenizer())
+    with pytest.warns(UserWarning, match="whole attention is one part, such as a0"):
+        scores = score_edges(model, EXAMPLES[:1], source="twin")
+    assert scores.about["receivers"] == ["a0", "m0", "a1", "m1", "logits"]
+    moved = output_of(model, "m0", tiny.PAIRED[:1]) - output_of(model, "m0", tiny.TEXTS[:1])
+    edges = [(s, r) for s, r, _ in ranked(scores) if (s, r) != ("m0", "a1")]
+    with model.intervene(circuit(edges=edges)):
+        found = model.logits(EXAMPLES[:1])
+    with model.module.model.layers[1].input_layernorm.register_forward_pre_hook(
+        lambda _, args: args[0] + moved
+    ):
+        torch.testing.assert_close(found, model.logits(EXAMPLES[:1]))
+    assert not torch.allclose(found, model.logits(EXAMPLES[:1]))

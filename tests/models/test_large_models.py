@@ -10,6 +10,7 @@ import transformers
 
 import probekit as pk
 import tiny
+from probekit_circuits import score_edges
 
 DATA = [
     {"text": text, "other": other, "answer": " cat", "distractor": " dog"}
@@ -96,6 +97,17 @@ def test_a_head_sweep_equals_hooks_from_python_and_from_a_recipe(saved, tmp_path
     own = net.generate(ids, max_new_tokens=3, eos_token_id=-1, do_sample=False)[0, -3:].tolist()
     assert model.generate_ids(tiny.TEXTS, 3, stop_at_eos=False)[0].ids == own
     assert len(model.find_sites(["blocks.*.attn.hook_result", "blocks.*.attn.hook_k"])) == 6
+    trained = [p.requires_grad for p in model.parameters()]
+    scores = score_edges(model, DATA[:1], source="other")["scores"]
+    assert [p.requires_grad for p in model.parameters()] == trained
+    with torch.no_grad():
+        source = net.get_input_embeddings()(tiny.ids(tiny.PAIRED[0]))
+    embedded = net.get_input_embeddings()(ids).detach().requires_grad_()
+    logits = net(inputs_embeds=embedded).logits[0, -1]
+    cat, dog = tiny.ids("cat dog")[0]
+    [gradient] = torch.autograd.grad(logits[cat] - logits[dog], embedded)
+    expected = ((source - embedded) * gradient).sum().item()
+    assert scores[0].sum().item() == pytest.approx(expected, rel=0.02)
 
 
 def test_an_adapters_folder_brings_its_base_and_only_it_is_trained(saved, tmp_path):

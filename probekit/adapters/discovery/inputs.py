@@ -15,7 +15,7 @@ from probekit.adapters.head_taps import HeadInputs, NormedAgain
 from probekit.adapters.taps import Input
 from probekit.tokens.sites import Layout, Site, Tap
 
-_ROLES = "q", "k", "v"
+_ROLES, _WHOLE = ("q", "k", "v"), "hook_attn_branch_in"
 
 
 def offer_inputs(trial: Trial, clean: Trace, blocks: Sequence[Block]) -> None:
@@ -24,8 +24,12 @@ def offer_inputs(trial: Trial, clean: Trace, blocks: Sequence[Block]) -> None:
         tried = [(b, name, tap, b.sites["hook_mlp_out"]) for b, tap in taps.items() if tap]
         _offer_bottlenecks(trial, tried)
     _offer_bottlenecks(trial, [each for block in blocks for each in _heads(trial, clean, block)])
+    taps = {block: _attention_input(trial, clean, block) for block in blocks if block.attention}
+    wholes = [(b, _WHOLE, tap, b.sites["hook_attn_out"]) for b, tap in taps.items() if tap]
+    _offer_bottlenecks(trial, wholes)
     for block in blocks:
         block.deny("no single tensor of that kind decides its MLP", "mlp.hook_post", "hook_mlp_in")
+        block.deny("no module reads the stream for its attention alone", _WHOLE)
         reason = "no projection of its heads reads the stream, directly or through one norm"
         block.deny(reason, *(f"hook_{role}_input" for role in _ROLES))
 
@@ -40,14 +44,26 @@ def _mlp_input(trial: Trial, trace: Trace, block: Block) -> Tap | None:
     middle, stream = next(filter(None, middles), None), block.x(trace)
     if middle is not None:
         stream = (block.y if block.post_norm else block.x)(trace, middle.module)
-    readers = [each for each in block.mlp if trial.close(block.x(trace, each), stream)]
-    if block.post_norm:
-        return block.tap(Input, readers[0], trace) if readers else None
-    if readers:  # its norm, if it has one, since a module around that may keep a skip connection
-        own = (m for m in readers if next(m.children(), None) is None and not projections([m]))
-        return block.tap(Input, next(own, readers[0]), trace)
+    if (tap := _reading(trial, trace, block, block.mlp, stream)) or block.post_norm:
+        return tap
     norm = _norm_before(trial, trace, block, block.mlp[0])  # shared with attention
     return None if norm is None else NormedAgain(block.mlp[0], norm)
+
+
+def _attention_input(trial: Trial, trace: Trace, block: Block) -> Tap | None:
+    """Not in a parallel block, whose MLP may share the norm."""
+    in_turn = "hook_resid_mid" in block.sites or not block.mlp
+    return _reading(trial, trace, block, block.attention, block.x(trace)) if in_turn else None
+
+
+def _reading(
+    trial: Trial, trace: Trace, block: Block, branch: Sequence[nn.Module], stream: Tensor | None
+) -> Tap | None:
+    """The branch's norm, if it has one, since a module around that may keep a skip connection."""
+    readers = [each for each in branch if trial.close(block.x(trace, each), stream)]
+    norms = [m for m in readers if next(m.children(), None) is None and not projections([m])]
+    found = readers if block.post_norm else norms or readers
+    return block.tap(Input, found[0], trace) if found else None
 
 
 def _heads(trial: Trial, trace: Trace, block: Block) -> Iterator[tuple[Block, str, Tap, Site]]:

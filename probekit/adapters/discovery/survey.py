@@ -33,6 +33,7 @@ OF_THE_STREAM = (
 FINER = (
     *(f"attn.hook_{each}" for each in ("q", "k", "v", "result")),
     *(f"hook_{each}_input" for each in "qkv"),
+    "hook_attn_branch_in",
     "hook_mlp_in",
 )
 ALL = (*OF_THE_STREAM, "attn.hook_pattern", "attn.hook_z", "mlp.hook_post", *FINER)
