@@ -12,6 +12,8 @@ from probekit.version import __version__ as __version__
 _HOMES = {
     "adapters.answers": ("Answers",),
     "adapters.loading": ("Pretrained",),
+    "charting": ("figure",),
+    "comparing": ("compare",),
     "components.analyses": ("Analysis",),
     "components.cell": ("Cell",),
     "components.interventions": ("Edit", "Intervention"),
@@ -32,6 +34,7 @@ _HOMES = {
     "options": ("Many", "Options", "beside_recipe"),
     "patterns": ("covers",),
     "report.findings": ("Chart", "Charts", "Finding", "OutputView", "Shaded", "Table", "Verdict"),
+    "report.baselines": ("baselines",),
     "results.artifacts": ("Artifact",),
     "components.artifacts": ("ArtifactSource",),
     "results.estimates": ("mean_interval",),
@@ -52,6 +55,8 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 if TYPE_CHECKING:
     from probekit.adapters.answers import Answers as Answers
     from probekit.adapters.loading import Pretrained as Pretrained
+    from probekit.charting import figure as figure
+    from probekit.comparing import compare as compare
     from probekit.components.analyses import Analysis as Analysis
     from probekit.components.artifacts import ArtifactSource as ArtifactSource
     from probekit.components.cell import Cell as Cell
@@ -91,6 +96,7 @@ if TYPE_CHECKING:
     from probekit.options import Options as Options
     from probekit.options import beside_recipe as beside_recipe
     from probekit.patterns import covers as covers
+    from probekit.report.baselines import baselines as baselines
     from probekit.report.findings import Chart as Chart
     from probekit.report.findings import Charts as Charts
     from probekit.report.findings import Finding as Finding

@@ -168,6 +168,27 @@ def report(folder: Path) -> None:
 
 
 @main.command()
+@click.argument("folders", type=Path, nargs=-1, required=True, metavar="A B ...")
+@click.option(
+    "--out",
+    type=Path,
+    default="comparison.html",
+    show_default=True,
+    metavar="FILE",
+    help="The page to write.",
+)
+def compare(folders: tuple[Path, ...], out: Path) -> None:
+    """Say what differs between result folders, and write a page with their charts overlaid."""
+    from probekit import comparing
+    from probekit.report.terminal import show_tables
+
+    comparison = comparing.compare(*folders)
+    show_tables(comparison.differences)
+    comparison.save(out)
+    _say([f"Comparison: {out}"])
+
+
+@main.command()
 @click.argument("name", required=False)
 @click.option("--markdown", is_flag=True, help="Write every plugin and option as a reference page.")
 def plugins(name: str | None, markdown: bool) -> None:

@@ -259,7 +259,9 @@ class Model:
         return self.reader.tokenizer
 
     def encode(self, texts: Sequence[Any], special: bool = True) -> list[list[int]]:
-        """Ids as the model is fed them; with `special=False`, with no BOS, EOS or chat template."""
+        """For each text, its ids as the model is fed them; with `special=False`, with no BOS, EOS or
+        chat template."""
+        texts = [texts] if isinstance(texts, str) else texts
         return self.reader.encode(texts) if special else self.reader.codec.encode(texts, False)
 
     @staticmethod

@@ -81,11 +81,6 @@ claims:
     left: {arm: noise}
     is: above
     right: 0
-  - says: The own cache makes self cohere more than noise does
-    metric: crit1
-    left: {arm: own}
-    is: above
-    right: {arm: noise}
   - says: The classes can be decoded with an accuracy above 0.80
     metric: accuracy
     left: {arm: own}

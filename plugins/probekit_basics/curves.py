@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import probekit as pk
-from probekit_basics.series import colours, coordinates, labelled
+from probekit_basics.series import Contrasting, colours, coordinates, labelled
+
+_MOST_TO_HOVER = 3000
 
 
-class Curves(pk.Analysis):
+class Curves(Contrasting):
     """Metrics against the training step, a line for each arm, with interventions marked."""
 
     metrics: pk.Many[str]
@@ -24,6 +26,7 @@ class Curves(pk.Analysis):
         rows = rows.dropna(subset="step")
         if rows.empty:
             raise pk.InputError(f"{self.metrics[0]} was not measured in a `train` stage.")
+        rows = self.less_control(result, rows, last=False)
         rows = labelled(rows, coordinates(rows, but=["step"]))
         keys = ["metric", "series", "step"]
         seeds = rows.groupby([*keys, "seed"], sort=False)["value"].mean()
@@ -55,11 +58,15 @@ class Curves(pk.Analysis):
                 ),
                 ruled.mark_rule(strokeDash=[4, 3], color="#5b6675"),
                 ruled.mark_text(
-                    angle=270, align="right", dy=-6, y=3, fontSize=10, color="#5b6675", limit=200
+                    angle=270, align="right", dy=-6, y=3, fontSize=10, color="#5b6675"
                 ).encode(text="text:N"),
             ]
+            if len(lines) <= _MOST_TO_HOVER:
+                layers.append(base.mark_circle(size=60, opacity=0).encode(alt.Y("mean:Q", **y)))
             panels.append(
-                alt.layer(*layers, title=metric, width=min(620, 780 // columns), height=250)
+                alt.layer(
+                    *layers, title=self.measured(metric), width=min(620, 780 // columns), height=250
+                )
             )
         count = rows["seed"].nunique()
         caption = (

@@ -4,10 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import probekit as pk
-from probekit_basics.series import at_last_step, coordinates, labelled, require_columns, short
+from probekit_basics.series import (
+    Contrasting,
+    at_last_step,
+    coordinates,
+    labelled,
+    require_columns,
+    short,
+)
 
 
-class Heatmap(pk.Analysis):
+class Heatmap(Contrasting):
     """The mean of a metric, over examples and seeds, for each pair of two columns' values.
 
     Every other column that varies gives a panel for each of its values.
@@ -21,16 +28,15 @@ class Heatmap(pk.Analysis):
     where: dict[str, Any] = {}
     """Keep only the rows with these values; a list means any of its values."""
     center: float | dict[str, Any] | None = None
-    """The value that is white, or the rows whose mean is, such as `{arm: control}`. Default: zero,
-    if there are values on both sides of it."""
+    """The value at which the two colours part, or the rows whose mean is, such as `{arm: control}`.
+    Default: zero, if there are values on both sides of it."""
     title: str | None = None
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         import altair as alt
 
-        rows = result.rows(
-            self.metric, last=at_last_step(self.x, self.y, *self.facet), **self.where
-        )
+        last = at_last_step(self.x, self.y, *self.facet)
+        rows = self.less_control(result, result.rows(self.metric, last, **self.where), last)
         require_columns(rows, self.x, self.y, *self.facet)
         rows = rows.dropna(subset=[self.x, self.y])
         if rows.empty:
@@ -47,7 +53,7 @@ class Heatmap(pk.Analysis):
         caption = "Means over examples and seeds."
         if center is None:
             scale = alt.Scale(scheme="blues")
-            tiles["dark"] = tiles["value"] - least > 0.6 * (most - least)
+            tiles["_dark"] = tiles["value"] - least > 0.6 * (most - least)
         else:
             reach = max(most - center, center - least) or 1
             scale = alt.Scale(
@@ -55,8 +61,8 @@ class Heatmap(pk.Analysis):
                 range=["#b8324a", "#f7f7f7", "#1f5aa6"],
                 interpolate="lab",
             )
-            tiles["dark"] = (tiles["value"] - center).abs() > 0.6 * reach
-            caption += f" White is {center:.3g}."
+            tiles["_dark"] = (tiles["value"] - center).abs() > 0.6 * reach
+            caption += f" The colours part at {center:.3g}."
         panels = tiles["series"].nunique()
         side = max(8, min(46, 800 // min(panels, 2) // len(orders[0])))
         base = alt.Chart(tiles).encode(
@@ -70,11 +76,11 @@ class Heatmap(pk.Analysis):
         )
         layers = [
             base.mark_rect(stroke="white").encode(
-                alt.Color("value:Q", title=self.metric, scale=scale)
+                alt.Color("value:Q", title=self.measured(self.metric), scale=scale)
             )
         ]
         if side >= 32:
-            ink = alt.condition("datum.dark", alt.value("white"), alt.value("#1c2430"))
+            ink = alt.condition("datum._dark", alt.value("white"), alt.value("#1c2430"))
             digits = ".2f" if 0.1 <= max(-least, most) < 100 else ".2~g"
             layers.append(
                 base.mark_text(fontSize=10).encode(alt.Text("value:Q", format=digits), color=ink)
@@ -84,7 +90,7 @@ class Heatmap(pk.Analysis):
             chart = chart.facet(
                 alt.Facet("series:N", title=None, sort=list(tiles["series"].unique())), columns=2
             )
-        title = self.title or f"{self.metric} by {self.y} and {self.x}"
+        title = self.title or f"{self.measured(self.metric)} by {self.y} and {self.x}"
         yield pk.Chart(title, chart, caption, list(rows["cell"].unique()))
 
     def _mean_of(self, result: pk.Result, chosen: dict[str, Any]) -> float:

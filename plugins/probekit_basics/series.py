@@ -96,6 +96,36 @@ def _lightened(colour: str, share: float) -> str:
     return "#" + "".join(f"{round(c + abs(share) * (255 * (share > 0) - c)):02x}" for c in channels)
 
 
+class Contrasting(pk.Analysis):
+    minus: str | dict[str, Any] | None = None
+    """Draw the difference from this control: an arm, or values of any columns, such as `{strength: 0}`.
+    Each row is paired with the control's of the same seed, example and other settings."""
+
+    def paired(
+        self, result: pk.Result, rows: "pd.DataFrame", last: bool
+    ) -> tuple["pd.DataFrame", "pd.DataFrame | None"]:
+        """The rows that have a partner, and those partners. A control arm is itself left out."""
+        if self.minus is None:
+            return rows, None
+        control = result.partners(rows, self.minus, last).dropna(subset="value")
+        if isinstance(self.minus, str):
+            control = control[control["arm"] != self.minus]
+        if control.empty:
+            raise pk.InputError(f"No row outside the control has a partner in {self.minus}.")
+        return rows.loc[control.index], control
+
+    def less_control(self, result: pk.Result, rows: "pd.DataFrame", last: bool) -> "pd.DataFrame":
+        rows, control = self.paired(result, rows, last)
+        return rows if control is None else rows.assign(value=rows["value"] - control["value"])
+
+    def measured(self, metric: str) -> str:
+        if isinstance(self.minus, dict):
+            return f"{metric} − its value at " + ", ".join(
+                f"{k} {short(v)}" for k, v in self.minus.items()
+            )
+        return metric if self.minus is None else f"{metric} − {self.minus}"
+
+
 def unit_of(rows: "pd.DataFrame") -> str:
     """What a point's interval is over. Seeds that changed nothing are not measurements."""
     repeats = rows.groupby([*coordinates(rows), "example"], dropna=False)["value"]
@@ -110,24 +140,30 @@ def _differ(least: Any, most: Any) -> Any:
 
 
 def points(
-    rows: "pd.DataFrame", keys: Sequence[str], unit: str, repeats: str | None = None
+    rows: "pd.DataFrame",
+    keys: Sequence[str],
+    unit: str,
+    repeats: str | None = None,
+    control: "pd.DataFrame | None" = None,
 ) -> "pd.DataFrame":
     """For each value of `keys`: `value`, `n`, and the 95% `low` and `high` that a claim would get.
 
-    They are over the axis `repeats` where the rows have it, else over `unit`.
+    They are over the axis `repeats` where the rows have it, else over `unit`. With `control`,
+    which has each row's partner, they are those of the difference.
     """
     import pandas as pd
 
     found, right_or_wrong = [], rows["value"].isin((0, 1)).all()
     for key, part in rows.groupby(list(keys), dropna=False, sort=False):
         over = repeats if repeats and part[repeats].notna().all() else unit
-        values = part["value"]
+        minus = None if control is None else control.loc[part.index]
+        values = part["value"] - (0 if minus is None else minus["value"])
         fixed = not right_or_wrong and not _differ(values.min(), values.max())
         if part["example"].notna().any() and (fixed or part[over].nunique() < 2):
             bounds = values.mean(), math.nan, math.nan
         else:
-            bounds = pk.mean_interval(part, None if over == "seed" else over)
+            bounds = pk.mean_interval(part, None if over == "seed" else over, minus)
         found.append([*key, *bounds, part[over].nunique(dropna=False)])
     table = pd.DataFrame(found, columns=[*keys, "value", "low", "high", "n"])
     ends = {"low": table["low"].clip(lower=0), "high": table["high"].clip(upper=1)}
-    return table.assign(**ends) if right_or_wrong else table
+    return table.assign(**ends) if right_or_wrong and control is None else table

@@ -128,18 +128,18 @@ def _chart(
     graph, largest, lines = _laid_out(ends), max(abs(each[2]) for each in edges) or 1, []
     for number, (sender, receiver, score) in enumerate(edges):
         about = {"sender": sender, "receiver": receiver, "score": score, "rank": number + 1}
-        about |= {"into": _READS[Part.of(receiver).role], "raises": score > 0}
-        about["thickness"] = 0.6 + 5 * (abs(score) / largest) ** 0.7
+        about |= {"into": _READS[Part.of(receiver).role], "_raises": score > 0}
+        about["_thickness"] = 0.6 + 5 * (abs(score) / largest) ** 0.7
         route = _curve(_points(graph.get_edge(*ends[number], str(number)).attr["pos"]))
-        lines += [about | {"x": p.real, "y": p.imag, "point": n} for n, p in enumerate(route)]
+        lines += [about | {"_x": p.real, "_y": p.imag, "_point": n} for n, p in enumerate(route)]
     places = {str(node): _points(node.attr["pos"])[0] for node in graph.nodes()}
     nodes = pd.DataFrame(
-        {"node": name, "x": at.real, "y": at.imag, "role": roles.get(name, "")}
+        {"node": name, "_x": at.real, "_y": at.imag, "role": roles.get(name, "")}
         for name, at in places.items()
     )
     width, height = map(float, graph.graph_attr["bb"].split(",")[2:])
-    x = alt.X("x:Q", axis=None, scale=alt.Scale(domain=[0, width], nice=False))
-    y = alt.Y("y:Q", axis=None, scale=alt.Scale(domain=[height, 0], nice=False))
+    x = alt.X("_x:Q", axis=None, scale=alt.Scale(domain=[0, width], nice=False))
+    y = alt.Y("_y:Q", axis=None, scale=alt.Scale(domain=[height, 0], nice=False))
     colour = alt.Scale(domain=list(_READS.values()), range=list(_COLOURS))
     legend = alt.Legend(title="Edge into", orient="top", titleOrient="left", symbolOpacity=1)
     routes = alt.Chart(pd.DataFrame(lines)).mark_line(opacity=0.8, interpolate="catmull-rom")
@@ -147,12 +147,12 @@ def _chart(
         x,
         y,
         alt.Color("into:N", scale=colour, legend=legend),
-        alt.StrokeWidth("thickness:Q", scale=None),
+        alt.StrokeWidth("_thickness:Q", scale=None),
         alt.StrokeDash(
-            "raises:N", scale=alt.Scale(domain=[False, True], range=[[1, 0], [6, 3]]), legend=None
+            "_raises:N", scale=alt.Scale(domain=[False, True], range=[[1, 0], [6, 3]]), legend=None
         ),
         detail="rank:N",
-        order="point:Q",
+        order="_point:Q",
         tooltip=["sender:N", "receiver:N", alt.Tooltip("score:Q", format=".4~g"), "rank:Q"],
     )
     base = alt.Chart(nodes).encode(x, y, tooltip=["node:N", "role:N"] if roles else ["node:N"])

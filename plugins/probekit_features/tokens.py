@@ -137,7 +137,7 @@ class TopExamples(_ByToken):
                     best[name] = heapq.nlargest(self.count, [*best.get(name, ()), entry])
         for name, entries in best.items():
             lines = [_line(cell.model, *shown) for peak, _, shown in entries if peak]
-            caption = "Darker is more active." if lines else "It is zero at every token."
+            caption = "Stronger shading is more active." if lines else "It is zero at every token."
             yield pk.Shaded(f"Top examples of {name}", lines, caption)
 
 

@@ -79,13 +79,26 @@ class DecisionMatrix(pk.Analysis):
             pd.DataFrame(
                 [{"": self.own} | {name: str(each) for name, each in own.items()}]
                 + [
-                    {"": f"{self.own} − {arm}"} | {k: str(v) for k, v in each.shortfalls.items()}
+                    {"": f"{self.own} − {arm}"}
+                    | {
+                        k: self._claimed(result, k, arm) or str(v)
+                        for k, v in each.shortfalls.items()
+                    }
                     for arm, each in others.items()
                 ]
             ).rename(columns={"": self.by}),
             "Differences are paired by seed and by held-out group, with 95% intervals. The own "
             "content may do better than a swap and still not be necessary.",
         )
+
+    def _claimed(self, result: pk.Result, criterion: str, arm: str) -> str | None:
+        """A claim on the same difference has its own interval, and the report gives only that."""
+        sides = [{self.by: name, **self.where} for name in (self.own, arm)]
+        for claim in result.run["claims"]:
+            same = claim["metric"] == criterion + "_centred" * self.centred and claim["factor"] == 1
+            if same and [claim["left"], claim["right"]] in (sides, sides[::-1]):
+                return "see its claim"
+        return None
 
     @property
     def _arms(self) -> list[str]:
@@ -195,7 +208,7 @@ def _matrix(effect: Effect, column: bool | None) -> alt.LayerChart:
         }
         for (row, side), name in SQUARES.items()
     )
-    axis = {"title": None, "ticks": False, "domain": False, "labelFontSize": 12, "labelLimit": 240}
+    axis = {"title": None, "ticks": False, "domain": False, "labelFontSize": 12}
     base = alt.Chart(squares, width=560, height=170).encode(
         x=alt.X("column:N", sort=None, axis=alt.Axis(orient="top", labelAngle=0, **axis)),
         y=alt.Y("row:N", sort=None, axis=alt.Axis(labelPadding=8, **axis)),

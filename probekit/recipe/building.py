@@ -11,7 +11,7 @@ from torch import nn
 from probekit.components.artifacts import awaited
 from probekit.components.interventions import Intervention
 from probekit.components.probes import Readout
-from probekit.components.registry import KINDS, SINGULAR, Registry, validate
+from probekit.components.registry import KINDS, SINGULAR, Registry
 from probekit.components.sources import Architecture, Dataset, Factory, Inline, Live
 from probekit.errors import InputError, suggest
 from probekit.model import Model
@@ -33,6 +33,7 @@ from probekit.runner.building import name_all, scheduled
 from probekit.stages.generate import Generate
 from probekit.stages.stage import Forward, Stage
 from probekit.stages.train import Train
+from probekit.validation import validate
 from probekit.wrapping import wrap
 
 STAGES: Mapping[str, type[Stage]] = {"train": Train, "forward": Forward, "generate": Generate}

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveInt, StrictInt
 
 from probekit.components.analyses import Analysis
-from probekit.components.registry import Registry, validate
+from probekit.components.registry import Registry
 from probekit.errors import InputError, suggest
 from probekit.notes import collected
 from probekit.options import Many, Options
@@ -35,9 +35,11 @@ from probekit.recipe.tree import (
     require_keys,
     to_python,
 )
+from probekit.report.style import Styles
 from probekit.results.claim import Claim
 from probekit.results.recovered import Recovered
 from probekit.usercode.snapshot import Snapshot, current
+from probekit.validation import validate
 
 _OF_A_CELL = ("model", "data", "stages", "interventions")
 
@@ -63,6 +65,8 @@ class Header(Options):
     """Lists of axes that move together, in place of crossing."""
     correction: Literal["none", "holm"] = "none"
     """`holm` keeps the chance of any wrong verdict, among all the claims, under 5%."""
+    figures: Styles = Styles()
+    """The labels, sizes and file formats of the charts."""
 
 
 KEYS = (*Header.model_fields, *_OF_A_CELL, "axes", "arms", "recovered", "analyses", "claims")

@@ -1,16 +1,25 @@
 """Charts as static pictures, drawn without a browser or a network."""
 
+import copy
 import re
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import vl_convert
 from markupsafe import Markup
 
+from probekit.errors import InputError, suggest
+from probekit.report import specs
+from probekit.report.spreadsheet import spreadsheet
+from probekit.report.style import FORMATS, Style, Styles
 from probekit.report.templates import TEMPLATES
+from probekit.storage import atomic
+from probekit.validation import validate
 
 _INK, _MUTED, _LINE = "#1c2430", "#5b6675", "#e3e7ec"
 _TEXT = {
@@ -19,13 +28,15 @@ _TEXT = {
     "labelFontSize": 11,
     "titleFontSize": 12,
     "titleFontWeight": 500,
+    "labelLimit": 0,
+    "titleLimit": 0,
 }
 THEME = {
     "font": "Helvetica Neue, Arial, Liberation Sans, Noto Sans CJK SC, sans-serif",
     "background": "white",
     "view": {"stroke": None, "continuousWidth": 420, "continuousHeight": 260},
     "axis": {**_TEXT, "gridColor": _LINE, "domainColor": "#b9c1cb", "tickColor": "#b9c1cb"},
-    "legend": {**_TEXT, "labelColor": _INK, "labelLimit": 280},
+    "legend": {**_TEXT, "labelColor": _INK},
     "header": {**_TEXT, "labelColor": _INK, "labelFontSize": 12, "labelFontWeight": 600},
     "title": {"color": _INK, "fontSize": 13, "fontWeight": 600, "anchor": "start"},
     "range": {
@@ -61,29 +72,83 @@ def _drawable(value: Any) -> Any:
 
 @dataclass(repr=False)
 class Figure:
+    """A chart. It shows itself in a notebook."""
+
     spec: Mapping[str, Any]
     """Vega-Lite, with its data."""
+    style: Style = field(default_factory=Style)
+
+    def styled(self, **options: Any) -> "Figure":
+        """With other `labels`, `width`, `height`, `font_size` or `legend`, as in a recipe's `figures`."""
+        return Figure(self.spec, self.style.under(validate(Style, "styled", options)))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """As SVG, PNG, PDF or CSV, by the name's ending."""
+        file = Path(path).expanduser()
+        if (kind := file.suffix[1:].lower()) not in FORMATS:
+            raise InputError(
+                f"The name of a figure ends in .svg, .png, .pdf or .csv, unlike {file}."
+            )
+        content = getattr(self, kind)
+        with atomic(file) as temporary:
+            temporary.write_bytes(content.encode() if isinstance(content, str) else content)
 
     @cached_property
     def svg(self) -> str:
-        return vl_convert.vegalite_to_svg(_drawable(self.spec), config=THEME, allowed_base_urls=[])
+        spec = _drawable(self.spec)
+        specs.restyle(spec, Style.model_construct(**_drawable(dict(self.style))))
+        specs.describe(spec)
+        return vl_convert.vegalite_to_svg(spec, config=_theme(self.style), allowed_base_urls=[])
 
     @cached_property
     def png(self) -> bytes:
         return vl_convert.svg_to_png(self.svg, scale=2)
+
+    @cached_property
+    def pdf(self) -> bytes:
+        return vl_convert.svg_to_pdf(self.svg)
+
+    @cached_property
+    def csv(self) -> str:
+        """The numbers that it draws."""
+        import pandas as pd
+
+        table = pd.DataFrame(specs.table_of(dict(self.spec)))
+        nested = table.map(lambda value: isinstance(value, list | dict))
+        return spreadsheet(table.mask(nested, table.map(str)) if nested.any(axis=None) else table)
 
     def inline(self, name: str) -> str:
         """For a page with other figures: ids of its own, and each mark's values on hover."""
         svg = re.sub(
             r"<[^>]+>", lambda tag: re.sub(r'( id="|url\(#)', rf"\1{name}-", tag[0]), self.svg
         )
-        return re.sub(r'(<path aria-label="([^"<>]*)"[^>]*)/>', r"\1><title>\2</title></path>", svg)
+        return re.sub(r'(<(path|line) aria-label="([^"<>]*)"[^>]*)/>', _with_tooltip, svg)
 
     def _repr_svg_(self) -> str:
         return self.svg
 
     def __repr__(self) -> str:
-        return "Figure(svg, png)"
+        return "Figure(svg, png, pdf, csv)"
+
+
+def _with_tooltip(mark: re.Match[str]) -> str:
+    """A line or a band is one mark for many values, and has only those of its first point."""
+    names, parted, values = mark[3].partition(specs.VALUES_FOLLOW)
+    many = re.search(r'aria-roledescription="(line|area|trail) mark"', mark[1])
+    text = names * bool(parted) if many else names + values
+    tag = mark[1].replace(mark[3], text, 1) if mark[3] else mark[1]
+    return f"{tag}><title>{text}</title></{mark[2]}>" if text else f"{tag}/>"
+
+
+def _theme(style: Style) -> dict[str, Any]:
+    theme: dict[str, Any] = copy.deepcopy(THEME)
+    if size := style.font_size:
+        for guide in ("axis", "legend", "header"):
+            theme[guide] |= {"labelFontSize": size, "titleFontSize": size}
+        theme["title"]["fontSize"] = size + 1
+    if style.legend in ("top", "bottom"):
+        theme["legend"] |= {"orient": style.legend, "columns": 2}
+    return theme
 
 
 @dataclass(repr=False)
@@ -95,22 +160,31 @@ class Figures:
     start: str
 
     @classmethod
-    def of(cls, finding: Mapping[str, Any]) -> "Figures":
-        figures = {label: Figure(spec) for label, spec in finding["specs"].items()}
+    def of(cls, finding: Mapping[str, Any], style: Style) -> "Figures":
+        figures = {label: Figure(spec, style) for label, spec in finding["specs"].items()}
         return cls(finding["control"], figures, finding["start"])
 
-    def inline(self, name: str) -> Markup:
+    def __getitem__(self, label: object) -> Figure:
+        if str(label) not in self.figures:
+            raise KeyError(f'There is no chart "{label}". {suggest(label, self.figures)}')
+        return self.figures[str(label)]
+
+    def inline(self, name: str) -> str:
         pairs = enumerate(self.figures.items())
-        drawn = [(label, Markup(each.inline(f"{name}-{n}"))) for n, (label, each) in pairs]
+        drawn = [(label, Markup(f.inline(f"{name}-{n}")), f.csv) for n, (label, f) in pairs]
         template = TEMPLATES.get_template("figures.html.j2")
-        return Markup(
-            template.render(name=name, control=self.control, drawn=drawn, start=self.start)
-        )
+        return template.render(name=name, control=self.control, drawn=drawn, start=self.start)
 
     def alone(self) -> str:
-        return str(self.inline(f"figures{uuid.uuid4().hex}"))
+        return self.inline(f"figures{uuid.uuid4().hex}")
 
     _repr_html_ = alone
 
     def __repr__(self) -> str:
         return f"Figures({self.control}: {', '.join(self.figures)})"
+
+
+def figure_of(finding: Mapping[str, Any], styles: Styles) -> Figure | Figures:
+    """Of a stored finding of the kind `chart` or `charts`."""
+    style = styles.for_chart(finding["title"])
+    return Figure(finding["spec"], style) if "spec" in finding else Figures.of(finding, style)

@@ -43,8 +43,9 @@ class Charts:
 
     def _repr_html_(self) -> str:
         from probekit.report.figures import Figures
+        from probekit.report.style import Style
 
-        return Figures.of(as_data(self)).alone()
+        return Figures.of(as_data(self), Style()).alone()
 
     def __repr__(self) -> str:
         return f"Charts({self.title}, {self.control}: {', '.join(self.charts)})"
@@ -56,6 +57,9 @@ class Verdict:
     verdict: str
     """A few plain words."""
     caption: str = ""
+    baseline: Mapping[str, Any] = field(default_factory=dict)
+    """If it counts changed outputs: the values of axes that it compares with. The report then links
+    to those outputs."""
 
 
 @dataclass(frozen=True)

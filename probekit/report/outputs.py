@@ -6,16 +6,17 @@ nodes. So the page opens quickly with many outputs, and no output is ever read a
 
 import json
 import math
-from collections.abc import Hashable, Mapping
-from importlib.resources import files
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
+from urllib.parse import urlencode
 
-import jinja2
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
+from probekit.report.baselines import baselines
 from probekit.report.findings import OutputView
 from probekit.report.reportable import Reportable
+from probekit.report.templates import TEMPLATES, script
 
 _OWN_COLUMNS = {
     "cell",
@@ -30,19 +31,55 @@ _OWN_COLUMNS = {
 }
 
 
-def render_outputs(view: OutputView, result: Reportable) -> Markup:
-    """One self-contained viewer. A page may hold several."""
+_MOST_PAIRS = 20_000
 
-    def source(suffix: str) -> str:
-        return files("probekit.report").joinpath(f"outputs.{suffix}").read_text(encoding="utf-8")
 
-    data = htmlsafe_json_dumps(
-        _payload(view, result), json.dumps, ensure_ascii=False, separators=(",", ":")
-    )
-    template = jinja2.Template(source("html.j2"), autoescape=True)
-    return Markup(
-        template.render(data=data, script=Markup(source("js")), style=Markup(source("css")))
-    )
+def render_outputs(
+    view: OutputView, result: Reportable, counted: Sequence[Mapping[str, Any]] = ()
+) -> Markup:
+    """One self-contained viewer. A page may hold several. `counted` are baselines that the page
+    counts changes against elsewhere."""
+    payload = _payload(view, result, counted)
+    data = htmlsafe_json_dumps(payload, json.dumps, ensure_ascii=False, separators=(",", ":"))
+    code = script("address.js", "outputs_text.js", "outputs_state.js", "outputs.js")
+    return Markup(TEMPLATES.get_template("outputs.html.j2").render(data=data, script=code))
+
+
+def link_to_changed(baseline: Mapping[str, Any]) -> str:
+    """To the page's first viewer, showing every output that differs from that baseline."""
+    return "#" + urlencode({"v1.baseline": _key(baseline), "v1.show": "changed", "v1.at": "all"})
+
+
+def _key(baseline: Mapping[str, Any]) -> str:
+    whole = {
+        k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in baseline.items()
+    }
+    return ",".join(f"{name}:{whole[name]}" for name in sorted(whole))
+
+
+def _baselines(
+    result: Reportable,
+    wanted: Sequence[Mapping[str, Any]],
+    values: Mapping[str, list[Any]],
+    order: Mapping[tuple[str, str], int],
+) -> Iterator[dict[str, Any]]:
+    """Those that the reader can choose: the `wanted`, then the values of single axes."""
+    axes = {name: own for name, own in values.items() if name != "stage" and own[1:]}
+    few = len(order) * sum(map(len, axes.values())) <= _MOST_PAIRS
+    singles = ({name: value} for name, own in axes.items() for value in (own if few else own[:1]))
+    for key, baseline in {_key(each): each for each in (*wanted, *singles)}.items():
+        at = {name: values[name].index(v) for name, v in baseline.items() if v in values[name]}
+        if len(at) == len(baseline):
+            found = baselines(result, baseline)
+            partners = ((found[cell], stage) for cell, stage in order)
+            yield {
+                "key": key,
+                "at": at,
+                "of": [
+                    order.get((fits[0], stage)) if len(fits) == 1 else None
+                    for fits, stage in partners
+                ],
+            }
 
 
 class _Pool(dict[Hashable, int]):
@@ -53,7 +90,9 @@ class _Pool(dict[Hashable, int]):
         return self[value]
 
 
-def _payload(view: OutputView, result: Reportable) -> dict[str, Any]:
+def _payload(
+    view: OutputView, result: Reportable, counted: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
     frame = result.outputs.astype(object)
     outputs = frame.where(frame.notna(), None).to_dict("records")
     names = ["arm", *result.axes, "seed", "stage"]
@@ -78,13 +117,14 @@ def _payload(view: OutputView, result: Reportable) -> dict[str, Any]:
         ]
         for row in outputs
     ]
+    parts = [{name: value} for name, value in view.native.items()]
+    wanted = [each for each in (view.native, *counted, *parts) if each]
     return {
         "axes": [{"name": name, "labels": _labels(values[name])} for name in names],
         "knob": view.knob,
-        "native": {
-            name: values[name].index(value) if value in values[name] else -1
-            for name, value in view.native.items()
-        },
+        "baselines": list(_baselines(result, wanted, values, order)),
+        "counted": list(map(_key, counted)),
+        "native": _key(view.native) if view.native else None,
         "settings": [
             {
                 "cell": cell,

@@ -7,48 +7,81 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from html import escape
 from typing import Any
 
 from markupsafe import Markup
 from ruamel.yaml import YAML
 
+from probekit.errors import suggest
 from probekit.report import wording
-from probekit.report.figures import Figure, Figures
+from probekit.report.figures import Figure, Figures, figure_of
 from probekit.report.findings import OutputView
-from probekit.report.outputs import render_outputs
+from probekit.report.outputs import link_to_changed, render_outputs
 from probekit.report.reportable import Reportable
-from probekit.report.templates import TEMPLATES
+from probekit.report.style import Styles
+from probekit.report.summary import summary
+from probekit.report.templates import TEMPLATES, script
 
 _SCRIPT = re.compile(r"<script(?![^>]*json)[^>]*>(.*?)</script>", re.DOTALL)
+_FRAME = "width:100%;height:720px;border:1px solid #ddd;resize:vertical"
 
 
 @dataclass
 class Page:
+    styles: Styles = field(default_factory=Styles)
     html: str = ""
     figures: list[tuple[str, Figure]] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
+    def drawn(self, finding: dict[str, Any]) -> dict[str, Any]:
+        """A finding with its `body`, if it is a chart."""
+        if finding["kind"] not in ("chart", "charts"):
+            return finding
+        number, shown = len(self.figures) + 1, figure_of(finding, self.styles)
+        first = shown[shown.start] if isinstance(shown, Figures) else shown
+        try:
+            body = Markup(shown.inline(f"figure{number}"))
+        except ValueError as error:
+            title, reason = f'"{finding["title"]}" could not be drawn', str(error)[:300]
+            self.problems.append(f"{title}: {reason}")
+            return {"kind": "problem", "title": title, "caption": reason}
+        self.figures.append((finding["title"], first))
+        return finding | {"body": body, "number": number, "csv": first.csv}
+
+    def fill(self, template: str, sections: list[dict[str, Any]], **values: Any) -> None:
+        """Only the page's own scripts may run, whatever a stored chart or text holds."""
+        own = script("address.js", "page.js") if self.figures else ""
+        viewers = (each["body"] for each in sections if each["kind"] == "outputs")
+        scripts = {own, *(code for body in viewers for code in _SCRIPT.findall(body))} - {""}
+        digests = (hashlib.sha256(code.encode()).digest() for code in sorted(scripts))
+        allowed = " ".join(f"'sha256-{base64.b64encode(each).decode()}'" for each in digests)
+        self.html = TEMPLATES.get_template(template).render(
+            sections=sections, script=own, scripts=allowed or "'none'", words=wording, **values
+        )
+
+
+def framed(html: str) -> str:
+    """For a notebook."""
+    allowed = "allow-scripts allow-downloads"
+    return f'<iframe title="Report" sandbox="{allowed}" style="{_FRAME}" srcdoc="{escape(html)}"></iframe>'
+
 
 def render(result: Reportable) -> Page:
-    page, run = Page(), result.run
+    page, run = Page(Styles.of(result.run)), result.run
     sections = list(_sections(result, page))
-    # Only the viewer's own scripts may run, whatever a stored chart or text holds.
-    scripts = {
-        code for s in sections if s["kind"] == "outputs" for code in _SCRIPT.findall(s["body"])
-    }
-    hashes = (
-        base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
-        for code in sorted(scripts)
-    )
-    page.html = TEMPLATES.get_template("page.html.j2").render(
+    titles = [title for title, _ in page.figures]
+    for title in page.styles.charts.keys() - titles:
+        page.problems.append(f'figures: there is no chart "{title}". {suggest(title, titles)}')
+    page.fill(
+        "page.html.j2",
+        sections,
         run=run,
-        sections=sections,
+        summary=summary(result),
         failed=[cell for cell in run["cells"] if cell["status"] == "failed"],
-        scripts=" ".join(f"'sha256-{each}'" for each in hashes) or "'none'",
         recipe=_yaml(run["recipe"]),
         settings=_yaml(run["settings"]),
         brief=lambda value: textwrap.shorten(_yaml(value, flow=True).removesuffix("...\n"), 400),
-        words=wording,
         gauge=_gauge,
     )
     return page
@@ -59,27 +92,16 @@ def _sections(result: Reportable, page: Page) -> Iterator[dict[str, Any]]:
     if len(result.outputs) and all(each["kind"] != "outputs" for each in findings):
         findings.append({"kind": "outputs", **vars(OutputView("Generated texts"))})
     finished = [cell["id"] for cell in result.run["cells"] if cell["status"] == "ok"]
+    counted = [each["baseline"] for each in findings if each.get("baseline")]
     for finding in findings:
         if finding["kind"] == "outputs":
             view = OutputView(**{key: value for key, value in finding.items() if key != "kind"})
-            finding = finding | {"body": render_outputs(view, result)}
-        elif finding["kind"] in ("chart", "charts"):
-            finding = _drawn(finding, page, finished)
-        yield finding
-
-
-def _drawn(finding: dict[str, Any], page: Page, finished: list[str]) -> dict[str, Any]:
-    number, several = len(page.figures) + 1, finding["kind"] == "charts"
-    shown = Figures.of(finding) if several else Figure(finding["spec"])
-    try:
-        body = Markup(shown.inline(f"figure{number}"))
-    except ValueError as error:
-        title, reason = f'"{finding["title"]}" could not be drawn', str(error)[:300]
-        page.problems.append(f"{title}: {reason}")
-        return {"kind": "problem", "title": title, "caption": reason}
-    first = shown.figures[shown.start] if isinstance(shown, Figures) else shown
-    page.figures.append((finding["title"], first))
-    return finding | {"body": body, "number": number, "cells": finding.get("cells") or finished}
+            finding = finding | {"body": render_outputs(view, result, counted)}
+        elif finding["kind"] == "chart":
+            finding = finding | {"cells": finding["cells"] or finished}
+        elif finding.get("baseline") and len(result.outputs):
+            finding = finding | {"link": link_to_changed(finding["baseline"])}
+        yield page.drawn(finding)
 
 
 def _gauge(claim: Mapping[str, Any]) -> dict[str, float]:

@@ -1,13 +1,15 @@
 """The closing summary of a run. Users' text is never markup, and never a control sequence."""
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-from probekit.report import wording
+from probekit.report import findings, wording
 from probekit.report.reportable import Reportable
 from probekit.report.wording import printable
 
@@ -22,14 +24,19 @@ def show(result: Reportable, tracebacks: bool = False) -> None:
 
     if run["question"]:
         say(run["question"], "bold")
-    table = Table("Verdict", "Claim", "Estimate [95%]", "Over", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(
+        "Verdict", "Claim", "Difference [95%]", "Over", box=box.SIMPLE_HEAD, pad_edge=False
+    )
     table.columns[0].no_wrap = table.columns[2].no_wrap = True
     for claim in run["claims"]:
         remarks = "".join(f"\n{each}" for each in (wording.choice(claim), claim["reason"]) if each)
         says = Text.assemble(printable(claim["says"]), (printable(remarks), "dim"))
         verdict = Text(claim["verdict"], _COLOURS[claim["verdict"]])
         table.add_row(
-            verdict, says, Text(wording.estimate(claim)), Text(printable(wording.basis(claim)))
+            verdict,
+            says,
+            Text.assemble(wording.estimate(claim), (f"\n{wording.sides(claim)}".rstrip(), "dim")),
+            Text(printable(wording.basis(claim))),
         )
     if run["claims"]:
         console.print(table)
@@ -57,3 +64,19 @@ def show(result: Reportable, tracebacks: bool = False) -> None:
     say(f"{', '.join(counts)}, in {wording.duration(run['seconds'])}.")
     if result.folder:
         say(f"Report: {result.folder / 'report.html'}", "bold")
+
+
+def show_tables(tables: Sequence[findings.Table], most: int = 20) -> None:
+    console = Console()
+    for each in tables:
+        console.print(
+            Text.assemble((printable(each.title), "bold"), f": {printable(each.caption)}")
+        )
+        if rows := findings.as_data(replace(each, frame=each.frame.head(most)))["rows"]:
+            columns = (Column(Text(printable(name)), overflow="fold") for name in each.frame)
+            table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+            for row in rows:
+                table.add_row(*(Text(printable(wording.number(value))) for value in row))
+            console.print(table)
+        if len(each.frame) > most:
+            console.print(f"And {len(each.frame) - most:,} more.", style="dim")

@@ -1,5 +1,6 @@
 """Numbers and claims in words, the same in the page and in the terminal."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -117,6 +118,23 @@ def estimate(claim: Mapping[str, Any]) -> str:
     bounds = "" if claim["low"] is None else f" [{number(claim['low'])}, {number(claim['high'])}]"
     level = claim.get("level", 0.95)
     return number(claim["estimate"]) + bounds + f" at {100 * level:.4g}%" * (level != 0.95)
+
+
+def sides(claim: Mapping[str, Any]) -> str:
+    """Such as `1 against 0.9`, with the digits that tell the two apart."""
+    if not claim.get("sides") or claim["estimate"] is None:
+        return ""
+    left, right = claim["sides"]
+    shown = [number(left), number(right)]
+    if left and 1e-6 < (gap := abs(1 - right / left)) < 0.01:
+        shown = [f"{each:.{2 - math.floor(math.log10(gap))}g}" for each in (left, right)]
+    factor = "" if claim["factor"] == 1 else f"{number(claim['factor'])} × "
+    return f"{shown[0]} against {factor}{shown[1]}"
+
+
+def listed(words: Sequence[str], most: int = 8) -> str:
+    words = [*words[: most - 1], f"{len(words) - most + 1} more"] if len(words) > most else words
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def basis(claim: Mapping[str, Any]) -> str:

@@ -53,13 +53,16 @@ class Estimate:
     agree: bool = False
 
 
-def mean_interval(rows: pd.DataFrame, over: str | None = None) -> Interval:
+def mean_interval(
+    rows: pd.DataFrame, over: str | None = None, minus: pd.DataFrame | None = None
+) -> Interval:
     """The mean of one setting's rows of a metric, with the 95% interval that a claim would get.
 
     `over` is the independent unit. Default: seeds if there are several, else groups, else examples.
-    The bounds are NaN where the rows are too few.
+    The bounds are NaN where the rows are too few. With `minus`, rows that pair with them, it is
+    that of their difference.
     """
-    sides = [Side(1, rows)]
+    sides = [Side(1, rows)] + ([] if minus is None else [Side(-1, minus)])
     found = estimate(sides, over or default_unit(sides, rows["seed"].nunique() > 1), bool(over))
     value = math.nan if found.value is None else found.value
     return found.spread.around(value) if found.spread else Interval(value, math.nan, math.nan)

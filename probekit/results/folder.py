@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 from filelock import FileLock, Timeout
 
 from probekit.digests import digest
 from probekit.errors import InputError, StorageError
+from probekit.report.spreadsheet import spreadsheet
+from probekit.report.style import FORMATS, Styles
 from probekit.results.result import FORMAT, Damaged, Result, read_run
 from probekit.storage import UNFINISHED, atomic, write_text
 
@@ -25,7 +26,7 @@ _FINALS = (
     "checkpoints/cell-*.safetensors",
     "artifacts/*.safetensors",
 )
-_FIGURES = ("figures/[0-9][0-9]*-*.svg", "figures/[0-9][0-9]*-*.png")
+_FIGURES = tuple(f"figures/[0-9][0-9]*-*.{each}" for each in FORMATS)
 
 
 class Folder:
@@ -120,7 +121,7 @@ class Folder:
                 shutil.rmtree(unused)
         with atomic(self.path / "metrics.parquet") as temporary:
             result.metrics.to_parquet(temporary, index=False)
-        write_text(self.path / "metrics.csv", _spreadsheet(result.metrics))
+        write_text(self.path / "metrics.csv", spreadsheet(result.metrics))
         lines = [json.dumps(output, ensure_ascii=False) + "\n" for output in outputs]
         result.run["outputs"] = len(lines)
         write_text(self.path / "outputs.jsonl", "".join(lines).translate(_LINE_BREAKS))
@@ -139,10 +140,8 @@ class Folder:
         page = render(result)
         self._remove(*_FIGURES)
         for number, (title, figure) in enumerate(page.figures, 1):
-            stem = f"figures/{number:02}-{_slug(title)}"
-            write_text(self.path / f"{stem}.svg", figure.svg)
-            with atomic(self.path / f"{stem}.png") as temporary:
-                temporary.write_bytes(figure.png)
+            for suffix in dict.fromkeys(("svg", "png", *Styles.of(result.run).formats)):
+                figure.save(self.path / f"figures/{number:02}-{_slug(title)}.{suffix}")
         write_text(self.path / "report.html", page.html)
         return page.problems
 
@@ -153,20 +152,3 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 def _slug(text: str) -> str:
     return re.sub(r"[\W_]+", "-", text.lower()).strip("-")[:60]
-
-
-def _spreadsheet(metrics: pd.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-
-    def inert(value: Any) -> Any:
-        risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
-        return f"'{value}" if risky else value
-
-    frame = metrics.rename(columns=inert)
-    for name, column in frame.items():
-        if not pd.api.types.is_numeric_dtype(column):
-            frame[name] = column.map({value: inert(value) for value in column.dropna().unique()})
-        elif name not in ("value", "low", "high") and column.abs().max() < 2**53:
-            frame[name] = column.convert_dtypes()  # step 100, and not 100.0
-    text: str = frame.to_csv(index=False, lineterminator="\r\n")
-    return text if text.isascii() else "\ufeff" + text  # Excel takes UTF-8 only by this mark

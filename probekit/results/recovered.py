@@ -38,7 +38,7 @@ class Recovered(Options):
         is its first-order share of that ratio: the values' mean is the ratio, and their spread
         holds the error of both the effect and the gap.
         """
-        from probekit.results.tables import select
+        from probekit.results.tables import partners, select
 
         if (metrics["metric"] == self.name).any():
             raise InputError(f'There is a metric "{self.name}" already. Give this one a `name`.')
@@ -46,12 +46,13 @@ class Recovered(Options):
         if absent := [name for name in self.by if name not in kept]:
             raise InputError(f'To take fractions by "{absent[0]}", name it in the stage\'s `keep`.')
         own = [c for c in rows if c not in ("cell", "arm", "value", "low", "high")]
-        for selector, end in zip(self.ends, ("start", "to"), strict=True):
-            side = select(metrics, selector, last=False)
-            keys = [c for c in own if c not in selector and side[c].notna().any()]
-            if side.duplicated(keys).any():
-                raise InputError(f"Several rows of {self.metric} have {selector}. Name the arm.")
-            rows = rows.merge(side[[*keys, "value"]].rename(columns={"value": f" {end}"}), on=keys)
+        ends = {
+            end: partners(
+                rows, select(metrics, at, last=False), ["arm", *at.keys() - {"metric"}], at
+            )["value"]
+            for at, end in zip(self.ends, (" start", " to"), strict=True)
+        }
+        rows = rows.assign(**ends).dropna(subset=list(ends))
         if rows.empty:
             raise InputError(f"No row of {self.metric} has a partner at both `from` and `to`.")
         pooled = [name for name in kept if name not in self.by]

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from html import escape
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -17,8 +16,10 @@ from torch import Tensor
 from probekit.digests import digest
 from probekit.errors import InputError, cause, suggest
 from probekit.report.findings import Finding, as_data
+from probekit.report.style import Styles
 from probekit.results.artifacts import Artifact
-from probekit.results.tables import frame_of, select, varying
+from probekit.results.tables import frame_of, partners, select, varying
+from probekit.results.verdicts import stored_sides
 from probekit.tensor_files import open_tensors
 
 if TYPE_CHECKING:
@@ -102,6 +103,18 @@ class Result:
         """One metric's rows, chosen by columns' values, and by default at each cell's last step."""
         return select(self.metrics, {"metric": metric, **columns}, last)
 
+    def partners(
+        self, rows: pd.DataFrame, control: str | Mapping[str, Any], last: bool = True
+    ) -> pd.DataFrame:
+        """`rows` with the `value`, `low` and `high` of their partners in the control: an arm, or
+        values of any columns. A partner has the same seed, example and other settings, as far as the
+        control has them. With `last` it is at its own last step. A row without one gets NaN."""
+        chosen = {"arm": control} if isinstance(control, str) else control
+        selector = {"metric": list(rows["metric"].unique()), **chosen}
+        side = select(self.metrics, selector, last)
+        ignored = [*chosen, *(("step", "epoch") if last else ())]
+        return partners(rows, side, ignored + ["arm"] * (side["arm"].nunique() == 1), chosen)
+
     def weights(self, cell: str, stage: str | None = None) -> dict[str, Tensor]:
         """A cell's weights by name, after a stage with `save_weights`; by default the last such."""
         saved = self.run.get("checkpoints", {})
@@ -180,18 +193,16 @@ class Result:
 
     @property
     def figures(self) -> dict[str, "Figure | Figures"]:
-        """The analyses' charts, by title. Each shows itself in a notebook, and has `svg` and `png`."""
-        from probekit.report.figures import Figure, Figures
+        """The analyses' charts, by title. Each shows itself in a notebook, and has `styled` and `save`."""
+        from probekit.report.figures import figure_of
 
         charts = (each for each in self.findings if each["kind"] in ("chart", "charts"))
-        return {f["title"]: Figure(f["spec"]) if "spec" in f else Figures.of(f) for f in charts}
+        return {each["title"]: figure_of(each, Styles.of(self.run)) for each in charts}
 
     def _repr_html_(self) -> str:
-        from probekit.report.page import render
+        from probekit.report.page import framed, render
 
-        style = "width:100%;height:720px;border:1px solid #ddd;resize:vertical"
-        page = escape(render(self).html)
-        return f'<iframe title="Report" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+        return framed(render(self).html)
 
     def __repr__(self) -> str:
         failed = sum(cell["status"] == "failed" for cell in self.run["cells"])
@@ -240,4 +251,7 @@ def load(folder: str | PathLike[str]) -> Result:
     with _reading(path / "findings.json") as file:
         result.findings = json.loads(file.read_bytes())
     result.folder = path
+    for claim in run["claims"]:
+        if "sides" not in claim:
+            claim["sides"] = stored_sides(claim, result.metrics)
     return result

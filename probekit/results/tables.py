@@ -48,6 +48,19 @@ def select(frame: pd.DataFrame, selector: Mapping[str, Any], last: bool) -> pd.D
     return frame
 
 
+def partners(
+    rows: pd.DataFrame, side: pd.DataFrame, ignored: Sequence[str], selector: Mapping[str, Any]
+) -> pd.DataFrame:
+    """`rows` with the numbers of the row of `side` that agrees in every column that `side` fills,
+    but for the `ignored`. `selector` is what chose `side`."""
+    numbers = ["value", "low", "high"]
+    keys = [c for c in rows if c not in ("cell", *numbers, *ignored) and side[c].notna().any()]
+    if side.duplicated(keys).any():
+        raise InputError(f"Several rows of {side['metric'].iloc[0]} have {selector}. Name the arm.")
+    found = rows[keys].merge(side[[*keys, *numbers]], on=keys, how="left").set_axis(rows.index)
+    return rows.assign(**{name: found[name] for name in numbers})
+
+
 def varying(frame: pd.DataFrame, within: Sequence[str]) -> list[str]:
     """The columns that tell apart rows which agree on `within`."""
     others = [c for c in frame if c not in (*within, "cell", "epoch", "value", "low", "high")]

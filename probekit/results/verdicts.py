@@ -1,6 +1,6 @@
 """Verdicts on claims, from an interval over independent units."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,7 @@ class Evidence:
     @classmethod
     def none(cls, claim: Claim, reason: str, faulty: bool = False) -> "Evidence":
         """`faulty`: the claim does not fit the rows, which is the recipe's fault."""
-        numbers = dict.fromkeys(("estimate", "low", "high", "over", "n", "method"))
+        numbers = dict.fromkeys(("estimate", "sides", "low", "high", "over", "n", "method"))
         head = {"says": claim.says, "verdict": "inconclusive", "reason": reason, "faulty": faulty}
         return cls(claim, head | numbers | claim.model_dump(by_alias=True, exclude={"over"}))
 
@@ -46,6 +46,21 @@ class Evidence:
             return found | {"verdict": "supported" if holds else "refuted"}
         edge = "zero" if margin is None else "an edge of the margin"
         return found | {"reason": f"The interval includes {edge}."}
+
+
+def _sides(rows: Sequence[pd.DataFrame], right: Any, over: str) -> list[float]:
+    """The means of the left and the right, each unit weighing as it does in their difference."""
+    means = [float(pd.Series(Side(1, each).by(over)).mean()) for each in rows]
+    return means if isinstance(right, dict) else [*means, right]
+
+
+def stored_sides(claim: Mapping[str, Any], metrics: pd.DataFrame) -> list[float] | None:
+    """For a verdict that was stored without them."""
+    if claim["estimate"] is None:
+        return None
+    written = (each for each in (claim["left"], claim["right"]) if isinstance(each, dict))
+    selectors = claim.get("judged") or [{"metric": claim["metric"]} | each for each in written]
+    return _sides([select(metrics, s, last=True) for s in selectors], claim["right"], claim["over"])
 
 
 def holm(evidence: Sequence[Evidence]) -> list[dict[str, Any]]:
@@ -89,6 +104,7 @@ class Judge:
         evidence.spread = found.spread
         evidence.found |= {
             "estimate": None if found.value is None else found.value - offset,
+            "sides": _sides(rows, claim.right, over),
             "over": over,
             "n": found.n,
             "method": found.spread and found.spread.method,

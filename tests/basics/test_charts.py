@@ -44,7 +44,7 @@ def test_a_heat_maps_centre_comes_from_the_stage_that_it_shows():
     heatmap = {"use": "heatmap", "metric": "m", "x": "n", "y": "arm", "where": {"stage": "after"}}
     recipe = {"stages": stages, "axes": {"n": [0, 1]}, "arms": {"a": {}, "b": {}}}
     result = pk.run(recipe | {"analyses": [heatmap | {"center": {"arm": "a", "n": 0}}]})
-    assert "White is 2." in result.findings[0]["caption"]
+    assert "The colours part at 2." in result.findings[0]["caption"]
     assert "facet" not in result.findings[0]["spec"]
 
 

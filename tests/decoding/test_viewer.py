@@ -2,6 +2,7 @@ import pytest
 
 import probekit as pk
 import sweeps
+import tiny
 from probekit.report.outputs import render_outputs
 
 pytestmark = pytest.mark.slow
@@ -60,6 +61,7 @@ def choose(page, menu, label):
 
 def test_outputs_run_down_the_knob_with_changes_marked_and_failures_flagged(tmp_path, browse):
     with browse(page_of(tmp_path, (VIEW, microscope()))) as page:
+        page.locator(".ov-specimen").first.click()
         assert texts(page, ".ov-label") == ["0", "0.5", "1"]
         assert texts(page, ".ov-head span") == ["scale", "kup native", "kup bypass"]
         low, middle, native = page.locator(".ov-row:not(.ov-head)").all()
@@ -90,6 +92,7 @@ def test_filters_narrow_the_outputs_and_any_axis_can_be_the_knob(tmp_path, brows
         page.get_by_label("Find").fill("nowhere")
         assert texts(page, ".ov-sheet") == ["No output matches these filters."]
         page.get_by_label("Find").fill("")
+        page.locator(".ov-specimen").first.click()
         choose(page, "Read down", "depth")
         choose(page, "Side by side", "nothing")
         assert texts(page, ".ov-text") == ["the cat sat down", "the cat sat down deep"]
@@ -147,3 +150,110 @@ def test_ten_thousand_outputs_are_all_reachable_and_few_are_drawn(tmp_path, brow
         assert page.locator(".ov-specimen").count() == 200
         page.get_by_label("Find").fill("text 999 at 7")
         assert texts(page, ".ov-text") == ["text 999 at 7"]
+
+
+def menus(page):
+    return page.evaluate(
+        "Object.fromEntries([...document.querySelectorAll('select')].map((s) => [s.ariaLabel, s.value]))"
+    )
+
+
+def test_a_view_survives_back_reloading_and_being_sent(tmp_path, browse):
+    (other := tmp_path / "other.html").write_text("<p>elsewhere")
+    with browse(page_of(tmp_path, (VIEW, microscope()))) as page:
+        first = texts(page, ".ov-text")
+        choose(page, "depth", "7")
+        choose(page, "Baseline", "kup native")
+        choose(page, "category", "plain")
+        page.get_by_label("Find").fill("sat")
+        page.locator(".ov-output").last.click()
+
+        def view():
+            parts = (texts(page, each) for each in (".ov-text", "ins", "mark", ".ov-detail"))
+            return menus(page), page.get_by_label("Find").input_value(), *parts
+
+        chosen, address = view(), page.url
+        assert chosen[2] == ["the dog sat deep"] * 2 + ["the cat sat down deep"] * 2 != first
+        page.goto(other.as_uri())
+        page.go_back()
+        assert view() == chosen
+        page.reload()
+        assert view() == chosen
+        page.goto(other.as_uri())
+        page.goto(address)
+        assert view() == chosen
+        page.goto(
+            address.partition("#")[0]
+            + "#v1.down=gone&v1.at.depth=9&v1.baseline=x&v1.show=constructor"
+        )
+        assert texts(page, ".ov-text") == first
+
+
+def test_other_choices_stay_when_the_knob_or_the_example_changes(tmp_path, browse):
+    with browse(page_of(tmp_path, (VIEW, microscope()))) as page:
+        choose(page, "Side by side", "nothing")
+        choose(page, "depth", "7")
+        page.locator(".ov-output").nth(1).click()
+        before, opened = menus(page), texts(page, ".ov-detail p")[-1]
+        page.locator(".ov-specimen").first.focus()
+        page.keyboard.press("ArrowDown")
+        assert texts(page, ".ov-text") == ["", "医生买了书。", "老师买了书。"]
+        assert (menus(page), texts(page, ".ov-detail p")[-1]) == (before, opened)
+        choose(page, "Read down", "kup")
+        after = menus(page)
+        assert {k: after[k] for k in before.keys() - {"Read down", "kup"}}.items() <= before.items()
+        assert texts(page, ".ov-text") == ["老师买了书。"] * 2
+
+
+def test_search_finds_and_marks_outputs_ids_and_references(tmp_path, browse):
+    def said(text):
+        rows = zip(("row-a", "row-b"), ("gold (1)", "silver"), strict=True)
+        return [{"output": text, "example": name, "reference": ref} for name, ref in rows]
+
+    result = sweeps.result(["k"], [({"k": 0}, said("a cat sat")), ({"k": 1}, said("a dog sat"))])
+    with browse(page_of(tmp_path, (pk.OutputView("V", "k"), result))) as page:
+        for typed, examples, marked in [
+            ("Dog  sat ", 2, "dog sat"),
+            ("ROW-B", 1, "row-b"),
+            (" gold (", 1, "gold ("),
+        ]:
+            page.get_by_label("Find").fill(typed)
+            assert page.locator(".ov-specimen").count() == examples
+            assert "".join(texts(page, ".ov-sheet mark")) == marked
+
+
+def test_it_opens_on_an_example_that_changes_and_does_not_degenerate(tmp_path, browse):
+    edited = [{"output": text} for text in ("no no no no no no", "", "fine", "quite good")]
+    result = sweeps.result(["k"], [({"k": 0}, [{"output": "fine"}] * 4), ({"k": 1}, edited)])
+    with browse(page_of(tmp_path, (pk.OutputView("V", "k"), result))) as page:
+        assert texts(page, ".ov-text") == ["fine", "quite good"]
+
+
+def test_the_count_of_changed_outputs_is_the_viewers_with_seeds_and_failed_cells(tmp_path, browse):
+    def raises(x, context):
+        raise ValueError("broken")
+
+    scale = {"use": "scale", "site": "blocks.0.hook_mlp_out", "factor": {"sweep": [1, 0.9, -3]}}
+    recipe = {"model": tiny.model(), "data": tiny.TEXTS, "seeds": [0, 1]}
+    recipe["stages"] = {"write": {"use": "generate", "max_new_tokens": 5, "temperature": 1}}
+    recipe["arms"] = {"scaled": {"interventions": [scale]}}
+    recipe["arms"]["broken"] = {"interventions": [{"use": raises, "site": "lm_head"}]}
+    recipe["analyses"] = [
+        {"use": "outputs", "knob": "factor", "native": {"factor": -3}},
+        {"use": "changed_outputs", "native": {"factor": 1}},
+    ]
+    with pytest.warns(UserWarning, match="2 of 8 cells failed"):
+        outputs = pk.run(recipe, tmp_path / "out").outputs
+    ids = outputs.set_index(["factor", "seed", "example"])["output_ids"].map(tuple).sort_index()
+    changed = sum((ids[factor] != ids[1]).sum() for factor in (0.9, -3))
+    assert 0 < changed < 12
+    with browse(tmp_path / "out" / "report.html") as page:
+        assert texts(page, "#verdicts strong") == [f"{changed} of 12"]
+        assert "another baseline, factor 1" in page.inner_text(".ov-changed")
+        page.get_by_text("Read them").click()
+        page.wait_for_function("document.querySelector('[aria-label=Show]').value === 'changed'")
+        assert menus(page)["Baseline"] == "factor 1"
+        assert page.inner_text(".ov-changed").endswith(f"{changed} of 12 outputs differ from it.")
+        assert page.inner_text(".ov-count").endswith(f" {changed} of 18 outputs")
+        choose(page, "Show", "all")
+        assert texts(page, ".ov-gap") == ["This cell failed."] * 2

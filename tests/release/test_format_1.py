@@ -27,6 +27,8 @@ def test_it_opens_whole(folder):
     assert result.cells["status"].value_counts().to_dict() == {"ok": 4, "failed": 2}
     assert result.events["step"].tolist() == [2] * 4
     assert result.claims["n"].tolist() == [2]
+    left, right = result.run["claims"][0]["sides"]  # which that release did not store
+    assert left - right == pytest.approx(result.claims["estimate"].item())
     assert list(result.tables) == ["Last values"]
     weights = result.weights("control seed=0")
     assert weights["mlp.3.bias"].shape == (16,)

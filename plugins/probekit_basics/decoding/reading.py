@@ -45,7 +45,9 @@ class ChangedOutputs(sweep.Sweep):
         yield pk.Verdict(
             title,
             _count(pairs["changed"]),
-            f"Their tokens differ from those at {sweep.describe(self.native)}, all else being equal.",
+            f"The baseline is {sweep.describe(self.native)}, all else being equal. An output has changed "
+            "if its tokens differ.",
+            self.native,
         )
         if self.knob and len(pairs):
             counts = {

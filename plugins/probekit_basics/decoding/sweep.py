@@ -56,25 +56,15 @@ class Sweep(pk.Analysis):
         return outputs
 
     def natives(self, result: pk.Result, outputs: pd.DataFrame) -> pd.DataFrame:
-        """For each output, under its index, the native output of its example; null if it failed.
-
-        The native cell has the `native` values, and the output's own in every other axis that
-        both have. It is in the output's arm if one there fits.
-        """
-        cells = result.cells.set_index("cell")
-        pool = cells[(cells[list(self.native)] == pd.Series(self.native)).all(axis=1)]
-        others = [name for name in ("seed", *result.axes) if name not in self.native]
-        partner = {}
-        for name, cell in cells.loc[outputs["cell"].unique()].iterrows():
-            held = cell[others].dropna()
-            fits = pool[((pool[held.index] == held) | pool[held.index].isna()).all(axis=1)]
-            fits = fits[fits["arm"] == cell["arm"]] if cell["arm"] in set(fits["arm"]) else fits
-            if len(fits) > 1:
+        """For each output, under its index, the native output of its example; null if it failed."""
+        found, partner = pk.baselines(result, self.native), {}
+        for name in outputs["cell"].unique():
+            if len(fits := found[name]) > 1:
                 raise pk.InputError(
                     f"{self.use}: {len(fits)} cells could be the native one of {name}. Name the "
                     "arm, or more axes, in `native`."
                 )
-            partner[name] = next(iter(fits.index), None)
+            partner[name] = next(iter(fits), None)
         wanted = pd.MultiIndex.from_arrays([outputs["cell"].map(partner), outputs["example"]])
         return outputs.set_index(["cell", "example"]).reindex(wanted).set_axis(outputs.index)
 

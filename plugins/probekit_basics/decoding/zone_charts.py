@@ -61,7 +61,6 @@ class Plane:
             ticks = alt.Axis(
                 values=list(range(len(labels))),
                 labelExpr=f"{json.dumps(labels)}[datum.value]",
-                labelLimit=260,
                 labelOverlap=False,
                 tickCount=len(labels),
                 grid=False,

@@ -1,0 +1,113 @@
+"""Several runs side by side: what differs between them, and their charts laid over each other."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from probekit.components.registry import Registry
+from probekit.errors import InputError
+from probekit.report.findings import as_data
+from probekit.report.page import Page, framed
+from probekit.results import differences
+from probekit.results.result import Result, load
+from probekit.storage import write_text
+
+_OVERLAID = "response", "curves", "heatmap"
+_MARK = 'content="probekit comparison"'
+
+
+class Comparison:
+    """Made by `compare`. In a notebook it shows its page."""
+
+    def __init__(self, results: Mapping[str, Result]) -> None:
+        self.results = results
+        self.differences = differences.between(results)
+        self.tables = {each.title: each.frame for each in self.differences}
+        """By their titles. Each but that of the verdicts has only what differs."""
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        return dict(self._page.figures)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """As one page that needs no network. It replaces no file but an earlier comparison."""
+        file = Path(path).expanduser()
+        if file.exists() and (file.is_dir() or _MARK.encode() not in file.read_bytes()):
+            raise InputError(f"{file} exists, and is no comparison. Name another file.")
+        write_text(file, self._page.html)
+
+    @cached_property
+    def _page(self) -> Page:
+        page = Page()
+        tables = [as_data(each) for each in self.differences if len(each.frame)]
+        charts = [page.drawn(each | {"cells": ()}) for each in self._charts()]
+        runs = {name: result.run for name, result in self.results.items()}
+        said = {each.title: each.caption for each in self.differences}
+        page.fill("comparison.html.j2", [*tables[:-1], *charts, *tables[-1:]], runs=runs, said=said)
+        return page
+
+    def _charts(self) -> list[dict[str, Any]]:
+        """The recipes' own plain charts, or else the usual ones. Nothing of a recipe's code runs."""
+        written = (
+            each
+            for result in self.results.values()
+            for each in _as_list(result.recipe.get("analyses"))
+            if isinstance(each, dict) and each.get("use") in _OVERLAID
+        )
+        own = list({repr(each): each for each in written}.values())
+        return list(self._overlaid(own)) or list(self._overlaid([{"use": "overview"}]))
+
+    def _overlaid(self, analyses: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+        made = [
+            Registry().create("analyses", f"probekit-lab:{options.pop('use')}", options)
+            for options in map(dict, analyses)
+        ]
+        return (each for each in _joined(self.results, made).findings if each["kind"] != "table")
+
+    def _repr_html_(self) -> str:
+        return framed(self._page.html)
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{each.title}: {each.caption}" for each in self.differences)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _joined(results: Mapping[str, Result], analyses: Sequence[Any]) -> Result:
+    """One result, with a further axis that names the run."""
+    axis = "run"
+    while any(axis in result.metrics for result in results.values()):
+        axis += "_"
+    cells, rows = [], []
+    for name, result in results.items():
+        for cell in result.run["cells"]:
+            cells.append(
+                cell | {"id": f"{name}: {cell['id']}", "axes": cell["axes"] | {axis: name}}
+            )
+        cell_ids = f"{name}: " + result.metrics["cell"].astype(str)
+        rows.append(result.metrics.assign(cell=cell_ids, **{axis: name}))
+    axes = [*dict.fromkeys(name for result in results.values() for name in result.axes), axis]
+    run = {"cells": cells, "axes": axes, "claims": [], "recipe": {}}
+    return Result(run, pd.concat(rows, ignore_index=True), [], analyses)
+
+
+def compare(*runs: Result | str | PathLike[str], names: Sequence[str] | None = None) -> Comparison:
+    """Two or more results, or their folders. The first is the one that differences are taken from."""
+    if len(runs) < 2:
+        raise InputError("Give two or more runs to compare.")
+    results = [each if isinstance(each, Result) else load(each) for each in runs]
+    if names is None:
+        names = [
+            each.folder.resolve().name if each.folder else each.run["name"] for each in results
+        ]
+        if len(set(names)) < len(names):
+            names = [f"{name} {number}" for number, name in enumerate(names, 1)]
+    if len(set(names)) != len(runs) or len(names) != len(runs):
+        raise InputError(f"The {len(runs)} runs need as many different names.")
+    return Comparison(dict(zip(names, results, strict=True)))

@@ -1,0 +1,55 @@
+"""How charts look: the recipe's `figures`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from probekit.options import Many, Options
+
+FORMATS = "svg", "png", "pdf", "csv"
+_POINTS = {"pt": 1, "in": 72, "cm": 72 / 2.54, "mm": 72 / 25.4}
+
+
+def _in_points(length: Any) -> Any:
+    if isinstance(length, str) and (unit := _POINTS.get(length.strip()[-2:])):
+        return unit * float(length.strip()[:-2])
+    return length
+
+
+Length = Annotated[
+    float, Field(ge=20, le=4000), BeforeValidator(_in_points, json_schema_input_type=float | str)
+]
+
+
+class Style(Options):
+    labels: dict[str, str] = {}
+    """Words to show in place of the names of metrics, axes, arms and values."""
+    width: Length | None = None
+    """In points, or with a unit: `3.25in`, `8cm`, `80mm`. Of the whole figure, or of each panel."""
+    height: Length | None = None
+    font_size: Annotated[float, Field(ge=4, le=48)] | None = None
+    """In points."""
+    legend: Literal["right", "top", "bottom", "none"] | None = None
+
+    def under(self, other: "Style") -> "Style":
+        """With what `other` states in its place."""
+        stated = {name: getattr(other, name) for name in Style.model_fields}
+        own = {
+            name: getattr(self, name) if value is None else value for name, value in stated.items()
+        }
+        return Style.model_validate(own | {"labels": self.labels | other.labels})
+
+
+class Styles(Style):
+    formats: Many[Literal["svg", "png", "pdf", "csv"]] = ()
+    """Further kinds of file for the folder `figures`, which always has SVG and PNG."""
+    charts: dict[str, Style] = {}
+    """What holds for one chart only, by its title."""
+
+    @classmethod
+    def of(cls, run: Mapping[str, Any]) -> "Styles":
+        return cls.model_validate(run["recipe"].get("figures") or {})
+
+    def for_chart(self, title: str) -> Style:
+        return self.under(self.charts.get(title, Style()))

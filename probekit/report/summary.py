@@ -1,0 +1,163 @@
+"""What a run did and found, in sentences made from its recipe and its results."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from probekit.report.reportable import Reportable
+from probekit.report.wording import counted, listed, number
+
+_ANSWERS = {
+    "supported": "The results support",
+    "refuted": "They refute",
+    "inconclusive": "They do not settle",
+}
+_MOST, _UNSAID = 6, ("use", "site", "id", "during")
+
+
+def summary(result: Reportable) -> dict[str, str]:
+    """Paragraphs, by their headings."""
+    parts = {
+        "Model and data": _setting(result.run),
+        "What varied": _varied(result.run),
+        "What was measured": _stages(result),
+        "The answer": _answer(result),
+    }
+    return {heading: text for heading, each in parts.items() if (text := " ".join(each))}
+
+
+def _setting(run: Mapping[str, Any]) -> Iterator[str]:
+    arms = list(run["settings"].values())
+    models, sources = (
+        list(dict.fromkeys(_name(arm[key]) for arm in arms if arm.get(key)))
+        for key in ("model", "data")
+    )
+    swept = _is_swept(run["recipe"].get("model"), "name")
+    if models:
+        yield f"The model{'s are' if models[1:] else ' is'} {listed(models)}{', among others' * swept}."
+    if run["data"]:
+        splits = run["data"][0]["splits"]
+        sizes = listed([f"{number(size)} for {name}" for name, size in splits.items()])
+        size = counted(sum(splits.values()), "example") + f" ({sizes})" * (len(splits) > 1)
+        first = (
+            "the first with" if len({str(each["splits"]) for each in run["data"]}) > 1 else "with"
+        )
+        yield f"The data is {listed(sources) or run['data'][0]['use']}, {first} {size}."
+
+
+def _is_swept(options: Any, key: str) -> bool:
+    value = options.get(key) if isinstance(options, dict) else None
+    return isinstance(value, dict) or "$" in str(value)
+
+
+def _name(plugin: Mapping[str, Any]) -> str:
+    if plugin["use"] in ("live", "inline", "factory"):
+        return "one given in Python" if plugin["use"] != "inline" else "given with the recipe"
+    if isinstance(path := plugin.get("path"), str):
+        return PurePath(path).name
+    named = (plugin.get(key) for key in ("name", "factory", "use"))
+    return next(each for each in named if isinstance(each, str))
+
+
+def _varied(run: Mapping[str, Any]) -> Iterator[str]:
+    recipe, cells = run["recipe"], run["cells"]
+    arms = list(dict.fromkeys(cell["arm"] for cell in cells))
+    if common := _edits(recipe.get("interventions")):
+        yield f"{'Every arm' if arms[1:] else 'The run'} applies {listed(common)}."
+    if arms[1:]:
+        written = recipe.get("arms") or {}
+        described = [f"{arm} ({_arm(written.get(arm) or {}, bool(common))})" for arm in arms]
+        yield f"There are {len(arms)} arms: {listed(described)}."
+    for axis in run["axes"]:
+        values = list(dict.fromkeys(c["axes"][axis] for c in cells if axis in c["axes"]))
+        numeric = all(isinstance(each, int | float) for each in values)
+        if numeric and len(values) > _MOST:
+            span = f"{len(values)} values from {number(min(values))} to {number(max(values))}"
+        else:
+            span = f"the value{'s' * (len(values) > 1)} " + listed(
+                [number(v) or "null" for v in values]
+            )
+        yield f"The axis {axis} takes {span}."
+    if (seeds := len({cell["seed"] for cell in cells})) > 1:
+        yield f"Each setting ran with {seeds} seeds."
+    yield (
+        f"That makes {counted(len(cells), 'cell')}." if cells[1:] else "Nothing: there is one cell."
+    )
+
+
+def _edits(written: Any) -> list[str]:
+    found = []
+    for item in written if isinstance(written, list) else [written] * bool(written):
+        options = item if isinstance(item, dict) else {"use": item}
+        use, site = options.get("use"), options.get("site")
+        name = use.strip("<>") if isinstance(use, str) else "a swept intervention"
+        stated = (
+            f"{key} {number(value)}".replace(f"{key} ${key}", f"each {key}")
+            for key, value in options.items()
+            if key not in _UNSAID and isinstance(value, str | int | float) and len(str(value)) < 24
+        )
+        how = ", ".join(list(stated)[:2])
+        found.append(name + f" at {site}" * isinstance(site, str) + f" with {how}" * bool(how))
+    return found
+
+
+def _arm(written: Mapping[str, Any], has_common: bool) -> str:
+    def change(path: str, value: Any) -> str:
+        if isinstance(value, dict) and "sweep" in value:
+            return f"a sweep of {path}"
+        simple = not isinstance(value, list | dict)
+        return f"{path} = {number(value) or 'null'}" if simple else f"its own {path}"
+
+    changes = [change(*each) for each in (written.get("set") or {}).items()]
+    own = [*_edits(written.get("interventions")), *changes]
+    return listed(own, 3) or ("nothing more" if has_common else "no intervention")
+
+
+def _stages(result: Reportable) -> Iterator[str]:
+    stages: dict[str, Any] = {}
+    for arm in result.run["settings"].values():
+        stages |= {name: stage for name, stage in arm["stages"].items() if name not in stages}
+    for name, stage in stages.items():
+        metrics = result.metrics.loc[result.metrics["stage"] == name, "metric"].unique().tolist()
+        does = {"train": ["trains the model"], "generate": ["generates text"]}.get(stage["use"], [])
+        does = [*does, *[f"measures {listed(metrics, _MOST)}"] * bool(metrics)]
+        if does:
+            yield f"The stage {name} {', and '.join(does)}."
+
+
+def _answer(result: Reportable) -> Iterator[str]:
+    run, said = result.run, False
+    for finding in [each for each in result.findings if each["kind"] == "verdict"][:_MOST]:
+        said = True
+        yield f"{finding['title']}: {finding['verdict'].rstrip('.')}."
+    opening = True
+    for verdict, words in _ANSWERS.items():
+        if claims := [f"“{c['says']}”" for c in run["claims"] if c["verdict"] == verdict]:
+            words = words.replace("They", "The results") if opening else words
+            opening, said = False, True
+            yield f"{words} {len(claims)} of {counted(len(run['claims']), 'claim')}: {listed(claims, 4)}."
+    if not said:
+        yield "The recipe makes no claim."
+        yield from _extremes(result)
+    if failed := sum(cell["status"] == "failed" for cell in run["cells"]):
+        yield f"{failed} of {counted(len(run['cells']), 'cell')} failed."
+
+
+def _extremes(result: Reportable) -> Iterator[str]:
+    """Of the first metric that has one value for each example of a cell."""
+    for metric, rows in result.metrics.groupby("metric", sort=False):
+        rows = rows[rows["stage"] == rows["stage"].iloc[-1]]
+        rows = rows[
+            rows["step"].isna() | (rows["step"] == rows.groupby("cell")["step"].transform("max"))
+        ]
+        if rows.duplicated(["cell", "example"]).any():
+            continue
+        means = rows.groupby(rows["cell"].str.replace(r" seed=\S+", "", regex=True))["value"].mean()
+        if len(means) == 1:
+            yield f"The mean of {metric} is {number(float(means.iloc[0]))}."
+        else:
+            least, most = (
+                f"{number(float(means[at]))} in {at}" for at in (means.idxmin(), means.idxmax())
+            )
+            yield f"The mean of {metric} ranges from {least} to {most}."
+        return
