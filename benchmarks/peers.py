@@ -11,25 +11,33 @@ import argparse
 import statistics
 import time
 from contextlib import ExitStack
+from functools import partial
+from itertools import pairwise
 
 import nnsight
 import pyvene
 import torch
 import transformers
 from transformer_lens import TransformerBridge
-from transformer_lens.patching import get_act_patch_resid_pre
+from transformer_lens.patching import get_act_patch_attn_head_out_all_pos, get_act_patch_resid_pre
 
 import probekit as pk
 
 NAME = "distilbert/distilgpt2"
-LAYERS, LAYER, NEW_TOKENS = 6, 3, 4
+LAYERS, HEADS, LAYER, NEW_TOKENS = 6, 12, 3, 4
 SITE = f"blocks.{LAYER}.hook_resid_pre"
-PAIR = {
-    "clean": "When John and Mary went to the shops, John gave the bag to",
-    "text": "When John and Mary went to the shops, Mary gave the bag to",
-    "answer": " Mary",
-    "distractor": " John",
-}
+SENTENCE = "When {} and {} went to the shops, {} gave the bag to"
+NAMES = ["John", "Mary", "Tom", "Anna", "Paul", "Kate", "Mark", "Lisa", "James"]
+
+
+def pair(clean, corrupt):
+    texts = {"clean": SENTENCE.format(*clean), "text": SENTENCE.format(*corrupt)}
+    return texts | {"answer": f" {clean[1]}", "distractor": f" {clean[0]}"}
+
+
+PAIR = pair(["John", "Mary", "John"], ["John", "Mary", "Mary"])  # they differ from token 10 of 15
+EARLY = pair(["John", "Mary", "John"], ["Mary", "John", "Mary"])  # from token 2
+PAIRS = [pair([a, b, a], [b, a, b]) for a, b in pairwise(NAMES)]
 STRENGTHS = list(range(-40, 41, 10))
 OPENINGS = ["The", "I think the", "Honestly, the", "She said that the"]
 TOPICS = ["movie", "food", "weather", "hotel", "new book"]
@@ -46,12 +54,18 @@ class Work:
     def __init__(self):
         tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, padding_side="left")
         tokenizer.pad_token = tokenizer.eos_token
-        self.clean, self.corrupt = (
-            tokenizer(tokenizer.bos_token + PAIR[key], return_tensors="pt").input_ids
-            for key in ("clean", "text")
-        )
+
+        def tokens(pairs, key):
+            texts = [tokenizer.bos_token + each[key] for each in pairs]
+            return tokenizer(texts, return_tensors="pt").input_ids
+
+        self.clean, self.corrupt = tokens([PAIR], "clean"), tokens([PAIR], "text")
+        self.early = tokens([EARLY], "text")
+        self.all_clean, self.all_corrupt = tokens(PAIRS, "clean"), tokens(PAIRS, "text")
         self.length = self.clean.shape[1]
-        self.names = tokenizer(PAIR["answer"] + PAIR["distractor"]).input_ids
+        answers = [each["answer"] + each["distractor"] for each in PAIRS]
+        self.all_names = tokenizer(answers, return_tensors="pt").input_ids
+        self.names = self.all_names[0].tolist()
         self.prompts = dict(tokenizer(PROMPTS, return_tensors="pt", padding=True))
         self.greedy = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None}
         self.greedy["pad_token_id"] = tokenizer.pad_token_id
@@ -61,9 +75,17 @@ class Work:
     def score(self, logits):
         return logits[0, -1, self.names[0]] - logits[0, -1, self.names[1]]
 
-    def grid(self, cell):
-        rows = [[cell(layer, at) for at in range(self.length)] for layer in range(LAYERS)]
-        return torch.tensor(rows)
+    def mean_score(self, logits):
+        both = logits[:, -1].gather(1, self.all_names)
+        return (both[:, 0] - both[:, 1]).mean()
+
+    def grid(self, cell, columns=None):
+        columns = range(columns or self.length)
+        return torch.tensor([[cell(layer, at) for at in columns] for layer in range(LAYERS)])
+
+    def both_grids(self, patching):
+        late, early = partial(patching, self.corrupt), partial(patching, self.early)
+        return {"patching": late, "early patching": early}
 
     def sweep(self, continued):
         return torch.stack([continued(s * self.vector)[:, -NEW_TOKENS:] for s in STRENGTHS])
@@ -76,7 +98,7 @@ def plain_hooks(work):
         block = model.transformer.h[layer]
         return block.register_forward_pre_hook(lambda _, args: (change(args[0]), *args[1:]))
 
-    def patching():
+    def patching(corrupt):
         clean = []
         with ExitStack() as stack:
             for layer in range(LAYERS):
@@ -86,9 +108,24 @@ def plain_hooks(work):
         def cell(layer, at):
             chosen = (torch.arange(work.length) == at)[:, None]
             with entering(layer, lambda x: clean[layer].where(chosen, x)):
-                return work.score(model(work.corrupt).logits)
+                return work.score(model(corrupt).logits)
 
         return work.grid(cell)
+
+    def heads():
+        clean, projections = [], [block.attn.c_proj for block in model.transformer.h]
+        with ExitStack() as stack:
+            for each in projections:
+                stack.enter_context(each.register_forward_pre_hook(lambda _, a: clean.append(a[0])))
+            model(work.all_clean)
+
+        def cell(layer, head):
+            chosen = (torch.arange(HEADS) == head).repeat_interleave(768 // HEADS)
+            change = projections[layer].register_forward_pre_hook
+            with change(lambda _, args: clean[layer].where(chosen, args[0])):
+                return work.mean_score(model(work.all_corrupt).logits)
+
+        return work.grid(cell, HEADS)
 
     def continued(shift):
         with entering(LAYER, lambda x: x + shift):
@@ -98,7 +135,8 @@ def plain_hooks(work):
         with entering(LAYER, lambda x: x * 0.5):
             return model(work.clean).logits
 
-    return {"patching": patching, "steering": lambda: work.sweep(continued), "one edit": one_edit}
+    others = {"heads": heads, "steering": lambda: work.sweep(continued), "one edit": one_edit}
+    return work.both_grids(patching) | others
 
 
 def with_probekit(work):
@@ -106,17 +144,17 @@ def with_probekit(work):
     with_bos = pk.wrap(model, bos=True)
     common = {"version": 1, "threads": torch.get_num_threads()}
 
-    def patching():
-        patch = {"use": "patch", "source": "clean", "site": "blocks.$layer.hook_resid_pre"}
+    def grid(pairs, site, option, count):
+        patch = {"use": "patch", "source": "clean", "site": f"blocks.$layer.{site}"}
         recipe = common | {
             "model": with_bos,
-            "data": [PAIR],
-            "axes": {"layer": {"range": [0, LAYERS]}, "position": {"range": [0, work.length]}},
+            "data": pairs,
+            "axes": {"layer": {"range": [0, LAYERS]}, "at": {"range": [0, count]}},
             "stages": {"read": {"use": "forward", "probes": ["logit_diff"]}},
-            "interventions": [patch | {"positions": "$position"}],
+            "interventions": [patch | {option: "$at"}],
         }
         rows = pk.run(recipe, fresh=True).metrics
-        return torch.tensor(rows.pivot(index="layer", columns="position", values="value").values)
+        return torch.tensor(rows.pivot_table(index="layer", columns="at", values="value").values)
 
     def steering():
         add = {"use": "add", "site": SITE, "vector": work.vector, "strength": {"sweep": STRENGTHS}}
@@ -134,16 +172,27 @@ def with_probekit(work):
         with model.intervene(pk.intervention("scale", site=SITE, factor=0.5)):
             return model(work.clean).logits
 
-    return {"patching": patching, "steering": steering, "one edit": one_edit}
+    return {
+        "patching": partial(grid, [PAIR], "hook_resid_pre", "positions", work.length),
+        "early patching": partial(grid, [EARLY], "hook_resid_pre", "positions", work.length),
+        "heads": partial(grid, PAIRS, "attn.hook_z", "heads", HEADS),
+        "steering": steering,
+        "one edit": one_edit,
+    }
 
 
 def with_transformer_lens(work):
     model = TransformerBridge.boot_transformers(NAME, device="cpu")
 
-    def patching():
+    def patching(corrupt):
         sites = [f"blocks.{layer}.hook_resid_pre" for layer in range(LAYERS)]
         clean = model.run_with_cache(work.clean, names_filter=sites)[1]
-        return get_act_patch_resid_pre(model, work.corrupt, clean, work.score)
+        return get_act_patch_resid_pre(model, corrupt, clean, work.score)
+
+    def heads():
+        sites = [f"blocks.{layer}.attn.hook_z" for layer in range(LAYERS)]
+        clean = model.run_with_cache(work.all_clean, names_filter=sites)[1]
+        return get_act_patch_attn_head_out_all_pos(model, work.all_corrupt, clean, work.mean_score)
 
     def continued(shift):
         settings = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "stop_at_eos": False}
@@ -154,7 +203,8 @@ def with_transformer_lens(work):
     def one_edit():
         return model.run_with_hooks(work.clean, fwd_hooks=[(SITE, lambda x, hook: x * 0.5)])
 
-    return {"patching": patching, "steering": lambda: work.sweep(continued), "one edit": one_edit}
+    others = {"heads": heads, "steering": lambda: work.sweep(continued), "one edit": one_edit}
+    return work.both_grids(patching) | others
 
 
 class NNsight:
@@ -168,24 +218,24 @@ class NNsight:
             streams = torch.stack([block.input for block in self.blocks]).save()
         return streams
 
-    def patching(self):
+    def patching(self, corrupt):
         clean = self.clean()
 
         def cell(layer, at):
-            with self.model.trace(self.work.corrupt):
+            with self.model.trace(corrupt):
                 self.blocks[layer].input[:, at] = clean[layer, :, at]
                 score = self.work.score(self.model.output.logits).save()
             return score
 
         return self.work.grid(cell)
 
-    def batched_patching(self):
+    def batched_patching(self, corrupt):
         """As an expert would: one batch for each layer, and only the last position unembedded."""
         clean, scores = self.clean(), torch.empty(LAYERS, self.work.length)
         for layer in range(LAYERS):
             with self.model.trace(logits_to_keep=1) as tracer:
                 for at in range(self.work.length):
-                    with tracer.invoke(self.work.corrupt):
+                    with tracer.invoke(corrupt):
                         self.blocks[layer].input[:, at] = clean[layer, :, at]
                         scores[layer, at] = self.work.score(self.model.output.logits)
         return scores
@@ -211,7 +261,7 @@ def with_pyvene(work):
         places = [{"layer": layer, "component": "block_input"} | how for layer in layers]
         return pyvene.IntervenableModel(places, model=model)
 
-    def patching():
+    def patching(corrupt):
         collect = pyvene.CollectIntervention(keep_last_dim=True)
         everywhere = {"base": list(range(work.length))}
         found = at_layers(range(LAYERS), intervention=collect)(
@@ -227,7 +277,7 @@ def with_pyvene(work):
                 "unit_locations": {"base": at},
                 "source_representations": clean[layer, :, [at]],
             }
-            return work.score(swaps[layer]({"input_ids": work.corrupt}, **given)[1].logits)
+            return work.score(swaps[layer]({"input_ids": corrupt}, **given)[1].logits)
 
         return work.grid(cell)
 
@@ -237,7 +287,7 @@ def with_pyvene(work):
 
     halved = at_layers([LAYER], intervention=lambda x, _: x * 0.5)
     return {
-        "patching": patching,
+        **work.both_grids(patching),
         "steering": lambda: work.sweep(continued),
         "one edit": lambda: halved({"input_ids": work.clean})[1].logits,
     }
@@ -283,11 +333,11 @@ def main():
         "probekit": with_probekit(work),
         "TransformerLens": with_transformer_lens(work),
         "nnsight": {
-            "patching": traced.patching,
+            **work.both_grids(traced.patching),
             "steering": lambda: work.sweep(traced.continued),
             "one edit": traced.one_edit,
         },
-        "nnsight, batched": {"patching": traced.batched_patching},
+        "nnsight, batched": work.both_grids(traced.batched_patching),
         "pyvene": with_pyvene(work),
     }
 
@@ -298,11 +348,14 @@ def main():
 
     edit = timed("one edit", 20 * options.rounds)
     patching, steering = timed("patching", options.rounds), timed("steering", options.rounds)
+    early, heads = timed("early patching", options.rounds), timed("heads", options.rounds)
     best = min(steering[name] for name in ("TransformerLens", "nnsight", "pyvene"))
     print()
     for label, ratio, target in [
         ("patching, TransformerLens", patching["TransformerLens"] / patching["probekit"], 10),
         ("patching, batched nnsight", patching["nnsight, batched"] / patching["probekit"], 1.5),
+        ("early patching, TransformerLens", early["TransformerLens"] / early["probekit"], 10),
+        ("heads, TransformerLens", heads["TransformerLens"] / heads["probekit"], 4),
         ("steering, the best peer", best / steering["probekit"], 1.4),
     ]:
         print(f"{label} / probekit: {ratio:.2f} (target: at least {target})")

@@ -72,12 +72,12 @@ def _verdicts(results: Mapping[str, Result]) -> Table:
             found.setdefault((each["title"], ""), {})[name] = each["verdict"], each["verdict"]
     rows, words = [], [says for says, _ in found]
     for (says, tested), own in found.items():
-        verdicts, shown = zip(*(own.get(name, (_ABSENT,) * 2) for name in results), strict=True)
-        rows.append(
-            [says + f" ({tested})" * (words.count(says) > 1), *shown, len(set(verdicts)) > 1]
-        )
-    changed = sum(row[-1] is True for row in rows)
-    caption = f"{changed} of {len(rows)} differ." if rows else "There are none."
+        shown = (own[name][1] if name in own else _ABSENT for name in results)
+        differs = len({verdict for verdict, _ in own.values()}) > 1
+        rows.append([says + f" ({tested})" * (words.count(says) > 1), *shown, differs])
+    partial = sum(len(own) < len(results) for own in found.values())
+    caption = f"{sum(row[-1] is True for row in rows)} of {len(rows)} differ{_lacking(partial)}."
+    caption = caption if rows else "There are none."
     return Table("Verdicts", pd.DataFrame(rows, columns=["claim", *results, "differs"]), caption)
 
 
@@ -96,17 +96,27 @@ def _means(results: Mapping[str, Result]) -> Table:
     gaps = table[others].sub(table[first], axis=0).rename(columns=lambda n: f"{n} − {first}")
     scale = table.abs().max(axis=1).groupby(level="metric").transform("max")
     order = np.argsort(-(gaps.abs().max(axis=1) / scale).fillna(-1).to_numpy(), kind="stable")
-    whole = (
-        pd.concat([table, gaps], axis=1)
-        .iloc[order[~equal[order]]]
-        .reset_index(allow_duplicates=True)
-    )
+    whole = pd.concat([table, gaps], axis=1).iloc[order[~equal[order]]]
+    places = whole.index.to_frame(index=False).to_dict("records")
+    whole = whole.reset_index(drop=True)
+    whole.insert(0, "of", [_place(each) for each in places], allow_duplicates=True)
+    whole.insert(0, "metric", [each["metric"] for each in places], allow_duplicates=True)
     caption = (
         f"Of {wording.counted(len(table), 'mean')} over seeds and examples, at the last step, "
         f"{(~equal & ~partial).sum():,} differ by more than rounding"
-        + f", and {partial.sum():,} are not in every run" * bool(partial.any())
+        + _lacking(partial.sum())
         + "."
         + " The largest differences come first. They have no intervals, and may be chance."
         * bool((~equal & ~partial).any())
     )
     return Table("Metrics", whole.rename_axis(columns=None), caption)
+
+
+def _place(columns: Mapping[str, Any]) -> str:
+    """In one column, since a column for each axis of each run would not fit a terminal."""
+    stated = ((name, value) for name, value in columns.items() if pd.notna(value))
+    return ", ".join(f"{name} {value}" for name, value in stated if name != "metric")
+
+
+def _lacking(count: int) -> str:
+    return f", and {count:,} {'is' if count == 1 else 'are'} not in every run" * bool(count)

@@ -2,7 +2,9 @@
 
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
@@ -181,3 +183,23 @@ def test_head_scores_find_planted_patterns_and_the_picture_shows_them():
         tiles = draw_attention(model, "the cat sat on the mat", ["a1.h2"]).charts["a1.h2"].data
     assert tiles.to_numpy().tolist() == [["5 mat", "0 the", 1]]
     assert "Attention on example 0" in result.figures
+
+
+@pytest.mark.slow
+def test_gpt2_has_the_published_name_movers_and_induction_heads():
+    """Wang et al. (arXiv:2211.00593): three heads copy the name, and two work against it."""
+    model = pk.wrap("openai-community/gpt2", bos=True)
+    pairs = pd.read_csv(Path(__file__).parents[2] / "recipes/data/ioi_three_names.csv").head(8)
+    patch = {"use": "path_patch", "source": "corrupt", "sender": "a${layer}.h${head}"}
+    result = measure(
+        model,
+        "logit_diff",
+        data=pairs.assign(text=pairs["clean"]).to_dict("records"),
+        axes={"layer": [9, 10, 11], "head": [0, 6, 7, 9, 10]},
+        interventions=[patch],
+    )
+    order = list(result.metrics.groupby(["layer", "head"])["value"].mean().sort_values().index)
+    assert set(order[:2]) == {(9, 9), (9, 6)} and set(order[-2:]) == {(10, 7), (11, 10)}
+    scores = measure(model, {"use": "head_scores", "count": 2}).rows("induction")
+    means = scores.groupby(["at_layer", "at_head"])["value"].mean()
+    assert set(means[means > 0.7].index) == {(5, 5), (7, 10), (6, 9), (5, 1), (7, 2)}

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def test_it_names_what_differs_and_overlays_the_charts(folders):
     assert [row[::2] for row in tables["Software and data"]] == [["torch", "0.1"]]
     [[_, first, second, differs]] = tables["Verdicts"]
     assert first.startswith("refuted: -5.5") and second.startswith("supported: 12.5") and differs
-    assert tables["Metrics"][0] == ["level", "main", 2, 4.5, 22.5, 18]
+    assert tables["Metrics"][0] == ["level", "arm main, x 2", 4.5, 22.5, 18]
     assert len(tables["Metrics"]) == 2  # x 0 is equal, and x 3 is in one run
     [figure] = comparison.figures.values()
     drawn = {
@@ -57,8 +58,10 @@ def test_it_names_what_differs_and_overlays_the_charts(folders):
 def test_the_command_takes_a_released_folder_and_replaces_only_its_own_page(folders, probekit):
     old = shutil.copytree(Path(__file__).parents[1] / "release/format_1", "old")
     ended = probekit("compare", old, old, *folders)
-    assert ended.exit_code == 0 and "stages.s.inputs.gain" in ended.output
-    assert "failed:" not in Path("comparison.html").read_text()
+    assert ended.exit_code == 0, ended.output
+    assert re.search(r"Verdicts: 1 of \d+ differ, and \d+ are not in every run", ended.output)
+    page = Path("comparison.html").read_text()
+    assert "stages.s.inputs.gain" in page and "failed:" not in page
     assert "Recipe: No difference." in probekit("compare", old, old).output
     refused = probekit("compare", *folders, "--out", folders[0] / "report.html")
     assert refused.exit_code == 2 and "is no comparison" in refused.output
