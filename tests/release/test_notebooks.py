@@ -52,3 +52,11 @@ def test_a_model_and_a_loop_of_the_users_own(tmp_path):
 
 def test_the_decode_sweep_shows_its_texts(tmp_path):
     assert having(shown("decode_sweep", tmp_path), "text/html", "<iframe")
+
+
+@pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.ipynb")), ids=lambda file: file.stem)
+def test_it_is_committed_with_its_outputs_and_no_local_path(file):
+    cells = [cell for cell in nbformat.read(file, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert cells[-1].outputs
+    assert "site-packages" not in file.read_text() and "ipykernel_" not in file.read_text()
