@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -71,12 +72,12 @@ class Anatomy:
     """Sites of the table that this configuration does not have."""
 
     def blocks(self, stack: Stack) -> list[nn.Module]:
-        return list(self.base.get_submodule(stack.blocks))  # type: ignore[call-overload]
+        return list(attrgetter(stack.blocks)(self.base))
 
     @property
     def places(self) -> Mapping[str, tuple[Stack, str]]:
         """Each site's name, with its stack and its path from the base model."""
-        counts = tuple(len(self.blocks(stack)) for stack in self.stacks)
+        counts = tuple(len(attrgetter(stack.blocks)(self.base)) for stack in self.stacks)
         return _places(self.stacks, counts, self.lacks)
 
     def site(self, name: str) -> Site:

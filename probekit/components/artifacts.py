@@ -69,7 +69,7 @@ class ArtifactSource(Options):
 
 def awaited(component: Component) -> dict[str, ArtifactSource]:
     """By option, the artifacts that it takes from earlier stages."""
-    return {k: v for k, v in component if isinstance(v, ArtifactSource) and v.maker}
+    return {k: v for k, v in vars(component).items() if isinstance(v, ArtifactSource) and v.maker}
 
 
 def with_artifacts(component: C, find: Callable[[str], Artifact]) -> C:

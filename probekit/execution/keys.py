@@ -45,12 +45,16 @@ class Keys:
         return digest(*parts)
 
     def data(self, spec: CellSpec, stage: str | None) -> str:
-        data, source = self._resources.data(spec, stage), self._resources.source(spec, stage)
-        tokenizer = data.tokenizer
+        data = self._resources.data(spec, stage)
         if isinstance(spec.model, Live):  # nothing is reused, so contents need not be read
             return self._identity(data)
-        words = tokenizer and self._once(tokenizer, lambda: Codec.of(tokenizer).digest())
-        return self._once(data, lambda: digest(self.component(source), data.digest, words))
+
+        def make() -> str:
+            source, tokenizer = self._resources.source(spec, stage), data.tokenizer
+            words = tokenizer and self._once(tokenizer, lambda: Codec.of(tokenizer).digest())
+            return digest(self.component(source), data.digest, words)
+
+        return self._once(data, make)
 
     def component(self, component: Component | None) -> str:
         """Of its options, files and source. When an intervention acts is the plan's concern."""

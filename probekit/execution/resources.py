@@ -28,6 +28,7 @@ class Resources:
         self._tokenizers: dict[str, Any] = {}
         self._names: dict[int, tuple[str, Component | None]] = {}
         self._model: tuple[object, Model] | None = None
+        self._found: dict[object, tuple[Data, CellSpec]] = {}
 
     def name(self, component: Component | None) -> str:
         """The same for equal options, also in another process."""
@@ -53,6 +54,12 @@ class Resources:
         return next((each for each in choices if each is not None), None)
 
     def data(self, spec: CellSpec, stage: str | None = None) -> Data:
+        parts = id(spec.model), id(spec.data), id(spec.stages), stage  # most cells share them
+        if parts not in self._found:
+            self._found[parts] = self._load(spec, stage), spec  # which keeps those identities
+        return self._found[parts][0]
+
+    def _load(self, spec: CellSpec, stage: str | None) -> Data:
         source, main = self.source(spec, stage), self.source(spec)
         tokenizer, owner = self.tokenizer(spec), self.name(spec.model)
         if tokenizer is None and source is not main:

@@ -189,6 +189,9 @@ class Grid:
         return name
 
     def _fill(self, node: Any, point: Mapping[str, int], inline: bool = False) -> Any:
+        if isinstance(node, str) and "$" not in node:
+            return node
+
         def value(name: str) -> Any:
             return self.axes[name].values[point[name]]
 

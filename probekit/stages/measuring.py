@@ -106,11 +106,13 @@ def _together(stage: Stage, cell: Cell, runs: list[CellRun], advance: Advance) -
     began = time.perf_counter()
     for run in runs:
         run.record = Record()
-    with seeded(cell.seed, cell.stage), collected([]) as notes:
-        batch = Batch(cell, runs, stage.batch_tokens, advance)
-        stage.exercise(cell, batch)
-    if len(runs) > 2 and (reason := batch.sharing.withdrawn):
-        runs[0].record.notes.append(f"Every cell ran through every layer, because {reason}.")
+    notes: list[str] = []
+    if stage.shares_work:
+        with seeded(cell.seed, cell.stage), collected(notes):
+            batch = Batch(cell, runs, stage.batch_tokens, advance)
+            stage.exercise(cell, batch)
+        if len(runs) > 2 and (reason := batch.sharing.withdrawn):
+            runs[0].record.notes.append(f"Every cell ran through every layer, because {reason}.")
     shared = (time.perf_counter() - began) / len(runs)
     outcomes: list[Outcome] = []
     for run in runs:
