@@ -90,8 +90,13 @@ def _marks(model: Model) -> dict[str, Any]:
     matrices = (p for p in model.adapter.root.parameters() if p.ndim > 1 and p.is_floating_point())
     first = next(matrices, torch.empty(0)).detach().flatten()
     sample = [] if first.is_meta else first[:: max(1, len(first) // _SAMPLED) | 1].float().tolist()
-    name = getattr(config, "name_or_path", "") or type(model.adapter.root).__name__
-    return {"model": name, "model_type": getattr(config, "model_type", ""), "weights": sample}
+    kind = getattr(config, "model_type", "")
+    return {"model": model_name(model), "model_type": kind, "weights": sample}
+
+
+def model_name(model: Model) -> str:
+    config = getattr(model.adapter, "config", None)
+    return getattr(config, "name_or_path", "") or type(model.adapter.root).__name__
 
 
 def _require_model(artifact: Artifact, model: Model) -> None:

@@ -36,11 +36,6 @@ class Probe(Component):
     """Where two probes of a stage yield one metric, the column `probe` tells them apart by this.
     Default: its `use`, then `_2` for a repeat. It also renames the probe's artifact."""
 
-    def artifact_name(self, own: str) -> str:
-        if not isinstance(self.name, str):
-            return own
-        return f"{self.name}_{own}" if (self.makes or ())[1:] else self.name
-
     def measure(self, cell: Cell) -> Iterable[Row | Artifact | Finding]:
         """Yield rows, and perhaps artifacts, or findings for the report.
 
@@ -154,3 +149,10 @@ class Answering(Component):
             () if self.answer_columns() else sorted({"join", "answers"} & self.model_fields_set)
         )
         return dict.fromkeys(stated, "no column of answers is named")
+
+
+def artifact_name(probe: Probe, own: str) -> str:
+    """What the artifact that the probe calls `own` is stored as."""
+    if not isinstance(probe.name, str):
+        return own
+    return f"{probe.name}_{own}" if (probe.makes or ())[1:] else probe.name

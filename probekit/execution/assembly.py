@@ -1,16 +1,18 @@
 """From what each cell gave in each stage to one result. A failed cell gives no rows at all."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from probekit.digests import digest
 from probekit.errors import InputError
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.recipe import Recipe
-from probekit.results.artifacts import Artifact
+from probekit.results.artifacts import Artifact, unpack
 from probekit.results.columns import OUTPUT_COLUMNS, ROW_COLUMNS
 from probekit.results.result import FORMAT, Result
 from probekit.results.tables import METRIC_COLUMNS, frame_of
@@ -76,15 +78,31 @@ def assemble(
             run["problems"].append(f"{recipe.places[id(claim)]}: {error}")
     run["correction"] = correction = recipe.header.correction
     run["claims"] = holm(evidence) if correction == "holm" else [e.verdict() for e in evidence]
-    result = Result(run, metrics, outputs, recipe.analyses)
+    artifacts: dict[str, Artifact] = {}
     for record, stage, ids in made.values():
         for name, packed in record.artifacts.items():
-            result.keep(Artifact.unpacked(name, packed, files), stage, ids)
+            entry = _artifact_entry(artifact := unpack(name, packed, files), stage, ids, artifacts)
+            run.setdefault("artifacts", []).append(entry)
+            artifacts[entry["file"]] = artifact
+    result = Result(run, metrics, outputs, recipe.analyses, artifacts=artifacts)
+    for record, stage, ids in made.values():
         whose = f"Stage {stage}, cell {ids[0]}{f' and {len(ids) - 1} more' * bool(ids[1:])}."
         result.shown += [
             f | {"caption": f"{f['caption']} {whose}".strip()} for f in record.findings
         ]
     return result, outputs
+
+
+def _artifact_entry(
+    artifact: Artifact, stage: str, cells: list[str], files: Collection[str]
+) -> dict[str, Any]:
+    """Its file gets a name that none of `files` has, even where case does not count."""
+    name = re.sub(r"[^\w.=-]+", "-", f"{stage}.{artifact.name}")[:60]
+    if any(file.lower() == f"artifacts/{name.lower()}.safetensors" for file in files):
+        name += f"-{digest(stage, artifact.name, cells[0])[:8]}"
+    folder = artifact.folder and f"{artifact.folder.parent.name}/{artifact.folder.name}"
+    where = {"file": f"artifacts/{name}.safetensors", "folder": folder}
+    return {"name": artifact.name, "stage": stage, **where, "cells": cells}
 
 
 def _clash(records: Sequence[Record], axes: Sequence[str]) -> Failure | None:

@@ -14,7 +14,7 @@ from probekit.errors import InputError, ProbekitError, suggest
 from probekit.execution.resources import Resources
 from probekit.model import bind
 from probekit.recipe.cell_spec import CellSpec
-from probekit.results.artifacts import Artifact
+from probekit.results.artifacts import Artifact, unpack
 from probekit.runner.building import BuiltIntervention, builds
 from probekit.runner.runner import Runner
 from probekit.stages.checkpoint import Checkpoint
@@ -121,7 +121,7 @@ class CellState:
                 f'The stage "{stage}" made no "{name}". {suggest(name, record.artifacts)}'
             )
         if (key := (id(record), name)) not in self._artifacts:
-            self._artifacts[key] = Artifact.unpacked(name, record.artifacts[name], self._files)
+            self._artifacts[key] = unpack(name, record.artifacts[name], self._files)
         return self._artifacts[key]
 
     def _bind(

@@ -4,7 +4,8 @@ import platform
 from os import PathLike
 from typing import Any
 
-from probekit.components.sources import Inline
+from probekit.components.artifacts import model_name
+from probekit.components.sources import Inline, Live
 from probekit.digests import digest
 from probekit.execution.keys import library_versions
 from probekit.execution.plan import Plan
@@ -31,6 +32,13 @@ def events(plan: Plan, spec: CellSpec) -> list[dict[str, Any]]:
     return found
 
 
+def _settings(spec: CellSpec) -> dict[str, Any]:
+    settings = spec.describe()
+    if isinstance(spec.model, Live):
+        settings["model"]["name"] = model_name(spec.model.model)
+    return settings
+
+
 def provenance(plan: Plan) -> dict[str, Any]:
     recipe, resources = plan.recipe, plan.resources
     used = {
@@ -45,7 +53,7 @@ def provenance(plan: Plan) -> dict[str, Any]:
         "name": recipe.name,
         "question": recipe.header.question,
         "recipe": plain(to_python(recipe.tree), _named),
-        "settings": {arm: spec.describe() for arm, spec in reversed(first_cells.items())},
+        "settings": {arm: _settings(spec) for arm, spec in reversed(first_cells.items())},
         "versions": {"probekit": __version__, "python": platform.python_version()}
         | library_versions(),
         "revisions": list(

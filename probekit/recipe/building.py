@@ -10,7 +10,7 @@ from torch import nn
 
 from probekit.components.artifacts import awaited
 from probekit.components.interventions import Intervention
-from probekit.components.probes import Readout
+from probekit.components.probes import Readout, artifact_name
 from probekit.components.registry import KINDS, SINGULAR, Registry
 from probekit.components.sources import Architecture, Dataset, Factory, Inline, Live
 from probekit.errors import InputError, suggest
@@ -195,7 +195,7 @@ def _after_its_makers(name: str, item: Intervention, stages: Mapping[str, Stage]
         if stage not in stages:
             raise InputError(f'{name}: from: there is no stage "{stage}". {suggest(stage, stages)}')
         probes = stages[stage].probes
-        made = [probe.artifact_name(each) for probe in probes for each in probe.makes or ()]
+        made = [artifact_name(probe, each) for probe in probes for each in probe.makes or ()]
         known = all(each.makes is not None or isinstance(each, Readout) for each in probes)
         if known and wanted not in made:
             raise InputError(

@@ -51,6 +51,8 @@ def _is_swept(options: Any, key: str) -> bool:
 
 
 def _name(plugin: Mapping[str, Any]) -> str:
+    if plugin["use"] == "live" and "name" in plugin:
+        return f"{plugin['name']}, as given in Python"
     if plugin["use"] in ("live", "inline", "factory"):
         return "one given in Python" if plugin["use"] != "inline" else "given with the recipe"
     if isinstance(path := plugin.get("path"), str):

@@ -48,7 +48,7 @@ class Artifact(Mapping[str, Tensor]):
         texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in self.about.items()}
         own = json.dumps({"name": self.name, "about": dict(self.about), "order": list(self)})
         with atomic(Path(path).expanduser()) as temporary:
-            temporary.write_bytes(stored.save(self._on_cpu(), texts | {"probekit": own}))
+            temporary.write_bytes(stored.save(_on_cpu(self), texts | {"probekit": own}))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Artifact":
@@ -65,23 +65,23 @@ class Artifact(Mapping[str, Tensor]):
             ) from error
         return cls(own.get("name", Path(path).stem), tensors, own.get("about", {}))
 
-    def packed(self) -> dict[str, Any]:
-        """JSON-like, so that it is stored, resumed and sent wherever its cell's rows are."""
-        content = base64.b64encode(stored.save(self._on_cpu())).decode()
-        folder = self.folder and self.folder.name
-        return {
-            "tensors": content,
-            "order": list(self),
-            "about": dict(self.about),
-            "folder": folder,
-        }
 
-    @classmethod
-    def unpacked(cls, name: str, packed: Mapping[str, Any], files: Path | None) -> "Artifact":
-        tensors = stored.load(base64.b64decode(packed["tensors"]))
-        folder = files / packed["folder"] if files and packed["folder"] else None
-        return cls(name, {key: tensors[key] for key in packed["order"]}, packed["about"], folder)
+def pack(artifact: Artifact) -> dict[str, Any]:
+    """JSON-like, so that it is stored, resumed and sent wherever its cell's rows are."""
+    return {
+        "tensors": base64.b64encode(stored.save(_on_cpu(artifact))).decode(),
+        "order": list(artifact),
+        "about": dict(artifact.about),
+        "folder": artifact.folder and artifact.folder.name,
+    }
 
-    def _on_cpu(self) -> dict[str, Tensor]:
-        given = {name: torch.as_tensor(each) for name, each in self.items()}
-        return {name: x.detach().to("cpu", copy=True).contiguous() for name, x in given.items()}
+
+def unpack(name: str, packed: Mapping[str, Any], files: Path | None) -> Artifact:
+    tensors = stored.load(base64.b64decode(packed["tensors"]))
+    folder = files / packed["folder"] if files and packed["folder"] else None
+    return Artifact(name, {key: tensors[key] for key in packed["order"]}, packed["about"], folder)
+
+
+def _on_cpu(artifact: Artifact) -> dict[str, Tensor]:
+    given = {name: torch.as_tensor(each) for name, each in artifact.items()}
+    return {name: x.detach().to("cpu", copy=True).contiguous() for name, x in given.items()}

@@ -1,7 +1,6 @@
 """A finished run, fresh or loaded from its folder."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 import pandas as pd
 from torch import Tensor
 
-from probekit.digests import digest
 from probekit.errors import InputError, cause, suggest
 from probekit.report.findings import Finding, as_data
 from probekit.report.style import Styles
@@ -49,7 +47,9 @@ class Result:
         metrics: pd.DataFrame,
         outputs: Sequence[dict[str, Any]],
         analyses: Sequence[Analyser] = (),
+        artifacts: Mapping[str, Artifact] = {},
     ) -> None:
+        """`artifacts` are those not yet on disk, by the file that each will have."""
         self.run = run
         """The contents of `run.json`."""
         self.metrics = metrics
@@ -57,8 +57,7 @@ class Result:
         self.folder: Path | None = None
         self.shown: list[dict[str, Any]] = []
         """The findings of its probes."""
-        self._outputs, self._analyses = outputs, analyses
-        self._artifacts: dict[str, Artifact] = {}
+        self._outputs, self._analyses, self._artifacts = outputs, analyses, artifacts
 
     @cached_property
     def outputs(self) -> pd.DataFrame:
@@ -156,17 +155,6 @@ class Result:
             return self._artifacts[entry["file"]]
         folder = entry["folder"] and self.folder / entry["folder"]
         return replace(Artifact.load(self.folder / entry["file"]), folder=folder)
-
-    def keep(self, artifact: Artifact, stage: str, cells: Sequence[str]) -> None:
-        name = re.sub(r"[^\w.=-]+", "-", f"{stage}.{artifact.name}")[:60]
-        taken = any(
-            file.lower() == f"artifacts/{name.lower()}.safetensors" for file in self._artifacts
-        )
-        file = f"artifacts/{name}{f'-{digest(stage, artifact.name, cells[0])[:8]}' * taken}.safetensors"
-        folder = artifact.folder and f"{artifact.folder.parent.name}/{artifact.folder.name}"
-        entry = {"name": artifact.name, "stage": stage, "file": file, "folder": folder}
-        self.run.setdefault("artifacts", []).append(entry | {"cells": list(cells)})
-        self._artifacts[file] = artifact
 
     @cached_property
     def findings(self) -> list[dict[str, Any]]:

@@ -95,26 +95,13 @@ class Metric(Options):
             )
         return term.gradients(sites)
 
-    def pick(self, rows: Iterable[Row]) -> Tensor:
-        """Its values, out of the rows that the probe yields."""
-        found = list(rows)
-        names = list(dict.fromkeys(row["metric"] for row in found))
-        chosen = [r for r in found if r["metric"] == self.name or not (self.value or names[1:])]
-        if not chosen:
-            raise InputError(f"{self.probe.use} gives {', '.join(names)}. Name one in `value`.")
-        if chosen[1:]:
-            raise InputError(
-                f"{self.probe.use} gives several values of {self.name} for an example."
-            )
-        return torch.as_tensor(chosen[0]["value"])
-
     def _parts(self, model: Model, split: Split, keywords: Mapping[str, Any]) -> list["Term"]:
         parts = self.probe.parts(model, split) if isinstance(self.probe, Combined) else ()
         return [Term(None, part, model, split, keywords) for part in parts]
 
     def _combined(self, model: Model, split: Split, values: Tensor) -> Tensor:
         assert isinstance(self.probe, Combined)
-        return self.pick(self.probe.combine(model, split, values.cpu().double())).to(values)
+        return _pick(self, self.probe.combine(model, split, values.cpu().double())).to(values)
 
 
 @dataclass(frozen=True)
@@ -143,7 +130,7 @@ class Term:
             [logits] = wanted_logits(model, feed, self.keywords, [want], 1)
         parts = logits, want.valid, want.labels, want.candidates, seen, before
         rows = self.readout.read(Reading(model, examples, *parts))
-        values: Tensor = self.metric.pick(rows) if self.metric else next(iter(rows))["value"]
+        values: Tensor = _pick(self.metric, rows) if self.metric else next(iter(rows))["value"]
         if values.shape != (len(examples),):
             raise InputError(f"{self.readout.use} must give one value for each example.")
         return values * self.weight
@@ -155,3 +142,17 @@ class Term:
         """To save memory, `show(site, gradient, head)` is given one at a time, only to read. `head` is
         None, but that a head's input may come one head at a time."""
         each_gradient(self.model.runner, under_each_name(self.model.runner, sites), self, show)
+
+
+def _pick(metric: Metric, rows: Iterable[Row]) -> Tensor:
+    """The metric's values, out of the rows that the probe yields."""
+    found = list(rows)
+    names = list(dict.fromkeys(row["metric"] for row in found))
+    chosen = [r for r in found if r["metric"] == metric.name or not (metric.value or names[1:])]
+    if not chosen:
+        raise InputError(f"{metric.probe.use} gives {', '.join(names)}. Name one in `value`.")
+    if chosen[1:]:
+        raise InputError(
+            f"{metric.probe.use} gives several values of {metric.name} for an example."
+        )
+    return torch.as_tensor(chosen[0]["value"])

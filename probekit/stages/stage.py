@@ -8,7 +8,7 @@ from pydantic import PositiveInt, field_validator
 
 from probekit.components.artifacts import stamped
 from probekit.components.cell import Cell
-from probekit.components.probes import Probe, Readout
+from probekit.components.probes import Probe, Readout, artifact_name
 from probekit.components.sources import Dataset
 from probekit.data.columns import Column
 from probekit.data.splits import Split
@@ -16,7 +16,7 @@ from probekit.errors import InputError, ProbekitError
 from probekit.options import Component, Many
 from probekit.randomness import seeded
 from probekit.report.findings import Finding, as_data
-from probekit.results.artifacts import Artifact
+from probekit.results.artifacts import Artifact, pack
 from probekit.results.columns import CELL_COLUMNS, ROW_COLUMNS
 from probekit.runner.batching import BATCH_TOKENS
 from probekit.runner.building import name_all
@@ -103,11 +103,11 @@ class Stage(Component):
 
 
 def _keep(artifact: Artifact, probe: Probe, cell: Cell, record: Record) -> None:
-    if (name := probe.artifact_name(artifact.name)) in record.artifacts:
+    if (name := artifact_name(probe, artifact.name)) in record.artifacts:
         raise InputError(f'Two artifacts of one stage are called "{name}". Give a probe a `name`.')
     if not all(torch.as_tensor(each).isfinite().all() for each in artifact.values()):
         raise ProbekitError(f"The artifact {name} holds values that are NaN or infinite.")
-    record.artifacts[name] = stamped(artifact, cell.model if cell.has_model else None).packed()
+    record.artifacts[name] = pack(stamped(artifact, cell.model if cell.has_model else None))
 
 
 def _by_example(examples: Split, column: str) -> dict[str, Any]:

@@ -43,8 +43,15 @@ REACHED = {
     "feed": "ids mask labels source",
     "site": "name module pattern",
     "result": "run metrics folder",
+    "figure": "spec svg png pdf csv styled save",
+    "comparison": "tables figures save",
 }
-STUDY_MODULES = ["probekit_ngram.fits", "probekit_ngram.optimizer"]
+PLUGIN_MODULES = [
+    "probekit_circuits",
+    "probekit_features",
+    "probekit_ngram.fits",
+    "probekit_ngram.optimizer",
+]
 
 
 def signature(function):
@@ -83,7 +90,7 @@ def surface():
         yield from described(f"pk.{name}", getattr(pk, name))
     for name in pk.testing.__all__:
         yield from described(f"pk.testing.{name}", getattr(pk.testing, name))
-    for module in map(import_module, STUDY_MODULES):
+    for module in map(import_module, PLUGIN_MODULES):
         for name in module.__all__:
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
     yield from (f"{owner}.{path}" for owner, paths in REACHED.items() for path in paths.split())
@@ -175,6 +182,8 @@ def test_the_pinned_attributes_of_instances_exist():
         "feed": model.feed([[1, 2]]),
         "site": model.find_sites("0")[0],
         "result": result,
+        "figure": next(iter(result.figures.values())),
+        "comparison": pk.compare(result, result),
     }
     for owner, paths in REACHED.items():
         for path in paths.split():
