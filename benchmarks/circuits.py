@@ -42,7 +42,7 @@ def jobs(model, pairs):
 
     def one_circuit():
         with model.intervene(pk.intervention("circuit", source="corrupt", scores=scores, top=1000)):
-            for batch in model.batches(pk.Examples(pairs), 1024):
+            for batch in model.batches(pk.Examples(pairs), 256):
                 pk.Metric(use="logit_diff")(model, batch)
 
     return {
