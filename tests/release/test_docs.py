@@ -7,16 +7,33 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
 from probekit.cli import run
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = [page for page in PAGES if page.parent.name == "guides"]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def whole_recipes(page):
+    return [block for block in blocks(page, "yaml") if block.startswith("version")]
+
+
+def python_files(page):
+    """The snippets whose first line names a file, as `# net.py` does."""
+    named = (re.match(r"# (\w+\.py)\n", snippet) for snippet in blocks(page, "python"))
+    return {match[1]: match.string for match in named if match}
+
+
+def shipped_recipe(page):
+    said = re.search(r"the\s+shipped\s+recipe\s+`(\w+)`", page.read_text())
+    return said and ROOT / "recipes" / f"{said[1]}.yaml"
 
 
 def pages_with(language):
@@ -26,13 +43,18 @@ def pages_with(language):
 
 
 @pytest.fixture
-def reader(probekit, tmp_path):
+def reader(page, probekit, tmp_path, monkeypatch):
     """The command, in a folder with the files that the manual supposes its reader to have."""
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
     Path("sentences.csv").write_text("sentence\nIt froze.\nBread rises.\nWe left.\nRain fell.\n")
     Path("facts.json").write_text(f"[{blocks(ROOT / 'docs/data.md', 'json')[0]}]")
     Path("corpus.txt").write_text("".join(page.read_text() for page in PAGES) * 8)
     Path("prompts.csv").write_text("text\nThe river\nBread\n")
+    for name, code in python_files(page).items():
+        Path(name).write_text(code)
+        monkeypatch.syspath_prepend(tmp_path)
+    if page in GUIDES:
+        Path(f"{page.stem}.yaml").write_text(whole_recipes(page)[0])
     return probekit
 
 
@@ -60,20 +82,35 @@ def test_commands_work(page, reader):
                     "check",
                     given["recipe"],
                     *(f"--set={each}" for each in given["changes"]),
+                    *(word for word in words if word == "--trust-code"),
                 ]
             ended = reader(*words[1:])
             assert ended.exit_code == 0, f"{line}\n{ended.output}"
 
 
 @pytest.mark.parametrize(
-    "recipe",
-    [b for page in PAGES for b in blocks(page, "yaml") if b.startswith("version")],
-    ids=lambda b: b.splitlines()[1][:40],
+    ("page", "recipe"),
+    [(page, recipe) for page in PAGES for recipe in whole_recipes(page)],
+    ids=lambda each: each.stem if isinstance(each, Path) else each.splitlines()[1][:40],
 )
-def test_whole_recipes_are_valid(recipe, reader):
+def test_whole_recipes_are_valid(page, recipe, reader):
     Path("recipe.yaml").write_text(recipe)
-    ended = reader("check", "recipe.yaml")
+    ended = reader("check", "recipe.yaml", *(["--trust-code"] if python_files(page) else []))
     assert ended.exit_code == 0, ended.output
+
+
+@pytest.mark.parametrize("page", [p for p in GUIDES if shipped_recipe(p)], ids=lambda p: p.stem)
+def test_a_guide_shows_the_shipped_recipe_that_it_names(page):
+    """Its picture is from that recipe, so it may leave out only claims, charts and the data's note."""
+    shown = YAML(typ="safe").load(whole_recipes(page)[0])
+    shipped = YAML(typ="safe").load(shipped_recipe(page))
+    shipped["data"]["path"] = f"recipes/{shipped['data']['path']}"
+    for recipe in (shown, shipped):
+        recipe["data"].pop("note", None)
+    for key in ("claims", "analyses"):
+        offered = shipped.pop(key)
+        assert [each for each in shown.pop(key) if each not in offered] == []
+    assert shown == shipped
 
 
 @each_page
