@@ -48,7 +48,7 @@ class Curves(Contrasting):
         )
         panels = []
         for metric in self.metrics:
-            base = alt.Chart(lines[lines["metric"] == metric]).encode(x, colours(rows))
+            base = alt.Chart(lines[lines["metric"] == metric]).encode(x, colours(rows, result))
             y = {"title": None, "scale": alt.Scale(zero=False)}
             ruled = alt.Chart(marks).encode(x)
             layers = [
@@ -77,7 +77,7 @@ class Curves(Contrasting):
         caption += " A dashed line marks the step after which an intervention starts." * bool(
             len(marks)
         )
-        title = self.title or f"{', '.join(self.metrics)} during training"
+        title = self.title or f"{self.measured(', '.join(self.metrics))} during training"
         yield pk.Chart(
             title, alt.concat(*panels, columns=columns), caption, list(rows["cell"].unique())
         )

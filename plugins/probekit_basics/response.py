@@ -54,7 +54,8 @@ class Response(Contrasting):
         if control is not None:
             rows = rows.assign(value=rows["value"] - control["value"])
         numeric = pd.api.types.is_numeric_dtype(found["at"]) and found["at"].dtype != bool
-        chart = self._lines(rows, found) if numeric else self._dots(rows, found, bool(by))
+        colour = colours(rows, result)
+        chart = self._lines(rows, found, colour) if numeric else self._dots(found, colour, bool(by))
         caption = (
             "Bars are the metric's own 95% intervals."
             if found["low"].notna().any()
@@ -78,7 +79,7 @@ class Response(Contrasting):
         )
         yield pk.Chart(title, chart, caption, list(rows["cell"].unique()))
 
-    def _lines(self, rows: "pd.DataFrame", found: "pd.DataFrame") -> Any:
+    def _lines(self, rows: "pd.DataFrame", found: "pd.DataFrame", colour: Any) -> Any:
         import altair as alt
 
         found = found.assign(_aside=_sideways(found))
@@ -92,7 +93,7 @@ class Response(Contrasting):
             else alt.Axis()
         )
         scale = alt.Scale(type=kind, zero=False, nice=False, padding=16)
-        x, colour = alt.X("at:Q", title=self.x, scale=scale, axis=axis), colours(rows)
+        x = alt.X("at:Q", title=self.x, scale=scale, axis=axis)
         y = {"title": self.measured(self.metric), "scale": alt.Scale(zero=False)}
         value, bounds = alt.Y("value:Q", **y), (alt.Y("low:Q", **y), alt.Y2("high"))
         layers = [
@@ -106,17 +107,15 @@ class Response(Contrasting):
             .encode(x, colour, value),
         ]
         if self.minus is not None:
-            layers.insert(
-                0,
-                alt.Chart(alt.Data(values=[{}])).mark_rule(color="#7a8594").encode(y=alt.datum(0)),
-            )
+            zero = alt.Chart(alt.Data(values=[{}])).mark_rule(color="#7a8594")
+            layers.insert(1, zero.encode(y=alt.datum(0)))  # the first layer decides the grid
         if self.units:
             each = rows.groupby(["series", "example", "at"])["value"].mean().reset_index()
             faint = alt.Chart(each).mark_line(opacity=0.25, strokeWidth=0.8)
             layers.insert(0, faint.encode(x, colour, value, detail="example:N"))
         return alt.layer(*layers, width=560, height=280)
 
-    def _dots(self, rows: "pd.DataFrame", found: "pd.DataFrame", several: bool) -> Any:
+    def _dots(self, found: "pd.DataFrame", colour: Any, several: bool) -> Any:
         import altair as alt
 
         found = found.assign(at=found["at"].map(short).where(found["at"].notna(), found["series"]))
@@ -124,7 +123,7 @@ class Response(Contrasting):
         base = alt.Chart(found).encode(
             alt.Y("at:N", title=None, sort=None, axis=alt.Axis(grid=True))
         )
-        base = base.encode(colours(rows)) if several else base.encode(color=alt.value("#2563b0"))
+        base = base.encode(colour) if several else base.encode(color=alt.value("#2563b0"))
         base = base.encode(alt.YOffset("series:N", sort=None)) if crossed else base
         x = {
             "title": self.measured(self.metric),

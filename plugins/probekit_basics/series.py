@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import probekit as pk
@@ -14,8 +15,8 @@ _HUES = (
     "#2563b0",
     "#d9631e",
     "#23865f",
-    "#b8324a",
     "#7d5bb5",
+    "#b8324a",
     "#8c6239",
     "#c2559b",
     "#1f98ad",
@@ -71,20 +72,19 @@ def labelled(rows: "pd.DataFrame", by: Sequence[str]) -> "pd.DataFrame":
     )
 
 
-def colours(rows: "pd.DataFrame") -> Any:
-    """A hue for each arm, from light to dark along its sweep."""
+def colours(rows: "pd.DataFrame", result: pk.Result) -> Any:
+    """A hue for each arm, the same in every chart, from light to dark along its sweep."""
     import altair as alt
 
     arms = rows.drop_duplicates("series").groupby("arm", sort=False)["series"].agg(list)
     names = [name for series in arms for name in series]
+    hues = dict(zip(result.cells["arm"].unique(), cycle(_HUES)))
     shades = [
-        _lightened(
-            _HUES[index % len(_HUES)], 0.6 - 0.9 * rank / (len(series) - 1) if series[1:] else 0
-        )
-        for index, series in enumerate(arms)
+        _lightened(hues[arm], 0.6 - 0.9 * rank / (len(series) - 1) if series[1:] else 0)
+        for arm, series in arms.items()
         for rank in range(len(series))
     ]
-    few = len(arms) == 1 and len(names) <= len(_HUES)
+    few = len(arms) == 1 and 1 < len(names) <= len(_HUES)
     scale = alt.Scale(domain=names, range=list(_HUES) if few else shades)
     legend = alt.Legend(title=None, symbolType="stroke", symbolStrokeWidth=3, symbolOpacity=1)
     return alt.Color("series:N", scale=scale, legend=legend if names[1:] else None)
@@ -136,7 +136,7 @@ def unit_of(rows: "pd.DataFrame") -> str:
 
 def _differ(least: Any, most: Any) -> Any:
     """By more than the rounding by which batches differ."""
-    return most - least > 1e-6 * abs(most)
+    return most - least > 1e-5 * abs(most)
 
 
 def points(

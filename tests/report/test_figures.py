@@ -75,6 +75,16 @@ def test_the_difference_from_a_control_has_the_paired_interval(result, minus, st
     assert any(each.endswith(f": {sum(gains) / 6:.6g}") for each in tooltips(tiles))
 
 
+def test_an_arm_keeps_its_colour_and_the_grid_stays_when_the_control_is_taken_off(result):
+    plain, less = (
+        pk.figure(result, "response", metric="score", x="dose", minus=each).svg
+        for each in (None, LONG)
+    )
+    line = r'<path aria-label="[^"]*=strong[^>]*line mark"[^>]*stroke="(#\w+)"'
+    assert re.findall(line, plain) == re.findall(line, less) != []
+    assert plain.count("role-axis-grid") == less.count("role-axis-grid") == 2
+
+
 def test_a_recipe_sets_labels_size_and_formats_and_python_may_change_them(tmp_path):
     figures = {"formats": ["pdf", "csv"], "labels": {"score": "Score (nats)", LONG: 'None "x"'}}
     figures["charts"] = {"Doses": {"width": "3.25in", "height": "5cm", "legend": "top"}}
