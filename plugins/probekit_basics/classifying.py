@@ -14,7 +14,7 @@ class Classify(pk.Objective):
     """Cross-entropy of a classifier, averaged over the batch."""
 
     label: str = "label"
-    """The column of class numbers from 0, or of a Hugging Face classifier's class names."""
+    """The column of class numbers from 0, or of a Hugging Face classifier's class names in any case."""
 
     def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
         return F.cross_entropy(*_scored(cell, batch, self.label))
@@ -43,7 +43,13 @@ class Classification(pk.Probe):
 def class_numbers(model: pk.Model, examples: pk.Split, column: str) -> Tensor:
     """`[batch]`, from numbers or from the model's own names for its classes."""
     names = model.adapter.classes() or {}
-    numbers = [str(names.get(str(value), value)) for value in examples.column(column)]
+    folded = {name.casefold(): number for name, number in names.items()}
+    folded = folded if len(folded) == len(names) else {}  # unless only case tells two apart
+    known = (
+        names.get(str(value), folded.get(str(value).casefold(), value))
+        for value in examples.column(column)
+    )
+    numbers = [str(each) for each in known]
     if wrong := [each for each in numbers if not each.isdecimal()]:
         hint = pk.suggest(wrong[0], names) if names else "Number the classes from 0."
         raise pk.InputError(f'The model has no class "{wrong[0]}". {hint}')

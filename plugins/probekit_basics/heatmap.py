@@ -29,7 +29,7 @@ class Heatmap(Contrasting):
     """Keep only the rows with these values; a list means any of its values."""
     center: float | dict[str, Any] | None = None
     """The value at which the two colours part, or the rows whose mean is, such as `{arm: control}`.
-    Default: zero, if there are values on both sides of it."""
+    Default: zero, with `minus` or if there are values on both sides of it."""
     title: str | None = None
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
@@ -47,7 +47,7 @@ class Heatmap(Contrasting):
         tiles = rows.groupby(["series", "down", "across"], sort=False)["value"].mean().reset_index()
         orders = [self._order(rows[name]) for name in (self.x, self.y)]
         least, most = tiles["value"].min(), tiles["value"].max()
-        center = 0.0 if self.center is None and least < 0 < most else self.center
+        center = 0.0 if self.center is None and (self.minus or least < 0 < most) else self.center
         if isinstance(center, dict):
             center = self._mean_of(result, center)
         caption = "Means over examples and seeds."

@@ -64,7 +64,7 @@ class Response(Contrasting):
         if found["n"].max() > 1:
             crossed = unit == "seed" and rows["example"].notna().any()
             spread = ("seeds and examples" if crossed else f"{unit}s") + (
-                f", or over the values of {self.over} where there are some" if self.over else ""
+                f", and over the values of {self.over} where there are some" if self.over else ""
             )
             caption = f"Means, with 95% intervals over {spread}."
         caption += " Dashed lines are arms without this setting." * (

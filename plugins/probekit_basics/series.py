@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _NOT_COORDINATES = "cell seed step epoch example group metric value low high".split()  # noqa: SIM905
+_ALWAYS_SAID = "arm", "stage"
 _HUES = (
     "#2563b0",
     "#d9631e",
@@ -35,7 +36,17 @@ def coordinates(rows: "pd.DataFrame", but: Sequence[str | None] = ()) -> list[st
         and rows.groupby(["cell", "stage"])["step"].nunique().max() > 1
     ):
         names.append("step")
-    return [name for name in names if rows[name].nunique(dropna=False) > 1]
+    drawn = [name for name in but if name in rows]
+    return [name for name in names if _varies(rows, name, [] if name in _ALWAYS_SAID else drawn)]
+
+
+def _varies(rows: "pd.DataFrame", name: str, drawn: Sequence[str | None]) -> bool:
+    """A column that follows from those on the chart's axes, as a zipped one does, adds nothing."""
+    if not drawn:
+        return bool(rows[name].nunique(dropna=False) > 1)
+    return bool(
+        rows.groupby(list(dict.fromkeys(drawn)), dropna=False)[name].nunique(dropna=False).max() > 1
+    )
 
 
 def at_last_step(*named: str | None) -> bool:
@@ -101,18 +112,29 @@ class Contrasting(pk.Analysis):
     """Draw the difference from this control: an arm, or values of any columns, such as `{strength: 0}`.
     Each row is paired with the control's of the same seed, example and other settings."""
 
+    pool: pk.Many[str] = ()
+    """Columns of the data, out of the stage's `keep`, whose values are drawn together as one."""
+
     def paired(
         self, result: pk.Result, rows: "pd.DataFrame", last: bool
     ) -> tuple["pd.DataFrame", "pd.DataFrame | None"]:
         """The rows that have a partner, and those partners. A control arm is itself left out."""
+        require_columns(rows, *self.pool)
+        for name in self.pool:
+            if (
+                rows["example"].isna().any()
+                or _varies(rows, name, ["arm", "stage", "example"])
+                or name in (*result.axes, *_ALWAYS_SAID)
+            ):
+                raise pk.InputError(f'`pool` takes columns of the data, and "{name}" is none.')
         if self.minus is None:
-            return rows, None
+            return rows.drop(columns=list(self.pool)), None
         control = result.partners(rows, self.minus, last).dropna(subset="value")
         if isinstance(self.minus, str):
             control = control[control["arm"] != self.minus]
         if control.empty:
             raise pk.InputError(f"No row outside the control has a partner in {self.minus}.")
-        return rows.loc[control.index], control
+        return rows.loc[control.index].drop(columns=list(self.pool)), control
 
     def less_control(self, result: pk.Result, rows: "pd.DataFrame", last: bool) -> "pd.DataFrame":
         rows, control = self.paired(result, rows, last)

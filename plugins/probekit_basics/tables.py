@@ -25,7 +25,7 @@ class Rows(pk.Dataset):
     """Keep only the rows with these values; a list means any of its values."""
     derive: dict[str, str | Derivation] = {}
     """New columns, in order. Each is a column, a dotted path, a template such as
-    `"{rewrite.subject}"`, or a mapping."""
+    `"{rewrite.subject}"`, or a mapping with `fill` and `with`, `ids`, `image`, `audio` or `value`."""
     text: str = "text"
     """What the model reads: a column, a dotted path, or a template such as `"Q: {question}"`."""
     ids: str | None = None

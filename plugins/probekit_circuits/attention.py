@@ -62,7 +62,8 @@ def draw_attention(
     for head, site in zip(heads, sites, strict=True):
         if (number := Part.of(head).head or 0) >= (count := seen[site].shape[1]):
             raise pk.InputError(f"There is no head {head}: that layer has heads 0 to {count - 1}.")
-        charts[head] = _chart(seen[site][0, number, -len(labels) :, -len(labels) :], labels)
+        pattern = seen[site][0, number, -len(labels) :, -len(labels) :]
+        charts[head] = _chart(pattern, labels).properties(title=head)
     caption = "Each row is a token, and shows how its attention is spread over the columns."
     caption += f" Only the last {_MOST_TOKENS} of {length} are drawn." * (length > _MOST_TOKENS)
     return pk.Charts(title, "Head", charts, caption)

@@ -11,6 +11,7 @@ from torch import Tensor
 import probekit as pk
 from probekit_basics.logits import Positions, one_token_answers, only, where_it_answers
 from probekit_circuits.graph import Graph, check_graph
+from probekit_circuits.names import Part
 
 Score = Callable[[Tensor], Tensor]
 
@@ -24,7 +25,7 @@ class LogitAttribution(pk.Answering, pk.Readout):
     """
 
     metrics: ClassVar = ("direct_effect",)
-    columns: ClassVar = ("sender",)
+    columns: ClassVar = ("sender", "at_layer", "at_head")
 
     answer: str = "answer"
     """A column of one-token answers."""
@@ -69,7 +70,9 @@ class LogitAttribution(pk.Answering, pk.Readout):
             effects = torch.einsum("bsw,bw->sb", x.view(len(x), -1, x.shape[-1]), direction)
             rest = rest - effects.sum(0)
             for sender, value in zip(graph.senders[rows], effects, strict=True):
-                yield {"metric": "direct_effect", "sender": sender, "value": value}
+                part = Part.of(sender)
+                at = {"at_layer": None if sender == "input" else part.layer, "at_head": part.head}
+                yield {"metric": "direct_effect", "sender": sender, "value": value} | at
         yield {"metric": "direct_effect", "sender": "bias", "value": rest}
 
 

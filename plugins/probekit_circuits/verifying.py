@@ -51,17 +51,18 @@ def _chart(pairs: Sequence[tuple[str, float, float]], metric: str) -> pk.Chart:
     table = pd.DataFrame(pairs, columns=["patch", *kinds])
     y = alt.Y("patch:N", title=None, sort=None, axis=alt.Axis(grid=True))
     title, colours = f"change in {metric}", alt.Scale(domain=kinds, range=["#2563b0", "#d9631e"])
+    ticks = alt.Axis(tickCount=6, labelFlush=False)
     gaps = alt.Chart(table).mark_rule(color="#7a8594", strokeWidth=2)
     dots = alt.Chart(table.melt("patch", var_name="method")).mark_point(
         filled=True, size=70, opacity=1
     )
     chart = alt.layer(
-        gaps.encode(y, alt.X("attribution:Q", title=title), alt.X2("real patching")),
+        gaps.encode(y, alt.X("attribution:Q", title=title, axis=ticks), alt.X2("real patching")),
         dots.encode(
             y,
-            alt.X("value:Q", title=title),
+            alt.X("value:Q", title=title, axis=ticks),
             alt.Color("method:N", scale=colours, title=None),
-            alt.Shape("method:N", title=None),
+            alt.Shape("method:N", scale=alt.Scale(domain=kinds), title=None),
         ),
         width=480,
         height=alt.Step(22),

@@ -136,7 +136,8 @@ class Grid:
                 if inline
                 else [re.findall(r"[^\W\d]\w*", each) for each in self._sum.findall(node)]
             )
-            for name in (name for terms in sums for name in terms):
+            summed = (each for each in self._sum.findall(node) if re.search("[-+]", each))
+            for name in () if inline else re.findall(r"[^\W\d]\w*", " ".join(summed)):
                 if any(type(each) is not int for each in self.axes[self._declare(name)].values):
                     raise RecipeError(
                         place, f'A sum needs whole numbers, which "{name}" does not hold.'
@@ -195,7 +196,9 @@ class Grid:
         def value(name: str) -> Any:
             return self.axes[name].values[point[name]]
 
-        def total(found: re.Match[str]) -> int:
+        def total(found: re.Match[str]) -> Any:
+            if (name := found[1].strip()) in self.axes:
+                return value(name)
             terms = re.findall(r"([-+]?)\s*(\w+)", found[1])
             return sum(
                 int(f"{sign}1") * (int(t) if t.isdecimal() else value(t)) for sign, t in terms

@@ -71,11 +71,18 @@ def _check_one_setting(
                 places.setdefault((options, narrowed and (stage, name)), []).append(at)
     for found in places.values():
         names = dict.fromkeys(name for at in found for name in at if name not in free)
-        if differing := [name for name in names if len({at.get(name) for at in found}) > 1]:
+        if differing := [name for name in names if _differs(name, found, free)]:
             raise InputError(
                 f"Several rows of {metric} are left for one side. They differ in "
                 f"{', '.join(differing)}: choose in the selector."
             )
+
+
+def _differs(name: str, places: Sequence[Mapping[str, Any]], free: Sequence[str | None]) -> bool:
+    """An axis that `zip` moves with a free one tells no more rows apart than that one does."""
+    moving = () if name in ("arm", "seed", "stage", "probe") else [each for each in free if each]
+    points = {(at.get(name), *map(at.get, moving)) for at in places}
+    return len(points) > len({point[1:] for point in points})
 
 
 def check_parts(claim: Claim, recovered: Recovered, cells: Sequence[CellSpec]) -> None:

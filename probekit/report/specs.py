@@ -90,6 +90,8 @@ def _resize(spec: Spec, style: Style) -> None:
     views = [view for view, _ in _views(spec, {})]
     layers = {id(layer) for view in views for layer in view.get("layer", ())}
     for view in views:
+        if style.width and not style.height and _has_shape(view):
+            view["height"] = view["height"] * min(1, 1.4 * style.width / view["width"])
         for name, size in sizes.items() if "mark" in view or "layer" in view else ():
             view.pop(name, None)
             view |= {} if id(view) in layers else {name: size}
@@ -97,6 +99,26 @@ def _resize(spec: Spec, style: Style) -> None:
     if sizes and ("mark" in spec or "layer" in spec) and not panels:
         fit = "fit" if len(sizes) == 2 else "fit-x" if "width" in sizes else "fit-y"
         spec["autosize"] = {"type": fit, "contains": "padding"}
+
+
+def _has_shape(view: Spec) -> bool:
+    """Its height is a matter of proportion, and not of how many rows it has."""
+    kinds = (encoding.get("y", {}).get("type") for _, encoding in _views(view, {}))
+    sized = all(isinstance(view.get(name), int | float) for name in ("width", "height"))
+    return sized and not {"nominal", "ordinal"} & set(kinds)
+
+
+def longest_in_legend(spec: Spec, style: Style) -> int:
+    """The most characters in a line of a legend's labels."""
+    worded = wording(style.labels)
+    fields = {
+        channel["field"]
+        for view, _ in _views(spec, {})
+        for name, channel in _channels(view)
+        if _GUIDES.get(name) == "legend" and channel.get("type") != "quantitative"
+    }
+    labels = {str(row[field]) for row in _rows(spec) for field in fields if field in row}
+    return min(_LINE, max((len(worded(each)) for each in labels), default=0))
 
 
 def describe(spec: Spec) -> None:

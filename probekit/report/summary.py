@@ -91,12 +91,18 @@ def _edits(written: Any) -> list[str]:
     found = []
     for item in written if isinstance(written, list) else [written] * bool(written):
         options = item if isinstance(item, dict) else {"use": item}
+        if "sweep" in options:
+            found.append(f"other interventions for each {options.get('as', 'setting')}")
+            continue
         use, site = options.get("use"), options.get("site")
         name = use.strip("<>") if isinstance(use, str) else "a swept intervention"
         stated = (
-            f"{key} {number(value)}".replace(f"{key} ${key}", f"each {key}")
+            f"{key} {value if isinstance(value, list) else number(value)}".replace(
+                f"{key} ${key}", f"each {key}"
+            )
             for key, value in options.items()
-            if key not in _UNSAID and isinstance(value, str | int | float) and len(str(value)) < 24
+            if key not in _UNSAID and isinstance(value, str | int | float | list)
+            if len(str(value)) < 24
         )
         how = ", ".join(list(stated)[:2])
         found.append(name + f" at {site}" * isinstance(site, str) + f" with {how}" * bool(how))

@@ -106,7 +106,7 @@ def _means(results: Mapping[str, Result]) -> Table:
         f"{(~equal & ~partial).sum():,} differ by more than rounding"
         + _lacking(partial.sum())
         + "."
-        + " The largest differences come first. They have no intervals, and may be chance."
+        + " The largest for their metric come first. They have no intervals, and may be chance."
         * bool((~equal & ~partial).any())
     )
     return Table("Metrics", whole.rename_axis(columns=None), caption)
@@ -115,7 +115,11 @@ def _means(results: Mapping[str, Result]) -> Table:
 def _place(columns: Mapping[str, Any]) -> str:
     """In one column, since a column for each axis of each run would not fit a terminal."""
     stated = ((name, value) for name, value in columns.items() if pd.notna(value))
-    return ", ".join(f"{name} {value}" for name, value in stated if name != "metric")
+    return ", ".join(f"{name} {_whole(value)}" for name, value in stated if name != "metric")
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _lacking(count: int) -> str:

@@ -83,6 +83,8 @@ def estimate(sides: Sequence[Side], over: str, stated: bool) -> Estimate:
         found = Estimate(value, spread=_error_of_data(sides))
     else:
         found = _over_units(sides, over)
+    if over not in (*OF_DATA, "seed"):
+        return _with_data(found, sides, over)
     if not several_seeds or found.value is None:
         return found
     if over in OF_DATA:
@@ -142,6 +144,18 @@ def _over_units(sides: Sequence[Side], over: str) -> Estimate:
     return replace(found, spread=spread, agree=alike(values))
 
 
+def _with_data(found: Estimate, sides: Sequence[Side], axis: str) -> Estimate:
+    """The values of an axis share the examples as seeds do, so other examples would move the mean."""
+    if not found.spread or not (data := _error_of_data(sides, axis)):
+        return found
+    method = f"{found.spread.method}, widened by the error of the examples"
+    found = replace(found, spread=statistics.independent(method, found.spread, data), agree=False)
+    if any(side.whole_set for side in sides):
+        return found
+    unit = _data_unit(sides)
+    return replace(found, crossed=(unit, max(side.rows[unit].nunique() for side in sides)))
+
+
 def _with_seeds(found: Estimate, sides: Sequence[Side], unit: str) -> Estimate:
     """A side that names its seed is compared with each seed of the other."""
     each = [side.by("seed") for side in sides]
@@ -160,33 +174,38 @@ def _both(seeds: Spread, data: Spread) -> Spread:
     return statistics.independent(method, seeds, data)
 
 
-def _error_of_data(sides: Sequence[Side]) -> Spread | None:
-    """How far other examples would move the mean. None where the seeds share none."""
+def _error_of_data(sides: Sequence[Side], repeats: str = "seed") -> Spread | None:
+    """How far other examples would move the mean. None where the repeats share none."""
     if any(side.whole_set for side in sides) or _sum(sides, "example").isna().any():
-        parts = [side.own if side.whole_set else _error_of_data([side]) for side in sides]
+        parts = [side.own if side.whole_set else _error_of_data([side], repeats) for side in sides]
         known = [part for part in parts if part]
         return statistics.correlated(known) if known else None
     unit, rows = _data_unit(sides), sides[0].rows
     sizes = rows.groupby(unit)["example"].nunique()
-    if len(sizes) < 2 or not rows["example"].duplicated().any():
+    if len(sizes) < 2 or not any(side.rows["example"].duplicated().any() for side in sides):
         return None
     means, mean = _sum(sides, unit), _sum(sides, "example").mean()
     shares = mean + (means - mean) * sizes / sizes.mean()  # a group weighs as its examples do
     spread = statistics.spread_of(shares.to_numpy(), _terms(sides))
-    return _without_noise(spread, sides, unit)
+    return _without_noise(spread, sides, unit, repeats)
 
 
-def _without_noise(spread: Spread, sides: Sequence[Side], unit: str) -> Spread:
-    """What differs from seed to seed within a unit is in the seeds' spread already, so it is taken
-    out of the units', as in a two-way analysis of variance."""
+def _without_noise(
+    spread: Spread, sides: Sequence[Side], unit: str, repeats: str = "seed"
+) -> Spread:
+    """What differs from repeat to repeat within a unit is in the repeats' spread already, so it is
+    taken out of the units', as in a two-way analysis of variance."""
     if any(side.whole_set for side in sides):
         return spread
-    table = _sum(sides, unit, "seed").unstack().to_numpy()  # [unit, seed]
-    if pd.isna(table).any() or min(table.shape) < 2:
+    swept = [side for side in sides if side.rows[repeats].notna().any()]
+    fixed = [side for side in sides if side.rows[repeats].isna().all()]
+    table = _sum(swept, unit, repeats).unstack().add(_sum(fixed, unit), axis=0).to_numpy()
+    if pd.isna(table).any() or min(table.shape) < 2:  # [unit, repeat]
         return spread
-    if all(map(alike, table.T)) and not alike(table):  # only the seed matters
+    if all(map(alike, table.T)) and not alike(table):  # only the repeat matters
         return spread.times(0)
     if not spread.normal:
         return spread
-    noise = (table - table.mean(0)).var(1, ddof=1).sum() / (len(table) - 1) / table.shape[1]
+    noise = (table - table.mean(0)).var(1, ddof=1).sum() / (len(table) - 1)
+    noise *= 1 / table.shape[1] + len(fixed)  # a prediction interval has that of one more repeat
     return spread.times(math.sqrt(max(0, 1 - noise / table.mean(1).var(ddof=1))))

@@ -11,8 +11,10 @@ from probekit.components.probes import Readout, Request
 from probekit.data.splits import Split
 from probekit.errors import InputError, ProbekitError
 from probekit.model import Model
+from probekit.notes import note
 from probekit.runner import passes
 from probekit.tokens.feed import IGNORED, Feed
+from probekit.tokens.mirrors import on_host
 from probekit.tokens.positions import compact, take
 
 
@@ -44,6 +46,8 @@ def want_of(model: Model, feed: Feed, examples: Split, asked: Asked) -> Want:
         return Want(asked, slots, slots == 0, slots + IGNORED, candidates)
     if request.token is None:
         slots, valid = feed.main.gather(request.positions)
+        if request.positions == (-1,) and not request.sites:
+            _caution_if_masked(model, feed.ids, asked.name)
     else:
         slots, valid = compact(feed.main.mask & (feed.main.ids == request.token))
     if request.predicted:
@@ -53,6 +57,17 @@ def want_of(model: Model, feed: Feed, examples: Split, asked: Asked) -> Want:
         token = "token" if request.token is None else model.decode([request.token])
         raise InputError(f"{name} has no {token} where {asked.name} reads.")
     return Want(asked, slots, valid, take(feed.labels, slots).where(valid, IGNORED), candidates)
+
+
+def _caution_if_masked(model: Model, ids: Tensor, name: str) -> None:
+    mask = getattr(model.tokenizer, "mask_token_id", None)
+    if mask is None or model.adapter.causal or model.adapter.decoder_start is not None:
+        return
+    if model.adapter.classes() is None and (on_host(ids) == mask).any():
+        note(
+            f"{name} reads the logits at the text's last token, and not at {model.decode([mask])}. "
+            "To read there, give its `positions`, or in a readout of your own the request's `token`."
+        )
 
 
 def wanted_logits(

@@ -116,6 +116,9 @@ def test_a_causal_classifier_is_read_by_label_at_each_rows_last_token():
     assert measure(pk.wrap(module, tiny.tokenizer()), "logit_diff", "logit_diff", data) == near(
         expected
     )
+    labelled = [{"text": text, "label": "Yes"} for text in tiny.TEXTS]
+    right = measure(pk.wrap(module, tiny.tokenizer()), "classification", "class_correct", labelled)
+    assert right == [float(each > 0) for each in expected]
 
 
 def test_an_edit_of_a_module_around_the_head_gets_all_of_the_logits():
@@ -135,3 +138,12 @@ def test_kl_of_a_masked_language_model_is_read_at_its_mask():
     expected = (before.exp() * (before - after)).sum().item()
     found = measure(model, "kl", "kl", [text], [{"use": "scale", "site": site, "factor": 30}])
     assert found == pytest.approx([expected], rel=1e-3)
+
+
+def test_a_readout_that_passes_over_the_mask_is_warned_of():
+    class Last(pk.Readout):
+        def read(self, reading):
+            yield {"metric": "first", "value": reading.logits[:, 0, 0]}
+
+    with pytest.warns(UserWarning, match="last token, and not at <mask>"):
+        pk.Metric(use=Last())(tiny.model("bert"), ["the <mask> sat on"])

@@ -162,6 +162,7 @@ def test_direct_effects_go_through_the_final_norm_at_this_runs_scale(family):
     if family == "gpt2":
         part, stream = part - part.mean(), stream - stream.mean()
     scaled = part / (stream.square().mean() + 1e-6).sqrt() * (norm.weight + (family == "gemma2"))
+    assert rows.query("at_layer == 1 and at_head == 2")["sender"].tolist() == ["a1.h2"]
     found = rows.set_index("sender")["value"]
     assert found["m1"] == pytest.approx((scaled @ toward).item(), abs=1e-3)
     assert found["bias"] == pytest.approx((norm(stream * 0) @ toward).item(), abs=1e-3)

@@ -157,3 +157,37 @@ def test_one_of_several_charts_is_shown_and_the_address_keeps_which(tmp_path, br
         with page.expect_download() as download:
             page.get_by_text("CSV").click()
         assert download.value.path().read_text().split() == ["n", "<b>c"]
+
+
+def by_kind(cell):
+    for example in cell.examples:
+        value = cell.inputs["dose"] * example["size"] + len(cell.inputs["word"])
+        yield {"metric": "score", "example": example["id"], "value": value}
+
+
+def test_zipped_axes_make_one_line_and_one_unit_and_a_kept_column_can_be_pooled():
+    stage = {"probes": [by_kind], "keep": "kind", "inputs": {"dose": "$dose", "word": "${word}_"}}
+    claim = {"says": "Positive", "metric": "score", "is": "above", "right": 0, "over": "dose"}
+    data = [{"text": "x", "kind": kind, "size": n} for n, kind in enumerate("abab")]
+    axes = {"axes": {"dose": [1, 2], "word": ["a", "bb"]}, "zip": [["dose", "word"]]}
+    result = pk.run({"data": data, "stages": {"s": stage}, "claims": [claim], **axes})
+    assert result.claims[["estimate", "n"]].to_numpy().tolist() == [[4.75, 2]]
+
+    def drawn(**options):
+        table = pk.figure(result, "response", metric="score", x="dose", **options).csv
+        return [(r["series"], float(r["score"])) for r in csv.DictReader(io.StringIO(table))]
+
+    assert sorted(drawn()) == [("kind a", 3), ("kind a", 5), ("kind b", 4), ("kind b", 7)]
+    assert drawn(pool="kind") == [("main", 3.5), ("main", 6)]
+    with pytest.raises(pk.InputError, match="takes columns of the data"):
+        drawn(pool="word")
+
+
+def test_a_legend_under_a_narrow_figure_has_one_column(result):
+    def rows(width):
+        labels = {LONG: "The unedited control", "weak": "The weaker treatment"}
+        svg = result.figures["Doses"].styled(width=width, legend="bottom", labels=labels).svg
+        entry = r',([\d.]+)\)"><path class="background"[^>]*/><g><g class="mark-symbol'
+        return len(set(re.findall(entry, svg)))
+
+    assert (rows("3in"), rows("7in")) == (3, 2)

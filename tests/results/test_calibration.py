@@ -59,6 +59,18 @@ def crossed_accuracy(random, effect):
     return supported(table("a", hard < stats.norm.ppf(0.8 + effect)), right=0.8, trains=True)
 
 
+def beside_controls(of_draws, of_examples):
+    """Controls differ by their draw, and the left side may vary more over examples than they do."""
+
+    def case(random, effect):
+        draws = of_draws * random.normal(size=(7, 1)) + 0.1 * random.normal(size=(7, 30))
+        left = effect + draws[0] + of_examples * random.normal(size=30)
+        controls = table("b", draws[1:]).rename(columns={"seed": "draw"}).assign(seed=0)
+        return supported(table("a", left), controls, over="draw")
+
+    return case
+
+
 def best_of_20(random, effect):
     means = np.where(np.arange(20) == 7, effect, 0)[:, None]
     layers = np.repeat(np.arange(20), 30)
@@ -88,6 +100,8 @@ CASES = {  # each with an effect that it must find
     "3 seeds that matter most": (crossed(3, 0.5), 2),
     "3 seeds of a forward recipe": (crossed(3, 0.25, trains=False), 1),
     "3 seeds, right or wrong": (crossed_accuracy, 0.17),
+    "one more random control": (beside_controls(0.1, 0), 0.5),
+    "an uneven effect beside random controls": (beside_controls(0.05, 1), 0.8),
     "the best of 20, by choose": (best_of_20, 0.8),
     "any of 10, corrected": (any_of_10, 1),
 }
@@ -164,6 +178,16 @@ def test_noise_that_no_example_shares_is_not_counted_twice():
         low, high = stats.ttest_1samp(values.mean(1), 0).confidence_interval()
         ratios.append((found["high"] - found["low"]) / (high - low))
     assert np.median(ratios) < 1.03
+
+
+def test_controls_that_do_nothing_are_no_easier_to_beat_than_no_control():
+    left = np.array([0.9, -0.7, 0.4, -0.5, 0.8, -0.3, 0.2, -0.4])
+    controls = table("b", 1e-4 * np.arange(4)[:, None] + np.zeros(8))
+    controls = controls.rename(columns={"seed": "draw"}).assign(seed=0)
+    found = verdict(table("a", left), controls, over="draw")
+    expected = stats.ttest_1samp(left, 0).confidence_interval()
+    assert [found["low"], found["high"]] == pytest.approx(expected, abs=1e-3)
+    assert (found["verdict"], found["crossed"]) == ("inconclusive", ["example", 8])
 
 
 def test_a_stated_seed_takes_the_examples_as_fixed_and_says_so():
