@@ -12,7 +12,7 @@ _ANSWERS = {
     "refuted": "They refute",
     "inconclusive": "They do not settle",
 }
-_MOST, _UNSAID = 6, ("use", "site", "id", "during")
+_MOST, _LONGEST, _UNSAID = 6, 24, ("use", "site", "id", "during")
 
 
 def summary(result: Reportable) -> dict[str, str]:
@@ -102,7 +102,7 @@ def _edits(written: Any) -> list[str]:
             )
             for key, value in options.items()
             if key not in _UNSAID and isinstance(value, str | int | float | list)
-            if len(str(value)) < 24
+            if len(str(value)) < _LONGEST
         )
         how = ", ".join(list(stated)[:2])
         found.append(name + f" at {site}" * isinstance(site, str) + f" with {how}" * bool(how))
@@ -113,6 +113,8 @@ def _arm(written: Mapping[str, Any], has_common: bool) -> str:
     def change(path: str, value: Any) -> str:
         if isinstance(value, dict) and "sweep" in value:
             return f"a sweep of {path}"
+        if isinstance(value, list) and len(str(value)) < _LONGEST:
+            return f"{path} = {value}"
         simple = not isinstance(value, list | dict)
         return f"{path} = {number(value) or 'null'}" if simple else f"its own {path}"
 
