@@ -27,6 +27,13 @@ TEXT = {"use": "text", "path": torch.nn.functional.__file__, "length": 8, "vocab
 NGRAM = {"data": TEXT | {"train_tokens": 256}, "model.width": 8, "model.rows": 4096}
 NGRAM |= {"stages.fit.batch_size": 16}
 KERNEL = {"model.width": 16, "model.hidden": 32, "data.windows": 200, "stages.fit.passes": 1}
+PATH = {"source": "corrupt", "sender": "a1.h0", "receiver": "a3.h1<v>"}
+ON_HEADS = [
+    {"use": "attribution", "site": "blocks.*.attn.hook_z", "source": "corrupt", "by": "position"},
+    {"use": "head_scores", "length": 4, "count": 1},
+    {"use": "attention", "heads": "a1.h0"},
+    "logit_attribution",
+]
 
 
 def save_models(folder):
@@ -102,6 +109,16 @@ def shrunk(models):
         "decodability": gpt2 | {"data.limit": 36, "stages.read.probes.decodability.shuffles": 1},
         "ioi_patching": sweep | {"arms.heads.interventions.patch.heads.sweep": [0, 3]},
         "causal_tracing": sweep,
+        "ioi_circuit": gpt2
+        | {
+            "data.where": {"answer": " Lucy"},
+            "axes": {"share": [0.01, 0.5], "draw": [0]},
+            "stages.score.probes.edge_attribution.steps": 2,
+            "arms.full.set": {"stages.test.probes": ["logit_diff", *ON_HEADS]},
+            "arms.path": {"interventions": [{"use": "path_patch", "during": "test"} | PATH]},
+            "recovered": [],
+            "analyses": [],
+        },
         "language_direction": {
             "model": {"use": "hf", "name": models["llama"]},
             "data.limit": 10,
