@@ -65,7 +65,7 @@ class Work:
         self.length = self.clean.shape[1]
         answers = [each["answer"] + each["distractor"] for each in PAIRS]
         self.all_names = tokenizer(answers, return_tensors="pt").input_ids
-        self.names = self.all_names[0].tolist()
+        self.names = tokenizer(PAIR["answer"] + PAIR["distractor"]).input_ids
         self.prompts = dict(tokenizer(PROMPTS, return_tensors="pt", padding=True))
         self.greedy = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None}
         self.greedy["pad_token_id"] = tokenizer.pad_token_id

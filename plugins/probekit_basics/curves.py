@@ -46,9 +46,9 @@ class Curves(Contrasting):
             scale=alt.Scale(nice=False, zero=True),
             axis=alt.Axis(tickCount=6, tickMinStep=1),
         )
-        panels = []
+        panels, colour = [], colours(rows, result)
         for metric in self.metrics:
-            base = alt.Chart(lines[lines["metric"] == metric]).encode(x, colours(rows, result))
+            base = alt.Chart(lines[lines["metric"] == metric]).encode(x, colour)
             y = {"title": None, "scale": alt.Scale(zero=False)}
             ruled = alt.Chart(marks).encode(x)
             layers = [

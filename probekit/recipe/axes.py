@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, product
+from itertools import product
 from typing import Any, NoReturn
 
 from probekit.recipe.tree import (
@@ -21,6 +21,7 @@ from probekit.results.columns import CELL_COLUMNS, OUTPUT_COLUMNS, ROW_COLUMNS
 
 MAX_CELLS = 100_000
 RESERVED = (*CELL_COLUMNS, *ROW_COLUMNS, *OUTPUT_COLUMNS, "status", "error", "seconds")
+_NAME = re.compile(r"[^\W\d]\w*")
 Label = str | int | float | bool
 
 
@@ -34,7 +35,7 @@ class Axis:
 
 def read_axis(name: str, given: Any, place: str) -> Axis:
     """`given` is a list, a `range`, or labels with their values."""
-    if not re.fullmatch(r"[^\W\d]\w*", name):
+    if not _NAME.fullmatch(name):
         raise RecipeError(place, f'An axis is named by one word, not "{name}". Name it with `as`.')
     if name in RESERVED:
         raise RecipeError(place, f'"{name}" is a reserved column. Name this axis with `as`.')
@@ -131,18 +132,15 @@ class Grid:
     ) -> tuple[str, ...]:
         """Register the axes at and below `node`, and return their names."""
         if isinstance(node, str):
-            sums = (
-                []
-                if inline
-                else [re.findall(r"[^\W\d]\w*", each) for each in self._sum.findall(node)]
-            )
-            summed = (each for each in self._sum.findall(node) if re.search("[-+]", each))
-            for name in () if inline else re.findall(r"[^\W\d]\w*", " ".join(summed)):
+            braced = [] if inline else self._sum.findall(node)
+            sums = " ".join(each for each in braced if re.search("[-+]", each))
+            for name in _NAME.findall(sums):
                 if any(type(each) is not int for each in self.axes[self._declare(name)].values):
                     raise RecipeError(
                         place, f'A sum needs whole numbers, which "{name}" does not hold.'
                     )
-            return tuple(map(self._declare, chain(self._reference.findall(node), *sums)))
+            used = [*self._reference.findall(node), *_NAME.findall(" ".join(braced))]
+            return tuple(map(self._declare, used))
         if not isinstance(node, Node):
             return ()
         names: list[str] = []

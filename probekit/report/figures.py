@@ -98,7 +98,7 @@ class Figure:
         spec = _drawable(self.spec)
         specs.restyle(spec, Style.model_construct(**_drawable(dict(self.style))))
         specs.describe(spec)
-        theme = _theme(self.style, specs.longest_in_legend(spec, self.style))
+        theme = _theme(self.style, spec)
         return vl_convert.vegalite_to_svg(spec, config=theme, allowed_base_urls=[])
 
     @cached_property
@@ -141,14 +141,15 @@ def _with_tooltip(mark: re.Match[str]) -> str:
     return f"{tag}><title>{text}</title></{mark[2]}>" if text else f"{tag}/>"
 
 
-def _theme(style: Style, longest_label: int) -> dict[str, Any]:
+def _theme(style: Style, spec: specs.Spec) -> dict[str, Any]:
     theme: dict[str, Any] = copy.deepcopy(THEME)
     if size := style.font_size:
         for guide in ("axis", "legend", "header"):
             theme[guide] |= {"labelFontSize": size, "titleFontSize": size}
         theme["title"]["fontSize"] = size + 1
     if style.legend in ("top", "bottom"):
-        column = 0.55 * (size or 11) * longest_label + 30  # in points, with its symbol
+        longest = specs.longest_in_legend(spec, style)
+        column = 0.55 * (size or 11) * longest + 30  # in points, with its symbol
         fit = style.width is None or 2 * column + 40 <= style.width  # beside the y axis
         theme["legend"] |= {"orient": style.legend, "columns": 2 if fit else 1}
     return theme

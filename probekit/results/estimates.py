@@ -89,7 +89,7 @@ def estimate(sides: Sequence[Side], over: str, stated: bool) -> Estimate:
         return found
     if over in OF_DATA:
         return _with_seeds(found, sides, over)
-    if over != "seed" or not (data := _error_of_data(sides)):
+    if not (data := _error_of_data(sides)):
         return found
     if stated and found.spread:
         method = f"{found.spread.method}, for these examples only"
@@ -100,9 +100,13 @@ def estimate(sides: Sequence[Side], over: str, stated: bool) -> Estimate:
     if all(side.whole_set for side in sides):
         both = statistics.independent(f"{seeds.method} widened by the metric's own", seeds, data)
         return replace(found, spread=both, lack="", agree=False)
+    return replace(found, spread=_both(seeds, data), lack="", crossed=_counted(sides), agree=False)
+
+
+def _counted(sides: Sequence[Side]) -> tuple[str, int]:
+    """The data's unit, and how many there are."""
     unit = _data_unit(sides)
-    crossed = unit, max(side.rows[unit].nunique() for side in sides)
-    return replace(found, spread=_both(seeds, data), lack="", crossed=crossed, agree=False)
+    return unit, max(side.rows[unit].nunique() for side in sides)
 
 
 def _data_unit(sides: Sequence[Side]) -> str:
@@ -152,8 +156,7 @@ def _with_data(found: Estimate, sides: Sequence[Side], axis: str) -> Estimate:
     found = replace(found, spread=statistics.independent(method, found.spread, data), agree=False)
     if any(side.whole_set for side in sides):
         return found
-    unit = _data_unit(sides)
-    return replace(found, crossed=(unit, max(side.rows[unit].nunique() for side in sides)))
+    return replace(found, crossed=_counted(sides))
 
 
 def _with_seeds(found: Estimate, sides: Sequence[Side], unit: str) -> Estimate:
