@@ -1,10 +1,10 @@
 """Path patching, as in Wang et al. (arXiv:2211.00593)."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 import probekit as pk
@@ -36,6 +36,12 @@ class PathPatch(Paired, pk.Intervention):
     positions: Annotated[pk.Many[pk.Position], Field(min_length=1)] = ("prompt",)
     """The tokens of the prompt at which the sender takes the source's value."""
 
+    @model_validator(mode="after")
+    def _in_the_prompt(self) -> Self:
+        if {"generated", "prefix"} & set(self.positions):
+            raise ValueError("`source` has activations only for the positions of the prompt")
+        return self
+
     def check(self, model: pk.Model, data: pk.Data) -> None:
         model.find_sites([*self._senders(), *self._receivers(model)])
         if data.splits:
@@ -53,6 +59,8 @@ class PathPatch(Paired, pk.Intervention):
         def site(part: Part) -> str:
             if part.kind == "logits":
                 return f"blocks.{block_count(model) - 1}.hook_resid_post"
+            if part.role == "q" and _has_gates(model, part.layer):
+                return f"blocks.{part.layer}.hook_q_input"
             return f"blocks.{part.layer}.{_RECEIVING.get(part.kind, f'attn.hook_{part.role}')}"
 
         return _by_site([(site(part), part) for part in map(Part.of, self.receiver)])
@@ -90,6 +98,15 @@ class PathPatch(Paired, pk.Intervention):
             chosen = chosen[..., None] & heads
         own = context.donor(context.inputs)[0]
         held[context.site] = _packed(values.where(chosen[..., None], own), prompt), None
+
+
+def _has_gates(model: pk.Model, layer: int) -> bool:
+    """Whether a head's query input feeds more than its query."""
+    names = [f"blocks.{layer}.attn.hook_q", f"blocks.{layer}.hook_q_input"]
+    if not all(has_site(model, name) for name in names):
+        return False
+    query, reading = (model.find_sites(name)[0] for name in names)
+    return bool(getattr(reading.tap, "layout", query.layout) != query.layout)
 
 
 def _holding(model: pk.Model, layer: int) -> list[str]:

@@ -35,6 +35,10 @@ class _Watched:
     softmaxes: list[tuple[nn.Module, Tensor]] = field(default_factory=list)
     z: list[Tensor] = field(default_factory=list)
     """`[batch, position, head, width]`, for each attention in the branch."""
+    weighted: Tensor | None = None
+    """The last of those as attention gave it, heads first and with its graph."""
+    read: dict[nn.Module, Tensor] = field(default_factory=dict)
+    """The projections' inputs, with their graphs."""
     found: dict[str, tuple[nn.Module, Layout]] = field(default_factory=dict)
 
 
@@ -49,7 +53,9 @@ def offer_attention(trial: Trial, blocks: Sequence[Block]) -> None:
     watched, trace = [_Watched(block) for block in blocks if block.attention], Trace()
     edits = [each.block.pinned() for each in watched]
     for each in watched:
-        edits += [(Output(m), partial(_leaf, each, m)) for m in projections(each.block.attention)]
+        for module in projections(each.block.attention):
+            edits.append((Input(module), partial(_keep, each, module)))
+            edits.append((Output(module), partial(_leaf, each, module)))
     undo = trial.subject.show_attention()
     try:
         with torch.enable_grad(), _Watcher(trial, trace, watched):
@@ -90,6 +96,11 @@ def _as_product(args: Any, result: Tensor, weighs_values: bool) -> list[Tensor] 
     return [torch.einsum(f"{a}->{b}", x) for a, b, x in zip(given, wanted, tensors, strict=True)]
 
 
+def _keep(watched: _Watched, module: nn.Module, x: Tensor) -> Tensor:
+    watched.read[module] = x
+    return x
+
+
 def _leaf(watched: _Watched, module: nn.Module, y: Tensor) -> Tensor:
     watched.projected[module] = y.detach().requires_grad_()
     return watched.projected[module].clone()
@@ -122,6 +133,7 @@ class _Watcher(TorchFunctionMode):
             named = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
             for role in ("query", "key", "value"):
                 self._trace_back(watched, role[0], named[role])
+            watched.weighted = result
             watched.z.append(result.detach().transpose(1, 2)[:, :KEPT])
         elif result.ndim > 2 and not watched.scored and result.shape[-2:] == (length, length):
             watched.scored = True
@@ -132,6 +144,7 @@ class _Watcher(TorchFunctionMode):
         elif watched.softmaxes and result.ndim > 2 and given[-2].shape[-2:] == (length, length):
             self._trace_back(watched, "v", given[-1].reshape(rows, -1, *given[-1].shape[-2:]))
             z = result.detach().reshape(rows, -1, *result.shape[-2:])
+            watched.weighted = result
             watched.z.append(z.transpose(1, 2)[:, :KEPT])
             module, pattern = watched.softmaxes[-1]
             used = self.trial.close(given[-2].reshape(-1, length), pattern.flatten(0, -2))
@@ -180,13 +193,47 @@ def _offer(trial: Trial, trace: Trace, watched: _Watched) -> None:
         elif role == "pattern" and len(watched.softmaxes) == 1 and module in block.attention:
             block.offer("attn.hook_pattern", Softmax(module), layout)
     for module in reversed(projections(block.attention)):
-        if not trace[module].x.flat and trial.close(block.x(trace, module), z.flatten(2)):
-            layout = Layout(block.stream, z.shape[3])
-            block.offer("attn.hook_z", Input(module), layout)
-            if trace[module].simple and _is_linear(trial, module, trial.noise(z, 1)):
-                results = HeadResults(module, z.shape[3])
-                block.offer("attn.hook_result", results, layout)
-            return
+        if trace[module].x.flat:
+            continue
+        plain = trial.close(block.x(trace, module), z.flatten(2))
+        if not plain and not _reads_gated(trial, watched, module):
+            continue
+        layout = Layout(block.stream, z.shape[3])
+        block.offer("attn.hook_z", Input(module), layout)
+        block.query_and_gate = None if plain else _query_and_gate(watched)
+        if not plain and block.query_and_gate is None:
+            # Edges into the queries, keys and values would then miss the path through the gates.
+            block.deny("its heads' gates are not computed with their queries", "attn.hook_result")
+        elif trace[module].simple and _is_linear(trial, module, trial.noise(z, 1)):
+            block.offer("attn.hook_result", HeadResults(module, z.shape[3]), layout)
+        return
+
+
+def _reads_gated(trial: Trial, watched: _Watched, module: nn.Module) -> bool:
+    """Whether the module reads each entry of z times a gate. The gradient then holds the gates."""
+    x, weighted, [z] = watched.read[module], watched.weighted, watched.z
+    if weighted is None or not (x.requires_grad and weighted.requires_grad):
+        return False
+    if x[:, :KEPT].shape != z.flatten(2).shape:
+        return False
+    direction = trial.noise(x, 1)
+    [gradient] = torch.autograd.grad(x, weighted, direction, retain_graph=True, allow_unused=True)
+    if gradient is None:
+        return False
+    gradient = gradient.reshape(len(x), -1, *weighted.shape[-2:]).transpose(1, 2)[:, :KEPT]
+    return trial.close((gradient * z).flatten(2), (direction * x)[:, :KEPT])
+
+
+def _query_and_gate(watched: _Watched) -> Layout | None:
+    """If the queries' projection has an equal part for each head, which begins with its query."""
+    if "q" not in watched.found:
+        return None
+    (module, layout), heads = watched.found["q"], watched.z[0].shape[2]
+    if any(other is module for role, (other, _) in watched.found.items() if role in ("k", "v")):
+        return None
+    part, width = watched.projected[module].shape[-1] // heads, layout.head_width or 0
+    queries = [head * part + column for head in range(heads) for column in range(width)]
+    return Layout(layout.stream, part) if list(layout.columns or ()) == queries else None
 
 
 def _is_linear(trial: Trial, module: nn.Module, z: Tensor) -> bool:

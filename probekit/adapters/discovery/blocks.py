@@ -32,6 +32,8 @@ class Block:
     attention: Sequence[nn.Module] = ()
     mlp: Sequence[nn.Module] = ()
     """The modules that run for each of these branches, in order."""
+    query_and_gate: Layout | None = None
+    """Where one projection gives each head its query and then its gate, the layout of both."""
 
     def offer(self, name: str, tap: Tap, layout: Layout | None = None) -> None:
         layout = layout or Layout(self.stream)

@@ -71,7 +71,8 @@ def _heads(trial: Trial, trace: Trace, block: Block) -> Iterator[tuple[Block, st
         if (site := block.sites.get(f"attn.hook_{role}")) and trace[site.module].simple:
             norm = _norm_before(trial, trace, block, site.module)
             if norm is not None or trial.close(block.x(trace, site.module), block.x(trace)):
-                yield block, f"hook_{role}_input", HeadInputs(site.module, norm, site.layout), site
+                layout = (role == "q" and block.query_and_gate) or site.layout
+                yield block, f"hook_{role}_input", HeadInputs(site.module, norm, layout), site
 
 
 def _norm_before(trial: Trial, trace: Trace, block: Block, module: nn.Module) -> nn.Module | None:
