@@ -13,7 +13,7 @@ from torch import Tensor
 import probekit as pk
 from probekit_basics.patching import Patch
 from probekit_circuits.names import layer_of
-from probekit_circuits.pairs import Attached, check_metric, wide
+from probekit_circuits.pairs import Attached, check_metric, require_slope, wide
 from probekit_circuits.verifying import Estimate, beside_real_patching
 
 _AXES = "position", "head", "unit"
@@ -65,7 +65,7 @@ class Attribution(pk.Probe):
         )
 
     def check(self, cell: pk.Cell) -> None:
-        check_metric(self.metric, cell, True)
+        check_metric(self.metric, cell)
         if {"generated", "prefix"} & set(self.positions or ()):
             raise pk.InputError("`source` has activations only for the positions of the prompt.")
         self._patch(self.site, self.positions).check(cell.model, pk.Data({"test": cell.examples}))
@@ -78,6 +78,8 @@ class Attribution(pk.Probe):
                 )
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact | pk.Finding]:
+        fix = "Use another metric, or measure it under `patch`."
+        require_slope(self.metric, cell.model, cell.examples, cell.inputs, fix)
         sites = {site.name: site for site in cell.model.find_sites(self.site)}
         found = {name: _Scores(site.layout.units) for name, site in sites.items()}
         for batch in cell.model.batches(cell.examples, self.batch_tokens):

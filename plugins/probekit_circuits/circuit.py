@@ -58,8 +58,11 @@ class Circuit(Paired, pk.Intervention):
         return self
 
     def unused_options(self) -> dict[str, str]:
-        unused = "rank" in self.model_fields_set and self.scores is None
-        return {"rank": "there are no `scores`"} if unused else {}
+        if "rank" not in self.model_fields_set:
+            return {}
+        if self.random is not None:
+            return {"rank": "the edges are drawn at random"}
+        return {"rank": "there are no `scores`"} if self.scores is None else {}
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         check_graph(model)

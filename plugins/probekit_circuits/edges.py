@@ -13,7 +13,9 @@ import probekit as pk
 from probekit_circuits.differences import Differences
 from probekit_circuits.graph import Graph, check_graph
 from probekit_circuits.names import Part
-from probekit_circuits.pairs import Attached, Paired, check_metric
+from probekit_circuits.pairs import Attached, Paired, check_metric, is_distance, require_slope
+
+_STEPS_FOR_A_DISTANCE = 5
 
 
 class EdgeAttribution(Paired, pk.Probe):
@@ -28,9 +30,9 @@ class EdgeAttribution(Paired, pk.Probe):
     """The column of corrupted twins, each as long as its text."""
     metric: pk.Metric = Field(default="logit_diff", validate_default=True)
     """Written as a probe is. `value` picks one of several metrics that the probe gives."""
-    steps: PositiveInt = 1
+    steps: PositiveInt | None = None
     """1 is EAP. More is EAP-IG, which averages the gradient over that many embeddings on the way from
-    the source's to the text's."""
+    the source's to the text's. Default: 1, but 5 for `kl`, which has no gradient at the text."""
     rows: NonNegativeInt | None = None
     """Give rows to only this many edges, the largest in size. Default: all."""
     batch_tokens: PositiveInt = 256
@@ -38,7 +40,7 @@ class EdgeAttribution(Paired, pk.Probe):
 
     def check(self, cell: pk.Cell) -> None:
         check_graph(cell.model)
-        check_metric(self.metric, cell, self.steps == 1)
+        check_metric(self.metric, cell)
         self.check_pairs(cell.model, cell.examples)
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact]:
@@ -49,7 +51,11 @@ class EdgeAttribution(Paired, pk.Probe):
     def score(
         self, model: pk.Model, examples: pk.Split, keywords: Mapping[str, Any]
     ) -> pk.Artifact:
-        graph = Graph.of(model)
+        graph, steps = Graph.of(model), self.steps
+        if steps is None:
+            steps = _STEPS_FOR_A_DISTANCE if is_distance(self.metric, model, examples) else 1
+        if steps == 1:
+            require_slope(self.metric, model, examples, keywords, "Give `steps` above 1.")
         if whole := [name for name in graph.senders if Part.of(name).kind == "attention"]:
             pk.note(
                 f"In {len(whole)} layers the heads do not each read and write the stream by a matrix "
@@ -58,24 +64,29 @@ class EdgeAttribution(Paired, pk.Probe):
         with torch.inference_mode(False), model.evaluating():
             total = torch.zeros(graph.edges.shape, dtype=torch.float64)
             for batch in model.batches(examples, self.batch_tokens):
-                total += self._batch(graph, model, batch, keywords)
+                total += self._batch(graph, model, batch, keywords, steps)
         about = {"senders": graph.senders, "receivers": graph.receivers}
-        about |= {"metric": self.metric.name, "steps": self.steps}  # type: ignore[dict-item]
-        scores = (total / len(examples) / self.steps).float()
+        about |= {"metric": self.metric.name, "steps": steps}  # type: ignore[dict-item]
+        scores = (total / len(examples) / steps).float()
         return pk.Artifact("edges", {"scores": scores, "exists": graph.edges}, about)
 
     def _batch(
-        self, graph: Graph, model: pk.Model, batch: pk.Split, keywords: Mapping[str, Any]
+        self,
+        graph: Graph,
+        model: pk.Model,
+        batch: pk.Split,
+        keywords: Mapping[str, Any],
+        steps: int,
     ) -> Tensor:
         differences = Differences(graph, self, with_graph=False)
         sites, [first, *others] = list(graph.receiving), self.metric.terms(model, batch, **keywords)
-        products = _Products(graph, differences, one_pass=self.steps == 1 and not others)
+        products = _Products(graph, differences, one_pass=steps == 1 and not others)
         with model.intervene(Attached(id="edge_attribution_probe", fill=differences.attach)):
             first.each_gradient(sites, products.add) if products.one_pass else first()
         assert differences.values is not None
-        for step in range(0 if products.one_pass else self.steps):
-            shift = partial(_shift, (1 - step / self.steps) * differences.values[0])
-            with model.intervene(Attached(id="integration", fill=shift, enabled=self.steps > 1)):
+        for step in range(0 if products.one_pass else steps):
+            shift = partial(_shift, (1 - step / steps) * differences.values[0])
+            with model.intervene(Attached(id="integration", fill=shift, enabled=steps > 1)):
                 for term in self.metric.terms(model, batch, **keywords):
                     term.each_gradient(sites, products.add)
         scores = products.finished()

@@ -1,11 +1,14 @@
 """How much of a behaviour circuits of each size keep."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import probekit as pk
 from probekit_basics.response import Response
 from probekit_basics.series import coordinates, labelled, require_columns
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Faithfulness(pk.Analysis):
@@ -43,11 +46,11 @@ class Faithfulness(pk.Analysis):
         )
         yield from curve.analyse(result)
         rows = labelled(rows, coordinates(rows, but=[self.x, self.over]))
-        total = _edge_count(result) if rows[self.x].max() > 1 else 1
+        rows["_share"] = self._shares(rows, result)
         areas = []
         for series, part in rows.groupby("series", sort=False):
-            means = part.groupby(self.x)["value"].mean()
-            shares, values = np.minimum(means.index / total, 1), means.to_numpy()
+            means = part.groupby("_share")["value"].mean()
+            shares, values = means.index.to_numpy(), means.to_numpy()
             heights = (values, abs(1 - values))
             found = [np.diff(shares) @ (each[1:] + each[:-1]) / 2 for each in heights]
             areas.append([series, *found, shares[0], shares[-1]])
@@ -59,9 +62,28 @@ class Faithfulness(pk.Analysis):
             "from 1, so lower is better. Only curves over the same shares can be compared.",
         )
 
+    def _shares(self, rows: "pd.DataFrame", result: pk.Result) -> "pd.Series[float]":
+        """For each row, what part of its own model's edges the circuit has."""
+        sizes = rows[self.x].astype(float)
+        if self.x == "share":
+            return sizes
+        largest = sizes.groupby(rows["series"]).transform("max")
+        counts = (largest > 1) | (self.x == "top")
+        if not counts.any():
+            return sizes
+        totals = rows["cell"].map(_edge_counts(result))
+        if (unknown := counts & totals.isna()).any():
+            raise pk.InputError(
+                f'No stage scored the edges in the cell "{rows["cell"][unknown].iloc[0]}", so their '
+                "number is unknown. Sweep `share`."
+            )
+        return (sizes / totals).clip(upper=1).where(counts, sizes)
 
-def _edge_count(result: pk.Result) -> int:
+
+def _edge_counts(result: pk.Result) -> dict[str, int]:
+    """By cell."""
+    counts: dict[str, int] = {}
     for entry in result.run.get("artifacts", ()):
         if "senders" in (artifact := result.read_artifact(entry)).about:
-            return int(artifact["exists"].sum())
-    raise pk.InputError("No stage scored the edges, so their number is unknown. Sweep `share`.")
+            counts |= dict.fromkeys(entry["cells"], int(artifact["exists"].sum()))
+    return counts

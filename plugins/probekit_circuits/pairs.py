@@ -1,6 +1,6 @@
 """What the methods share: each input has a `source`, its corrupted twin."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -61,19 +61,37 @@ def _require_equal(name: str, ours: int, theirs: int) -> None:
         )
 
 
-def check_metric(metric: pk.Metric, cell: pk.Cell, at_the_text: bool) -> None:
-    """`at_the_text`: the gradient is taken on the text alone."""
-    metric.check(cell)
+def _requests(metric: pk.Metric, model: pk.Model, examples: pk.Split) -> list[pk.Request]:
     probe = metric.probe
-    parts = probe.parts(cell.model, cell.examples) if isinstance(probe, pk.Combined) else ()
-    requests = [each.request(cell.model) for each in parts or [probe]]
-    if any(request.text for request in requests):
-        raise pk.InputError(f"{probe.use} reads texts of its own, which have no `source`.")
-    if at_the_text and requests[0].baseline:
-        pk.note(
-            f"On the unedited model {probe.use} is at its minimum, where its gradient is zero, so "
-            "those scores are only rounding. Use another metric, or for edges `steps` above 1."
-        )
+    parts = probe.parts(model, examples) if isinstance(probe, pk.Combined) else ()
+    return [part.request(model) for part in parts or [probe]]
+
+
+def check_metric(metric: pk.Metric, cell: pk.Cell) -> None:
+    metric.check(cell)
+    if any(request.text for request in _requests(metric, cell.model, cell.examples)):
+        raise pk.InputError(f"{metric.probe.use} reads texts of its own, which have no `source`.")
+
+
+def is_distance(metric: pk.Metric, model: pk.Model, examples: pk.Split) -> bool:
+    """Whether it compares the model with the unedited one, as `kl` does."""
+    return any(request.baseline for request in _requests(metric, model, examples))
+
+
+def require_slope(
+    metric: pk.Metric, model: pk.Model, examples: pk.Split, keywords: Mapping[str, Any], fix: str
+) -> None:
+    """Where nothing has changed the model, a distance is at its minimum and has no gradient."""
+    if not is_distance(metric, model, examples):
+        return
+    with model.evaluating():
+        for batch in model.batches(examples, 256):
+            if metric(model, batch, **keywords).abs().max() > 1e-6:
+                return
+    raise pk.InputError(
+        f"On the unedited model {metric.name} is at its minimum, where its gradient is zero, so the "
+        f"scores would be only rounding. {fix}"
+    )
 
 
 def wide(x: Tensor) -> Tensor:
