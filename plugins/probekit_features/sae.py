@@ -1,8 +1,8 @@
 """A sparse autoencoder at a site, whose features are then a site of their own."""
 
 import importlib.util
-from collections.abc import Callable
-from functools import lru_cache
+from collections import deque
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,20 +11,35 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 import probekit as pk
+from probekit_features.autoencoders import locating
+from probekit_features.autoencoders.coder import Coder, loaded
+from probekit_features.autoencoders.reach import Reach
+from probekit_features.autoencoders.settings import (
+    Settings,
+    require_model,
+    settings_in,
+    settings_of,
+)
+from probekit_features.autoencoders.views import View, view_of
+
+_MOST_NESTED = 16  # passes within one another, as when a patch reads its source
 
 
 class Features(nn.Module):
     """The autoencoder is no part of this module, so it is neither trained nor stored."""
 
-    def __init__(self, autoencoder: Callable[[], Any]) -> None:
+    def __init__(self, coder: Coder, reads: View, writes: View, reach: Reach) -> None:
         super().__init__()
-        self.features, self.autoencoder = nn.Identity(), autoencoder
+        self.features = nn.Identity()
+        self.autoencoder = lambda: coder  # a copy of this module shares it
+        self.reads, self.writes, self.reach = reads, writes, reach
 
 
 class Sae(pk.Edit):
     """Make an autoencoder's features the site `added.<id>.features`.
 
-    The model gets `x + decode(edited) - decode(features)`, so with no edit it is unchanged.
+    The model gets `x + decode(edited) - decode(features)`, so with no edit it is unchanged. A
+    transcoder reads at `site`, and changes the output that its configuration names.
     """
 
     release: str | None = None
@@ -39,6 +54,8 @@ class Sae(pk.Edit):
     centre: bool | None = None
     """Show it the stream minus its mean, as one trained on TransformerLens's centred weights expects.
     Default: as its own configuration says."""
+    ignore: pk.Many[str] = ()
+    """Fields of its configuration to disregard, such as `hook_name` to try it at another site."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -51,71 +68,97 @@ class Sae(pk.Edit):
             raise ValueError(
                 "`sae` needs the methods `encode` and `decode`. For a folder, use `path`"
             )
+        if len(self.site) > 1:
+            raise ValueError("sae reads one site. Write one for each, with an `id` of its own")
         return self
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
-        super().check(model, data)
+        """A pretrained one is checked when it is built, so that nothing is downloaded here."""
+        self._require_library()
+        settings = {} if self.release else self._settings(self.sae)
+        require_model(settings, model)
+        if data.splits:
+            prompts = model.reader.prompts(data.split().take([0])) or []
+            Reach(model, settings).require_start([ids[0] for ids in prompts if ids])
+            if named := [position for position in self.positions if isinstance(position, pk.Span)]:
+                model.find_positions(data.split(), named)
+        if self.site[0].startswith("added."):
+            return
+        if not model.adapter.weightless:
+            locating.input_site(model, self.site[0], settings)
+        elif not self.site[0].startswith("blocks."):  # a twin may have other paths
+            locating.located_or_refused(model, self.site[0], settings)
+        elif (twin := model.adapter.stand_in()) is not None:
+            small = model.remember(("twin", twin), lambda: pk.wrap(twin.root))
+            locating.input_site(small, self.site[0], settings)
+
+    def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Features:
+        self._require_library()
+        files = [file.stat().st_mtime_ns for file in pk.files_under(self.path)] if self.path else ()
+        source = self.release, self.sae_id, self.path, tuple(files), str(model.device)
+        sae = loaded(*source) if self.sae is None else self.sae
+        settings = self._settings(sae)
+        require_model(settings, model)
+        where = locating.input_site(model, self.site[0], settings)
+        reads = writes = view_of(model, where, settings, self.centre)
+        if locating.is_transcoder(settings):
+            where = locating.output_site(model, settings)
+            writes = view_of(model, where, settings, self.centre, writes=True)
+        if where.norm is not None:
+            raise pk.InputError(
+                "The autoencoder's site lies inside a norm, where a transcoder can read and nothing "
+                "can be written."
+            )
+        return Features(Coder(sae, settings), reads, writes, Reach(model, settings))
+
+    def _require_library(self) -> None:
         if self.sae is None and importlib.util.find_spec("sae_lens") is None:
             raise pk.InputError('That needs sae-lens. In the checkout, run: pip install ".[sae]"')
 
-    def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Features:
-        self.check(model, data)
-        [site, *others] = model.find_sites(self.site)
-        if others:
-            raise pk.InputError("sae reads one site. Write one for each, with an `id` of its own.")
-        files = [file.stat().st_mtime_ns for file in pk.files_under(self.path)] if self.path else ()
-        source = self.release, self.sae_id, self.path, tuple(files), str(model.device)
-        sae = _loaded(*source) if self.sae is None else self.sae
-        if (trained_at := _stated(sae, "hook_name")) not in (None, site.name):
-            pk.note(f'The autoencoder was trained at "{trained_at}", and reads "{site.name}" here.')
-        return Features(lambda: sae)
+    def _settings(self, sae: Any) -> Settings:
+        return settings_in(self.path, self.ignore) if self.path else settings_of(sae, self.ignore)
 
     def attach(self, hooks: pk.Hooks) -> None:
-        super().attach(hooks)
-        if isinstance(sae := hooks.built.autoencoder(), nn.Module):
+        reads, writes = hooks.built.reads, hooks.built.writes
+        if isinstance(sae := hooks.built.autoencoder().sae, nn.Module):
             hooks.freeze(sae.parameters())
+        if reads.site == writes.site:
+            hooks.edit(writes.site, self.edit, self.positions, self.heads)
+            return
+        waiting: deque[Tensor] = deque(maxlen=_MOST_NESTED)  # the input of each open pass
+
+        def keep(x: Tensor, context: pk.Context) -> None:
+            waiting.append(reads.read(x, context).clone())
+
+        hooks.observe(reads.site, keep, replayed=True)
+        hooks.edit(writes.site, partial(self._transcode, waiting), self.positions, self.heads)
+        hooks.observe(writes.site, lambda x, _: waiting and waiting.pop(), replayed=True)
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
-        sae, flat = context.built.autoencoder(), x.flatten(2) if context.has_positions else x
-        if (width := getattr(getattr(sae, "cfg", None), "d_in", flat.shape[-1])) != flat.shape[-1]:
+        return self._through_features(context.built.reads.read(x, context), x, context)
+
+    def _transcode(self, waiting: deque[Tensor], x: Tensor, context: pk.Context) -> Tensor:
+        if not waiting:
             raise pk.InputError(
-                f'The autoencoder reads a width of {width}, and "{context.site}" has {flat.shape[-1]}.'
+                f'The transcoder writes at "{context.site}", and its `site` does not come before that.'
             )
-        weights = sae.parameters() if isinstance(sae, nn.Module) else iter(())
-        flat = flat.to(next(weights, flat.float()))
-        stated = (_stated(sae, "model_from_pretrained_kwargs") or {}).get("center_writing_weights")
-        centred = stated and "hook_resid" in context.site if self.centre is None else self.centre
-        mean = flat.mean(-1, keepdim=True) if centred else 0
-        given = flat - mean
-        given = given.view(x.shape) if getattr(sae, "hook_z_reshaping_mode", False) else given
-        features = sae.encode(given)
-        own = sae.decode(features).reshape(flat.shape)
-        edited, rebuilt = context.built.features(features), own
-        if edited is not features:
-            if getattr(getattr(sae, "cfg", None), "normalize_activations", "none") != "none":
-                sae.encode(given)  # its `decode` uses up the scale that `encode` notes
-            rebuilt = sae.decode(edited).reshape(flat.shape)
+        return self._through_features(waiting[-1], x, context)
+
+    def _through_features(self, given: Tensor, x: Tensor, context: pk.Context) -> Tensor:
+        """`given` is what the autoencoder reads, and `x` the tensor that it stands for."""
+        built: Features = context.built
+        coder, target = built.autoencoder(), built.writes.read(x, context)
+        built.reach.check(context)
+        features, reached = coder.encode(given, context), built.reach.tokens(context)
+        if reached is not None:
+            features = features.where(reached[..., None].to(features.device), 0)
+        edited = built.features(features)
+        if self.error and edited is features:
+            return x
+        change = coder.decode(edited, given)
         if self.error:
-            return x + (rebuilt - own).to(x.device).view(x.shape)
-        return (rebuilt + mean).to(x.device).view(x.shape)
-
-
-def _stated(sae: Any, name: str) -> Any:
-    return getattr(getattr(getattr(sae, "cfg", None), "metadata", None), name, None)
-
-
-@lru_cache(maxsize=4)
-def _loaded(
-    release: str | None, sae_id: str | None, path: Path | None, version: object, device: str
-) -> Any:
-    from sae_lens import SAE
-
-    try:
-        found = (
-            SAE.load_from_disk(path, device)
-            if path
-            else SAE.from_pretrained(release, sae_id, device)
-        )
-    except (OSError, ValueError, KeyError) as error:
-        raise pk.InputError(f"sae-lens could not load {path or release}: {error}") from error
-    return found.eval()
+            change = change - coder.decode(features, given)
+        else:
+            change = change + coder.beside_features(features, given, context) - target.to(change)
+        changed = built.writes.add(x, change)
+        return changed if reached is None else context.where(reached.to(x.device), changed, x)

@@ -1,0 +1,1 @@
+"""What the intervention `sae` must know of an autoencoder: its settings, sites and code."""
