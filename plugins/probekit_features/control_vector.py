@@ -4,6 +4,8 @@ import re
 from os import PathLike
 from pathlib import Path
 
+from torch import Tensor
+
 import probekit as pk
 
 
@@ -13,6 +15,7 @@ def save_control_vector(
     """Write a `direction` artifact, or its file, as GGUF for llama.cpp's `--control-vector`.
 
     llama.cpp adds the tensor `direction.N` to the output of block N, and has none for block 0.
+    Two directions that meet between the same blocks are summed, as `add` sums them.
     """
     try:
         import gguf
@@ -21,7 +24,7 @@ def save_control_vector(
             'That needs gguf. In the checkout, run: pip install ".[gguf]"'
         ) from None
     found = direction if isinstance(direction, pk.Artifact) else pk.Artifact.load(direction)
-    layers = {}
+    layers: dict[int, Tensor] = {}
     for name, vector in found.items():
         site = str(found.about.get("site")) if name == "vector" else name
         if not (parts := re.fullmatch(r"blocks\.(\d+)\.hook_resid_(pre|post)", site)):
@@ -29,7 +32,7 @@ def save_control_vector(
                 f'A control vector is added between blocks, and "{site}" is not there.'
             )
         if (block := int(parts[1]) - (parts[2] == "pre")) > 0:
-            layers[block] = vector.float().numpy()
+            layers[block] = layers.get(block, 0) + vector.detach().float().cpu()
         else:
             pk.note(
                 f'llama.cpp can add nothing before the end of block 1, so "{site}" is left out.'
@@ -42,7 +45,7 @@ def save_control_vector(
     writer.add_string("controlvector.model_hint", found.about.get("model_type") or "unknown")
     writer.add_uint32("controlvector.layer_count", len(layers))
     for block, values in sorted(layers.items()):
-        writer.add_tensor(f"direction.{block}", values)
+        writer.add_tensor(f"direction.{block}", values.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

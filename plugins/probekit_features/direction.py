@@ -1,10 +1,10 @@
 """Finding the direction that tells two sets of examples apart."""
 
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 from torch import Tensor
 
 import probekit as pk
@@ -29,7 +29,7 @@ class Direction(pk.Probe):
     away: Side
     method: Literal["means", "pca", "probe"] = "means"
     """`means`: the difference of the means. `pca`: the first component of the paired differences,
-    of length 1. `probe`: the weights of `decodability`'s classifier, in the site's own units."""
+    not centred, of length 1. `probe`: the weights of `decodability`'s classifier, in the site's own units."""
     pool: Literal["mean", "last"] = "last"
     """Over each example's tokens at `positions`."""
     positions: Positions = None
@@ -38,6 +38,15 @@ class Direction(pk.Probe):
     """The control: first shuffle which side each example is on, by the draw of this number."""
     C: PositiveFloat = 1
     """For `probe`: scikit-learn's inverse strength of the L2 penalty."""
+
+    @model_validator(mode="after")
+    def _a_real_control(self) -> Self:
+        if self.method == "pca" and self.shuffled is not None:
+            raise ValueError(
+                "pca finds the same direction whichever side of a pair is which, so `shuffled` is "
+                "no control for it. Use `random` in `add` or `project`"
+            )
+        return self
 
     def unused_options(self) -> dict[str, str]:
         unused = "C" in self.model_fields_set and self.method != "probe"
@@ -94,7 +103,7 @@ class Direction(pk.Probe):
         if self.shuffled is None:
             return toward, away
         generator = cell.generator("shuffled", self.shuffled)
-        if len(toward) == len(away) and (self._paired or self.method == "pca"):
+        if len(toward) == len(away) and self._paired:
             stays = torch.randperm(len(toward), generator=generator)[:, None] % 2 == 0
             return toward.where(stays, away), away.where(stays, toward)
         both = torch.cat([toward, away])
@@ -103,10 +112,10 @@ class Direction(pk.Probe):
 
     def _fit(self, toward: Tensor, away: Tensor) -> Tensor:
         difference = toward.mean(0) - away.mean(0)
-        if self.method == "means":
+        if self.method == "means" or torch.equal(toward, away):  # equal sides have no direction
             return difference
         if self.method == "pca":
-            first: Tensor = torch.linalg.svd(toward - away - difference, full_matrices=False).Vh[0]
+            first: Tensor = torch.linalg.svd(toward - away, full_matrices=False).Vh[0]
             return first if first @ difference >= 0 else -first
         from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler

@@ -11,19 +11,23 @@ import probekit as pk
 from probekit_basics.classifying import class_numbers
 from probekit_basics.logits import answer_request
 from probekit_basics.patching import Patch
-from probekit_features.removal import by_token
+from probekit_features.removal import by_token, of_heads, refuse_patterns
 
 
 class Subspace(nn.Module):
-    def __init__(self, start: Tensor) -> None:
+    chosen: Tensor
+    """`[width, 1]`, false in the heads that are left alone."""
+
+    def __init__(self, start: Tensor, chosen: Tensor) -> None:
         super().__init__()
         self.span = nn.Parameter(start)
         """`[width, rank]`. Only the space that its columns span matters."""
+        self.register_buffer("chosen", chosen[:, None], persistent=False)
 
     @property
     def basis(self) -> Tensor:
         """Orthonormal columns."""
-        found: Tensor = torch.linalg.qr(self.span.float()).Q
+        found: Tensor = torch.linalg.qr(self.span.float() * self.chosen).Q
         return found
 
 
@@ -43,6 +47,7 @@ class Interchange(Patch):
             raise pk.InputError("interchange learns a subspace of one site. Write one for each.")
 
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Subspace:
+        refuse_patterns(self, model)
         if data.splits:
             example = next(iter(data.splits.values())).take([0])
         elif isinstance(self.source, tuple):
@@ -50,13 +55,13 @@ class Interchange(Patch):
         else:
             raise pk.InputError("interchange needs `data`, to see how wide its site is.")
         [x, *others] = model.activations(example, self.site).values()
-        if others or self.rank > (width := x[0].numel()):
+        chosen = of_heads(x.shape[1:], self.heads)
+        if others or self.rank > chosen.sum():
             raise pk.InputError(
-                f"interchange needs one site, and a `rank` of at most its width, {x[0].numel()}."
+                f"interchange needs one site, and a `rank` of at most its width, {int(chosen.sum())}."
             )
-        return Subspace(
-            torch.linalg.qr(torch.randn(width, self.rank, generator=generator)).Q.contiguous()
-        )
+        start = torch.linalg.qr(torch.randn(len(chosen), self.rank, generator=generator)).Q
+        return Subspace(start.contiguous(), chosen)
 
     def attach(self, hooks: pk.Hooks) -> None:
         super().attach(hooks)

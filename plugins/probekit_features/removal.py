@@ -1,6 +1,6 @@
 """Taking a direction, or a whole concept, out of the activations."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -26,28 +26,45 @@ class Project(pk.Edit):
         check_saved(self.direction, model)
 
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Any:
+        refuse_patterns(self, model)
         given = by_site(self.direction, model, self.site)
-        if self.random is not None:  # sites that share a direction share its control
-            generator.manual_seed(generator.initial_seed() + self.random)
-            shapes = {id(each): each.shape for each in given.values()}
-            drawn = {key: torch.randn(shape, generator=generator) for key, shape in shapes.items()}
-            given = {site: drawn[id(each)] for site, each in given.items()}
-        if not all(each.any() for each in given.values()):
+        if not all(vectors.any() for vectors in given.values()):
             raise pk.InputError("The direction of project is zero, so there is nothing to remove.")
-        return given, {}
+        if self.random is None:
+            return given, given, {}
+        generator.manual_seed(generator.initial_seed() + self.random)
+        return given, _controls(given, generator), {}
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
-        (given, bases), site = context.built, context.site
+        (given, removed, bases), site = context.built, context.site
         flat = by_token(x, context)
         if site not in bases:
-            vectors, part = given[site], x.shape[flat.ndim - 1 :]
-            if vectors.shape[-len(part) :] != part:
+            part = x.shape[flat.ndim - 1 :]
+            if given[site].shape[-len(part) :] != part:
                 raise pk.InputError(
-                    f'The direction has the shape {list(vectors.shape)}, and "{site}" needs '
+                    f'The direction has the shape {list(given[site].shape)}, and "{site}" needs '
                     f"{list(part)}. Was it found on another model, or at another kind of site?"
                 )
-            bases[site] = _orthonormal(vectors.reshape(-1, flat.shape[-1])).to(x.device)
+            bases[site] = self._basis(given[site], removed[site], part).to(x.device)
         return (flat - flat @ bases[site].T @ bases[site]).view_as(x)
+
+    def _basis(self, real: Tensor, removed: Tensor, part: torch.Size) -> Tensor:
+        """Within the chosen heads. A control has as many dimensions as the real rows span."""
+        chosen = of_heads(part, self.heads)
+        real, removed = (v.reshape(-1, len(chosen)) * chosen.to(v.device) for v in (real, removed))
+        if not real.any():
+            raise pk.InputError("The direction of project is zero in the chosen `heads`.")
+        basis = _orthonormal(real)
+        return basis if self.random is None else _orthonormal(removed[: len(basis)])
+
+
+def _controls(given: Mapping[str, Tensor], generator: torch.Generator) -> dict[str, Tensor]:
+    """Sites that have equal directions get one and the same random one."""
+    drawn: dict[str, Tensor] = {}
+    for site, vectors in given.items():
+        twin = next((s for s in drawn if torch.equal(given[s].cpu(), vectors.cpu())), None)
+        drawn[site] = drawn[twin] if twin else torch.randn(vectors.shape, generator=generator)
+    return drawn
 
 
 def _orthonormal(rows: Tensor) -> Tensor:
@@ -56,6 +73,24 @@ def _orthonormal(rows: Tensor) -> Tensor:
     _, sizes, basis = torch.linalg.svd(F.normalize(rows.cpu().double()), full_matrices=False)
     found: Tensor = basis[sizes > 1e-6 * sizes[0]].float()
     return found
+
+
+def of_heads(part: torch.Size, heads: Sequence[int] | None) -> Tensor:
+    """For a token's tensor of the shape `part`, flattened: true at the entries of those heads."""
+    if heads is None:
+        return torch.ones(part.numel(), dtype=torch.bool)
+    count = part[0]
+    chosen = torch.tensor([head in heads or head - count in heads for head in range(count)])
+    if len(part) < 2 or not all(-count <= head < count for head in heads):
+        raise pk.InputError(f"A site of the shape {list(part)} lacks the `heads` {list(heads)}.")
+    return chosen.repeat_interleave(part[1:].numel())
+
+
+def refuse_patterns(edit: pk.Edit, model: pk.Model) -> None:
+    if patterns := [site.name for site in model.find_sites(edit.site) if site.pattern]:
+        raise pk.InputError(
+            f'{edit.use} needs a vector for each token, and "{patterns[0]}" holds attention weights.'
+        )
 
 
 def by_token(x: Tensor, context: pk.Context) -> Tensor:
@@ -90,8 +125,7 @@ class Erase(pk.Edit):
             )
 
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Any:
-        from concept_erasure import LeaceEraser
-
+        refuse_patterns(self, model)
         split = data.split(self.split)
         examples = split.take(reference_sample(split, self.sample, generator))
         classes, erasers = self._classes(examples), dict[str, tuple[Tensor, ...]]()
@@ -103,10 +137,9 @@ class Erase(pk.Edit):
             where = {"site": list(erasers), "positions": self.positions, "heads": self.heads}
             with model.intervene(*[pk.intervention(so_far, **where)] if erasers else []):
                 x, repeats = self._read(model, examples, site)
-            z = classes.repeat_interleave(repeats, 0)
-            eraser = LeaceEraser.fit(x.flatten(1).double(), z.double())
-            parts = eraser.bias, eraser.proj_right, eraser.proj_left
-            erasers[site] = tuple(each.float().to(model.device) for each in parts)
+            chosen = of_heads(x.shape[1:], self.heads)
+            parts = _fitted(site, x.flatten(1), classes.repeat_interleave(repeats, 0), chosen)
+            erasers[site] = tuple(part.float().to(model.device) for part in parts)
         return erasers
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
@@ -129,7 +162,35 @@ class Erase(pk.Edit):
             raise pk.InputError(
                 f'erase needs two classes, and "{self.label}" is always "{names[0]}".'
             )
-        return F.one_hot(torch.tensor([*map(names.index, labels)]))
+        numbers = {name: number for number, name in enumerate(names)}
+        return F.one_hot(torch.tensor([numbers[label] for label in labels]))
+
+
+def _fitted(site: str, x: Tensor, classes: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, and the matrices that read and write the concept, in the `chosen` columns of `x`.
+
+    The package drops directions by their covariance with a class, which is small for a rare class.
+    Scaled classes make that a correlation, so that only rounding need be dropped.
+    """
+    from concept_erasure import LeaceEraser
+
+    own, z = x[:, chosen].double(), classes[:, classes.any(0)].double()
+    eraser = LeaceEraser.fit(own, z / z.mean(0).sqrt(), svd_tol=1e-6, constrain_cov_trace=False)
+    left = z.T @ (eraser(own) - eraser.bias) / z.sum(0)[:, None]
+    if not left.norm(dim=1).max() <= 1e-3 * own.norm(dim=1).mean():
+        raise pk.InputError(
+            f'At "{site}" no eraser makes the means of {z.shape[1]:,} classes equal. Fit it on more '
+            "examples, or merge classes."
+        )
+    if z.shape[1] > own.shape[1]:
+        pk.note(
+            f'The {z.shape[1]:,} classes outnumber the units of "{site}", so erase may take all.'
+        )
+    mean = own.new_zeros(len(chosen))
+    reading, writing = own.new_zeros(2, len(eraser.proj_right), len(chosen))
+    mean[chosen], reading[:, chosen] = eraser.bias, eraser.proj_right
+    writing[:, chosen] = eraser.proj_left.T
+    return mean, reading, writing.T
 
 
 def _erased(x: Tensor, context: pk.Context, erasers: Mapping[str, tuple[Tensor, ...]]) -> Tensor:

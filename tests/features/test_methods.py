@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from concept_erasure import LeaceEraser
-from sklearn.decomposition import PCA
+from sklearn.decomposition import TruncatedSVD
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -40,9 +40,9 @@ def test_means_is_the_mean_paired_difference_and_shuffling_takes_it_away():
     assert found(shuffled=0)["vector"].norm() < expected.norm() / 2
 
 
-def test_pca_is_scikit_learns_first_component_signed_toward_the_mean():
+def test_pca_is_scikit_learns_first_uncentred_component_signed_toward_the_mean():
     differences = (states() - states("other")).numpy()
-    first = PCA(1).fit(differences).components_[0]
+    first = TruncatedSVD(1, algorithm="arpack").fit(differences).components_[0]
     expected = first * np.sign(first @ differences.mean(0))
     np.testing.assert_allclose(found(method="pca")["vector"], expected, atol=1e-4)
 
