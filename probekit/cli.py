@@ -110,6 +110,11 @@ def _say(lines: Iterable[object]) -> None:
 @click.option("--no-share", is_flag=True, help="Run every cell alone, with no cache, as a check.")
 @click.option("--fresh", is_flag=True, help="Ignore all stored and cached work.")
 @click.option(
+    "--replace",
+    is_flag=True,
+    help="Remove another recipe's result, or saved weights that this run will not make again.",
+)
+@click.option(
     "--ray", metavar="ADDRESS", help="Run the jobs on this Ray cluster, or on a `local` one."
 )
 def run(
@@ -117,6 +122,7 @@ def run(
     workers: int | None,
     no_share: bool,
     fresh: bool,
+    replace: bool,
     ray: str | None,
     **named: Any,
 ) -> None:
@@ -134,8 +140,9 @@ def run(
     variant = f"-{digest(changes)[:6]}" if changes else ""
     if out is None:
         out = Path("runs", f"{recipe.name}{variant}{'-alone' * no_share}")
-        Folder(out).require_same_origin(recipe.path)
-    result = execute(recipe, out, workers, not no_share, fresh, ray, progress=True)
+        if not replace:
+            Folder(out).require_same_file(recipe.path)
+    result = execute(recipe, out, workers, not no_share, fresh, ray, progress=True, replace=replace)
     show(result, click.get_current_context().meta["traceback"])
     if any(cell["status"] == "failed" for cell in result.run["cells"]):
         sys.exit(_FAILED)
@@ -159,12 +166,8 @@ def report(folder: Path) -> None:
     """Rebuild the report and the figures from stored results."""
     from probekit.report.terminal import show
     from probekit.results.folder import Folder
-    from probekit.results.result import load
 
-    result, stored = load(folder), Folder(folder)
-    with stored.locked():
-        result.run["problems"] = stored.write_report(result)
-    show(result)
+    show(Folder(folder).rebuild_report())
 
 
 @main.command()
@@ -250,7 +253,8 @@ def list_cache() -> None:
 
 @cache.command()
 def clear() -> None:
-    """Delete the cached files. Result folders stay whole."""
-    count = len(storage.cached_files())
-    storage.clear_cache()
-    _say([f"Deleted {count} files from {storage.cache_folder()}."])
+    """Delete the cached files that no run is using. Result folders stay whole."""
+    deleted, in_use = storage.clear_cache()
+    _say([f"Deleted {deleted} files from {storage.cache_folder()}."])
+    if in_use:
+        _say([f"Left {in_use} that a run is using."])

@@ -9,15 +9,15 @@ from typing import Any
 import pandas as pd
 
 from probekit.components.registry import Registry
+from probekit.digests import digest_bytes
 from probekit.errors import InputError
 from probekit.report.findings import as_data
 from probekit.report.page import Page, framed
 from probekit.results import differences
 from probekit.results.result import Result, load
-from probekit.storage import write_text
+from probekit.storage import atomic
 
 _OVERLAID = "response", "curves", "heatmap"
-_MARK = 'content="probekit comparison"'
 
 
 class Comparison:
@@ -34,11 +34,15 @@ class Comparison:
         return dict(self._page.figures)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """As one page that needs no network. It replaces no file but an earlier comparison."""
+        """As one page that needs no network. It replaces no file but an unedited comparison."""
         file = Path(path).expanduser()
-        if file.exists() and (file.is_dir() or _MARK.encode() not in file.read_bytes()):
-            raise InputError(f"{file} exists, and is no comparison. Name another file.")
-        write_text(file, self._page.html)
+        if file.exists() and (file.is_dir() or not _is_sealed(file.read_bytes())):
+            raise InputError(
+                f"{file} exists, and is no comparison as probekit left it. Name another file."
+            )
+        page = self._page.html.encode(errors="backslashreplace")
+        with atomic(file) as temporary:
+            temporary.write_bytes(page + _seal(page))
 
     @cached_property
     def _page(self) -> Page:
@@ -73,6 +77,14 @@ class Comparison:
 
     def __repr__(self) -> str:
         return "\n".join(f"{each.title}: {each.caption}" for each in self.differences)
+
+
+def _seal(page: bytes) -> bytes:
+    return f"\n<!-- probekit comparison {digest_bytes(page)} -->\n".encode()
+
+
+def _is_sealed(content: bytes) -> bool:
+    return content.endswith(_seal(content[: -len(_seal(b""))]))
 
 
 def _as_list(value: Any) -> list[Any]:

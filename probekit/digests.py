@@ -41,14 +41,15 @@ def digest_bytes(content: bytes) -> str:
 
 def digest_path(path: Path) -> str:
     """A digest of what a file or folder holds, wherever it lies."""
-    return digest([(f.relative_to(path).as_posix(), _digest_file(f)) for f in files_under(path)])
+    return digest([(f.relative_to(path).as_posix(), digest_file(f)) for f in files_under(path)])
 
 
-def _digest_file(file: Path) -> str:
+def digest_file(file: Path) -> str:
+    """Its SHA-256."""
     status = file.stat()
     # A small file can be rewritten within one clock tick, so only large ones are remembered.
     read = _read if status.st_size > 1 << 20 else _read.__wrapped__
-    return read(file, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return read(file, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
 @lru_cache(maxsize=1024)

@@ -1,24 +1,30 @@
 """Named tensors and a JSON header in one safetensors file.
 
-safetensors allows its header 100 MB, so a long one of ours is stored as one more tensor.
+safetensors allows its header 100 MB, so a long one of ours is stored as one more tensor. The
+header also holds a digest of the file's name and contents.
 """
 
+import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor
 
+from probekit.digests import digest
+from probekit.errors import InputError
 from probekit.storage import atomic
 
 _KEY, _LONG_HEADER = "probekit", "probekit/header.json"
 _LONGEST_HEADER = 1 << 20
+_SEAL, _PAIRS = "digest", "complex_as_pairs"
 
 
 @dataclass(frozen=True)
@@ -29,11 +35,71 @@ class TensorFile:
 
     def tensor(self, name: str) -> Tensor:
         found: Tensor = self._file.get_tensor(name)
-        return found
+        return torch.view_as_complex(found) if name in self.header.get(_PAIRS, ()) else found
+
+    def is_intact(self, name: str) -> bool:
+        """Whether it was saved under that name, and has not changed since. This reads all of it."""
+        header = {key: value for key, value in self.header.items() if key != _SEAL}
+        tensors = ((key, self._file.get_tensor(key)) for key in sorted(self.names))
+        return self.header.get(_SEAL) == digest(name, header, _digest(tensors))
+
+
+def require_storable(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if tensor.layout != torch.strided or tensor.is_nested or not _is_known(tensor.dtype):
+            raise InputError(
+                f'The tensor "{name}" ({tensor.dtype}, {tensor.layout}) cannot be stored. '
+                "Make it a dense tensor of an ordinary dtype."
+            )
+
+
+@cache
+def _is_known(dtype: torch.dtype) -> bool:
+    if dtype.is_complex:
+        return True
+    try:
+        save({"": torch.zeros(16, dtype=torch.uint8).view(dtype)})
+    except (KeyError, RuntimeError, SafetensorError):
+        return False
+    return True
+
+
+def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As safetensors takes them: on the CPU, laid out in order, and no two in the same memory."""
+    require_storable(tensors)
+    found, taken = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        memory = tensor.untyped_storage().data_ptr()
+        found[name] = tensor.clone() if memory in taken else tensor
+        taken.add(memory)
+    return found
+
+
+def digest_tensors(path: Path) -> str:
+    """Of the tensors in a file, whatever its header says."""
+    with open_tensors(path) as file:
+        return _digest((name, file.tensor(name)) for name in sorted(file.names))
+
+
+def _digest(tensors: Iterable[tuple[str, Tensor]]) -> str:
+    total = hashlib.sha256()
+    for name, tensor in tensors:
+        total.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
+        if tensor.numel():
+            total.update(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+    return total.hexdigest()
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
-    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    stored = separate(tensors)
+    # Of the complex dtypes, safetensors has only complex64.
+    pairs = [
+        name for name, tensor in stored.items() if tensor.is_complex() and tensor.itemsize != 8
+    ]
+    stored |= {name: torch.view_as_real(stored[name]) for name in pairs}
+    header = {**header, _PAIRS: pairs}
+    header[_SEAL] = digest(path.name, header, _digest(sorted(stored.items())))
     if len(text := json.dumps(header)) > _LONGEST_HEADER:
         stored[_LONG_HEADER] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
         text = "{}"
@@ -46,13 +112,13 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str,
 
 @contextmanager
 def open_tensors(path: Path) -> Iterator[TensorFile]:
-    """A file that is missing or cut off raises `OSError`."""
+    """A file that is missing, cut off or not ours raises `OSError`."""
     try:
         with safe_open(path, "pt") as file:
-            names, text = file.keys(), file.metadata()[_KEY]
+            names, text = file.keys(), (file.metadata() or {})[_KEY]
             if _LONG_HEADER in names:
                 names.remove(_LONG_HEADER)
                 text = file.get_tensor(_LONG_HEADER).numpy().tobytes()
             yield TensorFile(json.loads(text), names, file)
-    except SafetensorError as error:
+    except (SafetensorError, KeyError, ValueError) as error:
         raise OSError(str(error)) from error

@@ -2,6 +2,7 @@
 
 import json
 import keyword
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +22,7 @@ def _filled(template: str, **words: str) -> str:
 
 
 def _require_free(path: Path) -> None:
-    if path.exists():
+    if os.path.lexists(path):
         raise InputError(f"{path} is there already. Choose another name.")
 
 
@@ -29,7 +30,7 @@ def recipe(name: str) -> Iterator[str]:
     path = Path(name if name.endswith((".yaml", ".yml")) else f"{name}.yaml")
     _require_free(path)
     write_text(path, _filled("recipe.yaml", schema=_SCHEMA))
-    if not path.with_name(_SCHEMA).exists():
+    if not os.path.lexists(path.with_name(_SCHEMA)):
         write_text(path.with_name(_SCHEMA), json.dumps(recipe_schema(), indent=1))
     yield f"Wrote {path}. Beside it, {_SCHEMA} gives editors completion. Next:"
     yield f"  probekit check {path}\n  probekit run {path}"

@@ -2,11 +2,10 @@
 
 import json
 import time
-import uuid
 from collections.abc import Container
-from contextlib import suppress
 from pathlib import Path
 
+from probekit.digests import digest_bytes
 from probekit.stages.record import Record
 from probekit.storage import write_text
 
@@ -14,7 +13,8 @@ _PERIOD = 1.0
 
 
 class RecordStore:
-    """Records are written in lots, so that a cell costs far less than a file."""
+    """Records are written in lots, so that a cell costs far less than a file. The name of
+    each lot ends in its digest."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder, self._written = folder, time.monotonic()
@@ -24,9 +24,10 @@ class RecordStore:
     def read(self, wanted: Container[str]) -> dict[str, Record]:
         found: dict[str, Record] = {}
         for file in sorted(self._folder.glob("*.json")) if self._folder else ():
-            with suppress(ValueError, TypeError, AttributeError):  # damaged work is done again
-                stored = json.loads(file.read_bytes())
-                found |= {key: Record(**each) for key, each in stored.items() if key in wanted}
+            content = file.read_bytes()
+            if file.stem.endswith(digest_bytes(content)[:32]):  # damaged work is done again
+                stored = json.loads(content)
+                found |= {key: Record(**fields) for key, fields in stored.items() if key in wanted}
         return found
 
     def add(self, key: str, record: Record) -> None:
@@ -43,7 +44,8 @@ class RecordStore:
 
     def flush(self) -> None:
         if self._folder and self._waiting:
-            name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
-            write_text(self._folder / name, json.dumps(self._waiting))
+            text = json.dumps(self._waiting)
+            name = f"{time.time_ns()}-{digest_bytes(text.encode())[:32]}.json"
+            write_text(self._folder / name, text)
             self._waiting, self._seconds = {}, 0
         self._written = time.monotonic()

@@ -13,8 +13,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors import torch as stored
 from torch import Tensor
 
+from probekit.digests import digest_file
 from probekit.errors import InputError, suggest
+from probekit.results.manifest import checked_if_listed, listing, matches
+from probekit.results.tables import encodable
 from probekit.storage import atomic
+from probekit.tensor_files import separate
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,35 +49,58 @@ class Artifact(Mapping[str, Tensor]):
 
     def save(self, path: str | PathLike[str]) -> None:
         """As safetensors. Each fact is a text in its metadata; one that is no text is JSON."""
-        texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in self.about.items()}
+        texts = {
+            k: encodable(v) if isinstance(v, str) else json.dumps(v) for k, v in self.about.items()
+        }
         own = json.dumps({"name": self.name, "about": dict(self.about), "order": list(self)})
         with atomic(Path(path).expanduser()) as temporary:
-            temporary.write_bytes(stored.save(_on_cpu(self), texts | {"probekit": own}))
+            temporary.write_bytes(_in_order(stored.save(_on_cpu(self), texts | {"probekit": own})))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Artifact":
-        """Any safetensors file."""
-        try:
-            with safe_open(Path(path).expanduser(), "pt") as file:
-                own = json.loads((file.metadata() or {}).get("probekit", "{}"))
-                tensors = {
-                    name: file.get_tensor(name).clone() for name in own.get("order", file.keys())
-                }
-        except (OSError, ValueError, SafetensorError) as error:
-            raise InputError(
-                f"{path} is missing, or is no whole safetensors file ({error})."
-            ) from error
-        return cls(own.get("name", Path(path).stem), tensors, own.get("about", {}))
+        """Any safetensors file. One of a result folder must be as its run wrote it."""
+        return read(checked_if_listed(Path(path).expanduser()))
+
+
+def read(path: Path) -> Artifact:
+    try:
+        with safe_open(path, "pt") as file:
+            own = json.loads((file.metadata() or {}).get("probekit", "{}"))
+            tensors = {
+                name: file.get_tensor(name).clone() for name in own.get("order", file.keys())
+            }
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(
+            f"{path} is missing, or is no whole safetensors file ({error})."
+        ) from error
+    return Artifact(own.get("name", path.stem), tensors, own.get("about", {}))
 
 
 def pack(artifact: Artifact) -> dict[str, Any]:
     """JSON-like, so that it is stored, resumed and sent wherever its cell's rows are."""
+    try:
+        json.dumps(dict(artifact.about))
+    except TypeError as error:
+        raise InputError(
+            f"`about` of the artifact {artifact.name} must be JSON-like: {error}."
+        ) from error
+    folder = artifact.folder
     return {
         "tensors": base64.b64encode(stored.save(_on_cpu(artifact))).decode(),
         "order": list(artifact),
         "about": dict(artifact.about),
-        "folder": artifact.folder and artifact.folder.name,
+        "folder": folder and folder.name,
+        "files": {name: digest_file(folder / name) for name in listing(folder)} if folder else {},
     }
+
+
+def has_its_files(packed: Mapping[str, Any], files: Path | None) -> bool:
+    """Whether the folder of a packed artifact is as its probe left it."""
+    if not packed["folder"]:
+        return True
+    if files is None or not (folder := files / packed["folder"]).is_dir():
+        return False
+    return all(matches(folder / name, digest) for name, digest in packed["files"].items())
 
 
 def unpack(name: str, packed: Mapping[str, Any], files: Path | None) -> Artifact:
@@ -83,5 +110,14 @@ def unpack(name: str, packed: Mapping[str, Any], files: Path | None) -> Artifact
 
 
 def _on_cpu(artifact: Artifact) -> dict[str, Tensor]:
-    given = {name: torch.as_tensor(each) for name, each in artifact.items()}
-    return {name: x.detach().to("cpu", copy=True).contiguous() for name, x in given.items()}
+    return separate({name: torch.as_tensor(tensor) for name, tensor in artifact.items()})
+
+
+def _in_order(content: bytes) -> bytes:
+    """safetensors writes its metadata in a random order. Equal artifacts must have equal digests."""
+    length = int.from_bytes(content[:8], "little")
+    header = json.loads(content[8 : 8 + length])
+    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text + content[8 + length :]

@@ -1,41 +1,34 @@
-"""Writing a result folder. `run.json` says `complete` only when every other file is in place."""
+"""Writing a result folder. What it holds stays whole until a new result is complete."""
 
 import json
-import re
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from probekit.digests import digest
 from probekit.errors import InputError, StorageError
-from probekit.report.spreadsheet import spreadsheet
-from probekit.report.style import FORMATS, Styles
-from probekit.results.result import FORMAT, Damaged, Result, read_run
-from probekit.storage import UNFINISHED, atomic, write_text
-
-_FINALS = (
-    "metrics.parquet",
-    "metrics.csv",
-    "outputs.jsonl",
-    "findings.json",
-    "report.html",
-    "checkpoints/cell-*.safetensors",
-    "artifacts/*.safetensors",
+from probekit.results.draft import Draft
+from probekit.results.holdings import (
+    NOTE,
+    Holdings,
+    Newcomer,
+    origin_entry,
+    other_recipe_file,
+    write_note,
 )
-_FIGURES = tuple(f"figures/[0-9][0-9]*-*.{each}" for each in FORMATS)
+from probekit.results.manifest import FORMAT, REPORT, Damaged, read_run
+from probekit.results.result import Result, load
+from probekit.results.swap import Swap
+from probekit.results.work import Work
+from probekit.storage import unfinished, write_text
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
-        self.records = self.path / "work" / "records"
-        self.scratch = self.path / "work" / "forks"
-        self.files = self.path / "files"
-        self._origin = self.path / "work" / "origin.json"
+        self.work = Work(self.path)
 
     def require_usable(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -49,12 +42,10 @@ class Folder:
                         f"{self.path} is not a result folder: it has no readable run.json."
                     ) from None
             return
-        if self._origin.exists():
+        if (self.path / NOTE).exists():
             return
-        names = (each.name for each in self.path.glob("*"))
-        if others := sorted(
-            n for n in names if n not in (".lock", ".DS_Store") and not n.startswith(UNFINISHED)
-        ):
+        harmless = (self.path / ".lock", self.path / ".DS_Store", *unfinished(self.path))
+        if others := sorted(path.name for path in self.path.glob("*") if path not in harmless):
             raise InputError(
                 f'{self.path} holds other things, such as "{others[0]}". Choose a new or empty folder.'
             )
@@ -62,11 +53,16 @@ class Folder:
     def _looks_ours(self) -> bool:
         """Then a run may replace its damaged `run.json`."""
         tables = all((self.path / name).exists() for name in ("metrics.parquet", "findings.json"))
-        return tables or self._origin.exists()
+        return tables or (self.path / NOTE).exists()
+
+    def require_same_file(self, recipe: Path | None) -> None:
+        """Two recipes of one name would get the same folder by default."""
+        if recipe and (other := other_recipe_file(self.path, recipe)):
+            raise InputError(f"{self.path} holds the results of {other}. Give --out, or --replace.")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        lock = FileLock(self.path / ".lock", timeout=0)
+    def _locked(self) -> Iterator[None]:
+        lock, swap = FileLock(self.path / ".lock", timeout=0), Swap(self.path)
         try:
             lock.acquire()
         except Timeout:
@@ -76,79 +72,66 @@ class Folder:
         except OSError as error:
             raise StorageError(f"Could not write in {self.path}: {error.strerror}.") from error
         try:
-            yield
+            swap.settle()
+            try:
+                yield
+            finally:
+                swap.settle()
         finally:
             lock.release()
 
     @contextmanager
-    def writing(self, fresh: bool, recipe: Path | None) -> Iterator[None]:
-        """Hold the folder for a run. An earlier run's tables go at once, lest they pass for new."""
-        with self.locked():
+    def held_for(self, new: Newcomer, fresh: bool) -> Iterator[None]:
+        """Hold the folder for a run, or refuse the run if it would cost what the folder has."""
+        with self._locked():
             self.require_usable()
-            write_text(self.path / "run.json", json.dumps({"format": FORMAT, "complete": False}))
-            self._remove(*_FINALS, *_FIGURES, f"**/{UNFINISHED}*")
-            if fresh and self.records.parent.exists():
-                shutil.rmtree(self.records.parent)
-            write_text(self._origin, json.dumps(recipe and str(recipe)))
+            held = Holdings(self.path)
+            held.require_room(new)
+            if not held.files:
+                if not (self.path / "run.json").exists():
+                    unfinished_run = {"format": FORMAT, "complete": False}
+                    write_text(self.path / "run.json", json.dumps(unfinished_run))
+                write_note(self.path, {"origin": origin_entry(new, {})}, new.path)
+            self.work.begin(fresh, held.files)
             yield
 
-    def require_same_origin(self, recipe: Path | None) -> None:
-        """Two recipes of one name would get the same folder by default."""
-        try:
-            other = json.loads(self._origin.read_bytes())
-        except (OSError, ValueError):
+    def write(
+        self,
+        new: Newcomer,
+        result: Result,
+        outputs: Iterable[dict[str, Any]],
+        weights: Mapping[tuple[str, str], Path],
+    ) -> None:
+        """`weights` has the checkpoints to save, by cell and stage."""
+        held, run = Holdings(self.path), result.run
+        if held.has_result and all(cell["status"] == "failed" for cell in run["cells"]):
+            run["complete"] = False
+            run["notes"].append("Every cell failed, so the folder keeps its earlier result.")
             return
-        if other and Path(other) != recipe and Path(other).exists():
-            raise InputError(f"{self.path} holds the results of {other}. Give --out.")
-
-    def _remove(self, *patterns: str) -> None:
-        for file in [file for pattern in patterns for file in self.path.glob(pattern)]:
-            file.unlink()
-
-    def keep_checkpoint(self, result: Result, cell: str, stage: str, source: Path) -> None:
-        name = f"checkpoints/cell-{_slug(f'{cell} {stage}')}-{digest(cell, stage)[:8]}.safetensors"
-        with atomic(self.path / name) as temporary:
-            shutil.copyfile(source, temporary)
-        result.run.setdefault("checkpoints", {}).setdefault(cell, {})[stage] = name
-
-    def write(self, result: Result, outputs: Iterable[dict[str, Any]]) -> None:
-        result.folder, entries = self.path, result.run.get("artifacts", [])
-        for entry in entries:
-            result.read_artifact(entry).save(self.path / entry["file"])
-        kept = {self.path / entry["folder"] for entry in entries if entry["folder"]}
-        if all(cell["status"] == "ok" for cell in result.run["cells"]):  # else kept for a retry
-            for unused in set(self.files.glob("[0-9a-f]" * 12)) - kept:
-                shutil.rmtree(unused)
-        with atomic(self.path / "metrics.parquet") as temporary:
-            result.metrics.to_parquet(temporary, index=False)
-        write_text(self.path / "metrics.csv", spreadsheet(result.metrics))
-        lines = [json.dumps(output, ensure_ascii=False) + "\n" for output in outputs]
-        result.run["outputs"] = len(lines)
-        write_text(self.path / "outputs.jsonl", "".join(lines).translate(_LINE_BREAKS))
-        write_text(self.path / "findings.json", json.dumps(result.findings, ensure_ascii=False))
+        draft = Draft(held, new.reads)
+        result.folder, run["files"] = self.path, draft.files  # analyses may read what is there
+        for (cell, stage), source in weights.items():
+            draft.add_weights(result, cell, stage, source)
+        draft.add_artifacts(result)
+        draft.add_tables(result, outputs)
         failed = [
             f"{f['title']}: {f['caption']}" for f in result.findings if f["kind"] == "problem"
         ]
-        result.run["problems"] += failed + self.write_report(result)
-        result.run["complete"] = True
-        write_text(self.path / "run.json", json.dumps(result.run, indent=1, ensure_ascii=False))
+        run["problems"] += failed + draft.add_report(result)
+        run |= {"origin": origin_entry(new, run), "complete": True}
+        draft.commit(run, new.replace)
+        write_note(self.path, run, new.path)
+        run["notes"] += draft.notes
 
-    def write_report(self, result: Result) -> list[str]:
-        """Returns what could not be drawn."""
-        from probekit.report.page import render
-
-        page = render(result)
-        self._remove(*_FIGURES)
-        for number, (title, figure) in enumerate(page.figures, 1):
-            for suffix in dict.fromkeys(("svg", "png", *Styles.of(result.run).formats)):
-                figure.save(self.path / f"figures/{number:02}-{_slug(title)}.{suffix}")
-        write_text(self.path / "report.html", page.html)
-        return page.problems
-
-
-# JSON leaves these as they are, and some readers of lines break at them.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-
-
-def _slug(text: str) -> str:
-    return re.sub(r"[\W_]+", "-", text.lower()).strip("-")[:60]
+    def rebuild_report(self) -> Result:
+        read_run(self.path)  # so that no lock is left in a folder that is no result
+        with self._locked():
+            result, held = load(self.path), Holdings(self.path)
+            draft = Draft(held)
+            for name, digest in held.files.items():
+                if name != REPORT and not name.startswith("figures/"):
+                    draft.files[name] = digest
+            result.run["problems"] = draft.add_report(result)
+            draft.commit(read_run(self.path))
+        result.run["notes"] = [*result.run.get("notes", ()), *draft.notes]
+        return result

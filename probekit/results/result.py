@@ -1,8 +1,8 @@
 """A finished run, fresh or loaded from its folder."""
 
 import json
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -15,15 +15,16 @@ from torch import Tensor
 from probekit.errors import InputError, cause, suggest
 from probekit.report.findings import Finding, as_data
 from probekit.report.style import Styles
-from probekit.results.artifacts import Artifact
-from probekit.results.tables import frame_of, partners, select, varying
+from probekit.results.artifacts import Artifact, read
+from probekit.results.manifest import FORMAT as FORMAT
+from probekit.results.manifest import Damaged, checked, read_run, reading
+from probekit.results.tables import frame_of, partners, restored, select, varying
 from probekit.results.verdicts import stored_sides
 from probekit.tensor_files import open_tensors
 
 if TYPE_CHECKING:
     from probekit.report.figures import Figure, Figures
 
-FORMAT = 1
 _MOST_SHOWN = 40
 _CLAIM_COLUMNS = ("says", "verdict", "estimate", "low", "high", "over", "n", "reason")
 _OUTPUT_COLUMNS = ("cell", "arm", "seed", "stage", "example", "input", "output")
@@ -123,8 +124,8 @@ class Result:
             raise InputError(f'No weights were kept for "{cell}". {suggest(cell, saved)}')
         if stage not in (None, *saved[cell]):
             raise InputError(f'No weights were kept after "{stage}". {suggest(stage, saved[cell])}')
-        path = self.folder / saved[cell][stage or list(saved[cell])[-1]]
-        with _reading(path), open_tensors(path) as file:
+        path = checked(self.folder, self.run, saved[cell][stage or list(saved[cell])[-1]])
+        with reading(path), open_tensors(path) as file:
             weights = {name: file.tensor(name) for name in file.names}
             tied = file.header.get("tied", {})
         return weights | {alias: weights[name] for alias, name in tied.items()}
@@ -151,10 +152,19 @@ class Result:
 
     def read_artifact(self, entry: Mapping[str, Any]) -> Artifact:
         """That of one entry of `run["artifacts"]`."""
-        if entry["file"] in self._artifacts or self.folder is None:
+        if self.folder is None:
             return self._artifacts[entry["file"]]
-        folder = entry["folder"] and self.folder / entry["folder"]
-        return replace(Artifact.load(self.folder / entry["file"]), folder=folder)
+        folder = None
+        if entry["folder"]:
+            inside = (
+                name for name in self.run.get("files", ()) if name.startswith(entry["folder"])
+            )
+            for name in inside:
+                checked(self.folder, self.run, name)
+            folder = self.folder / entry["folder"]
+        if entry["file"] in self._artifacts:
+            return self._artifacts[entry["file"]]
+        return replace(read(checked(self.folder, self.run, entry["file"])), folder=folder)
 
     @cached_property
     def findings(self) -> list[dict[str, Any]]:
@@ -198,46 +208,35 @@ class Result:
         return "\n".join([head, *(f"  {c['verdict']}: {c['says']}" for c in self.run["claims"])])
 
 
-class Damaged(InputError):
-    """A file of a result folder is missing or cut off."""
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[Path]:
-    try:
-        yield path
-    except (OSError, ValueError) as error:
-        raise Damaged(
-            f"{path} is missing or damaged ({error}). Run the recipe again to repair it."
-        ) from error
-
-
-def read_run(folder: Path) -> dict[str, Any]:
-    if not (folder / "run.json").is_file():
-        raise InputError(f"{folder} is not a result folder: it has no readable run.json.")
-    with _reading(folder / "run.json") as file:
-        run = json.loads(file.read_bytes())
-    if not isinstance(run, dict) or "format" not in run or "complete" not in run:
-        raise InputError(f"{folder} is not a result folder: its run.json is not probekit's.")
-    if run["format"] != FORMAT:
-        raise InputError(f"{folder} has format {run['format']}, which needs a newer probekit.")
-    return run
-
-
 def load(folder: str | PathLike[str]) -> Result:
     """Open a result folder. It is data: nothing in it is run."""
     path = Path(folder).expanduser()
     run = read_run(path)
     if not run["complete"]:
         raise InputError(f"The run in {path} has not finished. Run its command again to finish it.")
-    with _reading(path / "outputs.jsonl") as file, file.open("rb") as lines:
+    try:
+        return _loaded(path, run)
+    except Damaged:
+        if read_run(path) == run:
+            raise
+    return load(path)  # a run has replaced it meanwhile
+
+
+def _loaded(path: Path, run: dict[str, Any]) -> Result:
+    with reading(path / "outputs.jsonl"), checked(path, run, "outputs.jsonl").open("rb") as lines:
         outputs = [json.loads(line) for line in lines]
         if len(outputs) < run.get("outputs", 0):
             raise ValueError(f"it has {len(outputs):,} of {run['outputs']:,} lines")
-    with _reading(path / "metrics.parquet") as file:
-        result = Result(run, pd.read_parquet(file), outputs)
-    with _reading(path / "findings.json") as file:
-        result.findings = json.loads(file.read_bytes())
+    with reading(path / "metrics.parquet"):
+        table = pd.read_parquet(checked(path, run, "metrics.parquet"))
+    result = Result(run, restored(table, run.get("long_integers", ())), outputs)
+    with reading(path / "findings.json"):
+        result.findings = json.loads(checked(path, run, "findings.json").read_bytes())
+    if (path / "metrics.csv").exists():
+        try:
+            checked(path, run, "metrics.csv")
+        except Damaged as error:  # the result does not rest on it, but a reader of it would
+            warnings.warn(str(error), stacklevel=3)
     result.folder = path
     for claim in run["claims"]:
         if "sides" not in claim:

@@ -1,6 +1,7 @@
 """Rows as DataFrames, and choosing among them."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import pandas as pd
@@ -11,23 +12,75 @@ from probekit.results.columns import CELL_COLUMNS, ROW_COLUMNS
 
 METRIC_COLUMNS = (*CELL_COLUMNS, *ROW_COLUMNS)
 _NUMBERS = ("step", "epoch", "value", "low", "high")
+_EXACT = 2**53  # a float holds every integer up to this
 
 
 def frame_of(rows: Sequence[Mapping[str, Any]], first: Sequence[str]) -> pd.DataFrame:
-    """`first` are there even when no row has them. A column that mixes kinds becomes text."""
+    """`first` are there even when no row has them. A column that mixes kinds becomes text.
+    One with integers too long for a float holds Python's own, so that a gap cannot round them."""
     names = dict.fromkeys(
         [*first, *(name for keys in dict.fromkeys(map(tuple, rows)) for name in keys)]
     )
     columns = {}
     for name in names:
         values = [row.get(name) for row in rows]
-        kinds = {float if kind is int else kind for kind in set(map(type, values))} - {type(None)}
-        if len(kinds) > 1:
-            values = [None if value is None else str(value) for value in values]
-        columns[name] = pd.Series(
-            values, dtype=None if kinds else float if name in _NUMBERS else "str"
-        )
+        kinds = set(map(type, values)) - {type(None)}
+        long = int in kinds and any(type(v) is int and abs(v) > _EXACT for v in values)
+        if len(kinds) > 1 and (long or kinds != {int, float}):
+            values, kinds = [None if value is None else str(value) for value in values], {str}
+        dtype: Any = None
+        if kinds == {str}:
+            values = [v if v is None or v.isascii() else encodable(v) for v in values]
+        elif long:
+            dtype = object
+        elif not kinds:
+            dtype = float if name in _NUMBERS else "str"
+        columns[encodable(name)] = pd.Series(values, dtype=dtype)
     return pd.DataFrame(columns)
+
+
+def encodable(text: str) -> str:
+    """Half of a surrogate pair has no UTF-8, so it is written as its escape."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def long_integers(frame: pd.DataFrame) -> list[str]:
+    """The columns that hold Python's integers."""
+    loose = (str(name) for name, column in frame.items() if column.dtype == object)
+    return [name for name in loose if pd.api.types.infer_dtype(frame[name]) == "integer"]
+
+
+def storable(frame: pd.DataFrame) -> pd.DataFrame:
+    """With long integers in 64 bits where they fit, and else as their digits."""
+    stored = frame.copy(deep=False)
+    for name in long_integers(frame):
+        values = _integers(frame[name])
+        least, most = min(frame[name].dropna()), max(frame[name].dropna())
+        if least >= -(2**63) and most < 2**63:
+            stored[name] = pd.array(values, dtype="Int64")
+        elif least >= 0 and most < 2**64:
+            stored[name] = pd.array(values, dtype="UInt64")
+        else:
+            stored[name] = [None if value is None else str(value) for value in values]
+    return stored
+
+
+def restored(frame: pd.DataFrame, long: Sequence[str]) -> pd.DataFrame:
+    """The reverse of `storable`."""
+    for name in long:
+        frame[name] = pd.Series(_integers(frame[name]), index=frame.index, dtype=object)
+    return frame
+
+
+def _integers(column: "pd.Series[Any]") -> list[int | None]:
+    return [None if pd.isna(value) else int(value) for value in column]
+
+
+def _is(found: Any, wanted: Any) -> bool:
+    """Two ids may differ in only their last digit."""
+    if isinstance(found, Integral) and isinstance(wanted, Integral):
+        return int(found) == int(wanted)
+    return same(found, wanted)
 
 
 def select(frame: pd.DataFrame, selector: Mapping[str, Any], last: bool) -> pd.DataFrame:
@@ -38,7 +91,7 @@ def select(frame: pd.DataFrame, selector: Mapping[str, Any], last: bool) -> pd.D
             raise InputError(f'There is no column "{column}". {suggest(column, frame.columns)}')
         choices = wanted if isinstance(wanted, list | tuple) else [wanted]
         present = frame[column].dropna().unique().tolist()
-        chosen = frame[column].isin([v for v in present if any(same(v, c) for c in choices)])
+        chosen = frame[column].isin([v for v in present if any(_is(v, c) for c in choices)])
         frame = frame[chosen | (frame[column].isna() & (None in choices))]
         if frame.empty:
             raise InputError(f"No row has {column}: {wanted}. {suggest(wanted, present)}")

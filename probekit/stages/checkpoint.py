@@ -66,10 +66,10 @@ class Checkpoint:
 
 
 def stored_record(path: Path) -> Record | None:
-    """The record in a checkpoint; None if the file is absent or damaged, and must be made again."""
+    """The record in a checkpoint; None if the file is absent, damaged or another's."""
     try:
         with _opened(path) as file:
-            return Record(**file.header["record"])
+            return Record(**file.header["record"]) if file.is_intact(path.name) else None
     except StorageError:
         return None
 

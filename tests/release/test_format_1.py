@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import probekit as pk
+import small
 
 
 @pytest.fixture
@@ -45,6 +46,43 @@ def test_its_report_is_rebuilt_with_no_plugin_of_its_recipe(folder, probekit):
     ):
         assert part in page
     assert len(list((folder / "figures").iterdir())) == 4
+
+
+def contents(folder):
+    return {file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_rebuilding_its_report_keeps_an_edited_figure_and_the_result(folder, probekit):
+    (folder / "figures/02-loss-by-arm.svg").write_text("edited")
+    before = pk.load(folder)
+    probekit("report", folder)
+    assert b"edited" in contents(folder)
+    assert pk.load(folder).metrics.equals(before.metrics) and pk.load(folder).weights(
+        "control seed=0"
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Moved into kept")
+def test_a_run_into_it_loses_nothing(folder):
+    written = pk.load(folder).recipe
+    (folder / "figures/02-loss-by-arm.svg").write_text("edited")
+    weights, before = contents(folder / "checkpoints"), contents(folder)
+    with pytest.raises(pk.InputError, match=r"another recipe.*cell-control-seed-0"):
+        pk.run(small.recipe(), folder)
+    jitter = written["arms"]["noisy"]["interventions"][0] | {"use": small.Jitter}
+    jitter["size"] = {"sweep": [1]}
+    same = written | {
+        "model": small.SmallNet,
+        "data": {"use": small.Tokens, "count": 8},
+        "arms": {"control": {}, "noisy": {"interventions": [jitter]}},
+        "analyses": [],
+    }
+    with pytest.raises(pk.InputError, match=r"will not make again.*seed-1"):
+        pk.run(same, folder, set={"seeds": [0]})
+    assert contents(folder) >= before
+    pk.run(same, folder, set={"stages.fit.passes": 3}, workers=1)
+    assert contents(folder) >= {*weights, b"edited"}
+    assert pk.load(folder).metrics["step"].max() == 6
 
 
 def test_a_later_format_is_refused_by_name(folder):

@@ -1,0 +1,158 @@
+"""What a result folder holds before a run, and whether that run may replace it."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from probekit.errors import InputError
+from probekit.results import older
+from probekit.results.manifest import REPORT, TABLES, is_own_name, matches, read_run, weight_files
+from probekit.results.origin import Origin
+from probekit.storage import write_text
+
+NOTE = "work/origin.json"
+"""A copy of what `run.json` says of its files and origin, for when that is lost or not yet there."""
+_MOST_NAMED = 5
+_WAYS_OUT = "Choose another folder, or pass --replace (in Python, replace=True)."
+
+
+@dataclass(frozen=True)
+class Newcomer:
+    """A run that is about to write into a folder."""
+
+    origin: Origin
+    path: Path | None
+    written: Mapping[str, Any]
+    """Its recipe."""
+    weights: Mapping[tuple[str, str], str]
+    """By cell and stage, a digest of the settings that decide the weights that it will save."""
+    reads: Collection[Path]
+    """The files and folders that it names, without links."""
+    replace: bool
+
+
+class Holdings:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._note = _read_note(folder)
+        self._run = self._best_record()
+        listed = self._run.get("files", {})
+        self.files: dict[str, str] = {n: d for n, d in listed.items() if is_own_name(n)}
+        """Those that probekit wrote, with their digests."""
+        self.doubtful: list[str] = []
+        """Those that it wrote, but that may have been edited without a trace."""
+        if self._run.get("complete") and "files" not in self._run:
+            self.files, self.doubtful = older.own_files(folder, self._run), older.figures(folder)
+        self.weights = weight_files(self._run)
+        self.has_result = any(cell["status"] == "ok" for cell in self._run.get("cells", ()))
+        self.has_result |= self._run.get("has_result", False)
+
+    def _best_record(self) -> dict[str, Any]:
+        note = self._note if isinstance(self._note, dict) else {}
+        try:
+            run = read_run(self.folder)
+        except InputError:
+            return note
+        if not run["complete"] or (self._describes_table(note) and not self._describes_table(run)):
+            return note
+        return run
+
+    def _describes_table(self, record: Mapping[str, Any]) -> bool:
+        return matches(self.folder / TABLES[0], record.get("files", {}).get(TABLES[0], ""))
+
+    def is_intact(self, name: str) -> bool:
+        return name in self.files and matches(self.folder / name, self.files[name])
+
+    def is_read(self, name: str, reads: Collection[Path]) -> bool:
+        file = (self.folder / name).resolve()
+        return file.exists() and any(path in reads for path in (file, *file.parents))
+
+    def require_room(self, new: Newcomer) -> None:
+        for name in (*TABLES, REPORT):
+            if self.is_read(name, new.reads):
+                raise InputError(
+                    f"The recipe reads {self.folder / name}, which this run would replace. "
+                    "Choose another folder, or let the recipe read a copy."
+                )
+        if new.replace:
+            return
+        lost = [name for name in self.weights if self._would_lose(name, new)]
+        named = ", ".join(lost[:_MOST_NAMED])
+        if len(lost) > _MOST_NAMED:
+            named += f" and {len(lost) - _MOST_NAMED} more"
+        if self._is_anothers(new):
+            what = "result" if self.has_result else "unfinished work"
+            title = self._run.get("question") or self._run.get("name")
+            whose = f'another recipe ("{title}")' if title else "another recipe"
+            saved = f", with the saved weights {named}" if lost else ""
+            raise InputError(f"{self.folder} holds the {what} of {whose}{saved}. {_WAYS_OUT}")
+        if lost:
+            raise InputError(
+                f"{self.folder} holds saved weights that this run will not make again: {named}. "
+                + _WAYS_OUT
+            )
+
+    def _is_anothers(self, new: Newcomer) -> bool:
+        if "origin" in self._run:
+            stored = self._run["origin"]
+            old = Origin(**{field.name: stored[field.name] for field in fields(Origin)})
+            if self.has_result:
+                return not new.origin.goes_on_from(old)
+            return new.origin.is_apart_from(old) and self._has_work()
+        if new.path and other_recipe_file(self.folder, new.path):
+            return self.has_result or self._has_work()
+        return self.has_result and not older.is_same_recipe(
+            self._run, new.written, new.origin.outline
+        )
+
+    def _has_work(self) -> bool:
+        return any(self.folder.glob("work/*/*"))
+
+    def _would_lose(self, name: str, new: Newcomer) -> bool:
+        if "origin" in self._run:
+            again = self._run["origin"]["weights"].get(name) in new.weights.values()
+        else:
+            again = self.weights[name] in new.weights
+        return not again and self.is_intact(name) and not self.is_read(name, new.reads)
+
+
+def origin_entry(new: Newcomer, run: Mapping[str, Any]) -> dict[str, Any]:
+    saved = weight_files(run).items()
+    return asdict(new.origin) | {"weights": {name: new.weights[whose] for name, whose in saved}}
+
+
+def write_note(folder: Path, run: Mapping[str, Any], recipe: Path | None) -> None:
+    note = {key: run[key] for key in ("name", "origin", "files", "checkpoints") if key in run}
+    note["has_result"] = any(cell["status"] == "ok" for cell in run.get("cells", ()))
+    note["recipe"] = _way(folder, recipe) if recipe else None
+    write_text(folder / NOTE, json.dumps(note))
+
+
+def _way(folder: Path, recipe: Path) -> str | None:
+    """From the folder to the recipe, if that way stays in the project and so says nothing of the
+    machine."""
+    project, start = Path.cwd().resolve(), folder.resolve()
+    inside = start.is_relative_to(project) and recipe.is_relative_to(project)
+    if inside and project not in Path.home().resolve().parents:
+        return os.path.relpath(recipe, start)
+    return None
+
+
+def other_recipe_file(folder: Path, recipe: Path) -> Path | None:
+    """The file that the folder's last run came from, if it is still there and is not `recipe`."""
+    note = _read_note(folder)
+    if isinstance(note, dict):
+        other = (folder / note["recipe"]).resolve() if note.get("recipe") else None
+    else:
+        other = older.recipe_file(note)
+    return other if other and other != recipe and other.exists() else None
+
+
+def _read_note(folder: Path) -> object:
+    try:
+        return json.loads((folder / NOTE).read_bytes())
+    except (OSError, ValueError):
+        return None
