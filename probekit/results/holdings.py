@@ -102,11 +102,10 @@ class Holdings:
             if self.has_result:
                 return not new.origin.goes_on_from(old)
             return new.origin.is_apart_from(old) and self._has_work()
-        if new.path and other_recipe_file(self.folder, new.path):
-            return self.has_result or self._has_work()
-        return self.has_result and not older.is_same_recipe(
-            self._run, new.written, new.origin.outline
-        )
+        copy = bool(new.path and other_recipe_file(self.folder, new.path))
+        if self.has_result and "recipe" in self._run:
+            return not older.is_same_recipe(self._run, new.written, new.origin.outline, copy)
+        return copy and self._has_work()
 
     def _has_work(self) -> bool:
         return any(self.folder.glob("work/*/*"))

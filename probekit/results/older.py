@@ -52,11 +52,15 @@ def recipe_file(note: object) -> Path | None:
 
 
 def is_same_recipe(
-    run: Mapping[str, Any], written: Mapping[str, Any], outline: Collection[str]
+    run: Mapping[str, Any], written: Mapping[str, Any], outline: Collection[str], copy: bool
 ) -> bool:
     """Whether a recipe has the model and data of that run, and its stages, probes and interventions.
-    Such a run holds its recipe word for word."""
-    if any(run["recipe"].get(key) != plain(written.get(key), _named) for key in ("model", "data")):
+    A `copy`, whose original is still there, must also have their options."""
+    keys = ["model", "data"]
+    if copy:
+        keys += ["stages", "interventions", "arms", "axes"]
+    # Such a run holds its recipe word for word.
+    if any(run["recipe"].get(key) != plain(written.get(key), _named) for key in keys):
         return False
     parts = []
     for arm in run["settings"].values():

@@ -171,7 +171,7 @@ def test_long_integers_keep_every_digit(tmp_path, first):
 
 def test_half_a_surrogate_pair_costs_no_result(tmp_path):
     odd = "a\ud83db"
-    stages = {"write": RECIPE["stages"]["write"] | {"keep": "kind", "probes": ["length"]}}
+    stages = {"write": RECIPE["stages"]["write"] | {"keep": "kind", "probes": ["decode_measures"]}}
     data = [{"ids": [1, 2], "id": odd, "kind": odd}]
     recipe = RECIPE | {"data": data, "stages": stages, "question": odd, "arms": {odd: {}}}
     pk.run(recipe | {"analyses": ["overview"]}, tmp_path)
@@ -186,6 +186,7 @@ def test_another_programs_run_json_is_never_replaced(tmp_path):
     assert (tmp_path / "run.json").read_text() == "{mine"
 
 
+@pytest.mark.filterwarnings("ignore:Moved into kept")
 def test_cut_off_weights_are_named_and_made_again(tmp_path, events):
     def train():
         return pk.run(small.recipe(), tmp_path / "out", set={"stages.fit.save_weights": True})
