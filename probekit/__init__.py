@@ -25,6 +25,7 @@ _HOMES = {
     "data.columns": ("Column", "whole_numbers"),
     "data.data": ("Data",),
     "data.splits": ("Examples", "Split", "TokenRows", "as_rows"),
+    "data.units": ("units",),
     "digests": ("files_under",),
     "errors": ("InputError", "ProbekitError", "suggest"),
     "hooks.call": ("Prefix",),
@@ -39,6 +40,7 @@ _HOMES = {
     "components.artifacts": ("ArtifactSource",),
     "results.estimates": ("mean_interval",),
     "results.result": ("Result", "load"),
+    "results.scales": ("Scale",),
     "results.statistics": ("interval",),
     "running": ("run",),
     "stages.metric": ("Metric",),
@@ -83,6 +85,7 @@ if TYPE_CHECKING:
     from probekit.data.splits import Split as Split
     from probekit.data.splits import TokenRows as TokenRows
     from probekit.data.splits import as_rows as as_rows
+    from probekit.data.units import units as units
     from probekit.digests import files_under as files_under
     from probekit.errors import InputError as InputError
     from probekit.errors import ProbekitError as ProbekitError
@@ -108,6 +111,7 @@ if TYPE_CHECKING:
     from probekit.results.estimates import mean_interval as mean_interval
     from probekit.results.result import Result as Result
     from probekit.results.result import load as load
+    from probekit.results.scales import Scale as Scale
     from probekit.results.statistics import interval as interval
     from probekit.running import run as run
     from probekit.stages.metric import Metric as Metric

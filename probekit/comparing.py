@@ -105,7 +105,8 @@ def _joined(results: Mapping[str, Result], analyses: Sequence[Any]) -> Result:
         cell_ids = f"{name}: " + result.metrics["cell"].astype(str)
         rows.append(result.metrics.assign(cell=cell_ids, **{axis: name}))
     axes = [*dict.fromkeys(name for result in results.values() for name in result.axes), axis]
-    run = {"cells": cells, "axes": axes, "claims": [], "recipe": {}}
+    scales = {k: v for result in results.values() for k, v in result.run.get("scales", {}).items()}
+    run = {"cells": cells, "axes": axes, "claims": [], "recipe": {}, "scales": scales}
     return Result(run, pd.concat(rows, ignore_index=True), [], analyses)
 
 

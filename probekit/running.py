@@ -19,6 +19,7 @@ from probekit.execution.preflight import Preflight
 from probekit.execution.progress import Progress
 from probekit.execution.provenance import events, provenance
 from probekit.execution.resources import Resources
+from probekit.execution.rounding import with_nudged_cells
 from probekit.execution.workspace import Workspace
 from probekit.notes import collected
 from probekit.recipe.recipe import Recipe, load_recipe
@@ -81,7 +82,7 @@ def execute(
         resources = Resources(workspace.cache)
         preflight = Preflight(recipe, resources, devices=ray is None, load=ray is None)
         fed = preflight.fed()
-        plan = Plan(recipe, resources, share)
+        plan = Plan(with_nudged_cells(recipe, resources), resources, share)
         workspace.open(plan, preflight, remote=bool(ray))
         outcomes = workspace.stored()
         count = 1 if plan.keys.live else workers or local.default_workers(plan, preflight)
@@ -114,6 +115,6 @@ def execute(
             )
             for spec, keys in plan.record_keys.items()
         ]
-        result, outputs = assemble(recipe, courses, facts, workspace.files)
+        result, outputs = assemble(recipe, resources, courses, facts, workspace.files)
         workspace.keep(result, outputs, outcomes)
     return result

@@ -82,7 +82,8 @@ def _table(result: pk.Result, metrics: list[str]) -> Iterator[pk.Finding]:
         rows = labelled(rows, coordinates(rows))
         if rows["series"].nunique() * len(metrics) <= _TABLE_ROWS:
             unit = unit_of(rows)
-            parts.append(points(rows, ["metric", "series"], unit).assign(over=unit))
+            found = points(rows, ["metric", "series"], unit, result.scale(metric))
+            parts.append(found.assign(over=unit))
     if parts:
         table = pd.concat(parts).rename(columns={"series": "arm", "value": "mean"})
         yield pk.Table("Last values", table, "Means, with 95% intervals.")

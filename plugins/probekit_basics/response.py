@@ -50,7 +50,7 @@ class Response(Contrasting):
         by = dict.fromkeys([*self.by, *coordinates(rows, but=[self.x, self.over])])
         unit = unit_of(rows)
         rows = labelled(rows, list(by)).assign(at=rows[self.x])
-        found = points(rows, ["series", "at"], unit, self.over, control)
+        found = points(rows, ["series", "at"], unit, result.scale(self.metric), self.over, control)
         if control is not None:
             rows = rows.assign(value=rows["value"] - control["value"])
         numeric = pd.api.types.is_numeric_dtype(found["at"]) and found["at"].dtype != bool

@@ -165,6 +165,7 @@ def points(
     rows: "pd.DataFrame",
     keys: Sequence[str],
     unit: str,
+    scale: pk.Scale,
     repeats: str | None = None,
     control: "pd.DataFrame | None" = None,
 ) -> "pd.DataFrame":
@@ -175,7 +176,7 @@ def points(
     """
     import pandas as pd
 
-    found, right_or_wrong = [], rows["value"].isin((0, 1)).all()
+    found, right_or_wrong = [], rows["value"].isin(scale[:2]).all()
     for key, part in rows.groupby(list(keys), dropna=False, sort=False):
         over = repeats if repeats and part[repeats].notna().all() else unit
         minus = None if control is None else control.loc[part.index]
@@ -184,8 +185,10 @@ def points(
         if part["example"].notna().any() and (fixed or part[over].nunique() < 2):
             bounds = values.mean(), math.nan, math.nan
         else:
-            bounds = pk.mean_interval(part, None if over == "seed" else over, minus)
+            bounds = pk.mean_interval(
+                part, None if over in ("seed", "example") else over, minus, scale
+            )
         found.append([*key, *bounds, part[over].nunique(dropna=False)])
     table = pd.DataFrame(found, columns=[*keys, "value", "low", "high", "n"])
-    ends = {"low": table["low"].clip(lower=0), "high": table["high"].clip(upper=1)}
-    return table.assign(**ends) if right_or_wrong and control is None else table
+    ends = {"low": table["low"].clip(lower=scale.low), "high": table["high"].clip(upper=scale.high)}
+    return table.assign(**ends) if control is None else table

@@ -31,7 +31,8 @@ class Add(pk.Edit):
     normalize: bool = False
     """Make the vector's length 1 first, so that `strength` is the length that is added."""
     random: NonNegativeInt | None = None
-    """The control: add the random direction of this number instead, at the same length."""
+    """The control: add the random direction of this number instead, at the same length. At several
+    sites the random vectors are as alike as the real ones."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -60,10 +61,13 @@ class Add(pk.Edit):
             vectors = by_site(self._stored() if self.path else self.vector, model, self.site)
         if self.random is not None:
             generator.manual_seed(generator.initial_seed() + self.random)
-        return {
-            site: self._direction(vector, generator).to(model.device)
-            for site, vector in vectors.items()
-        }
+            vectors = turned_at_random(vectors, generator, by_head=self.heads is not None)
+        return {site: self._scaled(vector).to(model.device) for site, vector in vectors.items()}
+
+    def fitted_on(self, data: pk.Data) -> list[pk.Split]:
+        sides = [_examples(side, data) for side in (self.toward, self.away) if side]
+        by_column = any(_is_column(side, data) for side in (self.toward, self.away) if side)
+        return [*sides, data.split("train")] if by_column else sides
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
         vector = fitted(context.built[context.site], x, context, "The vector of add")
@@ -82,24 +86,51 @@ class Add(pk.Edit):
 
         return model.remember(("add", repr(side), self.site, self.pool, data), measure)
 
-    def _direction(self, vector: Tensor, generator: torch.Generator) -> Tensor:
+    def _scaled(self, vector: Tensor) -> Tensor:
         # With `heads`, lengths are each head's own, since the other heads' parts are not added.
         axis = None if self.heads is None else -1
         length = torch.linalg.vector_norm(vector, dim=axis, keepdim=True)
-        if self.random is not None:
-            noise = torch.randn(vector.shape, generator=generator).to(vector)
-            vector = noise * length / torch.linalg.vector_norm(noise, dim=axis, keepdim=True)
         if self.normalize and not length.all():
             raise pk.InputError("The vector of add is zero, so it has no direction to normalize.")
         return vector / length if self.normalize else vector
 
 
+def turned_at_random(
+    vectors: dict[str, Tensor], generator: torch.Generator, by_head: bool = False
+) -> dict[str, Tensor]:
+    """The vectors after one random rotation, which keeps their lengths and the angles between them.
+    So along the stream they add up as the real ones do."""
+    turned = {}
+    for shape in dict.fromkeys(vector.shape for vector in vectors.values()):
+        sites = [site for site, vector in vectors.items() if vector.shape == shape]
+        noise = [torch.randn(shape, generator=generator) for _ in sites]
+        width = shape[-1] if by_head and shape else shape.numel()
+        real, drawn = (
+            torch.stack([part.cpu() for part in parts], -1).double().reshape(-1, width, len(sites))
+            for parts in ([vectors[site] for site in sites], noise)
+        )
+        result = _basis(drawn) @ (_basis(real).mT @ real)  # [head, width, site]
+        for site, vector in zip(sites, result.unbind(-1), strict=True):
+            turned[site] = vector.reshape(shape).to(vectors[site])
+    return turned
+
+
+def _basis(columns: Tensor) -> Tensor:
+    """Orthonormal columns, by Gram and Schmidt's order and signs."""
+    basis, triangle = torch.linalg.qr(columns.detach())
+    return basis * torch.where(triangle.diagonal(dim1=-2, dim2=-1) < 0, -1, 1)[..., None, :]
+
+
+def _is_column(side: Any, data: pk.Data) -> bool:
+    one_word = not isinstance(side, dict) and len(side) == 1
+    return one_word and any(split.has(side[0]) for split in data.splits.values())
+
+
 def _examples(side: Any, data: pk.Data) -> pk.Split:
-    texts = not isinstance(side, dict)
-    if texts and (side[1:] or not any(split.has(side[0]) for split in data.splits.values())):
-        return pk.Examples(side)
-    if texts:
+    if _is_column(side, data):
         pk.note(f'add reads the column "{side[0]}" of the data, and not that word as a text.')
+    elif not isinstance(side, dict):
+        return pk.Examples(side)
     return examples_of(side, data.split("train"))
 
 

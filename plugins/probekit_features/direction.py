@@ -59,6 +59,10 @@ class Direction(pk.Probe):
             if named := [each for each in self.positions or () if isinstance(each, pk.Span)]:
                 cell.model.find_positions(side, named)
 
+    def fitted_on(self, cell: pk.Cell) -> list[pk.Split]:
+        columns = [s for s in (self.toward, self.away) if not isinstance(s, dict) and len(s) == 1]
+        return [*self._sides(cell), cell.examples] if columns else self._sides(cell)
+
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact]:
         toward, away = (
             cell.model.activations(

@@ -116,13 +116,10 @@ class Erase(pk.Edit):
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         super().check(model, data)
-        fitted = data.split(self.split)
-        self._classes(fitted)
-        inputs = {repr(model.input_of(each)) for each in fitted}
-        if shared := sum(repr(model.input_of(each)) in inputs for each in data.split()):
-            pk.note(
-                f"erase is fitted on {shared:,} of the rows that are measured, which flatters it."
-            )
+        self._classes(data.split(self.split))
+
+    def fitted_on(self, data: pk.Data) -> list[pk.Split]:
+        return [data.split(self.split)]
 
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Any:
         refuse_patterns(self, model)

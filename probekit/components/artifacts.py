@@ -1,8 +1,8 @@
 """An option that takes an artifact: from an earlier stage, from a file, or given in Python."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Any, Self, TypeVar
 
 import torch
@@ -10,6 +10,8 @@ from pydantic import Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 from torch import Tensor
 
+from probekit.data.splits import Split
+from probekit.data.units import input_marks
 from probekit.errors import InputError, suggest
 from probekit.model import Model
 from probekit.options import Component, Options
@@ -17,6 +19,7 @@ from probekit.results.artifacts import Artifact
 
 C = TypeVar("C", bound=Component)
 _SAMPLED, _ROUNDING = 64, 0.01
+_MOST_INPUTS = 20_000
 
 
 class ArtifactSource(Options):
@@ -78,10 +81,16 @@ def with_artifacts(component: C, find: Callable[[str], Artifact]) -> C:
     return component.model_copy(update=filled) if filled else component
 
 
-def stamped(artifact: Artifact, model: Model | None) -> Artifact:
-    return (
-        artifact if model is None else replace(artifact, about={**_marks(model), **artifact.about})
-    )
+def stamped(artifact: Artifact, model: Model | None, fitted_on: Sequence[Split]) -> Artifact:
+    """With what another run needs to know of it: its model, and digests of its examples' inputs."""
+    about = {} if model is None else _marks(model)
+    if marks := {mark for split in fitted_on for _, mark in input_marks(split) if mark}:
+        about["fitted_on"] = " ".join(sorted(marks)[:_MOST_INPUTS])
+    return replace(artifact, about=about | dict(artifact.about))
+
+
+def fitted_inputs(artifact: Artifact) -> frozenset[str]:
+    return frozenset(str(artifact.about.get("fitted_on", "")).split())
 
 
 def _marks(model: Model) -> dict[str, Any]:
@@ -95,8 +104,11 @@ def _marks(model: Model) -> dict[str, Any]:
 
 
 def model_name(model: Model) -> str:
-    config = getattr(model.adapter, "config", None)
-    return getattr(config, "name_or_path", "") or type(model.adapter.root).__name__
+    """Of a folder, its last part: where it lies is its owner's business."""
+    name = str(getattr(getattr(model.adapter, "config", None), "name_or_path", ""))
+    if name and (PurePath(name).is_absolute() or Path(name).exists()):
+        return Path(name).resolve().name
+    return name or type(model.adapter.root).__name__
 
 
 def _require_model(artifact: Artifact, model: Model) -> None:

@@ -1,5 +1,6 @@
 """Interventions: options, and what to attach."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
@@ -7,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from probekit.data.data import Data
+from probekit.data.splits import Split
 from probekit.hooks.context import Context
 from probekit.model import Hooks, Model
 from probekit.options import Component, Many
@@ -40,6 +42,14 @@ class Intervention(Component):
 
         What it returns is `hooks.built` and `context.built`. An `nn.Module` becomes
         `model.added[id]`, and is trained, forked and stored with the model.
+        """
+        return None
+
+    def fitted_on(self, data: Data) -> Sequence[Split] | None:
+        """The examples that `build` fits something to. No claim under it is judged on them.
+
+        None, the default, means each split that `build` asks `data.split` for. Return `[]` if it only
+        takes a mean or a count there, which cannot flatter a result.
         """
         return None
 

@@ -14,6 +14,7 @@ from probekit.model import Model
 from probekit.options import Component
 from probekit.report.findings import Finding
 from probekit.results.artifacts import Artifact
+from probekit.results.scales import Scale
 from probekit.tokens.positions import Position, is_named
 
 Row = Mapping[str, Any]
@@ -25,6 +26,9 @@ class Probe(Component):
 
     metrics: ClassVar[tuple[str, ...] | None] = None
     """The metrics that it may yield. If given, a claim's typo is caught before the run."""
+    metric_scales: ClassVar[Mapping[str, Scale]] = {}
+    """What its metrics can be, such as `{"share": pk.Scale(0, 1)}`, for the intervals of claims. One
+    whose values are all True or False needs none."""
     columns: ClassVar[tuple[str, ...]] = ()
     """Its own columns. If given, a clash with an axis is caught before the run."""
     makes: ClassVar[tuple[str, ...] | None] = None
@@ -45,6 +49,15 @@ class Probe(Component):
 
     def check(self, cell: Cell) -> None:
         """Raise `InputError` for what is bound to fail. `cell.model` may have no weights yet."""
+
+    @property
+    def fits_artifact(self) -> bool:
+        """Then it reads the split `train`, unless its stage names another."""
+        return bool(self.makes) and not self.writes_files
+
+    def fitted_on(self, cell: Cell) -> Sequence[Split]:
+        """The examples that its artifact is made from. No claim that uses it is judged on them."""
+        return [cell.examples] if cell.data.splits else []
 
 
 @dataclass(frozen=True)

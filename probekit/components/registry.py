@@ -55,6 +55,17 @@ def _name_of(distribution: Distribution) -> str:
     return distribution.name  # each reading parses all of its metadata
 
 
+def is_shipped(cls: type) -> bool:
+    """Whether a class comes with probekit."""
+    return cls.__module__.partition(".")[0] in _shipped_packages()
+
+
+@cache
+def _shipped_packages() -> set[str]:
+    points = (point for names in installed().values() for own in names.values() for point in own)
+    return {"probekit", *(p.module.partition(".")[0] for p in points if package_of(p) == _OURS)}
+
+
 def load(kind: str, point: EntryPoint) -> type[Component]:
     about = f'The {SINGULAR[kind]} "{point.name}" from the package {package_of(point)}'
     try:

@@ -2,22 +2,29 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from probekit.digests import digest
-from probekit.errors import InputError
+from probekit.execution.claim_examples import ClaimExamples
+from probekit.execution.judging import scales_of, verdicts, with_recovered
+from probekit.execution.resources import Resources
 from probekit.recipe.cell_spec import CellSpec
+from probekit.recipe.disclosure import Disclosure
 from probekit.recipe.recipe import Recipe
 from probekit.results.artifacts import Artifact, unpack
 from probekit.results.columns import OUTPUT_COLUMNS, ROW_COLUMNS
 from probekit.results.result import FORMAT, Result
+from probekit.results.scales import stored_scales
 from probekit.results.tables import METRIC_COLUMNS, frame_of
-from probekit.results.verdicts import Evidence, Judge, holm
+from probekit.results.verdicts import Judge
 from probekit.stages.record import Failure, Record
+
+Finished = Sequence[tuple[CellSpec, str, Record]]
+"""Records, each after its cell and its stage."""
 
 
 @dataclass(frozen=True)
@@ -29,68 +36,115 @@ class Course:
     events: Sequence[Mapping[str, Any]]
     reused: bool
 
+    @property
+    def records(self) -> dict[str, Record]:
+        return {name: each for name, each in self.stages.items() if isinstance(each, Record)}
+
 
 def assemble(
-    recipe: Recipe, courses: Sequence[Course], facts: Mapping[str, Any], files: Path | None
+    recipe: Recipe,
+    resources: Resources,
+    courses: Sequence[Course],
+    facts: Mapping[str, Any],
+    files: Path | None,
 ) -> tuple[Result, list[dict[str, Any]]]:
     """The result, and its generated texts as they are stored."""
-    axes = recipe.axes
-    cells: list[dict[str, Any]] = []
-    rows: list[dict[str, Any]] = []
-    outputs: list[dict[str, Any]] = []
-    made: dict[int, tuple[Record, str, list[str]]] = {}
-    for course in courses:
-        spec = course.spec
-        records = {name: each for name, each in course.stages.items() if isinstance(each, Record)}
-        failure = next((each for each in course.stages.values() if isinstance(each, Failure)), None)
-        failure = failure or _clash(list(records.values()), axes)
-        cells.append(_entry(course, records, failure))
-        for stage, record in () if failure else records.items():
-            where = {"cell": cells[-1]["id"], "arm": spec.arm, "seed": spec.seed, "stage": stage}
-            rows += [where | row | dict(spec.axes) for row in record.rows]
-            if record.artifacts or record.findings:
-                made.setdefault(id(record), (record, stage, []))[2].append(cells[-1]["id"])
-            point = {name: spec.axes.get(name) for name in axes}
-            outputs += _outputs(record, where, point)
-    metrics = frame_of(rows, (*METRIC_COLUMNS, *axes))
-    run = {"format": FORMAT, **facts, "axes": axes, "cells": cells, "claims": [], "problems": []}
-    notes = (
-        note
-        for c in courses
-        for r in c.stages.values()
-        if isinstance(r, Record)
-        for note in r.notes
+    axes, examples = recipe.axes, ClaimExamples(recipe, resources)
+    own = [course for course in courses if not course.spec.nudged]
+    cells = [_entry(course, _failure(course, axes), recipe.disclosure) for course in own]
+    finished = [
+        (course.spec, stage, record)
+        for course, cell in zip(own, cells, strict=True)
+        if cell["status"] == "ok"
+        for stage, record in course.records.items()
+    ]
+    nudged = [
+        (replace(course.spec, nudged=None), stage, record)
+        for course in courses
+        for stage, record in course.records.items()
+        if stage == course.spec.nudged
+    ]
+    problems: list[str] = []
+    metrics = with_recovered(recipe, _table(finished, axes, examples), problems)
+    judge = Judge(
+        metrics,
+        [course.spec for course in own],
+        {cell["id"] for cell in cells if cell["status"] == "failed"},
+        scales_of(finished),
+        examples,
+        with_recovered(recipe, _table(nudged, axes, examples)),
+        {(replace(c.spec, nudged=None).id, c.spec.nudged) for c in courses if c.spec.nudged},
     )
-    run["notes"] = list(dict.fromkeys([*run.get("notes", ()), *notes]))
-    kept = {name for cell in recipe.cells for stage in cell.stages.values() for name in stage.keep}
-    for recovered in recipe.recovered:
-        try:
-            metrics = pd.concat([metrics, recovered.rows(metrics, kept)], ignore_index=True)
-        except InputError as error:
-            run["problems"].append(f"{recipe.places[id(recovered)]}: {error}")
-    judge = Judge(metrics, recipe.cells, {c["id"] for c in cells if c["status"] == "failed"})
-    evidence = []
-    for claim in recipe.claims:
-        try:
-            evidence.append(judge.evidence(claim))
-        except InputError as error:
-            evidence.append(Evidence.none(claim, str(error), faulty=True))
-            run["problems"].append(f"{recipe.places[id(claim)]}: {error}")
-    run["correction"] = correction = recipe.header.correction
-    run["claims"] = holm(evidence) if correction == "holm" else [e.verdict() for e in evidence]
+    run = {"format": FORMAT, **facts, "axes": axes, "cells": cells}
+    run |= verdicts(recipe, judge, problems) | {"scales": stored_scales(judge.scales)}
+    notes = (note for course in own for record in course.records.values() for note in record.notes)
+    run["notes"], run["problems"] = [*run.get("notes", ()), *notes], problems
+    outputs = [output for done in finished for output in _outputs(*done, axes)]
+    run["shown_columns"] = _named_columns(recipe, set[str]().union(*outputs))
+    _disclose(run, recipe.disclosure)
+    artifacts, shown = _made(finished, run, files)
+    result = Result(run, metrics, outputs, recipe.analyses, artifacts=artifacts)
+    result.shown = shown
+    return result, outputs
+
+
+def _where(spec: CellSpec, stage: str) -> dict[str, Any]:
+    return {"cell": spec.id, "arm": spec.arm, "seed": spec.seed, "stage": stage}
+
+
+def _table(finished: Finished, axes: Sequence[str], examples: ClaimExamples) -> pd.DataFrame:
+    """Examples that share an input, and have no group, get one."""
+    by_example = [(spec, stage) for spec, stage, record in finished if record.has_examples]
+    groups, rows = examples.groups_of_repeats(by_example), []
+    for spec, stage, record in finished:
+        where, repeats = _where(spec, stage), groups.get(stage, {})
+        own = [where | row | {"value": float(row["value"]), **spec.axes} for row in record.rows]
+        for row in own:
+            if row.get("example") in repeats:
+                row.setdefault("group", repeats[row["example"]])
+        rows += own
+    return frame_of(rows, (*METRIC_COLUMNS, *axes))
+
+
+def _disclose(run: dict[str, Any], disclosure: Disclosure) -> None:
+    for key in ("notes", "problems"):
+        run[key] = list(map(disclosure.message, dict.fromkeys(run[key])))
+    run["claims"] = [
+        disclosure.settings(claim) | {"reason": disclosure.message(claim["reason"])}
+        for claim in run["claims"]
+    ]
+
+
+def _named_columns(recipe: Recipe, present: set[str]) -> list[str]:
+    """The columns of the data that the report may show beside generated texts."""
+    stages = {id(stage): stage for spec in recipe.cells for stage in spec.stages.values()}
+    names = {"reference", *(name for stage in stages.values() for name in stage.keep)}
+    for source in {id(spec.data): spec.data for spec in recipe.cells if spec.data}.values():
+        names |= source.model_fields_set & {"label", "group"}
+    for analysis in recipe.analyses:
+        names |= {value for _, value in analysis if isinstance(value, str)}
+    return sorted(names & present)
+
+
+def _made(
+    finished: Finished, run: dict[str, Any], files: Path | None
+) -> tuple[dict[str, Artifact], list[dict[str, Any]]]:
+    """The probes' artifacts, which this lists in `run`, and their findings."""
+    made: dict[int, tuple[Record, str, list[str]]] = {}
+    for spec, stage, record in finished:
+        if record.artifacts or record.findings:
+            made.setdefault(id(record), (record, stage, []))[2].append(spec.id)
     artifacts: dict[str, Artifact] = {}
+    shown = []
     for record, stage, ids in made.values():
         for name, packed in record.artifacts.items():
             entry = _artifact_entry(artifact := unpack(name, packed, files), stage, ids, artifacts)
             run.setdefault("artifacts", []).append(entry)
             artifacts[entry["file"]] = artifact
-    result = Result(run, metrics, outputs, recipe.analyses, artifacts=artifacts)
-    for record, stage, ids in made.values():
-        whose = f"Stage {stage}, cell {ids[0]}{f' and {len(ids) - 1} more' * bool(ids[1:])}."
-        result.shown += [
-            f | {"caption": f"{f['caption']} {whose}".strip()} for f in record.findings
-        ]
-    return result, outputs
+        more = f" and {len(ids) - 1} more" if ids[1:] else ""
+        whose = f"Stage {stage}, cell {ids[0]}{more}."
+        shown += [f | {"caption": f"{f['caption']} {whose}".strip()} for f in record.findings]
+    return artifacts, shown
 
 
 def _artifact_entry(
@@ -105,25 +159,26 @@ def _artifact_entry(
     return {"name": artifact.name, "stage": stage, **where, "cells": cells}
 
 
-def _clash(records: Sequence[Record], axes: Sequence[str]) -> Failure | None:
-    columns = set[str]().union(*(row for record in records for row in record.rows))
+def _failure(course: Course, axes: Sequence[str]) -> Failure | None:
+    for outcome in course.stages.values():
+        if isinstance(outcome, Failure):
+            return outcome
+    columns = set[str]().union(*(row for record in course.records.values() for row in record.rows))
     for name in columns.intersection(axes):
         return Failure(f'"{name}" is both an axis and a column of a probe. Rename the axis.')
     return None
 
 
-def _entry(
-    course: Course, records: Mapping[str, Record], failure: Failure | None
-) -> dict[str, Any]:
-    spec = course.spec
+def _entry(course: Course, failure: Failure | None, disclosure: Disclosure) -> dict[str, Any]:
+    spec, records = course.spec, course.records
     return {
         "id": spec.id,
         "arm": spec.arm,
         "seed": spec.seed,
         "axes": dict(spec.axes),
         "status": "failed" if failure else "ok",
-        "error": failure and failure.message,
-        "traceback": failure and failure.traceback,
+        "error": failure and disclosure.message(failure.message),
+        "traceback": failure and disclosure.traceback(failure.traceback),
         "seconds": round(sum(record.seconds for record in records.values()), 4),
         "reused": course.reused,
         "fires": {stage: record.fires for stage, record in records.items() if record.fires},
@@ -132,17 +187,20 @@ def _entry(
 
 
 def _outputs(
-    record: Record, where: Mapping[str, Any], point: Mapping[str, Any]
+    spec: CellSpec, stage: str, record: Record, axes: Sequence[str]
 ) -> list[dict[str, Any]]:
     """Each text with its measures: the metrics that have one value for each example."""
+    if not record.outputs:
+        return []
+    where, point = _where(spec, stage), {name: spec.axes.get(name) for name in axes}
     measures: dict[str, dict[str, float]] = {}
-    for row in record.rows if record.outputs else ():
+    for row in record.rows:
         if (
             "example" in row
             and row.keys() <= set(ROW_COLUMNS)
             and row["metric"] not in OUTPUT_COLUMNS
         ):
-            measures.setdefault(row["example"], {})[row["metric"]] = row["value"]
+            measures.setdefault(row["example"], {})[row["metric"]] = float(row["value"])
     named = ({**where, "example": output["example"], **point} for output in record.outputs)
     return [
         name | output | measures.get(output["example"], {}) | name

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from probekit.components.sources import Inline
-from probekit.contents import contents
-from probekit.data.splits import Examples, Split, input_column
+from probekit.data.splits import Examples, Split
+from probekit.data.units import input_marks
 from probekit.execution.resources import Resources
 from probekit.options import components_in
 from probekit.recipe.cell_spec import CellSpec
@@ -64,14 +64,17 @@ def fitted_and_tested(spec: CellSpec, resources: Resources, done: set[object]) -
                 stage.probes or isinstance(stage, Generate)
             ):
                 continue
-            fitted, tested = (resources.cell(spec, each, None).examples for each in (maker, name))
+            fitting = [probe for probe in spec.stages[maker].probes if probe.fits_artifact]
+            cell = spec.stages[maker].cell_for(resources.cell(spec, maker, None), *fitting)
+            fitted = cell.examples
+            tested = stage.cell_for(resources.cell(spec, name, None), *stage.probes).examples
             if (key := (maker, name, id(fitted), id(tested))) not in done:
                 done.add(key)
                 if count := len(tested) if fitted is tested else len(shared_inputs(fitted, tested)):
                     yield (
                         f'Of the {len(tested):,} rows that the stage "{name}" measures, {count:,} were '
-                        f'also used to fit an artifact in "{maker}", which flatters it. Give each '
-                        "stage its own `split`."
+                        f'also used to fit an artifact in "{maker}". Hold some out, as with a '
+                        "table's `test`."
                     )
 
 
@@ -79,10 +82,5 @@ def shared_inputs(trained: Split, measured: Split) -> list[int]:
     """The examples of `measured` whose input is in `trained` too."""
     if not isinstance(trained, Examples) or not isinstance(measured, Examples):
         return []
-    seen = set(_inputs(trained))
-    return [index for index, each in enumerate(_inputs(measured)) if each and each in seen]
-
-
-def _inputs(split: Split) -> Iterator[str]:
-    values = (example.get(input_column(example)) for example in split)
-    return ("" if value is None else str(contents(value)).strip() for value in values)
+    seen = {mark for _, mark in input_marks(trained) if mark}
+    return [index for index, (_, mark) in enumerate(input_marks(measured)) if mark in seen]

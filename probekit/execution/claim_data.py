@@ -5,12 +5,13 @@ from typing import Any
 
 from probekit.components.probes import Readout
 from probekit.data.splits import Split
+from probekit.data.units import group_names, units
 from probekit.errors import InputError, suggest
 from probekit.execution.cautions import shared_inputs
+from probekit.execution.claim_examples import ClaimExamples, Use
 from probekit.execution.resources import Resources
-from probekit.notes import note
 from probekit.recipe.cell_spec import CellSpec
-from probekit.recipe.claim_checks import as_measured, measuring
+from probekit.recipe.claim_checks import as_measured, measuring, probes_of
 from probekit.recipe.recipe import Recipe
 from probekit.recipe.tree import located
 from probekit.results.claim import Choose, Claim, same
@@ -33,13 +34,30 @@ class ClaimData:
                 if claim.choose:
                     self._check_apart(claim, claim.choose, [each for s in sides for _, each in s])
 
-    def too_few_units(self) -> Iterator[str]:
+    def doubts(self) -> Iterator[str]:
+        """About the claims that are bound to be inconclusive."""
+        examples = ClaimExamples(self._recipe, self._resources)
         for claim in self._recipe.claims:
+            about = f'{self._recipe.places[id(claim)]}: the claim "{claim.says}"'
             if unit := self._lone_unit(claim):
-                yield (
-                    f'{self._recipe.places[id(claim)]}: the claim "{claim.says}" has only one '
-                    f"{unit}, so it will be inconclusive."
-                )
+                yield f"{about} has only one {unit}, so it will be inconclusive."
+            elif reason := self._overlap(claim, examples):
+                yield f"{about} will be inconclusive. {reason}"
+
+    def _overlap(self, claim: Claim, examples: ClaimExamples) -> str | None:
+        tuning = []
+        if claim.choose:
+            stage = claim.choose.stage
+            metric = claim.choose.metric or claim.selectors[0]["metric"]
+            tuned = self._measured(claim.left | {"stage": stage, "metric": metric})
+            tuning = [Use(f'to choose the setting in "{stage}"', split) for _, split in tuned]
+        for selector in claim.selectors:
+            for spec, name in self._places(selector):
+                whole = not selector.keys() & {*spec.stages[name].keep, "example", "group"}
+                metric = str(selector["metric"])
+                if whole and (reason := examples.overlap(spec, name, metric, more=tuning)):
+                    return reason
+        return None
 
     def _places(self, selector: Mapping[str, Any]) -> list[tuple[CellSpec, str]]:
         return measuring(as_measured(selector, self._derived), self._recipe.cells)
@@ -50,7 +68,9 @@ class ClaimData:
         for spec, name in self._places(selector):
             stage, data = spec.stages[name], self._resources.data(spec, name)
             if data.splits and (id(stage), id(data)) not in found:
-                found[id(stage), id(data)] = stage, self._resources.cell(spec, name, None).examples
+                probes = probes_of(as_measured(selector, self._derived)["metric"], stage).values()
+                cell = stage.cell_for(self._resources.cell(spec, name, None), *probes)
+                found[id(stage), id(data)] = stage, cell.examples
         return list(found.values())
 
     def _check_apart(self, claim: Claim, choose: Choose, judged: list[Split]) -> None:
@@ -71,29 +91,25 @@ class ClaimData:
                         f'{both} both have examples of the group "{min(groups)}", so they are not '
                         "independent. Keep each group in one split."
                     )
-                if shared:
-                    note(
-                        f"{both} share {shared:,} of {len(tested):,} inputs, which flatters a choice."
-                    )
 
     def _lone_unit(self, claim: Claim) -> str | None:
         places = [place for selector in claim.selectors for place in self._places(selector)]
         measured = [each for selector in claim.selectors for each in self._measured(selector)]
-        over = claim.over
+        over = None if claim.over == "seed" else claim.over
+        if over is None and any(spec.trains for spec in self._recipe.cells):
+            over = "seed"
         if over in (None, "group", "example"):
             if not measured or not all(_by_example(stage) for stage, _ in measured):
                 return None  # a probe may bring its own interval
-            if over or not any(cell.trains for cell in self._recipe.cells):
-                over = over or ("group" if all(e.has("group") for _, e in measured) else "example")
-                column = "group" if over == "group" else "id"
-                few = all(len({*map(str, e.column(column))}) < 2 for _, e in measured)
-                return over if few else None
-        values = {spec.coordinates.get(over or "seed") for spec, _ in places} - {None}
-        return (over or "seed") if len(values) == 1 else None
+            grouped = over != "example" and any(_groups(split) for _, split in measured)
+            counts = (len(set(units(s))) if grouped else len(s) for _, s in measured)
+            return None if max(counts) > 1 else "group" if grouped else "example"
+        values = {spec.coordinates.get(str(over)) for spec, _ in places} - {None}
+        return over if len(values) == 1 else None
 
 
 def _groups(examples: Split) -> set[str]:
-    return {str(each) for each in examples.column("group")} if examples.has("group") else set()
+    return set(group_names(examples).values())
 
 
 def _by_example(stage: Stage) -> bool:
@@ -101,7 +117,7 @@ def _by_example(stage: Stage) -> bool:
 
 
 def _check_groups(measured: list[tuple[Stage, Split]]) -> None:
-    if measured and all(_by_example(s) and not examples.has("group") for s, examples in measured):
+    if measured and all(_by_example(s) and not _groups(examples) for s, examples in measured):
         raise InputError("The claim is over groups, and the data has no column `group`.")
 
 

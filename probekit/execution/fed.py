@@ -28,6 +28,7 @@ def view(spec: CellSpec, name: str, cell: Cell) -> dict[str, Any] | None:
     """Of one cell in one stage. None if the model reads no tokens."""
     stage, acting = spec.stages[name], spec.acting(name)
     with suppress(InputError):  # that fails the cell, with its own message
+        cell = stage.cell_for(cell, *stage.probes)
         split = stage.examples(cell.data) if isinstance(stage, Train) else cell.examples
         columns = list(dict.fromkeys(_answer_columns(stage, cell.model)))
         first = (split.take([index]) for index in range(min(_EXAMPLES, len(split))))

@@ -37,7 +37,9 @@ def introduce(plan: Plan, folder: Path, replace: bool) -> Newcomer:
     if recipe.path:
         file = [mark(str(recipe.path)), mark(os.path.relpath(recipe.path, folder.resolve()))]
         text = mark(digest_file(recipe.path)) if recipe.path.is_file() else None
-    specs = [spec for spec in recipe.cells if spec.seed == recipe.header.seeds[0]]
+    specs = [
+        spec for spec in recipe.cells if spec.seed == recipe.header.seeds[0] and not spec.nudged
+    ]
     cells = {marks.cell(spec) for spec in specs}
     outline = {part for spec in specs for part in marks.outline(spec)}
     weights = {(spec.id, stage): marks.weights(spec, stage) for spec, stage in plan.saved()}

@@ -134,7 +134,7 @@ class Plan:
         """The stages whose weights go into the result folder."""
         for spec in self.record_keys:
             for name, stage in spec.stages.items():
-                if isinstance(stage, Train) and stage.save_weights:
+                if isinstance(stage, Train) and stage.save_weights and not spec.nudged:
                     yield spec, name
 
 

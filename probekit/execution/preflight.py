@@ -101,7 +101,7 @@ class Preflight:
                 continue
             self._once(stage, context, partial(stage.check, cell))
             for probe in stage.probes:
-                self._once(probe, context, partial(probe.check, cell))
+                self._once(probe, context, partial(probe.check, stage.cell_for(cell, probe)))
             adds = False  # a module that an intervention adds has sites and defaults of its own
             for item in acting:
                 if not adds or (isinstance(item, Edit) and "site" in item.model_fields_set):

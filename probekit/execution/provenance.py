@@ -1,7 +1,6 @@
 """What a result records about how it came about."""
 
 import platform
-from os import PathLike
 from typing import Any
 
 from probekit.components.artifacts import model_name
@@ -9,8 +8,8 @@ from probekit.components.sources import Inline, Live
 from probekit.digests import digest
 from probekit.execution.keys import library_versions
 from probekit.execution.plan import Plan
-from probekit.options import plain
 from probekit.recipe.cell_spec import CellSpec
+from probekit.recipe.disclosure import Disclosure
 from probekit.recipe.tree import to_python
 from probekit.stages.train import Train
 from probekit.version import __version__
@@ -32,28 +31,32 @@ def events(plan: Plan, spec: CellSpec) -> list[dict[str, Any]]:
     return found
 
 
-def _settings(spec: CellSpec) -> dict[str, Any]:
-    settings = spec.describe()
+def _settings(spec: CellSpec, disclosure: Disclosure) -> dict[str, Any]:
+    """Every option, defaults included."""
+    parts = {name: getattr(spec, name) for name in ("model", "data", "stages", "interventions")}
+    settings: dict[str, Any] = disclosure.settings(parts)
     if isinstance(spec.model, Live):
         settings["model"]["name"] = model_name(spec.model.model)
     return settings
 
 
 def provenance(plan: Plan) -> dict[str, Any]:
-    recipe, resources = plan.recipe, plan.resources
+    recipe, resources, disclosure = plan.recipe, plan.resources, plan.recipe.disclosure
     used = {
         (source.use, resources.data(spec, stage).digest): (source, resources.data(spec, stage))
         for spec in recipe.cells
         for stage in spec.stages
         if (source := resources.source(spec, stage))
     }
-    first_cells = {spec.arm: spec for spec in reversed(recipe.cells)}
+    first_cells = {spec.arm: spec for spec in reversed(recipe.cells) if not spec.nudged}
     models = {resources.name(spec.model): spec.model for spec in recipe.cells if spec.model}
     return {
         "name": recipe.name,
         "question": recipe.header.question,
-        "recipe": plain(to_python(recipe.tree), _named),
-        "settings": {arm: _settings(spec) for arm, spec in reversed(first_cells.items())},
+        "recipe": disclosure.recipe(to_python(recipe.tree), recipe.axes),
+        "settings": {
+            arm: _settings(spec, disclosure) for arm, spec in reversed(first_cells.items())
+        },
         "versions": {"probekit": __version__, "python": platform.python_version()}
         | library_versions(),
         "revisions": list(
@@ -68,15 +71,10 @@ def provenance(plan: Plan) -> dict[str, Any]:
                 "use": "given" if isinstance(source, Inline) else source.use,
                 "digest": data.digest,
                 "splits": {name: len(split) for name, split in data.splits.items()},
-                "note": data.note,
+                "note": disclosure.message(data.note),
             }
             for source, data in used.values()
         ],
         "code": plan.keys.code,
         "shared": plan.share,
     }
-
-
-def _named(value: Any) -> str:
-    name = getattr(value, "__name__", type(value).__name__)
-    return str(value) if isinstance(value, PathLike) else f"<{name}>"

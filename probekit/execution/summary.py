@@ -44,7 +44,7 @@ def _summary(recipe: Recipe, tokens: bool) -> Iterator[str]:
         yield "The model cannot be made without its weights, so its sites were not checked."
     yield from fed_lines(fed)
     yield from (f"Note: {each}" for each in notes)
-    yield from (f"Warning: {each}" for each in ClaimData(recipe, resources).too_few_units())
+    yield from (f"Warning: {each}" for each in ClaimData(recipe, resources).doubts())
 
 
 def _training(plan: Plan, stage: str) -> Iterator[str]:

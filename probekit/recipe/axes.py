@@ -1,10 +1,12 @@
 """Sweeps: finding the axes of one arm, and filling in each point of their grid."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from typing import Any, NoReturn
 
 from probekit.recipe.tree import (
@@ -17,6 +19,7 @@ from probekit.recipe.tree import (
     place_of,
     require_keys,
 )
+from probekit.report.paths import ELIDED, is_absolute
 from probekit.results.columns import CELL_COLUMNS, OUTPUT_COLUMNS, ROW_COLUMNS
 
 MAX_CELLS = 100_000
@@ -59,7 +62,7 @@ def read_axis(name: str, given: Any, place: str) -> Axis:
             raise RecipeError(
                 place, "These values need labels: {sweep: {first: ..., second: ...}}."
             )
-        labels, values = ["null" if each is None else each for each in given], given
+        labels, values = _labels(given), given
     else:
         raise RecipeError(place, f"A sweep takes a list, a `range` or labels, not {given!r:.60}.")
     if not labels:
@@ -69,6 +72,19 @@ def read_axis(name: str, given: Any, place: str) -> Axis:
     if min(len(set(labels)), len(set(map(str, labels)))) < len(labels):
         raise RecipeError(place, f'The axis "{name}" has the same value twice.')
     return Axis(name, labels, values, place)
+
+
+def _labels(values: Sequence[Any]) -> list[Any]:
+    """Labels go into the report, so absolute paths lose the folder that they share."""
+    paths = [Path(value) for value in values if is_absolute(value)]
+    shared = os.path.commonpath([path.parent for path in paths]) if paths else ""
+
+    def label(value: Any) -> Any:
+        if is_absolute(value):
+            return f"{ELIDED}/{Path(value).relative_to(shared).as_posix()}"
+        return "null" if value is None else value
+
+    return [label(value) for value in values]
 
 
 def _empty(name: str, place: str) -> NoReturn:

@@ -48,6 +48,8 @@ class Builder:
     device: str | None = None
     places: dict[int, str] = field(default_factory=dict)
     """Where each plugin was written, by its identity."""
+    built: list[tuple[Any, Component]] = field(default_factory=list)
+    """Each plugin and stage, after what was written for it."""
     _made: dict[object, tuple[Any, Any]] = field(default_factory=dict)
 
     def spec(self, arm: str, axes: Mapping[str, Any], tree: Map) -> CellSpec:
@@ -97,7 +99,7 @@ class Builder:
 
     def _plugin(self, kind: str, value: Any, place: str) -> Component:
         if isinstance(value, KINDS[kind]):
-            return self._placed(value, place)
+            return self._placed(value, place, value)
         options = to_python(value) if isinstance(value, Map) else {"use": value}
         if "use" not in options:
             raise RecipeError(place, f"This {SINGULAR[kind]} needs `use`, which names its plugin.")
@@ -109,10 +111,12 @@ class Builder:
                 raise untrusted(f"`use: {use}`")
             context = {"locate": self.locate, "trusted": self.trusted, "registry": self.registry}
             made = self.registry.create(kind, use, options, context)
-        return self._placed(made, place)
+        return self._placed(made, place, value)
 
-    def _placed(self, made: Any, place: str) -> Any:
+    def _placed(self, made: Any, place: str, written: Any = None) -> Any:
         self.places[id(made)] = place
+        if written is not None:
+            self.built.append((written, made))
         return made
 
     def _model(self, tree: Map) -> Architecture | None:
@@ -140,7 +144,7 @@ class Builder:
             return self.plugin("datasets", parent, "data")
         place = place_of(parent, "data")
         return self._once(
-            "inline", value, lambda: self._placed(Inline(examples=to_python(value)), place)
+            "inline", value, lambda: self._placed(Inline(examples=to_python(value)), place, value)
         )
 
     def _stage(self, stages: Map, name: str, model: Architecture | None) -> Stage:
@@ -170,7 +174,7 @@ class Builder:
             stage = validate(cls, use or name, options | {"data": self._data(node)})
         if cls in (Stage, Forward) and not stage.probes:
             raise RecipeError(place, f'The stage "{name}" would measure nothing. Give it `probes`.')
-        return self._placed(stage, place)
+        return self._placed(stage, place, node)
 
 
 def _holds_splits(data: Any) -> bool:

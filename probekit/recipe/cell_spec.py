@@ -8,7 +8,7 @@ from probekit.components.artifacts import awaited
 from probekit.components.interventions import Intervention
 from probekit.components.sources import Architecture, Dataset
 from probekit.components.training import Objective
-from probekit.options import components_in, describe
+from probekit.options import components_in
 from probekit.runner.building import builds, scheduled
 from probekit.stages.stage import Stage
 from probekit.stages.train import Train
@@ -24,11 +24,14 @@ class CellSpec:
     stages: Mapping[str, Stage]
     interventions: Mapping[str, Intervention]
     """The enabled ones by id, in the order in which they apply."""
+    nudged: str | None = None
+    """If it only repeats another cell to measure its rounding: the stage in which it does."""
 
     @property
     def id(self) -> str:
         point = (f"{name}={label}" for name, label in self.axes.items())
-        return " ".join([self.arm, *point, f"seed={self.seed}"])
+        name = " ".join([self.arm, *point, f"seed={self.seed}"])
+        return f"{name} (nudged in {self.nudged})" if self.nudged else name
 
     @property
     def coordinates(self) -> dict[str, Any]:
@@ -88,13 +91,4 @@ class CellSpec:
         parts = [self.model, self.data, *self.stages.values(), *self.interventions.values()]
         return {type(each).__module__.partition(".")[0] for each in components_in(parts)} | {
             "probekit"
-        }
-
-    def describe(self) -> dict[str, Any]:
-        """Every option, defaults included."""
-        return {
-            "model": self.model and describe(self.model),
-            "data": self.data and describe(self.data),
-            "stages": {name: describe(stage) for name, stage in self.stages.items()},
-            "interventions": {name: describe(item) for name, item in self.interventions.items()},
         }

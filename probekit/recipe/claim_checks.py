@@ -44,11 +44,12 @@ def measuring(selector: Mapping[str, Any], cells: Sequence[CellSpec]) -> list[tu
         (cell, name)
         for cell in _selected(selector, cells)
         for name, stage in cell.stages.items()
-        if name == str(selector.get("stage", name)) and _makers(selector["metric"], stage)
+        if name == str(selector.get("stage", name)) and probes_of(selector["metric"], stage)
     ]
 
 
-def _makers(metric: str, stage: Stage) -> dict[str, Probe]:
+def probes_of(metric: str, stage: Stage) -> dict[str, Probe]:
+    """By name, the stage's probes that may yield a metric."""
     named = stage.named_probes.items()
     return {name: probe for name, probe in named if metric in (probe.metrics or [metric])}
 
@@ -61,7 +62,7 @@ def _check_one_setting(
         return
     metric, places = selector["metric"], dict[object, list[dict[str, Any]]]()
     for cell, stage in measuring(selector, cells):
-        makers = _makers(metric, cell.stages[stage])
+        makers = probes_of(metric, cell.stages[stage])
         for name, probe in makers.items():
             if name == selector.get("probe", name) or len(makers) == 1:
                 at = cell.coordinates | {"stage": stage, "probe": name}

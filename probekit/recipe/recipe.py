@@ -19,6 +19,7 @@ from probekit.recipe.axes import MAX_CELLS, Grid, too_many
 from probekit.recipe.building import Builder, untrusted
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.claim_checks import check_claim, check_parts, check_recovered
+from probekit.recipe.disclosure import Disclosure
 from probekit.recipe.overrides import replaced
 from probekit.recipe.plugin_files import PluginFile
 from probekit.recipe.tree import (
@@ -85,6 +86,7 @@ class Recipe:
     files: Sequence[PluginFile]
     places: Mapping[int, str]
     """Where each plugin, stage and claim was written, by its identity."""
+    disclosure: Disclosure
     code: Snapshot = field(default_factory=current)
     """The local code, as it was when the recipe was read. Activate it to run any."""
     notes: list[str] = field(default_factory=list)
@@ -153,6 +155,7 @@ def _load(
             check_claim(claim, cells, {each.name: each.metric for each in recovered})
             for each in recovered:
                 check_parts(claim, each, cells)
+    labels = {label for cell in cells for label in cell.axes.values()}
     return Recipe(
         path and path.resolve(),
         header,
@@ -163,6 +166,7 @@ def _load(
         recovered,
         files,
         builder.places,
+        Disclosure(builder.built, labels, path and path.resolve().parent),
     )
 
 

@@ -99,7 +99,9 @@ def _payload(
     metrics = set(result.metrics["metric"])
     extra = [name for name in frame if name not in {*_OWN_COLUMNS, *names}]
     measures = [name for name in extra if name in metrics]
-    columns = [name for name in extra if name not in metrics]
+    columns = [
+        name for name in extra if name not in metrics and name in result.run["shown_columns"]
+    ]
 
     settings = _settings(result, outputs)
     values = {name: _values([each[name] for each in settings.values()]) for name in names}

@@ -1,6 +1,7 @@
 """`report.html`: one file that needs no network. It is made from stored data alone."""
 
 import base64
+import copy
 import hashlib
 import io
 import re
@@ -22,6 +23,7 @@ from probekit.report.reportable import Reportable
 from probekit.report.style import Styles
 from probekit.report.summary import summary
 from probekit.report.templates import TEMPLATES, script
+from probekit.report.withholding import is_verbatim, with_names_only
 
 _SCRIPT = re.compile(r"<script(?![^>]*json)[^>]*>(.*?)</script>", re.DOTALL)
 _FRAME = "width:100%;height:720px;border:1px solid #ddd;resize:vertical"
@@ -68,6 +70,9 @@ def framed(html: str) -> str:
 
 
 def render(result: Reportable) -> Page:
+    if is_verbatim(result.run):
+        result = copy.copy(result)
+        result.run = with_names_only(result.run)
     page, run = Page(Styles.of(result.run)), result.run
     sections = list(_sections(result, page))
     titles = [title for title, _ in page.figures]
@@ -107,14 +112,15 @@ def _sections(result: Reportable, page: Page) -> Iterator[dict[str, Any]]:
 def _gauge(claim: Mapping[str, Any]) -> dict[str, float]:
     """Where a claim's interval, zero, and the range that would support it lie, from 0 to 100."""
     margin = claim["margin"] or 0
-    least, most = min(claim["low"], -margin), max(claim["high"], margin)
+    known = {name: claim[name] for name in ("low", "estimate", "high") if claim[name] is not None}
+    least, most = min(*known.values(), -margin), max(*known.values(), margin)
 
     def at(value: float) -> float:
         return round(8 + 84 * (value - least) / (most - least), 2) if most > least else 50
 
     ranges = {"below": (0, at(0)), "above": (at(0), 100), "within": (at(-margin), at(margin))}
     start, stop = ranges[claim["is"]]
-    points = {name: at(claim[name]) for name in ("low", "estimate", "high")}
+    points = {"low": 0.0, "high": 100.0} | {name: at(value) for name, value in known.items()}
     return points | {"zero": at(0), "start": start, "stop": stop}
 
 

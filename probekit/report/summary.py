@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from probekit.report.reportable import Reportable
-from probekit.report.wording import counted, listed, number
+from probekit.report.wording import counted, listed, number, older_method
 
 _ANSWERS = {
     "supported": "The results support",
@@ -146,6 +146,8 @@ def _answer(result: Reportable) -> Iterator[str]:
             words = words.replace("They", "The results") if opening else words
             opening, said = False, True
             yield f"{words} {len(claims)} of {counted(len(run['claims']), 'claim')}: {listed(claims, 4)}."
+    if remark := older_method(run):
+        yield remark
     if not said:
         yield "The recipe makes no claim."
         yield from _extremes(result)

@@ -40,6 +40,8 @@ def show(result: Reportable, tracebacks: bool = False) -> None:
         )
     if run["claims"]:
         console.print(table)
+    if remark := wording.older_method(run):
+        say(remark, "yellow")
     if remark := wording.multiplicity(run):
         say(remark, "dim")
     for finding in result.findings:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+JUDGED_BY = 2
+"""The version of the method for verdicts. Raise it when the same rows may get another verdict."""
 _MANY_CLAIMS = 5
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -95,8 +97,22 @@ def choice(claim: Mapping[str, Any]) -> str:
     )
 
 
+def has_interval(claim: Mapping[str, Any]) -> bool:
+    """One of its ends may be open."""
+    return claim["low"] is not None or claim["high"] is not None
+
+
+def older_method(run: Mapping[str, Any]) -> str:
+    if not run["claims"] or run.get("judged_by", 1) >= JUDGED_BY:
+        return ""
+    return (
+        "These verdicts come from an older method, which supported false claims more often. Run "
+        "the recipe again to have them judged by the present one."
+    )
+
+
 def multiplicity(run: Mapping[str, Any]) -> str:
-    count = sum(claim["low"] is not None for claim in run["claims"])
+    count = sum(has_interval(claim) for claim in run["claims"])
     if run.get("correction") == "holm" and count:
         return (
             "Holm's correction widens the intervals, so that the chance of any wrong verdict among "
@@ -115,7 +131,8 @@ def expectation(claim: Mapping[str, Any]) -> str:
 
 
 def estimate(claim: Mapping[str, Any]) -> str:
-    bounds = "" if claim["low"] is None else f" [{number(claim['low'])}, {number(claim['high'])}]"
+    low, high = number(claim["low"]) or "−∞", number(claim["high"]) or "∞"
+    bounds = f" [{low}, {high}]" if has_interval(claim) else ""
     level = claim.get("level", 0.95)
     return number(claim["estimate"]) + bounds + f" at {100 * level:.4g}%" * (level != 0.95)
 

@@ -23,10 +23,20 @@ def candidates(claim: Claim, choose: Choose, metrics: pd.DataFrame) -> "pd.Serie
     return values.sort_values(ascending=choose.best == "lowest", kind="stable")
 
 
+def tuning_rows(claim: Claim, choose: Choose, metrics: pd.DataFrame) -> pd.DataFrame:
+    """The rows that the choice rests on."""
+    names = choose.metric or str(claim.selectors[0]["metric"]), *choose.subject_to
+    return pd.concat([_rows(claim, choose, metrics, metric) for metric in names])
+
+
+def _rows(claim: Claim, choose: Choose, metrics: pd.DataFrame, metric: str) -> pd.DataFrame:
+    rows = select(metrics, {"metric": metric, "stage": choose.stage}, last=False)
+    return select(rows, _applying(claim.left, rows, but=("metric", "stage")), last=False)
+
+
 def _means(claim: Claim, choose: Choose, metrics: pd.DataFrame, metric: str) -> pd.DataFrame:
     """By those of the chosen columns that this metric has."""
-    rows = select(metrics, {"metric": metric, "stage": choose.stage}, last=False)
-    rows = select(rows, _applying(claim.left, rows, but=("metric", "stage")), last=False)
+    rows = _rows(claim, choose, metrics, metric)
     by_step = bool({"step", "epoch"} & {*choose.over, *claim.left})
     rows = select(rows, {}, last=not by_step)
     keys = [name for name in choose.over if name in rows and rows[name].notna().any()]

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Protocol, Self
 from pydantic import Field, PositiveFloat, StrictFloat, model_validator
 
 from probekit.options import Many, Options
+from probekit.report.paths import ELIDED
 
 Selector = dict[str, str | bool | int | float | None]
 
@@ -102,9 +103,13 @@ class JudgedCell(Protocol):
 
 
 def same(found: Any, wanted: Any) -> bool:
-    """Whether a column's value is the one written. A column of mixed types holds text."""
+    """Whether a column's value is the one written. A column of mixed types holds text, and
+    one of absolute paths their ends."""
     if found is None or wanted is None:
         return found is wanted or found == "null"
     if isinstance(found, str) or isinstance(wanted, str):
-        return str(found) == str(wanted)
+        shortened = str(found).startswith(f"{ELIDED}/") and str(wanted).endswith(str(found)[1:])
+        return shortened or str(found) == str(wanted)
+    if isinstance(found, int) and isinstance(wanted, int):  # ids differ in their last digit
+        return found == wanted
     return math.isclose(found, wanted, rel_tol=1e-12)

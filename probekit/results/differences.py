@@ -9,6 +9,7 @@ import pandas as pd
 
 from probekit.report import wording
 from probekit.report.findings import Table
+from probekit.report.withholding import is_verbatim, with_names_only
 from probekit.results.result import Result
 from probekit.results.tables import select
 
@@ -17,7 +18,10 @@ _POOLED = "cell", "seed", "step", "epoch", "example", "group", "value", "low", "
 
 
 def between(results: Mapping[str, Result]) -> list[Table]:
-    recipes = {name: dict(_flat(each.recipe)) for name, each in results.items()}
+    runs = {name: result.run for name, result in results.items()}
+    if any(map(is_verbatim, runs.values())):  # all alike, lest they differ in what is withheld
+        runs = {name: with_names_only(run) for name, run in runs.items()}
+    recipes = {name: dict(_flat(run["recipe"])) for name, run in runs.items()}
     makings = {name: _making(each.run) for name, each in results.items()}
     return [
         _unequal("Recipe", "setting", recipes),

@@ -9,7 +9,9 @@ import pandas as pd
 
 from probekit.errors import InputError
 from probekit.results import statistics
-from probekit.results.statistics import Interval, Spread, alike
+from probekit.results.scales import UNKNOWN, Scale
+from probekit.results.statistics import Interval, Spread, Term, alike
+from probekit.results.units import in_units
 
 OF_DATA = ("group", "example")
 _FEWEST_ALIKE = 6  # so many equal signs are needed for a sign test to reach 5%
@@ -18,6 +20,7 @@ _FEWEST_ALIKE = 6  # so many equal signs are needed for a sign test to reach 5%
 class Side(NamedTuple):
     weight: float
     rows: pd.DataFrame
+    scale: Scale = UNKNOWN
 
     @property
     def whole_set(self) -> bool:
@@ -38,6 +41,13 @@ class Side(NamedTuple):
             raise InputError(f"Some rows of one side have no `{units[0]}`. Name the arm.")
         return self.weight * self.rows.groupby(list(units))["value"].mean()
 
+    def term(self, weighted: Any, of_rows: bool = True) -> Term:
+        """From its part of each unit's value."""
+        units = weighted.to_numpy() / (self.weight or 1)
+        return Term(
+            self.weight, units, self.rows["value"].to_numpy() if of_rows else units, self.scale
+        )
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -54,49 +64,64 @@ class Estimate:
 
 
 def mean_interval(
-    rows: pd.DataFrame, over: str | None = None, minus: pd.DataFrame | None = None
+    rows: pd.DataFrame,
+    over: str | None = None,
+    minus: pd.DataFrame | None = None,
+    scale: Scale = UNKNOWN,
 ) -> Interval:
     """The mean of one setting's rows of a metric, with the 95% interval that a claim would get.
 
     `over` is the independent unit. Default: seeds if there are several, else groups, else examples.
-    The bounds are NaN where the rows are too few. With `minus`, rows that pair with them, it is
-    that of their difference.
+    With `minus`, rows that pair with them, it is that of their difference. `scale` is the metric's,
+    from `result.scale`. The bounds are NaN where the rows are too few to give both.
     """
-    sides = [Side(1, rows)] + ([] if minus is None else [Side(-1, minus)])
-    found = estimate(sides, over or default_unit(sides, rows["seed"].nunique() > 1), bool(over))
+    parts = [rows] if minus is None else [rows, minus]
+    parts = in_units(parts, [{}] * len(parts), by_group=over != "example")
+    sides = [Side(weight, part, scale) for weight, part in zip((1, -1), parts, strict=False)]
+    found = estimate(sides, unit_of(sides, over, rows["seed"].nunique() > 1))
     value = math.nan if found.value is None else found.value
-    return found.spread.around(value) if found.spread else Interval(value, math.nan, math.nan)
+    if found.spread and all(map(math.isfinite, bounds := found.spread.around(value))):
+        return bounds
+    return Interval(value, math.nan, math.nan)
 
 
-def default_unit(sides: Sequence[Side], trains: bool) -> str:
+def unit_of(sides: Sequence[Side], stated: str | None, trains: bool) -> str:
+    """What the estimate is over. Other seeds and other examples both count wherever there are any,
+    so stating `seed` changes nothing."""
+    if stated == "example" and not any(side.whole_set for side in sides):
+        return _data_unit(sides)  # equal inputs are one unit even so
+    if stated not in (None, "seed"):
+        return str(stated)
+    if trains:
+        return "seed"
     if all(side.whole_set for side in sides):
         alone = all(side.own and side.rows["seed"].nunique() == 1 for side in sides)
         return "group" if alone else "seed"
-    return "seed" if trains else _data_unit(sides)
+    return _data_unit(sides)
 
 
-def estimate(sides: Sequence[Side], over: str, stated: bool) -> Estimate:
-    """`stated`: the user chose `over`. If that is the seed, the examples are taken as fixed."""
-    several_seeds = any(side.rows["seed"].nunique() > 1 for side in sides)
+def estimate(sides: Sequence[Side], over: str, picked_from: int = 1) -> Estimate:
+    """`picked_from`: the left side is the best of so many settings. They were ranked on other
+    examples, but with the same seeds and draws, whose luck so goes with the best."""
+    left = sides[0].rows
+    among = {name: picked_from if left[name].nunique() > 1 else 1 for name in ("seed", over)}
     if over in OF_DATA and all(side.own for side in sides):
         value = sum(side.weight * float(side.rows["value"].mean()) for side in sides)
         found = Estimate(value, spread=_error_of_data(sides))
     else:
         found = _over_units(sides, over)
+    if over not in OF_DATA and found.spread:
+        found = replace(found, spread=found.spread.best_of(among[over]))
     if over not in (*OF_DATA, "seed"):
         return _with_data(found, sides, over)
-    if not several_seeds or found.value is None:
+    if found.value is None or all(side.rows["seed"].nunique() == 1 for side in sides):
         return found
     if over in OF_DATA:
-        return _with_seeds(found, sides, over)
+        return _with_seeds(found, sides, over, among["seed"])
     if not (data := _error_of_data(sides)):
         return found
-    if stated and found.spread:
-        method = f"{found.spread.method}, for these examples only"
-        return replace(found, spread=Spread(method, found.spread.widths))
-    if stated:
-        return found
-    seeds = statistics.student(_sum(sides, "seed").to_numpy(), paired=len(sides) > 1)
+    terms = [side.term(side.by("seed")) for side in sides]
+    seeds = statistics.over_repeats(_sum(sides, "seed").to_numpy(), terms).best_of(among["seed"])
     if all(side.whole_set for side in sides):
         both = statistics.independent(f"{seeds.method} widened by the metric's own", seeds, data)
         return replace(found, spread=both, lack="", agree=False)
@@ -115,10 +140,6 @@ def _data_unit(sides: Sequence[Side]) -> str:
 
 def _sum(sides: Sequence[Side], *units: str) -> Any:
     return sum(side.by(*units) for side in sides)
-
-
-def _terms(sides: Sequence[Side]) -> list[statistics.Term]:
-    return [(side.weight, side.rows["value"].to_numpy()) for side in sides]
 
 
 def _over_units(sides: Sequence[Side], over: str) -> Estimate:
@@ -140,11 +161,15 @@ def _over_units(sides: Sequence[Side], over: str) -> Estimate:
     if over != "seed" and alike(values) and len(values) < _FEWEST_ALIKE:
         lack = f"Only {len(values)} units, all alike, say nothing of the spread."
         return replace(found, lack=lack)
-    if len(swept) < len(sides):
-        return replace(found, spread=statistics.student(values, prediction=True))
     # A seed's or an axis's value is itself a mean, and is not right or wrong as its examples are.
-    means = [(s.weight, p.to_numpy() / (s.weight or 1)) for s, p in zip(sides, each, strict=True)]
-    spread = statistics.spread_of(values, _terms(sides) if over in OF_DATA else means)
+    terms = [
+        side.term(part, of_rows=over in OF_DATA)
+        for side, part in zip(sides, each, strict=True)
+        if not isinstance(part, float)
+    ]
+    if len(swept) < len(sides):
+        return replace(found, spread=statistics.over_repeats(values, terms, prediction=True))
+    spread = statistics.spread_of(terms, repeats=over not in OF_DATA)
     return replace(found, spread=spread, agree=alike(values))
 
 
@@ -159,7 +184,7 @@ def _with_data(found: Estimate, sides: Sequence[Side], axis: str) -> Estimate:
     return replace(found, crossed=_counted(sides))
 
 
-def _with_seeds(found: Estimate, sides: Sequence[Side], unit: str) -> Estimate:
+def _with_seeds(found: Estimate, sides: Sequence[Side], unit: str, picked_from: int) -> Estimate:
     """A side that names its seed is compared with each seed of the other."""
     each = [side.by("seed") for side in sides]
     total: Any = sum(part if len(part) > 1 else part.item() for part in each)
@@ -168,7 +193,8 @@ def _with_seeds(found: Estimate, sides: Sequence[Side], unit: str) -> Estimate:
         return replace(found, spread=None, lack=lack)
     if not found.spread or all(alike(part.to_numpy()) for part in each):
         return found
-    both = _both(statistics.student(total.to_numpy()), _without_noise(found.spread, sides, unit))
+    seeds = statistics.student(total.to_numpy()).best_of(picked_from)
+    both = _both(seeds, _without_noise(found.spread, sides, unit))
     return replace(found, spread=both, crossed=("seed", len(total)), agree=False)
 
 
@@ -187,10 +213,11 @@ def _error_of_data(sides: Sequence[Side], repeats: str = "seed") -> Spread | Non
     sizes = rows.groupby(unit)["example"].nunique()
     if len(sizes) < 2 or not any(side.rows["example"].duplicated().any() for side in sides):
         return None
-    means, mean = _sum(sides, unit), _sum(sides, "example").mean()
-    shares = mean + (means - mean) * sizes / sizes.mean()  # a group weighs as its examples do
-    spread = statistics.spread_of(shares.to_numpy(), _terms(sides))
-    return _without_noise(spread, sides, unit, repeats)
+    terms = []
+    for side in sides:  # a group weighs as its examples do
+        mean = side.by("example").mean()
+        terms.append(side.term(mean + (side.by(unit) - mean) * sizes / sizes.mean()))
+    return _without_noise(statistics.spread_of(terms), sides, unit, repeats)
 
 
 def _without_noise(

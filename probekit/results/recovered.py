@@ -39,6 +39,7 @@ class Recovered(Options):
         holds the error of both the effect and the gap.
         """
         from probekit.results.tables import partners, select
+        from probekit.results.units import in_units
 
         if (metrics["metric"] == self.name).any():
             raise InputError(f'There is a metric "{self.name}" already. Give this one a `name`.')
@@ -57,7 +58,8 @@ class Recovered(Options):
             raise InputError(f"No row of {self.metric} has a partner at both `from` and `to`.")
         pooled = [name for name in kept if name not in self.by]
         rows = rows.assign(**dict.fromkeys(pooled))  # a part of the examples has another ratio
-        if rows["group"].notna().all():
+        if rows["group"].notna().any():
+            [rows] = in_units([rows], [{}], by_group=True)
             numbers = ["value", " start", " to"]
             rows = rows.assign(example=rows["group"])
             units = rows.groupby([c for c in rows if c not in numbers], dropna=False, sort=False)

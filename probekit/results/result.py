@@ -14,10 +14,12 @@ from torch import Tensor
 
 from probekit.errors import InputError, cause, suggest
 from probekit.report.findings import Finding, as_data
+from probekit.report.paths import Paths
 from probekit.report.style import Styles
 from probekit.results.artifacts import Artifact, read
 from probekit.results.manifest import FORMAT as FORMAT
 from probekit.results.manifest import Damaged, checked, read_run, reading
+from probekit.results.scales import Scale
 from probekit.results.tables import frame_of, partners, restored, select, varying
 from probekit.results.verdicts import stored_sides
 from probekit.tensor_files import open_tensors
@@ -96,8 +98,12 @@ class Result:
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """As written, after `set`."""
+        """As written, after `set`, but for private values."""
         return self.run["recipe"]
+
+    def scale(self, metric: str) -> Scale:
+        """What the probes say of a metric's values, for `mean_interval`."""
+        return Scale(**self.run.get("scales", {}).get(metric, {}))
 
     def rows(self, metric: str, /, last: bool = True, **columns: Any) -> pd.DataFrame:
         """One metric's rows, chosen by columns' values, and by default at each cell's last step."""
@@ -179,7 +185,7 @@ class Result:
                 yield from map(as_data, analysis.analyse(self))
             except Exception as error:  # whatever a plugin raises
                 title = f"The analysis {analysis.use} failed"
-                yield {"kind": "problem", "title": title, "caption": cause(error)}
+                yield {"kind": "problem", "title": title, "caption": Paths().in_text(cause(error))}
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:

@@ -1,16 +1,29 @@
 """Verdicts on claims, from an interval over independent units."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import pandas as pd
 
+from probekit.errors import InputError
 from probekit.results import choosing
 from probekit.results.claim import Choose, Claim, JudgedCell, Selector, same
-from probekit.results.estimates import Side, default_unit, estimate
+from probekit.results.estimates import Side, estimate, unit_of
+from probekit.results.scales import UNKNOWN, Scale
 from probekit.results.statistics import ALPHA, Spread
 from probekit.results.tables import require_one_setting, select
+from probekit.results.units import Repeated, in_units
+
+
+class Examples(Protocol):
+    """What the data says about the examples behind some rows."""
+
+    def repeated(self, rows: pd.DataFrame) -> Repeated: ...
+
+    def flattered(self, rows: pd.DataFrame, chosen_on: pd.DataFrame | None) -> str | None:
+        """Why they are not held out, if they are not."""
 
 
 class _TooLittle(Exception):
@@ -35,7 +48,9 @@ class Evidence:
         if self.spread is None:
             return self.found
         _, low, high = self.spread.around(self.found["estimate"], alpha)
-        found = self.found | {"low": low, "high": high, "level": 1 - alpha}
+        ends = {"low": low, "high": high}
+        found = self.found | {k: v if math.isfinite(v) else None for k, v in ends.items()}
+        found["level"] = 1 - alpha
         if (margin := self.claim.margin) is not None:
             holds, fails = -margin <= low and high <= margin, low > margin or high < -margin
         elif self.claim.relation == "below":
@@ -44,6 +59,8 @@ class Evidence:
             holds, fails = low > 0, high < 0
         if holds or fails:
             return found | {"verdict": "supported" if holds else "refuted"}
+        if math.isinf(low) or math.isinf(high):
+            return found | {"reason": self.spread.doubt}
         edge = "zero" if margin is None else "an edge of the margin"
         return found | {"reason": f"The interval includes {edge}."}
 
@@ -80,39 +97,92 @@ class Judge:
     metrics: pd.DataFrame
     cells: Sequence[JudgedCell]
     failed: Collection[str]
+    scales: Mapping[str, Scale] = field(default_factory=dict)
+    examples: Examples | None = None
+    nudged: pd.DataFrame | None = None
+    """The metrics of 16-bit cells once more, with their rounding disturbed."""
+    narrow: Collection[tuple[str, str]] = ()
+    """The cells and stages that should have such rows."""
 
     def evidence(self, claim: Claim) -> Evidence:
-        evidence, selectors = Evidence.none(claim, ""), claim.selectors
+        evidence = Evidence.none(claim, "")
         try:
-            if claim.choose:
-                evidence.found |= self._choice(claim, claim.choose)
-                selectors = choosing.bound(claim, evidence.found["chosen"], self.metrics)
-            rows = [self._rows(selector) for selector in selectors]
+            self._weigh(claim, evidence)
         except _TooLittle as reason:
-            evidence.found["reason"] = str(reason)
-            return evidence
+            evidence.found |= {"reason": str(reason), "method": None}
+            evidence.spread = None
+        return evidence
+
+    def _weigh(self, claim: Claim, evidence: Evidence) -> None:
+        selectors = claim.selectors
+        if claim.choose:
+            evidence.found |= self._choice(claim, claim.choose)
+            selectors = choosing.bound(claim, evidence.found["chosen"], self.metrics)
+        rows = [self._rows(selector) for selector in selectors]
         if claim.choose:
             evidence.found["judged"] = selectors
             choosing.require_other_examples(claim.choose, selectors[0], rows[0], self.metrics)
-        sides = [Side(*pair) for pair in zip((1, -claim.factor), rows, strict=False)]
-        over = claim.over or default_unit(sides, any(cell.trains for cell in self.cells))
-        for each in rows:
-            repeats = ["seed"] if over in ("group", "example") else [over]
-            require_one_setting(each, repeats, "one side")
-        found = estimate(sides, over, stated=bool(claim.over))
+        sides = self._in_units(claim, rows)
+        over = unit_of(sides, claim.over, any(cell.trains for cell in self.cells))
+        for own in rows:
+            require_one_setting(own, ["seed" if over in ("group", "example") else over], "one side")
+        found = estimate(sides, over, evidence.found.get("chosen_among", 1))
         offset = 0 if isinstance(claim.right, dict) else claim.factor * claim.right
-        evidence.spread = found.spread
         evidence.found |= {
             "estimate": None if found.value is None else found.value - offset,
-            "sides": _sides(rows, claim.right, over),
+            "sides": _sides([side.rows for side in sides], claim.right, over),
             "over": over,
             "n": found.n,
-            "method": found.spread and found.spread.method,
             "reason": found.lack,
             "crossed": found.crossed and list(found.crossed),
             "agree": found.agree,
         }
-        return evidence
+        self._require_held_out(claim, rows)
+        if found.spread:
+            evidence.spread = self._with_rounding(found.spread, sides, selectors)
+            evidence.found["method"] = evidence.spread.method
+
+    def _in_units(self, claim: Claim, rows: Sequence[pd.DataFrame]) -> list[Side]:
+        repeated = [self.examples.repeated(own) if self.examples else {} for own in rows]
+        grouped = in_units(rows, repeated, by_group=claim.over != "example")
+        return [
+            Side(weight, own, self.scales.get(own["metric"].iloc[0], UNKNOWN))
+            for weight, own in zip((1, -claim.factor), grouped, strict=False)
+        ]
+
+    def _require_held_out(self, claim: Claim, rows: Sequence[pd.DataFrame]) -> None:
+        tuning = claim.choose and choosing.tuning_rows(claim, claim.choose, self.metrics)
+        for own in rows:
+            if self.examples and (reason := self.examples.flattered(own, tuning)):
+                raise _TooLittle(reason)
+
+    def _with_rounding(
+        self, spread: Spread, sides: Sequence[Side], selectors: Sequence[Selector]
+    ) -> Spread:
+        shifts = [
+            abs(side.weight * self._shift(selector))
+            for side, selector in zip(sides, selectors, strict=True)
+            if any(
+                at in self.narrow for at in zip(side.rows["cell"], side.rows["stage"], strict=True)
+            )
+        ]
+        return spread.plus(sum(shifts), "16-bit rounding") if shifts else spread
+
+    def _shift(self, selector: Selector) -> float:
+        """By how much rounding moves a side's mean. In training that is known for the last step."""
+        assert self.nudged is not None
+        at_end = {name: value for name, value in selector.items() if name not in ("step", "epoch")}
+        try:
+            again = select(self.nudged, at_end, last=True)
+        except InputError:
+            raise _TooLittle(
+                "The model has 16 bits, and with its rounding disturbed this could not be measured. "
+                "Use float32."
+            ) from None
+        first = select(self.metrics, at_end, last=True)
+        return float(
+            again["value"].mean() - first[first["cell"].isin(again["cell"])]["value"].mean()
+        )
 
     def _rows(self, selector: Selector) -> pd.DataFrame:
         self._require_finished(selector)

@@ -79,7 +79,7 @@ def _each(name: str, row: Row, examples: Split) -> list[Row]:
     if values.shape != (len(examples),):
         raise InputError(f"{name} must give one value for each example.")
     return [
-        {**row, "example": example["id"], "group": example.get("group"), "value": value}
+        {**row, "example": example["id"], "value": value}
         for example, value in zip(examples, values.tolist(), strict=True)
     ]
 

@@ -1,7 +1,7 @@
 """What one cell gives in one stage, as JSON-like data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,7 @@ class Failure:
 @dataclass
 class Record:
     rows: list[dict[str, Any]] = field(default_factory=list)
+    """A `value` stays True or False, which says that its metric is right or wrong."""
     outputs: list[dict[str, Any]] = field(default_factory=list)
     fires: dict[str, dict[str, int]] = field(default_factory=dict)
     """By intervention and site. One without sites has the passes that it saw, under `""`."""
@@ -32,6 +33,10 @@ class Record:
     """By name, packed."""
     findings: list[dict[str, Any]] = field(default_factory=list)
     """What its probes want shown in the report."""
+
+    @property
+    def has_examples(self) -> bool:
+        return any("example" in row for row in self.rows)
 
     def add(self, probe: str, row: Row) -> None:
         if (
@@ -48,8 +53,15 @@ class Record:
         if not isinstance(kept.get("value"), int | float):
             shown = f"{row['value']!r:.40}" if "value" in kept else "NaN or infinite"
             raise ProbekitError(f"{probe} measured a {row['metric']} that is {shown}.")
+        if not str(kept.get("group", "")).strip():  # a blank cell of a table
+            kept.pop("group", None)
         names = {name: str(kept[name]) for name in ("example", "group") if name in kept}
-        self.rows.append(kept | names | {"value": float(kept["value"]), _PROBE: probe})
+        value = kept["value"] if isinstance(kept["value"], bool) else float(kept["value"])
+        self.rows.append(kept | names | {"value": value, _PROBE: probe})
+
+    def rows_of(self, probes: Collection[str]) -> list[dict[str, Any]]:
+        """Until they are finished, the rows that some probes yielded."""
+        return [row for row in self.rows if row[_PROBE] in probes]
 
     def tell_probes_apart(self) -> None:
         """Finish the rows. Those of a metric that several probes yield get the column `probe`."""

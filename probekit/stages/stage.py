@@ -1,5 +1,6 @@
 """What every stage has. By itself it only runs its probes."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from probekit.components.probes import Probe, Readout, artifact_name
 from probekit.components.sources import Dataset
 from probekit.data.columns import Column
 from probekit.data.splits import Split
+from probekit.data.units import group_names
 from probekit.errors import InputError, ProbekitError
 from probekit.options import Component, Many
 from probekit.randomness import seeded
@@ -31,7 +33,8 @@ class Stage(Component):
     data: Dataset | None = None
     """In place of the recipe's."""
     split: str | None = None
-    """Default: `train` in training; otherwise the held-out one, or the only one."""
+    """Default: `train` in training and for a probe that fits an artifact; otherwise the held-out
+    one, or the only one."""
     probes: tuple[Probe, ...] = ()
     keep: Many[str] = ()
     """Columns of the data to copy into each example's rows, so that claims and charts can use them."""
@@ -55,10 +58,17 @@ class Stage(Component):
         """Whether `exercise` does anything."""
         return bool(self.readouts)
 
+    def cell_for(self, cell: Cell, *probes: Probe) -> Cell:
+        """The cell as these probes see it. What fits reads `train`, unless a split is named."""
+        fits = bool(probes) and all(probe.fits_artifact for probe in probes)
+        if fits and cell.split is None and "train" in cell.data.splits and not cell.generates:
+            return replace(cell, split="train")
+        return cell
+
     def check(self, cell: Cell) -> None:
         """Raise `InputError` for what is bound to fail. The model has no weights yet."""
         for name in self.keep:
-            cell.examples.column(name)
+            self.cell_for(cell, *self.probes).examples.column(name)
         if self.readouts:
             cell.model.reader.prompts(cell.examples)
 
@@ -72,10 +82,11 @@ class Stage(Component):
         """Run the probes that need a cell to themselves."""
         for name, probe in self.named_probes.items():
             if not isinstance(probe, Readout):
+                own = self.cell_for(cell, probe)
                 with seeded(cell.seed, cell.stage, cell.step, probe.use):
-                    for made in probe.measure(cell):
+                    for made in probe.measure(own):
                         if isinstance(made, Artifact):
-                            _keep(made, probe, cell, record)
+                            _keep(made, probe, own, record)
                         elif isinstance(made, Finding):
                             record.findings.append(as_data(made))
                         else:
@@ -83,14 +94,17 @@ class Stage(Component):
 
     def label(self, cell: Cell, record: Record) -> None:
         """Give each example's rows its `group`, without which claims would count it alone, and `keep`."""
+        for fits in (False, True) if cell.data.splits else ():
+            probes = {n: p for n, p in self.named_probes.items() if p.fits_artifact == fits}
+            if rows := [row for row in record.rows_of(probes) if "example" in row]:
+                self._label(self.cell_for(cell, *probes.values()), rows)
         record.tell_probes_apart()
-        rows = [row for row in record.rows if "example" in row]
-        if not rows or not cell.data.splits:
-            return
-        examples = cell.examples
-        for name in ["group"] * examples.has("group") + list(self.keep):
-            values = cell.data.remember((name, cell.split), partial(_by_example, examples, name))
-            for row in rows:
+
+    def _label(self, cell: Cell, rows: list[dict[str, Any]]) -> None:
+        for name in ("group", *self.keep):
+            read = partial(_by_example, cell.examples, name)
+            values = cell.data.remember((name, cell.split), read)
+            for row in rows if values else ():
                 if (value := values.get(row["example"])) is not None:
                     row.setdefault(name, value)
 
@@ -107,13 +121,18 @@ def _keep(artifact: Artifact, probe: Probe, cell: Cell, record: Record) -> None:
         raise InputError(f'Two artifacts of one stage are called "{name}". Give a probe a `name`.')
     if not all(torch.as_tensor(each).isfinite().all() for each in artifact.values()):
         raise ProbekitError(f"The artifact {name} holds values that are NaN or infinite.")
-    record.artifacts[name] = pack(stamped(artifact, cell.model if cell.has_model else None))
+    model = cell.model if cell.has_model else None
+    fitted_on = [] if probe.writes_files else probe.fitted_on(cell)
+    record.artifacts[name] = pack(stamped(artifact, model, fitted_on))
 
 
 def _by_example(examples: Split, column: str) -> dict[str, Any]:
+    if column == "group":
+        return group_names(examples)
     values = ((each["id"], Column(column).of(each)) for each in examples)
-    kept = (int, float) if column != "group" else ()
-    return {name: v if isinstance(v, kept) else str(v) for name, v in values if v is not None}
+    return {
+        name: v if isinstance(v, int | float) else str(v) for name, v in values if v is not None
+    }
 
 
 class Forward(Stage):

@@ -72,7 +72,11 @@ class Decodability(pk.Probe):
         captured = cell.model.activations(
             examples, self.site, positions=self.positions, pool=self.pool, inputs=cell.inputs
         )
-        sites = {name: _features(name, captured.pop(name), len(labels)) for name in list(captured)}
+        rounding = _rounding(cell.model)
+        sites = {
+            name: _features(name, captured.pop(name), len(labels), rounding)
+            for name in list(captured)
+        }
         folds = assign_folds(labels, groups, min(self.folds, fewest), cell.seed)
         validation, matrices = Validation(folds, self.C), list(sites.values())
         shuffled = list(shuffles(labels, groups, self.shuffles, cell.generator("labels"), folds))
@@ -107,8 +111,7 @@ class Decodability(pk.Probe):
         if null:
             yield {"metric": "accuracy_p", "value": p_value(correct.mean(), null)}
         for example, fold, hit in zip(examples, folds.tolist(), correct, strict=True):
-            row = {"metric": "correct", "value": float(hit), "example": example["id"], "fold": fold}
-            yield row | ({"group": str(example["group"])} if "group" in example else {})
+            yield {"metric": "correct", "value": bool(hit), "example": example["id"], "fold": fold}
 
     def _distinct(self, cell: pk.Cell) -> tuple[pk.Split, list[list[int]] | None]:
         """The examples, no input being in two groups, and their token ids if they have any."""
@@ -154,12 +157,25 @@ def _as_bytes(value: Any) -> bytes:
     return torch.as_tensor(value).detach().cpu().double().numpy().tobytes()
 
 
-def _features(site: str, value: torch.Tensor, rows: int) -> np.ndarray:
+def _rounding(model: pk.Model) -> float:
+    """By how much an activation may differ between batches of other shapes, relative to its size."""
+    dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    if torch.is_autocast_enabled(model.device.type):
+        dtypes.add(torch.get_autocast_dtype(model.device.type))
+    return max([128 * torch.finfo(torch.float32).eps, *(4 * torch.finfo(d).eps for d in dtypes)])
+
+
+def _features(site: str, value: torch.Tensor, rows: int, rounding: float) -> np.ndarray:
+    """A feature that varies by no more than rounding is made constant. Standardising would blow it
+    up, and rounding follows a batch's shape, and so the lengths of the prompts."""
     if len(value) != rows:
         raise pk.InputError(f'"{site}" does not have one row for each example.')
     if not value.isfinite().all():
         raise pk.ProbekitError(f'The activations at "{site}" hold NaN or infinity.')
-    return value.reshape(rows, -1).float().numpy()
+    features = value.reshape(rows, -1).float().numpy()
+    centre = features.mean(0, dtype=np.float64)
+    size = np.maximum(np.abs(centre), np.median(np.abs(centre)))
+    return np.where(features.std(0, dtype=np.float64) > rounding * size, features, np.float32(0))
 
 
 def _layer(site: str) -> dict[str, int]:

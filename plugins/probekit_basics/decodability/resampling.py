@@ -10,8 +10,13 @@ import probekit as pk
 
 
 def group_names(examples: pk.Split) -> list[str]:
-    """Each example's group. Without that column, each example is a group of its own."""
-    return [str(name) for name in examples.column("group" if examples.has("group") else "id")]
+    """Each example's group. One that has none is a group of its own."""
+    groups = [pk.Column("group").of(example) for example in examples]
+    own = "example " if any(group is not None for group in groups) else ""
+    return [
+        f"{own}{example['id']}" if group is None or not str(group).strip() else str(group)
+        for example, group in zip(examples, groups, strict=True)
+    ]
 
 
 def shuffles(

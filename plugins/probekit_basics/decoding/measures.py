@@ -77,6 +77,7 @@ class DecodeMeasures(pk.Probe):
     """
 
     metrics = ("pieces", "empty", "eos", "repetition", "loop", "formed", "char_f2", "chrf", "exact")
+    metric_scales = dict.fromkeys(metrics[1:], pk.Scale(0, 1))
 
     def check(self, cell: pk.Cell) -> None:
         if not cell.generates:
@@ -114,7 +115,7 @@ class ExactMatch(pk.Probe):
     with a 95% exact binomial interval.
 
     It keeps no texts, so it suits a large split, or a `train` stage. The interval counts each
-    `group` once, which is on the safe side.
+    `group` and each input once, which is on the safe side.
     """
 
     metrics = ("exact_match",)
@@ -140,7 +141,7 @@ class ExactMatch(pk.Probe):
             )
             right += sum(map(exact, texts, batch.column("reference")))
         share = right / len(examples)
-        units = len(set(examples.column("group" if examples.has("group") else "id")))
+        units = len(set(pk.units(examples)))
         hits = share * units
         low = betaincinv(hits, units - hits + 1, 0.025) if share > 0 else 0.0
         high = betaincinv(hits + 1, units - hits, 0.975) if share < 1 else 1.0

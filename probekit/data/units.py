@@ -1,0 +1,69 @@
+"""When two examples are not independent: they have the same input, or the same group."""
+
+import hashlib
+import json
+from collections.abc import Hashable, Iterable, Iterator
+from typing import TypeVar
+
+from probekit.contents import contents
+from probekit.data.columns import Column
+from probekit.data.splits import Split, TokenRows, input_column
+
+Node = TypeVar("Node", bound=tuple[Hashable, ...])
+
+
+def input_marks(split: Split) -> Iterator[tuple[str, str | None]]:
+    """Each example's id, and a short digest of what the model reads of it, if anything."""
+    for example in split:
+        column = input_column(example)
+        value = example.get(column)
+        if isinstance(value, str):
+            value = value.strip()
+        elif column == "ids" and hasattr(value, "tolist"):
+            value = value.tolist()
+        if value is None or (isinstance(value, str) and not value):
+            yield example["id"], None
+        else:
+            text = json.dumps(value, default=contents)
+            yield example["id"], hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def repeated_inputs(split: Split) -> dict[str, str]:
+    """For each example whose input came before, the id of the first that has it."""
+    firsts: dict[str, str] = {}
+    found = {name: firsts.setdefault(mark, name) for name, mark in input_marks(split) if mark}
+    return {name: first for name, first in found.items() if name != first}
+
+
+def group_names(split: Split) -> dict[str, str]:
+    """By id, the group of each example that has one."""
+    if isinstance(split, TokenRows):
+        return {}
+    values = ((example["id"], Column("group").of(example)) for example in split)
+    return {name: str(v) for name, v in values if v is not None and str(v).strip()}
+
+
+def units(examples: Split) -> list[str]:
+    """The name of each example's independent unit, as a claim counts them. Examples are one unit
+    if they have the same `group` or the same input."""
+    links = [(("example", n), ("group", group)) for n, group in group_names(examples).items()]
+    links += [(("example", n), ("example", to)) for n, to in repeated_inputs(examples).items()]
+    roots = connected(links)
+    nodes = [roots.get(("example", e["id"]), ("example", e["id"])) for e in examples]
+    mixed = len({kind for kind, _ in nodes}) > 1
+    return [f"example {name}" if mixed and kind == "example" else name for kind, name in nodes]
+
+
+def connected(links: Iterable[tuple[Node, Node]]) -> dict[Node, Node]:
+    """For each node of some link, the greatest node that it is connected to."""
+    parents: dict[Node, Node] = {}
+
+    def root(node: Node) -> Node:
+        while parents.setdefault(node, node) != node:
+            parents[node] = node = parents[parents[node]]
+        return node
+
+    for link in links:
+        lesser, greater = sorted(map(root, link))
+        parents[lesser] = greater
+    return {node: root(node) for node in parents}

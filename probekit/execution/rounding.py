@@ -1,0 +1,86 @@
+"""How far the rounding of a 16-bit model moves what a claim measures.
+
+Rounding is no noise that more examples average away: in bfloat16 it gives any edit, however
+slight, a KL divergence near 0.001. So each cell of a claim is measured once more with its rounding
+disturbed, and the claim's interval is widened by as much as that moves the mean.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probekit.changes import Hook, Undo
+from probekit.components.interventions import Intervention
+from probekit.components.sources import Live
+from probekit.execution.resources import Resources
+from probekit.model import Hooks
+from probekit.recipe.cell_spec import CellSpec
+from probekit.recipe.claim_checks import as_measured, measuring
+from probekit.recipe.recipe import Recipe
+from probekit.stages.train import Train
+
+_NARROW = torch.float16, torch.bfloat16
+
+
+class Nudge(Intervention):
+    """Move a quarter of what each 16-bit layer returns to a neighbouring number."""
+
+    def attach(self, hooks: Hooks) -> None:
+        hooks.change(partial(_hook_layers, hooks.model.module))
+
+
+def _hook_layers(root: nn.Module) -> Undo:
+    layers = (module for module in root.modules() if next(module.children(), None) is None)
+    handles = [layer.register_forward_hook(Hook(_nudged)) for layer in layers]
+    return lambda: [handle.remove() for handle in handles]
+
+
+def _nudged(module: nn.Module, arguments: Any, output: Any) -> Any:
+    """A number's last bits decide, so no batch matters, and zero and the extremes stay."""
+    if not isinstance(output, Tensor) or output.dtype not in _NARROW:
+        return None
+    value = output.detach()
+    bits = value.view(torch.int16)
+    step = (bits & 7 == 1).to(bits) - (bits & 7 == 6).to(bits)
+    return output + ((bits + step).view(value.dtype) - value).where(step != 0, 0)
+
+
+def with_nudged_cells(recipe: Recipe, resources: Resources) -> Recipe:
+    """With one more cell for each cell and stage in which a claim measures a 16-bit model."""
+    derived = {each.name: each.metric for each in recipe.recovered}
+    selectors = [selector for claim in recipe.claims for selector in claim.selectors]
+    claimed = {selector["metric"] for selector in selectors}
+    selectors += [end for each in recipe.recovered if each.name in claimed for end in each.ends]
+    places = dict.fromkeys(
+        (spec, stage)
+        for selector in selectors
+        for spec, stage in measuring(as_measured(selector, derived), recipe.cells)
+        if _is_narrow(spec, stage)
+    )
+    twins = [_twin(spec, stage, resources) for spec, stage in places]
+    return replace(recipe, cells=[*recipe.cells, *twins])
+
+
+def _is_narrow(spec: CellSpec, stage: str) -> bool:
+    options = spec.stages[stage]
+    if isinstance(options, Train) and options.autocast:
+        return True
+    if isinstance(spec.model, Live):
+        narrow = any(weight.dtype in _NARROW for weight in spec.model.model.parameters())
+        return narrow or torch.is_autocast_enabled(spec.model.model.device.type)
+    return spec.model is not None and spec.model.dtype not in ("float32", "float64")
+
+
+def _twin(spec: CellSpec, stage: str, resources: Resources) -> CellSpec:
+    """The cell up to that stage. In training it is nudged for the last step alone."""
+    stages = {name: spec.stages[name] for name in [*spec.before(stage), stage]}
+    acting = {name for each in stages for name in spec.acting(each)}
+    kept = {name: item for name, item in spec.interventions.items() if name in acting}
+    options, after = stages[stage], None
+    if isinstance(options, Train) and (length := options.length(resources.data(spec, stage))):
+        after = length - 1
+    nudge = Nudge(during=(stage,), after_steps=after)
+    return replace(spec, stages=stages, interventions=kept | {"(nudge)": nudge}, nudged=stage)

@@ -1,0 +1,43 @@
+"""Which rows of a comparison belong to one independent unit."""
+
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+
+from probekit.data.units import connected
+
+Repeated = Mapping[str, str]
+"""For each example whose input came before, the id of the first that has it."""
+
+
+def in_units(
+    sides: Sequence[pd.DataFrame], repeated: Sequence[Repeated], by_group: bool
+) -> list[pd.DataFrame]:
+    """The sides with each example's unit as its `group`, if any unit has several examples.
+
+    Examples are one unit if on any side they share an input or, with `by_group`, a group. So an
+    example without a group is a unit of its own.
+    """
+    if by_group and not any(repeated) and all(rows["group"].notna().all() for rows in sides):
+        return list(sides)
+    links: set[tuple[tuple[str, str], tuple[str, str]]] = set()
+    for rows, firsts in zip(sides, repeated, strict=True):
+        examples = rows["example"].dropna().unique() if firsts else ()
+        inputs = {firsts.get(name, name) for name in examples}
+        if len(inputs) > 1 or len(sides) == 1:  # a control with one input for all ties nothing
+            links |= {(("example", n), ("example", firsts[n])) for n in examples if n in firsts}
+        if by_group and rows["group"].notna().any():
+            pairs = rows[["example", "group"]].dropna().itertuples(index=False)
+            links |= {(("example", name), ("group", group)) for name, group in pairs}
+    if not links:
+        return list(sides) if by_group else [rows.assign(group=None) for rows in sides]
+    roots = connected(sorted(links))
+
+    def unit(example: str) -> str:
+        kind, name = roots.get(("example", example), ("example", example))
+        return name if kind == "group" else f"example {name}"
+
+    return [
+        rows.assign(group=rows["example"].map(unit, na_action="ignore").fillna(rows["group"]))
+        for rows in sides
+    ]
