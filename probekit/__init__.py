@@ -26,6 +26,7 @@ _HOMES = {
     "data.data": ("Data",),
     "data.splits": ("Examples", "Split", "TokenRows", "as_rows"),
     "data.units": ("units",),
+    "data.values": ("ClassName", "Untyped"),
     "digests": ("files_under",),
     "errors": ("InputError", "ProbekitError", "suggest"),
     "hooks.call": ("Prefix",),
@@ -86,6 +87,8 @@ if TYPE_CHECKING:
     from probekit.data.splits import TokenRows as TokenRows
     from probekit.data.splits import as_rows as as_rows
     from probekit.data.units import units as units
+    from probekit.data.values import ClassName as ClassName
+    from probekit.data.values import Untyped as Untyped
     from probekit.digests import files_under as files_under
     from probekit.errors import InputError as InputError
     from probekit.errors import ProbekitError as ProbekitError

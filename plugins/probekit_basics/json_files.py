@@ -15,9 +15,18 @@ def json_rows(
     text: str, path: Path, field: str | None, columns: Sequence[str] | None
 ) -> Iterator[tuple[str, Record]]:
     """Each row with its place. `field` leads to the array inside a file that is one object."""
-    for place, value in _values(text, path, field):
+    values = list(_values(text, path, field))
+    if columns and values and not any(isinstance(value, list) for _, value in values):
+        raise pk.InputError(
+            f"`columns` names the members of rows that are lists, and {path} has none. Leave it out."
+        )
+    for place, value in values:
         if isinstance(value, list) and columns and len(value) == len(columns):
             yield place, dict(zip(columns, value, strict=True))
+        elif isinstance(value, list) and columns:
+            raise pk.InputError(
+                f"{path}, {place} has {len(value)} members for {len(columns)} `columns`."
+            )
         elif (record := as_record(value)) is not None:
             yield place, record
         else:
@@ -50,6 +59,8 @@ def _values(text: str, path: Path, field: str | None) -> Iterator[tuple[str, Any
         yield from ((f"line {n}", _parsed(line, path, n, advice)) for n, line in lines)
         return
     whole = _parsed(text, path, 1, "")
+    if field and isinstance(whole, list):
+        raise pk.InputError(f"{path} is an array itself, so it has no `field`. Leave that out.")
     rows = pk.Column(field).of(whole) if field and isinstance(whole, dict) else whole
     if not isinstance(rows, list):
         arrays = (

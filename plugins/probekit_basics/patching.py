@@ -47,7 +47,10 @@ class Patch(pk.Edit):
             return sources, model.reader.prompts(sources) is not None
 
         sources, are_tokens = model.remember(("patch", examples, column), read)
-        if not are_tokens or not self._by_rank:
+        if not are_tokens:
+            return
+        if not self._by_rank:
+            self._check_lengths(model, examples, sources)
             return
         both = [(self.positions, self.source_positions)] if self.source_positions else []
         for here, there in both or [((each,), (each,)) for each in self.positions]:
@@ -59,6 +62,39 @@ class Patch(pk.Edit):
                         f'{", ".join(map(str, here))}, and its "{self.source}" has {len(theirs)}. '
                         "Choose one of them with `take`, or leave the row out."
                     )
+
+    def _check_lengths(self, model: pk.Model, examples: pk.Split, sources: pk.Split) -> None:
+        """Only a site of known layout is sure to have the prompt's positions."""
+        stream = "main" if model.adapter.decoder_start is None else "source"
+        sites = model.find_sites([site for site in self.site if not site.startswith("added.")])
+        if not any(site.known and site.layout.stream == stream for site in sites):
+            return
+
+        def lengths(trim: bool) -> list[tuple[int, int]]:
+            sides = (model.reader.prompts(side, trim) or [] for side in (examples, sources))
+            return [(len(ours), len(theirs)) for ours, theirs in zip(*sides, strict=False)]
+
+        # Whether the spaces at a prompt's end go to an answer depends on the probe.
+        key = "patch lengths", examples, self.source
+        ways = model.remember(key, lambda: (lengths(False), lengths(True)))
+        for index, (whole, trimmed) in enumerate(zip(*ways, strict=True)):
+            problem = self._unpaired(*whole)
+            if problem and self._unpaired(*trimmed):
+                raise pk.InputError(f"patch: {examples.describe(index)} {problem}")
+
+    def _unpaired(self, ours: int, theirs: int) -> str | None:
+        """Why a prompt and a source of these lengths cannot be paired, if they cannot."""
+        numbers = [p for p in self.positions if isinstance(p, int)]
+        one_end = len(numbers) == len(self.positions) and len({p < 0 for p in numbers}) == 1
+        shorter, sizes = min(ours, theirs), f"has {ours} tokens and its source {theirs}"
+        if outside := [p for p in numbers if not -shorter <= p < shorter]:
+            return f"{sizes}, so position {outside[0]} is not in both."
+        if ours != theirs and not one_end:
+            return (
+                f"{sizes}, so it is unclear which tokens pair up. Make them equal, or give "
+                "`positions` that all count from the start or all from the end."
+            )
+        return None
 
     @property
     def _by_rank(self) -> bool:
@@ -92,22 +128,11 @@ class Patch(pk.Edit):
         return context.examples.column(self.source)
 
     def _require_pairing(self, theirs: list[int], ours: list[int], context: pk.Context) -> None:
-        numbers = [p for p in self.positions if isinstance(p, int)]
-        one_end = len(numbers) == len(self.positions) and len({p < 0 for p in numbers}) == 1
-        for row, lengths in enumerate(zip(theirs, ours, strict=True)):
-            outside = [p for p in numbers if not -min(lengths) <= p < min(lengths)]
-            if outside or (lengths[0] != lengths[1] and not one_end):
+        for row, lengths in enumerate(zip(ours, theirs, strict=True)):
+            if problem := self._unpaired(*lengths):
                 examples = context.examples
                 name = f"input {row}" if examples is None else f"example {examples[row]['id']}"
-                problem = (
-                    f"so position {outside[0]} is not in both."
-                    if outside
-                    else "so it is unclear which tokens pair up. Make them equal, or give "
-                    "`positions` that all count from the start or all from the end."
-                )
-                raise pk.InputError(
-                    f"patch: {name} has {lengths[1]} tokens and its source {lengths[0]}, {problem}"
-                )
+                raise pk.InputError(f"patch: {name} {problem}")
 
     def _given(self, x: Tensor, context: pk.Context) -> Tensor:
         if (captured := context.line_up(self.values, x)) is not None:

@@ -1,7 +1,7 @@
 """Choosing a table's rows, and making new columns from its own."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -46,7 +46,7 @@ def names_read(how: str | Derivation) -> list[str]:
         if isinstance(how, str)
         else filter(None, (how.fill, how.with_, how.ids, how.image, how.audio))
     )
-    return [field for name in names for field in pk.Column(name).fields]
+    return [path for name in names for path in pk.Column(name).fields]
 
 
 @dataclass
@@ -59,6 +59,8 @@ class Sheet:
     numbers: list[int]
     folder: Path = Path()
     """Where the paths in its cells start."""
+    present: dict[str, set[str]] = field(default_factory=dict)
+    """The values that `select` found in each column, kept or not."""
 
     @classmethod
     def of(cls, origin: str, rows: Sequence[tuple[str, Record]]) -> "Sheet":
@@ -79,21 +81,20 @@ class Sheet:
         return values
 
     def select(self, where: Mapping[str, Any]) -> None:
+        kept = set(range(len(self.records)))
         for name, wanted in where.items():
             values = [pk.Column(name).of(record) for record in self.records]
-            if all(value is None for value in values):
+            if not any(map(pk.Column(name).exists, self.records)):
                 self.column(name)  # to say that there is no such column
-            choices = {
-                _spelling(each) for each in (wanted if isinstance(wanted, list) else [wanted])
-            }
-            present = {_spelling(value) for value in values}
-            if choices - present:
-                problem = f'No row of {self.origin} has "{min(choices - present)}" in "{name}".'
-                hint = pk.suggest(min(choices - present), sorted(present))
-                if not choices & present:
-                    raise pk.InputError(f"{problem} {hint}")
-                pk.note(f"{problem} {hint}")
-            self.keep([index for index, each in enumerate(values) if _spelling(each) in choices])
+            spellings, choices = [_spelling(value) for value in values], _choices(wanted)
+            self.present[name] = set(spellings)
+            kept -= {index for index, own in enumerate(spellings) if own not in choices}
+        self.keep(sorted(kept))
+        if not self.records:
+            require_present(where, [self], self.origin)
+            raise pk.InputError(
+                f"No row of {self.origin} has all the values that `where` asks for."
+            )
 
     def derive(self, name: str, how: str | Derivation) -> None:
         for record, value in zip(self.records, self._derived(how), strict=True):
@@ -125,6 +126,19 @@ class Sheet:
             if isinstance(value, dict | list):
                 raise pk.InputError(f'{place}: "{how.with_}" holds several values. Name one.')
         return [each.replace("{}", str(v)) for each, v in zip(templates, values, strict=True)]
+
+
+def require_present(where: Mapping[str, Any], sheets: Sequence[Sheet], origin: str) -> None:
+    """Refuse a value of `where` that none of the sheets had."""
+    for name, wanted in where.items():
+        present = set[str]().union(*(sheet.present[name] for sheet in sheets))
+        if missing := _choices(wanted) - present:
+            hint = pk.suggest(min(missing), sorted(present))
+            raise pk.InputError(f'No row of {origin} has "{min(missing)}" in "{name}". {hint}')
+
+
+def _choices(wanted: Any) -> set[str]:
+    return {_spelling(value) for value in (wanted if isinstance(wanted, list) else [wanted])}
 
 
 def _spelling(value: Any) -> str:

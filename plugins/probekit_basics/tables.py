@@ -1,6 +1,7 @@
 """Data sets with one example in each row: a file, or a data set on the Hugging Face hub."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -8,12 +9,14 @@ from typing import Any, Self
 from pydantic import PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 import probekit as pk
+from probekit_basics.hub_files import load_splits
 from probekit_basics.json_files import as_record
 from probekit_basics.models import folder_or_name
-from probekit_basics.shaping import Derivation, Record, Sheet, names_read
-from probekit_basics.table_files import read_rows, respelt
+from probekit_basics.shaping import Derivation, Record, Sheet, names_read, require_present
+from probekit_basics.table_files import read_rows, refuse_unread, respelt
 
 _ROLES = ("text", "label", "group", "reference", "id")
+_WRITTEN_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 Placed = list[tuple[str, Record]]
 """Examples, each after the place where it was written."""
 
@@ -54,12 +57,19 @@ class Rows(pk.Dataset):
     note: str = ""
     """Shown in the report: source, credit, who wrote and labelled the data."""
 
+    @model_validator(mode="after")
+    def _one_input(self) -> Self:
+        inputs = [name for name in ("ids", "image", "audio") if getattr(self, name)]
+        if self.text != "text":
+            inputs.append("text")
+        if len(inputs) > 1:
+            raise ValueError(f"the model reads one column: give `{inputs[0]}` or `{inputs[1]}`")
+        return self
+
     def unused_options(self) -> dict[str, str]:
-        unused = (
-            {"seed": "nothing is held out by `test` or `validation`"} if not self.divides else {}
-        )
-        unused |= {"text": "`ids` is read in its place"} if self.ids else {}
-        return {name: reason for name, reason in unused.items() if name in self.model_fields_set}
+        if "seed" in self.model_fields_set and not self.divides:
+            return {"seed": "nothing is held out by `test` or `validation`"}
+        return {}
 
     @property
     def folder(self) -> Path:
@@ -111,11 +121,15 @@ class Rows(pk.Dataset):
         if ids or media or (bare and isinstance(first.get("input"), list)):
             del roles["text"]
         values = {role: sheet.column(name) for role, name in roles.items()}
+        if "text" in roles and "text" in self.model_fields_set:
+            for name in {"ids", "input"} - {*self.derive}:
+                _keep_from_the_model(sheet, name)
         for index, example in enumerate(sheet.records):
             example |= {role: column[index] for role, column in values.items()}
             for role in ("label", "group", "id"):
-                if isinstance(example.get(role), str):
-                    example[role] = example[role].strip()
+                value = example.get(role)
+                if isinstance(value, str) and not isinstance(value, pk.ClassName):
+                    example[role] = type(value)(value.strip())
             if example.get("id") is None:
                 example["id"] = f"{prefix}{sheet.numbers[index]}"
         if isinstance(first.get("text"), dict):
@@ -123,6 +137,14 @@ class Rows(pk.Dataset):
                 f'{sheet.places[0]}: "{self.text}" is an object. Name a part of it, such as '
                 f'"{self.text}.{next(iter(first["text"]), "")}".'
             )
+        for place, example in zip(sheet.places, sheet.records, strict=True):
+            text = example.get("text") if "text" in roles else None
+            if isinstance(text, pk.Untyped) and _WRITTEN_CHAT.match(text):
+                raise pk.InputError(
+                    f'{place}: "{self.text}" looks like a chat, which a CSV can only hold as text. '
+                    f'Save the table as JSON lines, or give `text: "{{{self.text}}}"` to read it '
+                    "as it is written."
+                )
         return list(zip(sheet.places, sheet.records, strict=True))
 
     def held_out(self, examples: Placed) -> dict[str, Placed]:
@@ -161,6 +183,13 @@ class Rows(pk.Dataset):
         return pk.Data(parts, note=self.note)
 
 
+def _keep_from_the_model(sheet: Sheet, name: str) -> None:
+    """A model reads numbers in `ids` or `input` before any `text`. Hold them as a CSV would."""
+    for record in sheet.records:
+        if isinstance(record.get(name), int | float | list):
+            record[name] = pk.Untyped(record[name])
+
+
 class Table(Rows):
     """A CSV, TSV, JSON, JSONL or Parquet file, or rows given outright. Undivided, it is the one
     split `all`.
@@ -176,6 +205,8 @@ class Table(Rows):
     columns: pk.Many[str] | None = None
     """The names of the columns, in order, for a CSV or TSV without a header, or for JSON rows that
     are lists."""
+    quoted: bool | None = None
+    """Whether double quotes around a cell only wrap it, or are part of its text. A TSV may need it."""
     split: str | None = None
     """The column that names each row's split, in place of `test` and `validation`."""
 
@@ -194,10 +225,14 @@ class Table(Rows):
     def load(self, tokenizer: Any, cache: pk.Cache) -> pk.Data:
         more = [self.split] if self.split else []
         if self.path:
-            rows = read_rows(self.path, [*self.expected, *more], self.columns, self.field)
+            rows = read_rows(
+                self.path, [*self.expected, *more], self.columns, self.field, self.quoted
+            )
         else:
+            refuse_unread("`rows`", columns=self.columns, field=self.field, quoted=self.quoted)
             rows = _given(self.rows)
         sheet = self.sheet(str(self.path or "The data"), rows, more)
+        require_present(self.where, [sheet], sheet.origin)
         names = (
             [str(name).strip().lower() for name in sheet.column(self.split)] if self.split else []
         )
@@ -228,9 +263,9 @@ def _given(rows: Any) -> Placed:
 class HubData(Rows):
     """A Hugging Face data set, by its hub name or folder, with its own splits.
 
-    The folder may be one from `save_to_disk`.
-    Class numbers become their names. `limit` applies to each split; `test` and `validation` are
-    taken from `train`, and replace the splits of those names.
+    The folder may be one from `save_to_disk`. Class numbers become their names, and a CSV's cells
+    stay text. `limit` applies to each split; `test` and `validation` are taken from `train`, and
+    replace the splits of those names.
     """
 
     name: str
@@ -245,33 +280,20 @@ class HubData(Rows):
         return folder_or_name(name, info)
 
     def load(self, tokenizer: Any, cache: pk.Cache) -> pk.Data:
-        import datasets
-
-        try:
-            if any(
-                (Path(self.name) / f"{name}.json").exists() for name in ("dataset_dict", "state")
-            ):
-                loaded = datasets.load_from_disk(self.name)
-            else:
-                loaded = datasets.load_dataset(self.name, self.subset, revision=self.revision)
-        except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-            raise pk.InputError(
-                f'Could not load the data set "{self.name}". Check the name or folder, and the '
-                f"network if it has not been downloaded before. Hugging Face says: {error}"
-            ) from error
-        if isinstance(loaded, datasets.Dataset):
-            loaded = {"train" if self.divides else "all": loaded}
+        loaded = load_splits(self.name, self.subset, self.revision)
+        if self.divides and list(loaded) == ["all"]:
+            loaded = {"train": loaded["all"]}
         divided = ["train"] if self.divides else []
         for name in (*(self.splits or ()), *divided):
             if name not in loaded:
                 raise pk.InputError(
                     f'{self.name} has no split "{name}". {pk.suggest(name, loaded)}'
                 )
-        splits = {}
+        sheets = {}
         for name in dict.fromkeys((*divided, *(self.splits or loaded))):
-            part = loaded[name]
-            if self.limit and not self.where:
-                part = part.select(range(min(self.limit, len(part))))
-            rows = [(f"row {number}", record) for number, record in enumerate(pk.as_rows(part), 1)]
-            splits[name] = self.examples(self.sheet(f"{self.name} ({name})", rows), f"{name}-")
+            records = loaded[name].rows(None if self.where else self.limit, self.expected)
+            rows = [(f"row {number}", record) for number, record in enumerate(records, 1)]
+            sheets[name] = self.sheet(f"{self.name} ({name})", rows)
+        require_present(self.where, list(sheets.values()), self.name)
+        splits = {name: self.examples(sheet, f"{name}-") for name, sheet in sheets.items()}
         return self.data(splits | self.held_out(splits["train"]) if divided else splits)

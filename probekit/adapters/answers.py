@@ -1,6 +1,5 @@
 """The one rule by which an answer is joined to its prompt."""
 
-import ast
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,9 +8,10 @@ from weakref import WeakKeyDictionary
 
 from probekit.adapters.adapter import Adapter
 from probekit.adapters.prompts import PromptEncoder
-from probekit.adapters.spacing import fuses, glued, needs_space
-from probekit.data.columns import Column, whole_numbers
+from probekit.adapters.spacing import Join, fuses, join_of
+from probekit.data.columns import Column, whole_numbers, written_list
 from probekit.data.splits import Split, input_column, name_of
+from probekit.data.values import Untyped
 from probekit.errors import InputError
 from probekit.notes import note
 
@@ -23,7 +23,7 @@ class Answers:
     column: str
     join: Literal["auto", "space", "none"] = "auto"
     stored: Literal["ids", "text"] | None = None
-    """Default: integers are token numbers, and strings are text."""
+    """Needed where the answers are bare numbers, which may be either."""
     eos: bool | None = None
     """Whether each ends with EOS. Default: only in a decoder, as its tokenizer ends a text."""
     sets: bool = False
@@ -42,6 +42,7 @@ class Joined(NamedTuple):
 @dataclass
 class _Decided:
     space: bool = False
+    """Some answers lack their space."""
     notes: list[str] = field(default_factory=list)
     rows: dict[str, Joined] = field(default_factory=dict)
 
@@ -82,62 +83,102 @@ class Joiner:
         return [decided.rows[example["id"]] for example in examples]
 
     def _decide(self, whole: Split) -> _Decided:
-        if self.answers.join != "auto" or not self.one_sequence or self.encoder.tokenizer is None:
-            return _Decided(self.answers.join == "space")
-        column, pairs = Column(self.answers.column), list[tuple[str, str]]()
-        for example in whole:
+        """The column may be refused as a whole. No row changes what another one means."""
+        column, rows = Column(self.answers.column), list[tuple[int, Any]]()
+        for index, example in enumerate(whole):
             with suppress(InputError):  # a faulty row is reported when it is used
-                texts = [m for m in self._members(column.of(example)) if isinstance(m, str)]
-                pairs += [(self._prompt(example), text) for text in texts]
-        about = f'the answers in "{column.name}"'
-        if needs_space(self.encoder.codec, pairs):
-            prompt, answer = next(pair for pair in pairs if fuses(*pair))
-            return _Decided(
-                True,
-                [
-                    f"A space was put before {about}, which would have been joined to the last word, "
-                    f'as in "{prompt[-20:]}{answer[:20]}". `join: none` keeps them as they are.'
-                ],
-            )
-        fused = glued(self.encoder.codec, pairs)
-        if fused and (2 * len(fused) <= len(pairs) or any(a[:1].isspace() for _, a in pairs)):
-            prompt, answer = fused[0]
-            said = (
-                f"Of {about}, {len(fused)} start with no space and are joined to the last word, "
-                f'as in "{prompt[-20:]}{answer[:20]}". `join: space` gives those one.'
-            )
-            return _Decided(notes=[said])
-        return _Decided()
+                rows += [(index, v) for v in self._listed(column.of(example)) if v is not None]
+        if self.encoder.tokenizer is None:
+            return _Decided()
+        if self.answers.stored is None:
+            self._require_one_meaning(whole, rows)
+        if self.answers.join != "auto" or not self.one_sequence:
+            return _Decided()
+        return self._spacing(whole, rows)
 
-    def _members(self, value: Any) -> list[str | list[int]]:
-        """Each answer of one value, as text or as ids."""
-        value = value.tolist() if hasattr(value, "tolist") else value
+    def _require_one_meaning(self, whole: Split, rows: list[tuple[int, Any]]) -> None:
+        """`4` may be the answer to a sum, or the number of a token."""
+        texts = [value for _, value in rows if isinstance(value, str) and not _is_numeral(value)]
+        for index, value in rows:
+            if isinstance(value, str):
+                unclear = not texts and _is_numeral(value)
+            elif whole_numbers(value) is None:
+                unclear = False
+            else:
+                bare = not isinstance(value, list | tuple)
+                unclear = bool(texts) or (bare and input_column(whole[index]) != "ids")
+            if unclear:
+                raise InputError(
+                    f'{name_of(whole, index)}, "{self.answers.column}": {value!s:.60} may be token '
+                    "numbers or text. Give the probe or objective `answers: ids` or `answers: text`."
+                )
+
+    def _spacing(self, whole: Split, rows: list[tuple[int, Any]]) -> _Decided:
+        first: dict[Join, tuple[int, str]] = {}
+        for index, value in rows:
+            with suppress(InputError):
+                if isinstance(answer := self._stored(value), str):
+                    prompt = self._prompt(whole[index])
+                    kind = join_of(self.encoder.codec, prompt, answer)
+                    first.setdefault(kind, (index, f"{prompt[-20:]}{answer[:20]}"))
+        if "needs space" not in first:
+            return _Decided()
+        index, glued = first["needs space"]
+        if unlike := first.get("has space") or first.get("closed"):
+            raise InputError(
+                f'The answers in "{self.answers.column}" do not join their prompts in one way. '
+                f'{name_of(whole, index)} reads "{glued}", which seems to lack a space, but '
+                f'{name_of(whole, unlike[0])} reads "{unlike[1]}". Give the probe or objective '
+                "`join: space` to put one before each answer that has none, or `join: none` to "
+                "keep them as they are."
+            )
+        said = (
+            f'A space was put before the answers in "{self.answers.column}", which would have been '
+            f'joined to the last word, as in "{glued}". `join: none` keeps them as they are.'
+        )
+        return _Decided(True, [said])
+
+    def _listed(self, value: Any) -> Sequence[Any]:
+        """Each answer of one value, as it is stored."""
+        value = _plain(value)
         if not self.answers.sets:
-            return [self._stored(value)]
-        if isinstance(value, str) and value.lstrip().startswith("["):  # as a CSV holds a list
-            with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
-                value = ast.literal_eval(value.strip())
-        if not (members := value if isinstance(value, list | tuple) else [value]):
+            return [value]
+        if isinstance(value, str) and (members := written_list(value)) is not None:
+            value = members
+        if not isinstance(value, list | tuple):
+            return [value]
+        if not value:
             raise InputError("the set has no answers.")
-        return [self._stored(each) for each in members]
+        return [_plain(member) for member in value]
 
     def _stored(self, value: Any) -> str | list[int]:
+        """One answer, as text or as ids."""
         stored = self.answers.stored or ("ids" if self.encoder.tokenizer is None else None)
+        if stored is None and _is_written_list(value):
+            raise InputError(
+                f"{value:.60} may be a list or one text. Read a set with the probe `probability`, "
+                "or give `answers: text` to score it as it is written."
+            )
         if stored != "ids" and isinstance(value, str):
             return value
-        if stored == "text" and isinstance(value, int | float):
-            return str(value)
-        texts = isinstance(value, list | tuple) and any(isinstance(each, str) for each in value)
+        if stored != "ids" and isinstance(value, int | float):
+            if stored == "text":
+                return str(value)
+            if whole_numbers(value) is None or value < 0:
+                raise InputError(f"{value} is no token number. For a text, give `answers: text`.")
+        texts = isinstance(value, list | tuple) and any(isinstance(part, str) for part in value)
         ids = None if stored == "text" or (texts and not stored) else whole_numbers(value)
-        if ids is None or min(ids) < 0:
-            if isinstance(value, str):
-                reason = "" if self.answers.stored else " The model has no tokenizer for text."
-                raise InputError(f"{value!r:.60} is no token number.{reason}")
+        if ids is not None and min(ids) >= 0:
+            return ids
+        if isinstance(value, list | tuple | dict):
             raise InputError(
-                f"{value!r:.60} is neither one text nor token numbers. Name a part with a dotted "
-                "path, read a set with the probe `probability`, or give `answers: text`."
+                f"{value!r:.60} is not one answer. Name a part with a dotted path, such as "
+                f'"{self.answers.column}.0", or read a set with the probe `probability`.'
             )
-        return ids
+        if stored != "ids":
+            raise InputError(f"{value!r:.60} is neither a text nor token numbers.")
+        reason = "" if self.answers.stored else " The model has no tokenizer for text."
+        raise InputError(f"{value!r:.60} is no token number.{reason}")
 
     def _prompt(self, example: Any) -> str:
         """The text that an answer continues: in a masked language model, that before the mask."""
@@ -150,18 +191,18 @@ class Joiner:
         return text.partition(codec.decode([codec.mask or 0]))[0] if masked else text
 
     def _join(self, example: Any, value: Any, space: bool) -> Joined:
-        members = self._members(value)
+        members = [self._stored(member) for member in self._listed(value)]
         texts = any(isinstance(member, str) for member in members)
         prompt = self._prompt(example) if texts else ""
         movable = texts and input_column(example) == "text" and self._is_text(example["text"])
         kept = (movable and prompt.rstrip(" ")) or prompt
-        found = []
+        found, always = [], self.answers.join == "space"
         for member in members:
             if isinstance(member, str):
                 gap = prompt[len(kept) :]
                 if member[:1].isspace():
                     gap = gap if self.adapter.causal else ""  # the mask stands after that space
-                elif space and not prompt[-1:].isspace():
+                elif not prompt[-1:].isspace() and (always or (space and fuses(prompt, member))):
                     gap = " "
                 member = self._encoded(kept, gap + member, member)
             found.append(self._ended(member))
@@ -202,3 +243,16 @@ class Joiner:
         if eos is None:
             raise InputError("`eos` is set, and the model has no EOS token.")
         return ids if ids[-1] == eos else [*ids, eos]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_numeral(value: str) -> bool:
+    """Whether a CSV's cell reads as token numbers."""
+    return isinstance(value, Untyped) and whole_numbers(value) is not None
+
+
+def _is_written_list(value: Any) -> bool:
+    return isinstance(value, Untyped) and not _is_numeral(value) and bool(written_list(value))

@@ -1,8 +1,8 @@
-"""Whether a column of answers was stored without the space that belongs before each."""
+"""Whether an answer was stored without the space that belongs before it."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from typing import Literal
 
 from probekit.data.codec import Codec
 
@@ -11,7 +11,9 @@ _UNSPACED = re.compile(
     "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u31a0-\u9fff\uf900-\ufaff\uff00-\uffef"
     "\U00020000-\U0003ffff]"
 )
-_TRIED = 1000
+
+Join = Literal["needs space", "has space", "closed", "whole"]
+"""`closed`: it reads as one word, number or piece of code. `whole`: no space could be missing."""
 
 
 def fuses(prompt: str, answer: str) -> bool:
@@ -30,21 +32,17 @@ def fuses(prompt: str, answer: str) -> bool:
     return ends_word and (first.isalnum() or bool(after_word))
 
 
-def needs_space(codec: Codec, pairs: Sequence[tuple[str, str]]) -> bool:
-    """`pairs` are each prompt's text and its answer."""
-    if any(answer[:1].isspace() for _, answer in pairs):
-        return False
-    pairs = [pair for pair in pairs if not pair[0][-1:].isspace()]  # those have their space
-    if sum(fuses(*pair) for pair in pairs) * 2 <= len(pairs):
-        return False
-    tried = pairs[:: 1 + len(pairs) // _TRIED]
-    return sum(_inside_token(codec, *pair) for pair in tried) * 2 <= len(tried)
-
-
-def glued(codec: Codec, pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Those that run two words together."""
-    fused = [pair for pair in pairs if fuses(*pair)]
-    return [p for n, p in enumerate(fused) if n >= _TRIED or not _inside_token(codec, *p)]
+def join_of(codec: Codec, prompt: str, answer: str) -> Join:
+    """It depends on this prompt and this answer alone."""
+    last, first = prompt[-1:], answer[:1]
+    if not last or not first or last.isspace():
+        return "whole"
+    if first.isspace():
+        return "has space"
+    if last in "([{“‘" or _UNSPACED.search(last + first):
+        return "whole"
+    apart = fuses(prompt, answer) and not _inside_token(codec, prompt, answer)
+    return "needs space" if apart else "closed"
 
 
 def _inside_token(codec: Codec, prompt: str, answer: str) -> bool:

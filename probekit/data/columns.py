@@ -1,14 +1,18 @@
 """What a name means wherever a column is asked for: a column, a dotted path, or a template."""
 
+import ast
+import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from probekit.errors import InputError, suggest
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _ABSENT: Any = object()
 Row = Mapping[str, Any]
 
@@ -94,6 +98,21 @@ def _paths(value: Any, prefix: str) -> Iterator[str]:
             yield from _paths(each, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}"
+
+
+def written_list(text: str) -> list[Any] | None:
+    """The list that a text spells, as JSON, Python or NumPy writes one. Else None."""
+    text = text.strip()
+    if not text.startswith("[") or not text.endswith("]"):
+        return None
+    try:
+        with suppress(ValueError):
+            return list(json.loads(text))
+        if not _QUOTED.sub("", text[1:-1]).strip():  # NumPy's ['a' 'b'], which Python would join
+            return [ast.literal_eval(member) for member in _QUOTED.findall(text)]
+        return list(ast.literal_eval(text))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return whole_numbers(text)
 
 
 def whole_numbers(value: Any) -> list[int] | None:

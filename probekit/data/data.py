@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from probekit.data.codec import Codec
-from probekit.data.splits import Examples, Split, TokenRows, as_rows
+from probekit.data.frames import as_rows
+from probekit.data.splits import Examples, Split, TokenRows
 from probekit.digests import digest
 from probekit.errors import InputError, suggest
 

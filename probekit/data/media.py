@@ -33,7 +33,7 @@ class Media:
                 stream, value["array"], value["sampling_rate"], "FLOAT", format="WAV"
             )
         elif hasattr(value, "getbands"):
-            value.convert("RGB").save(stream, "PNG")
+            _library("PIL.ImageOps").exif_transpose(value).convert("RGB").save(stream, "PNG")
         elif isinstance(value, Mapping):
             value = value.get("bytes") or value.get("path")
         source = stream.getvalue() or value

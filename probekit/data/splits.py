@@ -1,7 +1,6 @@
 """A split is a sequence of examples: a table's rows, or a corpus cut into rows of tokens."""
 
 import hashlib
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -12,28 +11,13 @@ import torch
 
 from probekit.contents import contents
 from probekit.data.columns import Column
+from probekit.data.frames import as_rows as as_rows
 from probekit.data.media import Media
+from probekit.data.values import ClassName
 from probekit.digests import digest
 from probekit.errors import InputError
 
 Example = Mapping[str, Any]
-
-
-def as_rows(value: Any) -> Any:
-    """A DataFrame, a `datasets.Dataset`, or a pandas or NumPy column of texts, as a list. Anything
-    else stays as it is."""
-    pandas, datasets = sys.modules.get("pandas"), sys.modules.get("datasets")
-    if pandas and isinstance(value, pandas.DataFrame):
-        return value.astype(object).where(value.notna(), None).to_dict("records")
-    if datasets and hasattr(value, "features") and isinstance(value, datasets.Dataset):
-        rows = value.to_list()
-        for column, kind in value.features.items():
-            if isinstance(kind, datasets.ClassLabel):
-                names = dict(enumerate(kind.names))  # a hidden label is -1
-                rows = [row | {column: names.get(row[column])} for row in rows]
-        return rows
-    column = isinstance(value, np.ndarray) or (pandas and isinstance(value, pandas.Series))
-    return value.tolist() if column and value.dtype.kind in "OUT" else value
 
 
 def input_column(example: Example) -> str:
@@ -87,15 +71,24 @@ class Split:
         """The same examples, with another column as what the model reads."""
         rows: list[Example] = []
         for example, value in zip(self, self.column(name), strict=True):
-            tensor = hasattr(value, "shape") and torch.as_tensor(value).is_floating_point()
-            tensor |= isinstance(value, Media) or hasattr(value, "getbands")
             unread: dict[str, Any] = {
                 key: None
                 for key in ("ids", "input")
                 if input_column({key: example.get(key)}) == key
             }
-            rows.append({**example, **unread, "input" if tensor else "text": value})
+            rows.append({**example, **unread, "input" if _is_tensor(value) else "text": value})
         return _Taken(rows, self.describe, None)
+
+
+def _is_tensor(value: Any) -> bool:
+    """Whether it is a picture, a sound or real numbers, which a file gives as nested lists."""
+    while isinstance(value, list) and value:
+        if isinstance(value[0], float):
+            return True
+        value = value[0]
+    if hasattr(value, "shape"):
+        return torch.as_tensor(value).is_floating_point()
+    return isinstance(value, Media) or hasattr(value, "getbands")
 
 
 def name_of(inputs: object, index: int) -> str:
@@ -135,6 +128,19 @@ class Examples(Split):
         for name, count in Counter(row["id"] for row in self._rows).most_common(1):
             if count > 1:
                 raise InputError(f'{count} examples have the id "{name}". Ids must differ.')
+        self._require_one_input()
+
+    def _require_one_input(self) -> None:
+        """A batch is read as its first example is, which must not change what the others give."""
+        columns = [input_column(row) for row in self._rows]
+        kinds = set(columns)
+        for index, own in enumerate(columns):
+            for other in kinds - {own}:
+                if self._rows[index].get(other) is not None:
+                    raise InputError(
+                        f'{self.describe(index)} has both "{own}" and "{other}", and other examples '
+                        f'have no "{own}". Give all of them the same columns.'
+                    )
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -151,7 +157,16 @@ class Examples(Split):
         return _Taken(rows, partial(_describe_taken, self, chosen), self.whole)
 
     def digest(self) -> str:
-        return digest(contents(self._rows))
+        return digest(contents(self._rows), *_class_numbers(self._rows))
+
+
+def _class_numbers(rows: Iterable[Example]) -> Iterator[int]:
+    for row in rows:
+        for value in row.values():
+            if isinstance(value, ClassName):
+                yield value.number
+            elif isinstance(value, dict):
+                yield from _class_numbers([value])
 
 
 def _describe_taken(source: Split, indices: list[int], index: int) -> str:

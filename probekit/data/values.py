@@ -1,0 +1,23 @@
+"""Texts that remember what their source said of them, so that nobody has to guess it later."""
+
+from typing import Self
+
+
+class Untyped(str):
+    """A cell of a CSV that may stand for a number or a list. Such a file cannot say which."""
+
+    __slots__ = ()
+
+
+class ClassName(str):
+    """The name of a class in a `datasets.ClassLabel`, with the `number` that it has there."""
+
+    number: int
+
+    def __new__(cls, name: str, number: int) -> Self:
+        made = super().__new__(cls, name)
+        made.number = number
+        return made
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str, int]]:
+        return type(self), (str(self), self.number)
