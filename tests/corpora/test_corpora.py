@@ -18,7 +18,9 @@ CLEAN = "\n".join(LINES) + "\n"
 def load(tmp_path):
     def load(content=CLEAN, of_model=None, **options):
         (tmp_path / "a.txt").write_bytes(content.encode() if isinstance(content, str) else content)
-        corpus = Text(**{"path": tmp_path / "a.txt", "length": 8, "vocabulary": 300} | options)
+        if of_model is None and "tokenizer" not in options:
+            options = {"vocabulary": 300} | options
+        corpus = Text(**{"path": tmp_path / "a.txt", "length": 8} | options)
         return corpus.load(of_model, pk.Cache(tmp_path / ".cache"))
 
     return load
@@ -74,6 +76,8 @@ def test_the_models_or_the_users_tokenizer_is_used(load, tmp_path):
     assert len({data.digest for data in found}) == 1
     with pytest.raises(pk.InputError, match="another tokenizer"):
         load(of_model=tokenizer, tokenizer=load().tokenizer)
+    with pytest.raises(pk.InputError, match="Take `vocabulary` out"):
+        load(of_model=tokenizer, vocabulary=300)
 
 
 def test_a_folder_and_a_hugging_face_data_set_give_the_same_documents(tmp_path):

@@ -68,6 +68,16 @@ class Corpus(pk.Dataset):
         }
 
 
+def require_size(options: pk.Options, tokenizer: Any, vocabulary: int) -> None:
+    """Refuse a `vocabulary` that was given for a tokenizer which is not going to be trained."""
+    size = pk.Codec.of(tokenizer).size
+    if "vocabulary" in options.model_fields_set and vocabulary != size:
+        raise pk.InputError(
+            f"`vocabulary` is {vocabulary:,}, but there is a tokenizer of {size:,} tokens already, "
+            "so none is trained. Take `vocabulary` out of `data`."
+        )
+
+
 def windows(tokens: np.ndarray, length: int) -> np.ndarray:
     """A view `[rows, length + 1]` in which each token but the first is a target at most once."""
     if len(tokens) <= length:

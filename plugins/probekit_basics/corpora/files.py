@@ -6,9 +6,9 @@ import sysconfig
 import tokenize
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 import probekit as pk
 from probekit_basics.corpora.documents import Documents
@@ -20,6 +20,12 @@ class Text(Documents):
     path: Path
     files: Annotated[str, Field(pattern=r"^[^/]")] = "*"
     """In a folder, the names to read, at any depth: `*.txt`. Hidden files are left out."""
+
+    @model_validator(mode="after")
+    def _files_of_a_folder(self) -> Self:
+        if self.files != "*" and not self.path.is_dir():
+            raise ValueError("`files` chooses among the files of a folder, and `path` is one file")
+        return self
 
     def source(self) -> str:
         return self.path.name

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from typing import Any
 
 import datasets
 from pydantic import PositiveInt, ValidationInfo, field_validator
 
 import probekit as pk
 from probekit_basics.corpora.documents import Documents
+from probekit_basics.hub_files import is_saved, loading, require_hub_options
 from probekit_basics.models import folder_or_name
 
 
@@ -15,7 +17,7 @@ class HubText(Documents):
     """One text column of a Hugging Face data set as a corpus. Each row is one document."""
 
     name: str
-    """Its name on the hub, or a folder of data files."""
+    """Its name on the hub, or a folder of data files or from `save_to_disk`."""
     subset: str | None = None
     revision: str | None = None
     split: str = "train"
@@ -34,19 +36,27 @@ class HubText(Documents):
         return f"The data set {self.name}, split {self.split}"
 
     def read(self) -> Sequence[str]:
-        try:
-            rows = datasets.load_dataset(
-                self.name,
-                self.subset,
-                split=self.split,
-                revision=self.revision,
-                streaming=self.documents is not None,
-            )
+        require_hub_options(self.name, self.subset, self.revision)
+        with loading(self.name):
+            rows = self._saved() if is_saved(self.name) else self._published()
             return [self._text(row) for row in islice(rows, self.documents)]
-        except pk.InputError:
-            raise
-        except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-            raise pk.InputError(f'Could not load the data set "{self.name}": {error}') from error
+
+    def _published(self) -> Any:
+        return datasets.load_dataset(
+            self.name,
+            self.subset,
+            split=self.split,
+            revision=self.revision,
+            streaming=self.documents is not None,
+        )
+
+    def _saved(self) -> Any:
+        saved = datasets.load_from_disk(self.name)
+        splits = {"train": saved} if isinstance(saved, datasets.Dataset) else saved
+        if self.split not in splits:
+            hint = pk.suggest(self.split, splits)
+            raise pk.InputError(f'{self.name} has no split "{self.split}". {hint}')
+        return splits[self.split]
 
     def _text(self, row: dict[str, object]) -> str:
         if self.text not in row:
