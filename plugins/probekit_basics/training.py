@@ -76,10 +76,11 @@ class AdamW(pk.Optimizer):
 
     def create(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
         for pattern in self.decay or ():
-            if not any(pk.covers(name, [pattern]) for name in parameters):
-                pk.note(
-                    f'The pattern "{pattern}" in `decay` of adamw matches none of its parameters, '
-                    f"so it decays nothing. {pk.suggest(pattern, parameters)}"
+            if not self.optional and not any(pk.covers(name, [pattern]) for name in parameters):
+                raise pk.InputError(
+                    f'The pattern "{pattern}" in `decay` of adamw matches none of its parameters. '
+                    f"{pk.suggest(pattern, parameters)} If only some arms or steps have them, give "
+                    "`optional: true`."
                 )
         decayed: list[nn.Parameter] = []
         others: list[nn.Parameter] = []

@@ -26,6 +26,12 @@ class Contrastive(ThreeClasses, pk.Objective):
     margin: float = 0.05
     """By how much the in-group's attention to the cache should exceed the opposed class's."""
 
+    def count_terms(self, cell: pk.Cell, batch: pk.Split) -> float:
+        raise pk.InputError(
+            f"{self.use} compares the prompts of a batch with each other, so `accumulate` would "
+            "change its loss. Leave `accumulate` out. To save memory, lower `batch_size`."
+        )
+
     def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
         batch, labels = self.labelled(batch)
         inside, opposed, _ = self.roles()

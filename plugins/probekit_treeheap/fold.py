@@ -1,7 +1,6 @@
 """The TreeHeap encoder: source pieces into slots, and slots folded into a tree."""
 
 import math
-import warnings
 
 import torch
 import torch.nn.functional as F
@@ -26,11 +25,19 @@ def capacity(depth: int) -> int:
     return SLOTS * PIECES_IN_A_SLOT[depth]
 
 
+def too_long(name: str, pieces: int, depth: int) -> pk.InputError:
+    return pk.InputError(
+        f"{name} has {pieces} pieces, and at depth {depth} a TreeHeap holds {capacity(depth)}. "
+        "Leave out such sentences, or give the model `cut: true` to read only their start."
+    )
+
+
 class Leaves(nn.Module):
     """A residual BiGRU over the source, whose neighbouring states are packed into slots."""
 
-    def __init__(self, vocabulary: int, width: int) -> None:
+    def __init__(self, vocabulary: int, width: int, cut: bool) -> None:
         super().__init__()
+        self.cut = cut
         self.embed = nn.Embedding(vocabulary, width)
         self.gru = nn.GRU(width, width // 2, batch_first=True, bidirectional=True)
         self.pack = nn.ModuleDict(
@@ -41,8 +48,8 @@ class Leaves(nn.Module):
     def forward(self, ids: Tensor, mask: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """Leaves `[batch, 32, width]`, zero where empty, and which of them are valid."""
         room = capacity(depth)
-        if mask[:, room:].any():
-            warnings.warn(f"At depth {depth} a source is cut to {room} pieces.", stacklevel=1)
+        if not self.cut and mask[:, room:].any():
+            raise too_long("A source", int(mask.sum(1).max()), depth)
         ids, mask = ids[:, :room], mask[:, :room].bool()
         x = self.embed(ids)
         packed = pack_padded_sequence(x, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
@@ -85,9 +92,9 @@ class KUp(nn.Module):
 
 
 class Encoder(nn.Module):
-    def __init__(self, vocabulary: int, width: int, learned_scale: bool) -> None:
+    def __init__(self, vocabulary: int, width: int, learned_scale: bool, cut: bool) -> None:
         super().__init__()
-        self.leaves = Leaves(vocabulary, width)
+        self.leaves = Leaves(vocabulary, width, cut)
         self.scale = Scale(learned_scale)
         self.merge = Merge()
         self.kup = KUp(width)

@@ -10,6 +10,7 @@ from pydantic import Field, PositiveInt
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import probekit as pk
+from probekit_basics.corpora.corpus import require_size
 from probekit_basics.table_files import read_table
 from probekit_treeheap.fold import PIECES_IN_A_SLOT, capacity
 from probekit_treeheap.pairs import SPECIAL, Pair, ending_with_eos, pair_splits
@@ -29,6 +30,8 @@ class Parallel(pk.Dataset):
     """The two columns that hold the sentences."""
     columns: pk.Many[str] | None = None
     """The names of all the columns, in order, for a CSV or TSV without a header."""
+    quoted: bool | None = None
+    """Whether double quotes around a cell of a TSV only wrap it, or are part of its text."""
     vocabulary: Annotated[int, Field(ge=256 + len(SPECIAL))] = 4000
     """Of the byte-level BPE that is trained on both languages' training sentences."""
     test: PositiveInt = 200
@@ -66,7 +69,10 @@ class Parallel(pk.Dataset):
                 f"and {self.specimens} for `specimens` leaves none to train on. Hold out fewer."
             )
         sentences = [sentence for pair in train for sentence in pair[:2]]
-        tokenizer = _subwords(sentences, self.vocabulary) if tokenizer is None else tokenizer
+        if tokenizer is None:
+            tokenizer = _subwords(sentences, self.vocabulary)
+        else:
+            require_size(self, tokenizer, self.vocabulary)
         lengths = list(map(len, pk.Codec.of(tokenizer).encode(sentences)))
         cut = ", ".join(
             f"{sum(length > capacity(depth) for length in lengths):,} at depth {depth}"
@@ -74,7 +80,7 @@ class Parallel(pk.Dataset):
         )
         note = (
             f"{self.note} {self.path.name}: {len(train):,} of {len(pairs):,} distinct pairs are "
-            f"trained on. Of their sentences, a TreeHeap cuts short {cut}."
+            f"trained on. Of their sentences, these are too long for a TreeHeap: {cut}."
         )
         splits = pair_splits(train, test, specimens, self.languages)
         return pk.Data(splits, tokenizer, note=note.strip())
@@ -84,7 +90,8 @@ class Parallel(pk.Dataset):
         if self.languages[0] == self.languages[1]:
             raise pk.InputError("parallel: `languages` must name two different columns.")
         found: dict[tuple[str, str], Any] = {}
-        for record in read_table(self.path, self.languages, ["category"], self.columns):
+        records = read_table(self.path, self.languages, ["category"], self.columns, self.quoted)
+        for record in records:
             first, second = (normalize("NFC", str(record[name]).strip()) for name in self.languages)
             found.setdefault((first, second), record.get("category"))
         texts = sorted(found, key=lambda pair: (len(pair[0]) + len(pair[1]), pair))

@@ -9,7 +9,15 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 import probekit as pk
-from probekit_treeheap.fold import DEFAULT_DEPTH, NATIVE_SCALE, PIECES_IN_A_SLOT, SLOTS, Encoder
+from probekit_treeheap.fold import (
+    DEFAULT_DEPTH,
+    NATIVE_SCALE,
+    PIECES_IN_A_SLOT,
+    SLOTS,
+    Encoder,
+    capacity,
+    too_long,
+)
 from probekit_treeheap.heap import Flow
 
 _BARRED = -1e4
@@ -92,7 +100,7 @@ class Decoder(nn.Module):
 class Translator(nn.Module):
     def __init__(self, options: "TreeHeap", vocabulary: int, bos: int, eos: int) -> None:
         super().__init__()
-        self.encoder = Encoder(vocabulary, options.width, options.learned_scale)
+        self.encoder = Encoder(vocabulary, options.width, options.learned_scale, options.cut)
         self.decoder = Decoder(vocabulary, options.width, options.hidden, options.read)
         self.decoder_start_token_id, self.eos_token_id = bos, eos
         native = "encoder.scale" if options.learned_scale else NATIVE_SCALE
@@ -129,6 +137,8 @@ class TreeHeap(pk.Architecture):
     """`levels`: all mass descends to the leaves, and every level is read. `stop`: mass may stop."""
     learned_scale: bool = False
     """Learn FOLD's scale for each depth, starting from the square root of one half."""
+    cut: bool = False
+    """Read only the start of a source that does not fit the tree. Default: refuse it."""
 
     def create(self, data: pk.Data) -> nn.Module:
         codec = None if data.tokenizer is None else pk.Codec.of(data.tokenizer)
@@ -138,6 +148,19 @@ class TreeHeap(pk.Architecture):
                 "`{use: parallel, path: pairs.tsv}` or `bilingual_grammar`."
             )
         return Translator(self, codec.size, codec.bos, codec.eos)
+
+    def check_training(
+        self, data: pk.Data, batch_size: int, accumulate: int, autocast: bool
+    ) -> None:
+        """Held-out sources are checked too, so that none is refused after the training."""
+        if self.cut or data.tokenizer is None:
+            return
+        codec = pk.Codec.of(data.tokenizer)
+        for split in data.splits.values():
+            texts = split.column("text") if split.has("text") else []
+            for index, ids in enumerate(codec.encode(texts)):
+                if len(ids) > capacity(DEFAULT_DEPTH):
+                    raise too_long(split.describe(index), len(ids), DEFAULT_DEPTH)
 
     def training(self) -> Mapping[str, Any]:
         # Only matrices decay: decay would pull a learned scale towards zero.
@@ -157,6 +180,9 @@ class RotatingDepth(pk.Objective):
 
     A stage whose `inputs` give a depth trains at that depth alone.
     """
+
+    def count_terms(self, cell: pk.Cell, batch: pk.Split) -> float:
+        return sum(len(row.answers[0]) for row in cell.model.find_answers(batch, "reference"))
 
     def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
         depths = list(PIECES_IN_A_SLOT)

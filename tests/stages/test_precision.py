@@ -54,7 +54,11 @@ def test_a_fork_carries_what_16_bits_cannot_hold(tmp_path):
         torch.testing.assert_close(forked.weights(cell), alone.weights(cell), atol=0, rtol=0)
 
 
-def test_a_decay_pattern_that_matches_nothing_gets_a_note(tmp_path):
+def test_a_decay_pattern_that_matches_nothing_is_refused_unless_it_is_optional(tmp_path):
     adamw = {"use": "adamw", "decay": ["transformer.h", "blocks.*"]}
-    with pytest.warns(UserWarning, match=r'"blocks.\*" in `decay`'):
-        assert len(trained(tiny.model(), tmp_path, steps=1, optimizers=[adamw]).run["notes"]) == 1
+    with pytest.warns(UserWarning, match=r'1 of 1 cells failed.*"blocks.\*" in `decay`'):
+        trained(tiny.model(), tmp_path / "a", steps=1, optimizers=[adamw])
+    allowed = trained(
+        tiny.model(), tmp_path / "b", steps=1, optimizers=[adamw | {"optional": True}]
+    )
+    assert allowed.run["notes"] == []

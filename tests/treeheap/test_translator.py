@@ -187,10 +187,14 @@ def test_the_native_scale_probe_reads_the_scale_of_the_stages_depth(data):
     assert row["value"] == 0.5
 
 
-def test_a_cut_source_is_reported_and_only_its_start_is_read(data):
-    model, start = build(data), torch.tensor([[1]])
-    with pytest.warns(UserWarning, match="cut to 32 pieces"):
-        assert torch.equal(model(*source(40), start), model(*source(32), start))
+def test_a_source_is_cut_only_on_request_and_then_only_its_start_is_read(data):
+    model, start = build(data, cut=True), torch.tensor([[1]])
+    assert torch.equal(model(*source(40), start), model(*source(32), start))
+    with pytest.raises(pk.InputError, match=r"40 pieces.*`cut: true`"):
+        build(data)(*source(40), start)
+    held_out = pk.Data({"train": ["老师"], "test": ["老师" * 39]}, data.tokenizer)
+    with pytest.raises(pk.InputError, match="Example 0 has 40 pieces"):
+        TreeHeap().check_training(held_out, 1, 1, False)
     long = pk.Data.of(["老师" * 39])  # and its EOS
     cut = [next(SourceCut().measure(pk.Cell(model, long, inputs={"depth": d}))) for d in (7, 6)]
     assert [row["value"] for row in cut] == [8, 0]

@@ -60,6 +60,12 @@ class NodeRead(pk.Objective):
     route_weight: NonNegativeFloat = 0.5
     """Of the route's cross-entropy, when the true node is read."""
 
+    def count_terms(self, cell: pk.Cell, batch: pk.Split) -> float:
+        raise pk.InputError(
+            "node_read draws the nodes of a whole batch at once, so `accumulate` would change its "
+            "loss. Leave `accumulate` out."
+        )
+
     def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
         tokens = windows(cell, batch)
         under = spans(tokens)
