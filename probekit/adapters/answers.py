@@ -98,15 +98,15 @@ class Joiner:
 
     def _require_one_meaning(self, whole: Split, rows: list[tuple[int, Any]]) -> None:
         """`4` may be the answer to a sum, or the number of a token."""
-        texts = [value for _, value in rows if isinstance(value, str) and not _is_numeral(value)]
+        texts = any(isinstance(value, str) for _, value in rows)
         for index, value in rows:
             if isinstance(value, str):
-                unclear = not texts and _is_numeral(value)
+                unclear = _is_numeral(value)
             elif whole_numbers(value) is None:
                 unclear = False
             else:
                 bare = not isinstance(value, list | tuple)
-                unclear = bool(texts) or (bare and input_column(whole[index]) != "ids")
+                unclear = texts or (bare and input_column(whole[index]) != "ids")
             if unclear:
                 raise InputError(
                     f'{name_of(whole, index)}, "{self.answers.column}": {value!s:.60} may be token '

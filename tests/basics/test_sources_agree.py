@@ -101,12 +101,13 @@ def test_a_set_as_numpy_writes_it_is_not_run_together(tmp_path, model):
     assert answers(model, examples, sets=True) == [[[389], [547]]]
 
 
-def test_a_number_among_words_is_text_in_a_csv_and_never_a_token(tmp_path, model):
+def test_a_number_among_words_needs_the_option_too(tmp_path, model):
     examples = table(tmp_path, "text,answer\nIt was in,1945\nIt was in,Paris\n")
     with pytest.warns(UserWarning, match="A space was put"):
-        assert answers(model, examples) == [
-            [model.tokenizer.encode(a)] for a in (" 1945", " Paris")
-        ]
+        found = answers(model, examples, stored="text")
+    assert found == [[model.tokenizer.encode(text)] for text in (" 1945", " Paris")]
+    with pytest.raises(pk.InputError, match="`answers: text`"):
+        answers(model, examples)
     with pytest.raises(pk.InputError, match="`answers: text`"):
         answers(model, [{"text": "It was in", "answer": a} for a in (" Paris", 1945)])
 
@@ -243,6 +244,22 @@ def test_a_number_that_names_another_class_needs_the_option(read):
         class_numbers(stars, examples, "label")
     assert class_numbers(stars, examples, "label", "names").equal(torch.tensor([0]))
     assert class_numbers(stars, examples, "label", "numbers").equal(torch.tensor([1]))
+
+
+def test_cells_and_class_names_are_stored_in_a_result_as_texts(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\na cat,07\n")
+    rows = datasets.Dataset.from_dict({"text": ["a cat"], "label": ["pet"]})
+    sources = {
+        "07": {"use": "table", "path": tmp_path / "a.csv"},
+        "pet": rows.class_encode_column("label"),
+    }
+    stages = {"read": {"use": "forward", "probes": ["loss"], "keep": "label"}}
+    for label, data in sources.items():
+        pk.run(
+            {"model": tiny.model(), "data": data, "stages": stages, "analyses": []},
+            tmp_path / label,
+        )
+        assert pk.load(tmp_path / label).rows("loss")["label"].tolist() == [label]
 
 
 def test_a_pair_of_unequal_lengths_is_found_before_the_run():

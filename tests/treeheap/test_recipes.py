@@ -93,7 +93,8 @@ def test_the_tatoeba_file_goes_from_file_to_report(outside_data, tmp_path):
         "columns": ["English", "Chinese", "credit"],
         "languages": ["English", "Chinese"],
     }
-    result = finished(pk.run("fold_microscope", out=tmp_path, set=SMALL | {"data": data}))
+    changes = SMALL | {"data": data, "model.cut": True}
+    result = finished(pk.run("fold_microscope", out=tmp_path, set=changes))
     assert len(result.outputs) == 1080
     assert result.outputs["category"].nunique() == 5
     chinese = result.outputs.query("direction == 'Chinese to English'")["input"].iloc[0]

@@ -70,4 +70,5 @@ def _places_of(token: int | None, shard: np.ndarray) -> Iterator[int]:
     if token is None:
         return
     for offset in range(0, len(shard), _SCANNED_AT_ONCE):
-        yield from (np.flatnonzero(shard[offset : offset + _SCANNED_AT_ONCE] == token) + offset)
+        found = np.flatnonzero(shard[offset : offset + _SCANNED_AT_ONCE] == token)
+        yield from (found + offset).tolist()
