@@ -107,6 +107,7 @@ class Probability(_Choice):
     """
 
     metrics: ClassVar = ("prob", "prob_diff")
+    metric_scales: ClassVar = {"prob": pk.Scale(0, 1), "prob_diff": pk.Scale(-1, 1)}
 
     answer: str = "answer"
     """A column of answers, or of lists of them. A CSV writes a list as `["33", "34"]`."""

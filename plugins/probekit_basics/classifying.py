@@ -29,6 +29,7 @@ class Classification(pk.Probe):
     """For each example: `class_loss`, and `class_correct` (0 or 1), whose mean is the accuracy."""
 
     metrics: ClassVar = ("class_loss", "class_correct")
+    metric_scales: ClassVar = {"class_loss": pk.Scale(low=0)}
 
     label: str = "label"
     """As in the objective `classify`."""

@@ -22,6 +22,7 @@ class Loss(pk.Answering, pk.Readout):
     """
 
     metrics: ClassVar = ("loss", "log_prob")
+    metric_scales: ClassVar = {"loss": pk.Scale(low=0), "log_prob": pk.Scale(high=0)}
 
     target: str | None = None
     """A column of answers, of any length, that follow the prompts."""
@@ -64,6 +65,7 @@ class Kl(pk.Readout):
     """KL(unedited model || this cell) of the next token, in nats: how much else an edit changed."""
 
     metrics: ClassVar = ("kl",)
+    metric_scales: ClassVar = {"kl": pk.Scale(low=0, long_tailed=True)}
 
     positions: Positions = None
     """Each example's value is the mean over these. Default: the prompt's last token; in a masked
@@ -87,6 +89,11 @@ class LogitLens(pk.Answering, pk.Readout):
     """
 
     metrics: ClassVar = ("lens_kl", "lens_log_prob", "lens_rank")
+    metric_scales: ClassVar = {
+        "lens_kl": pk.Scale(low=0),
+        "lens_log_prob": pk.Scale(high=0),
+        "lens_rank": pk.Scale(low=1, long_tailed=True),
+    }
     columns: ClassVar = ("lens_site", "lens_layer")
 
     sites: Annotated[pk.Many[str], Field(min_length=1)] = ("blocks.*.hook_resid_post",)

@@ -23,6 +23,7 @@ class HeadScores(pk.Probe):
     """
 
     metrics: ClassVar = ("induction", "previous_token", "duplicate_token")
+    metric_scales: ClassVar = dict.fromkeys(metrics, pk.Scale(0, 1))
     columns: ClassVar = ("at_layer", "at_head")
     makes: ClassVar = ()
 

@@ -148,7 +148,7 @@ class Answering(Component):
     join: Literal["auto", "space", "none"] = "auto"
     """`auto` puts a space before answers that were stored without the one that they need."""
     answers: Literal["ids", "text"] | None = None
-    """What the columns of answers hold. Default: integers are token numbers, and strings are text."""
+    """What the columns of answers hold. Needed where they are bare numbers."""
 
     def answers_in(self, column: str, **how: Any) -> Answers:
         return Answers(column, self.join, self.answers, **how)

@@ -51,7 +51,7 @@ class Disclosure:
         if isinstance(value, list | tuple):
             return [self.settings(inner) for inner in value]
         if isinstance(value, str | PathLike):
-            return self.paths.in_option(value)
+            return self.paths.in_option(str(value))
         if value is None or isinstance(value, int | float):
             return value
         return f"<{getattr(value, '__name__', type(value).__name__)}>"

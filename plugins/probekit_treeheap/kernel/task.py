@@ -90,6 +90,7 @@ class NodeAccuracy(pk.Probe):
         *(f"{read}{part}accuracy" for read in ("", "soft_") for part in ("", "inner_", "leaf_")),
         *("route_accuracy", "span_accuracy", "parameters"),
     )
+    metric_scales = dict.fromkeys(metrics[:-1], pk.Scale(0, 1))
     columns = ("span",)
 
     def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
