@@ -61,6 +61,13 @@ def class_numbers(
     return torch.tensor([classes.number(value, labels) for value in examples.column(column)])
 
 
+def answer_classes(model: pk.Model, examples: pk.Split, answers: pk.Answers) -> Tensor:
+    """The same, for a probe whose option `answers` says what the column holds."""
+    labels: dict[str | None, Labels] = {"ids": "numbers", "text": "names", None: None}
+    options = "answers: ids", "answers: text"
+    return class_numbers(model, examples, answers.column, labels[answers.stored], options)
+
+
 class _Classes:
     def __init__(self, names: Mapping[str, int], options: tuple[str, str]) -> None:
         self._names, self._options = names, options

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
@@ -23,6 +23,8 @@ Placed = list[tuple[str, Record]]
 
 class Rows(pk.Dataset):
     """What the tabular data sets share: choosing rows, the columns' roles, and seeded splits."""
+
+    shown_options: ClassVar = ("where",)
 
     where: dict[str, Any] = {}
     """Keep only the rows with these values; a list means any of its values."""

@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 import probekit as pk
-from probekit_basics.classifying import class_numbers
+from probekit_basics.classifying import answer_classes
 from probekit_basics.logits import answer_request
 from probekit_basics.patching import Patch
 from probekit_features.removal import by_token, of_heads, refuse_patterns
@@ -94,7 +94,8 @@ class InterchangeAccuracy(pk.Answering, pk.Readout):
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
         wanted, chosen = reading.labels, reading.logits.argmax(2)
         if _classifies(reading.model):
-            wanted = class_numbers(reading.model, reading.examples, self.answer).to(chosen)[:, None]
+            numbers = answer_classes(reading.model, reading.examples, self.answer_columns()[0])
+            wanted = numbers.to(chosen)[:, None]
         yield {
             "metric": "interchange_accuracy",
             "value": ((chosen == wanted) | (wanted < 0)).all(1),

@@ -107,6 +107,8 @@ class Train(Stage):
     def check(self, cell: Cell) -> None:
         super().check(cell)
         self.batches(cell)
+        if self.accumulate > 1:  # an objective that is no mean over its examples refuses that
+            self.objective.count_terms(cell, self.examples(cell.data).take([0]))
         if isinstance(self.objective, Answering):
             for answers in self.objective.answer_columns():
                 cell.model.find_answers(self.examples(cell.data), answers)

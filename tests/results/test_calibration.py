@@ -3,12 +3,17 @@
 Each false claim lies on the very edge of being true, where it is hardest to tell.
 """
 
+import csv
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy import stats
 
+import probekit as pk
 from claims import B, evidence, table, verdict
-from probekit.results.statistics import spread_of
+from probekit.results.scales import RIGHT_OR_WRONG
+from probekit.results.statistics import Term, spread_of
 from probekit.results.verdicts import holm
 
 
@@ -89,6 +94,85 @@ def any_of_10(random, effect):
     return any(each["verdict"] == "supported" for each in found[: 1 if effect else None])
 
 
+def best_seed_of_20(random, effect):
+    """Each setting's luck with its seeds shows on both stages."""
+    means = np.where(np.arange(20) == 7, effect, 0)[:, None, None] + random.normal(size=(20, 3, 1))
+    layer, seed, example = np.indices((20, 3, 8)).reshape(3, -1)
+    own = {"layer": layer, "seed": seed, "example": example.astype(str)}
+    tables = [
+        table("a", random.normal(means, 0.1, (20, 3, 8)).ravel(), stage=stage, **own)
+        for stage in ("tune", "test")
+    ]
+    choose = {"over": "layer", "stage": "tune", "best": "highest"}
+    return supported(*tables, left={"stage": "test"}, right=0, choose=choose, trains=True)
+
+
+def whole_set(seeds):
+    def case(random, effect):
+        values = effect + 0.1 * random.normal(size=(seeds, 1))
+        ends = {"low": values[:, 0] - 0.02, "high": values[:, 0] + 0.02, "example": None}
+        return supported(table("a", values, **ends), right=0, trains=True)
+
+    return case
+
+
+def stated_seed(random, effect):
+    values = effect + random.normal(size=30) + 0.02 * random.normal(size=(3, 1))
+    return supported(table("a", values), right=0, trains=True, over="seed")
+
+
+def looks_bounded(usual):
+    """One value in twenty is 20 more than the others, which puts the mean 1 above them."""
+
+    def case(random, effect):
+        values = usual + 20 * (random.random(400 if effect else 20) < 0.05)
+        return supported(table("a", values), relation="below", right=usual + 1 + effect)
+
+    return case
+
+
+class Tenfold:
+    """Examples whose numbers differ by a multiple of 8 have the same input."""
+
+    def repeated(self, rows):
+        return {str(number): str(number % 8) for number in range(8, 80)}
+
+    def flattered(self, rows, chosen_on):
+        return None
+
+
+def repeated_prompts(random, effect):
+    values = np.tile(random.normal(effect, size=8), 10)
+    return supported(table("a", values), right=0, examples=Tenfold())
+
+
+def skewed(shape, size, sign=1, scale=None):
+    """The claim is that the mean does not lie toward the tail. A true one leaves it `effect`
+    standard deviations of room."""
+
+    def case(random, effect):
+        values, right = shape.rvs(size, random_state=random), shape.mean() + effect * shape.std()
+        relation = "below" if sign > 0 else "above"
+        return supported(
+            table("a", sign * values), relation=relation, right=sign * right, scale=scale
+        )
+
+    return case
+
+
+def one_side_skewed(random, effect):
+    left = random.lognormal(-1.125, 1.5, 50)
+    return supported(
+        table("a", left), table("b", random.gamma(4, 0.25, 50) + effect), relation="below"
+    )
+
+
+def skewed_controls(random, effect):
+    draws = random.lognormal(0, 1.5, size=(7, 1)) * random.normal(1, 0.01, size=(7, 30))
+    controls = table("b", draws[1:]).rename(columns={"seed": "draw"}).assign(seed=0)
+    return supported(table("a", draws[0] + effect), controls, over="draw")
+
+
 CASES = {  # each with an effect that it must find
     "normal values": (normal, 0.8),
     "paired right or wrong": (paired_accuracy, 0.2),
@@ -104,6 +188,24 @@ CASES = {  # each with an effect that it must find
     "an uneven effect beside random controls": (beside_controls(0.05, 1), 0.8),
     "the best of 20, by choose": (best_of_20, 0.8),
     "any of 10, corrected": (any_of_10, 1),
+    "the best of 20 with 3 seeds": (best_seed_of_20, 30),
+    "a whole set, one seed": (whole_set(1), None),
+    "a whole set, 3 seeds": (whole_set(3), 0.4),
+    "over: seed, written out": (stated_seed, 0.8),
+    "zeros with rare large values": (looks_bounded(0), 2),
+    "ones with rare large values": (looks_bounded(1), 2),
+    "8 prompts, 10 times each": (repeated_prompts, 1.6),
+    "log-normal 1, 8 values": (skewed(stats.lognorm(1), 8), None),
+    "log-normal 1.5, 20 values": (skewed(stats.lognorm(1.5), 20), 8),
+    "log-normal 1.5, 50 values": (skewed(stats.lognorm(1.5), 50), 4),
+    "log-normal 1.5, 200 values": (skewed(stats.lognorm(1.5), 200), 2),
+    "log-normal 2, negated, 50 values": (skewed(stats.lognorm(2), 50, -1), 4),
+    "log-normal 1, shifted, 20 values": (skewed(stats.lognorm(1, -1), 20), 8),
+    "Pareto 2.5, 20 values": (skewed(stats.lomax(2.5), 20), 8),
+    "gamma 0.3, 20 values": (skewed(stats.gamma(0.3), 20), 16),
+    "probabilities near 0, 20 values": (skewed(stats.beta(0.2, 4), 20, scale=pk.Scale(0, 1)), 2),
+    "paired, one side skewed": (one_side_skewed, 30),
+    "one more skewed control": (skewed_controls, 1000),
 }
 
 
@@ -116,9 +218,65 @@ def rate(case, effect, trials):
 @pytest.mark.parametrize("name", CASES)
 def test_a_false_claim_is_rarely_supported_and_a_true_one_mostly(name):
     case, effect = CASES[name]
-    wrong, found = rate(case, 0, 400), rate(case, effect, 50)
-    print(f"\n{name}: {wrong:.1%} wrongly supported, {found:.0%} found")
-    assert wrong <= 0.05 and found >= 0.7
+    wrong, found = rate(case, 0, 400), effect and rate(case, effect, 50)
+    print(f"\n{name}: {wrong:.1%} wrongly supported" + (f", {found:.0%} found" if effect else ""))
+    assert wrong <= 0.05 and (not effect or found >= 0.7)
+
+
+@pytest.fixture(scope="module")
+def real():
+    """By name, a metric's values on 300 texts, and its scale."""
+    texts = []
+    for name, column in {
+        "personas": "text",
+        "languages": "english",
+        "ioi_three_names": "clean",
+    }.items():
+        with (Path(__file__).parents[2] / f"recipes/data/{name}.csv").open() as file:
+            texts += [row[column].split() for row in csv.DictReader(file)]
+    random = np.random.default_rng(0)
+    starts = dict.fromkeys(" ".join(words[: random.integers(4, 12)]) for words in texts)
+    recipe = {"model": {"use": "hf", "name": "distilbert/distilgpt2"}, "data": list(starts)[:300]}
+    ablate = {"use": "ablate", "site": "blocks.5.attn.hook_z", "heads": {"sweep": [1, 4, 6, 9]}}
+    stages = {"read": {"use": "forward", "probes": ["kl"]}}
+    result = pk.run(recipe | {"interventions": [ablate], "stages": stages, "analyses": []})
+    found = {
+        f"kl of head 5.{head}": (rows["value"].to_numpy(), result.scale("kl"))
+        for head, rows in result.rows("kl").groupby("heads")
+    }
+    losses = pk.run(recipe | {"stages": {"read": {"probes": ["loss"]}}, "analyses": []})
+    perplexity = np.exp(losses.rows("loss")["value"].to_numpy())
+    return found | {"perplexity": (perplexity, pk.Scale(low=1, long_tailed=True))}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [16, 50])
+def test_real_divergences_and_perplexities_are_rarely_said_to_be_below_their_mean(real, size):
+    for name, (values, scale) in real.items():
+
+        def case(random, effect, values=values, scale=scale):
+            sample = table("a", random.choice(values, size))
+            return supported(sample, relation="below", right=values.mean() * effect, scale=scale)
+
+        wrong, found = rate(case, 1, 200), rate(case, 200, 50)
+        print(f"\n{name}, {size} texts: {wrong:.1%} wrongly supported, {found:.0%} found")
+        assert wrong <= 0.05 and (size < 20 or found >= 0.7)
+
+
+def test_too_few_skewed_values_bound_their_mean_on_one_side_and_say_so():
+    values = stats.lognorm(1.5).ppf(np.linspace(0.05, 0.95, 12))
+    found = verdict(table("a", values), relation="below", right=1000)
+    assert found["verdict"] == "inconclusive" and "12 units are too few" in found["reason"]
+    expected = stats.ttest_1samp(values, 0).confidence_interval().low
+    assert found["high"] is None and found["low"] == pytest.approx(expected - 1000)
+    assert verdict(table("a", values), right=0)["verdict"] == "supported"
+
+
+def test_values_that_all_agree_are_bounded_only_by_what_the_metric_states():
+    zeros = table("a", np.zeros(20))
+    assert "states no bounds" in verdict(zeros, relation="below", right=5)["reason"]
+    found = verdict(zeros, relation="below", right=5, scale=pk.Scale(0, 10))
+    assert found["high"] + 5 == pytest.approx(10 * stats.binomtest(0, 20).proportion_ci().high)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +307,13 @@ def test_paired_right_or_wrong_values_hold_their_level_whatever_the_truth(size):
         [(up, down, size - up - down) for up in range(size + 1) for down in range(size + 1 - up)]
     )
     samples = (np.repeat([1.0, -1, 0], counts) for counts in outcomes)
-    lows = np.array([spread_of(d, [(1, d > 0), (-1, d < 0)]).around(d.mean()).low for d in samples])
+
+    def low(differences):
+        sides = {1: 1.0 * (differences > 0), -1: 1.0 * (differences < 0)}
+        terms = [Term(weight, side, side, RIGHT_OR_WRONG) for weight, side in sides.items()]
+        return spread_of(terms).around(differences.mean()).low
+
+    lows = np.array([low(sample) for sample in samples])
     shares = np.linspace(0.005, 0.995, 34)
     wrong = max(
         stats.multinomial.pmf(outcomes, size, [up, down, 1 - up - down]) @ (lows > up - down)
@@ -190,12 +354,11 @@ def test_controls_that_do_nothing_are_no_easier_to_beat_than_no_control():
     assert (found["verdict"], found["crossed"]) == ("inconclusive", ["example", 8])
 
 
-def test_a_stated_seed_takes_the_examples_as_fixed_and_says_so():
-    values = np.random.default_rng(0).normal(size=20) + np.array([[0], [0.1], [0.3]])
-    found = verdict(table("a", values), right=0, over="seed")
-    expected = stats.ttest_1samp(values.mean(1), 0).confidence_interval()
-    assert (found["low"], found["high"]) == pytest.approx(tuple(expected))
-    assert "these examples only" in found["method"]
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_stated_seed_changes_nothing(trains):
+    values = table("a", np.random.default_rng(0).normal(size=20) + np.array([[0], [0.1], [0.3]]))
+    stated, unsaid = (verdict(values, right=0, trains=trains, over=over) for over in ("seed", None))
+    assert stated == unsaid
 
 
 def test_sides_with_examples_of_their_own_each_bring_their_error():

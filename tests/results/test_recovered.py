@@ -29,7 +29,9 @@ def recipe(data, to="clean"):
 
 
 def test_the_fraction_is_the_ratio_of_the_mean_effect_to_the_mean_gap():
-    result = pk.run(recipe([ROWS[0]] * 30 + ROWS))
+    endings = [f" {word}" for word in tiny.WORDS.split()]
+    rows = [ROWS[0] | {key: ROWS[0][key] + end for key in ("text", "clean")} for end in endings]
+    result = pk.run(recipe(rows))
 
     def mean(metric, **where):
         return np.mean(result.rows(metric, **where)["value"])
