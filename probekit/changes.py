@@ -5,14 +5,16 @@ nothing, and a method as it was.
 """
 
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from probekit.interrupts import restoring, uninterrupted
+
 Undo = Callable[[], object]
 
 
+@uninterrupted
 def assign(target: Any, name: str, value: Any) -> Undo:
     """Set an attribute. Undoing it leaves no instance attribute that was not there before."""
     own = vars(target)
@@ -87,6 +89,7 @@ class Changes:
     def __init__(self) -> None:
         self._stack: list[_Change] = []
 
+    @uninterrupted
     def add(self, owner: object, do: Callable[[], Undo], lifts: bool = True) -> None:
         self._stack.append(_Change(owner, do, lifts, do()))
 
@@ -96,7 +99,7 @@ class Changes:
         self._stack[first:] = [c for c in self._stack[first:] if c.owner is not owner]
         _redo([change for change in above if change.owner is not owner])
 
-    @contextmanager
+    @restoring
     def lifted(self, owners: Container[object]) -> Iterator[None]:
         made = [change for change in self._stack if change.lifts and change.undo]
         first = next((i for i, change in enumerate(made) if change.owner in owners), len(made))

@@ -4,7 +4,7 @@ Both are thin faces over the runner, which keeps its state apart and leaves the 
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, Protocol, Self, TypeVar, runtime_checkable
@@ -25,6 +25,7 @@ from probekit.hooks.call import Prefix
 from probekit.hooks.capture import Activations, Pool
 from probekit.hooks.context import Context
 from probekit.hooks.scope import Scope
+from probekit.interrupts import gated, interruptibly, restoring, uninterrupted
 from probekit.options import as_tuple
 from probekit.randomness import generator
 from probekit.runner import attaching, capturing, decoding, gradients, listing, passes, state
@@ -70,7 +71,7 @@ class Model:
 
     # Experiments
 
-    @contextmanager
+    @restoring
     def intervene(self, *items: Attachable, data: Any = None, seed: int = 0) -> Iterator["Model"]:
         """Apply interventions, in order, to every call of the module inside the block.
 
@@ -97,7 +98,7 @@ class Model:
                     require_fired(scope.name, scope.counts())
                 scope.require_heeded()
 
-    @contextmanager
+    @restoring
     def capture(
         self,
         *sites: str | Sequence[str],
@@ -142,7 +143,7 @@ class Model:
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         """The module's own output, for texts, chats or a `Split`. Tensors pass straight through."""
         if not args or (feed := self._fed(args[0])) is None:
-            return self.module(*args, **inputs)
+            return interruptibly(self.module, *args, **inputs)
         if len(args) > 1:
             raise InputError("Give the texts as one list, and other inputs by keyword.")
         self.runner.require_blind_to_pads(feed, inputs)
@@ -220,7 +221,8 @@ class Model:
         in eval mode, under whatever is attached, and leaves no `.grad` behind.
         """
         if isinstance(metric, HasGradients):
-            return metric.gradients(self, inputs, sites, **keywords)
+            with gated():
+                return metric.gradients(self, inputs, sites, **keywords)
         if not callable(metric):
             raise InputError(
                 f'`metric` is a function of the logits, or pk.Metric(use="logit_diff"), not {metric!r:.60}.'
@@ -333,6 +335,7 @@ class Model:
     def device(self) -> torch.device:
         return self.runner.device
 
+    @uninterrupted
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)
         self.added.train(mode)

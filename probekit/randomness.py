@@ -2,13 +2,13 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
 from probekit.digests import derive_seed
+from probekit.interrupts import restoring
 
 
 def generator(*parts: object) -> torch.Generator:
@@ -34,7 +34,7 @@ def random_state() -> Callable[[], None]:
     return restore
 
 
-@contextmanager
+@restoring
 def seeded(*parts: object) -> Iterator[None]:
     """Seed those generators for one block, then put them back."""
     seed, restore = derive_seed(*parts), random_state()

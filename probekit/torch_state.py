@@ -11,6 +11,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils.hooks import RemovableHandle
 from torch.utils.module_tracker import ModuleTracker
 
+from probekit.interrupts import uninterrupted
+
 HookTable = OrderedDict[int, Callable[..., Any]]
 _TRACKER = ModuleTracker()
 
@@ -41,6 +43,7 @@ def hooks_before(module: nn.Module | None) -> HookTable:
     return _table(module.register_forward_pre_hook)
 
 
+@uninterrupted
 def _table(register: Callable[..., RemovableHandle]) -> HookTable:
     """torch has no call that lists hooks, but a hook's handle leads to their table."""
     with register(lambda *_: None) as handle:

@@ -6,7 +6,7 @@ Workers are fresh interpreters and not `multiprocessing`'s, which would run the 
 import pickle
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty, Queue
@@ -23,6 +23,7 @@ from probekit.execution.jobs import Job
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
 from probekit.execution.resources import Resources
+from probekit.interrupts import restoring
 from probekit.recipe.plugin_files import PluginFile
 from probekit.usercode.snapshot import current
 
@@ -44,12 +45,18 @@ def default_workers(plan: Plan, preflight: Preflight) -> int:
 
 
 def run_here(queue: JobQueue, resources: Resources, threads: int) -> None:
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with _on_threads(threads):
         while queue.ready:
             job = queue.take()
             queue.finish(job, job.run(resources, partial(queue.advance, job), queue.deliver))
+
+
+@restoring
+def _on_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
     finally:
         torch.set_num_threads(before)
 

@@ -6,7 +6,7 @@ At a tap, edits run in the order attached, and observers after them.
 import sys
 from bisect import insort
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -23,6 +23,7 @@ from probekit.hooks.rules import EditRule, Rule
 from probekit.hooks.scope import Scope
 from probekit.hooks.tracking import Arguments, CallTracker, Convention, Locate
 from probekit.hooks.usage import Usage
+from probekit.interrupts import restoring, uninterrupted
 from probekit.tokens.containers import first_tensor, tensors_in
 from probekit.tokens.nesting import nested
 from probekit.tokens.sites import Site, Tap
@@ -49,7 +50,7 @@ class Manager:
     def __reduce__(self) -> tuple[Any, ...]:
         return Manager, (self._convention, self._locate)  # a copy of the model has nothing attached
 
-    @contextmanager
+    @restoring
     def opened(self, scope: Scope | None = None) -> Iterator[Scope]:
         """Closing a scope undoes what was added to it, and leaves other scopes alone."""
         scope = scope or Scope()
@@ -62,6 +63,7 @@ class Manager:
         finally:
             self._close(scope)
 
+    @uninterrupted
     def add(self, rule: Rule) -> None:
         site, scope, edits = rule.site, rule.scope, isinstance(rule, EditRule)
         if any(site.module in list(module.modules())[1:] for module in self.compiled):
@@ -82,7 +84,7 @@ class Manager:
     def change(self, scope: Scope, do: Callable[[], Undo], lifts: bool = True) -> None:
         self._changes.add(scope, do, lifts)
 
-    @contextmanager
+    @restoring
     def suspended(self, stays: Callable[[Scope], bool]) -> Iterator[None]:
         """Run the model without the open scopes but those that stay, even from inside an edit."""
         saved = self._lifted, self._usage, self._tracing
@@ -218,6 +220,7 @@ class Manager:
             if rule.site.tensor not in self._heeded and rule.scope.depth == self._depth
         ]
 
+    @uninterrupted
     def _trace(self, arguments: Any) -> None:
         self._tracing.close()
         if self.compiled or not (doubtful := self._doubtful()):

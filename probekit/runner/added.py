@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -12,6 +11,7 @@ from torch import nn
 
 from probekit.adapters.placement import device_of
 from probekit.contents import content_digest
+from probekit.interrupts import restoring, uninterrupted
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,13 @@ class Added:
         self._kept: dict[str, _Kept] = {}
         self._placed = self._placement()
 
+    @uninterrupted
     def adopt(self, name: str, module: nn.Module) -> None:
         """It takes the model's device, dtype and mode."""
         self.follow()
         self.modules[name] = module.to(*self._placed).train(self._root.training)
 
+    @uninterrupted
     def follow(self) -> None:
         """Move the modules, if the model has been moved."""
         if (placement := self._placement()) != self._placed:
@@ -57,6 +59,7 @@ class Added:
                 kept = self._kept[name]
                 self._kept[name] = replace(kept, as_built=content_digest(kept.module))
 
+    @uninterrupted
     def kept_or_built(
         self, name: str, holder: object, origin: Origin, build: Callable[[], Any]
     ) -> Any:
@@ -84,7 +87,7 @@ class Added:
         self.modules[name], self._kept[name] = kept.module, replace(kept, origin=origin)
         return kept.module
 
-    @contextmanager
+    @restoring
     def temporary(self) -> Iterator[None]:
         """Modules that are added inside the block are gone after it."""
         restore = self.snapshot()

@@ -15,6 +15,7 @@ from probekit.data.data import Data
 from probekit.digests import digest
 from probekit.errors import InputError
 from probekit.hooks.scope import Scope
+from probekit.interrupts import interruptibly
 from probekit.options import describe, with_defaults
 from probekit.randomness import generator, seeded
 from probekit.runner import donors
@@ -63,7 +64,7 @@ def supplied(runner: Runner, item: Any) -> Any:
 
 def build(runner: Runner, make: Callable[[torch.Generator], Any], name: str, seed: int) -> Any:
     with runner.unedited(), runner.evaluating(), seeded(seed, "build", name):
-        built = make(generator(seed, "build", name))
+        built = interruptibly(make, generator(seed, "build", name))
     if isinstance(built, nn.Module):
         runner.added.adopt(name, built)
     return built
@@ -106,7 +107,7 @@ class BuiltIntervention:
         scope = Scope(self.name, self.built, self.seed, **fields)
         scope.intervenes, scope.structural = True, self.adds_module
         scope.donor = partial(donors.donor, runner)
-        self.fill(stack.enter_context(runner.manager.opened(scope)))
+        interruptibly(self.fill, stack.enter_context(runner.manager.opened(scope)))
         return scope
 
 

@@ -1,7 +1,6 @@
 """Reading sites: during whatever the user runs, or over any number of examples."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from probekit.hooks.capture import Pool, Recorder
 from probekit.hooks.context import Context
 from probekit.hooks.pairing import CAPTURED_MASKS
 from probekit.hooks.rules import Rule
+from probekit.interrupts import restoring
 from probekit.runner import attaching, passes
 from probekit.runner.batching import batches
 from probekit.runner.building import require_fired
@@ -29,7 +29,7 @@ def under_each_name(runner: Runner, names: str | Sequence[str]) -> list[Site]:
     return list({s.name: s for name in written for s in runner.find_sites(name)}.values())
 
 
-@contextmanager
+@restoring
 def recording(
     runner: Runner,
     sites: Sequence[Site],
@@ -50,7 +50,7 @@ def recording(
             require_fired(scope.name, scope.counts())
 
 
-@contextmanager
+@restoring
 def observing(
     runner: Runner, sites: Sequence[Site], function: Callable[[Tensor, Context], object]
 ) -> Iterator[None]:
@@ -59,7 +59,7 @@ def observing(
         yield
 
 
-@contextmanager
+@restoring
 def reading_at(
     runner: Runner, names: Sequence[str], feed: Feed, slots: Tensor, reader: str
 ) -> Iterator[dict[str, Tensor]]:

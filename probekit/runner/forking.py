@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from probekit.errors import InputError
+from probekit.interrupts import uninterrupted
 from probekit.randomness import random_state
 from probekit.runner.runner import Runner
 
@@ -35,6 +36,7 @@ class Fork:
                 random_state(),
             ]
 
+    @uninterrupted
     def restore(self) -> None:
         """Put everything back in place, so that the same model and optimizer go on from there."""
         with self._runner.manager.suspended(lambda scope: False):

@@ -5,7 +5,6 @@ nothing is kept for their gradients, and no `.grad` is touched.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from probekit.adapters.head_taps import HeadInputs
 from probekit.errors import InputError, ProbekitError
 from probekit.hooks.firing import Firing
 from probekit.hooks.rules import Rule
+from probekit.interrupts import restoring
 from probekit.notes import note
 from probekit.runner.building import require_fired
 from probekit.runner.runner import Runner
@@ -115,7 +115,7 @@ def of_logits(
     return values
 
 
-@contextmanager
+@restoring
 def _differentiating(runner: Runner) -> Iterator[None]:
     """By name, since offloading replaces a parameter each time that it is used."""
     trained = {name for name, each in runner.named_parameters() if each.requires_grad}

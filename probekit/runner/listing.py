@@ -15,6 +15,7 @@ from probekit.adapters.media import media_shape
 from probekit.adapters.taps import Output
 from probekit.errors import InputError
 from probekit.hooks.context import Context
+from probekit.interrupts import uninterrupted
 from probekit.runner.capturing import observing
 from probekit.runner.runner import Runner
 from probekit.tokens.containers import first_tensor, members
@@ -58,6 +59,7 @@ def example_for(runner: Runner) -> Any:
     raise InputError("This model reads no tokens, so give an example input: model.sites(batch).")
 
 
+@uninterrupted
 def list_sites(runner: Runner, run: Callable[[], object]) -> SiteList:
     """Named sites first, then module paths, each in the order of their first firing in `run`."""
     named: dict[str, list[Tensor]] = {}

@@ -1,7 +1,7 @@
 """The runner holds what the parts of a wrapped model share, and makes the one call of the module."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -18,6 +18,7 @@ from probekit.adapters.placement import device_of
 from probekit.errors import InputError
 from probekit.hooks.call import Call, SourceCache
 from probekit.hooks.manager import Manager
+from probekit.interrupts import interruptibly, restoring
 from probekit.runner.added import Added
 from probekit.tokens.feed import Feed
 from probekit.tokens.positions import Position
@@ -52,7 +53,7 @@ class Runner:
             feed.streams, None, feed.examples, inputs, donors, feed.place, feed.trimmed, tensors
         )
         try:
-            return self.module(*args, **named)
+            return interruptibly(self.module, *args, **named)
         finally:
             calls.announced = before
 
@@ -99,12 +100,12 @@ class Runner:
         """Without the interventions, but for those that declare themselves part of the model."""
         return self.manager.suspended(lambda scope: scope.declared)
 
-    @contextmanager
+    @restoring
     def evaluating(self) -> Iterator[None]:
         with self.in_mode(training=False), torch.no_grad():
             yield
 
-    @contextmanager
+    @restoring
     def in_mode(self, training: bool) -> Iterator[None]:
         others = [module for module in self.modules() if module.training != training]
         try:

@@ -14,6 +14,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from probekit.interrupts import restoring
 from probekit.notes import note
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
@@ -57,7 +58,7 @@ class Snapshot:
             self.files[str(path)] = Path(path).read_bytes()
         return self.files[str(path)]
 
-    @contextmanager
+    @restoring
     def active(self) -> Iterator["Snapshot"]:
         """`find_spec` makes it a finder for Python's import system."""
         sys.meta_path.insert(0, self)

@@ -21,6 +21,7 @@ from probekit.adapters.discovery.inputs import offer_inputs
 from probekit.adapters.discovery.trial import KEPT, Subject, Trace, Trial, isolated
 from probekit.adapters.taps import Output
 from probekit.errors import InputError, cause
+from probekit.interrupts import uninterrupted
 from probekit.options import Many, Options
 from probekit.tokens.containers import first_tensor
 from probekit.tokens.sites import Layout, Site
@@ -111,17 +112,27 @@ class Survey:
     def _once(self, key: str, find: Callable[[Trial, Trace, list[Block]], T], otherwise: T) -> T:
         found = self._outline()
         if key not in found.answers:
-            found.answers[key] = otherwise
-            if found.blocks:
-                try:
-                    with self._trial(found.blocks) as trial:
-                        found.answers[key] = find(trial, trial.run(), found.blocks)
-                except Exception as error:  # whatever the model raises under an edit
-                    for block in found.blocks:
-                        unknown = (name for name in ALL if name not in block.lacks)
-                        block.deny(f"a trial failed ({cause(error):.200})", *unknown)
+            self._answer(found, key, find, otherwise)
         answer: T = found.answers[key]
         return answer
+
+    @uninterrupted
+    def _answer(
+        self, found: _Found, key: str, find: Callable[[Trial, Trace, list[Block]], T], otherwise: T
+    ) -> None:
+        found.answers[key] = otherwise
+        if not found.blocks:
+            return
+        try:
+            with self._trial(found.blocks) as trial:
+                found.answers[key] = find(trial, trial.run(), found.blocks)
+        except Exception as error:  # whatever the model raises under an edit
+            for block in found.blocks:
+                unknown = (name for name in ALL if name not in block.lacks)
+                block.deny(f"a trial failed ({cause(error):.200})", *unknown)
+        except BaseException:  # Ctrl-C: half an answer must not pass for the whole
+            self._found = None
+            raise
 
     @contextmanager
     def _trial(self, blocks: Sequence[Block]) -> Iterator[Trial]:
@@ -150,6 +161,7 @@ class Survey:
             self._found = found
         return self._found
 
+    @uninterrupted
     def _search(self, found: _Found, stated: Sequence[nn.Module]) -> None:
         with isolated(self._subject) as trial:
             clean = trial.run()

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from probekit.changes import Hook, Undo
+from probekit.interrupts import interruptibly, restoring
 from probekit.randomness import generator, seeded
 from probekit.tokens.containers import first_tensor, tensors_in, with_tensor
 from probekit.tokens.sites import Tap
@@ -155,7 +156,7 @@ class Trial:
 
     def call(self, other_source: bool = False) -> Any:
         args, named = self.subject.trial_call(other_source)
-        return self.root(*args, **named)
+        return interruptibly(self.root, *args, **named)
 
 
 def _edited(edit: Edit, value: Any) -> Any:
@@ -164,7 +165,7 @@ def _edited(edit: Edit, value: Any) -> Any:
     return with_tensor(value, edit(x))
 
 
-@contextmanager
+@restoring
 def isolated(subject: Subject) -> Iterator[Trial]:
     """In eval mode and without interventions. Modes, buffers and the random state are put back."""
     with ExitStack() as stack:

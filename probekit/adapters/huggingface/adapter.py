@@ -112,10 +112,11 @@ class HuggingFaceAdapter(Adapter):
 
     def stand_in(self) -> Adapter | None:
         if "_stand_in" not in vars(self):
-            self._stand_in = None
+            made = None
             with suppress(Exception), seeded("twin"):  # not every configuration can be shrunk
                 small = twin(type(self.model), self.config)
-                self._stand_in = HuggingFaceAdapter(small, self.survey.declared)
+                made = HuggingFaceAdapter(small, self.survey.declared)
+            self._stand_in = made
         return self._stand_in
 
     def _anatomy(self) -> Anatomy:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from probekit.adapters.discovery.trial import Subject, Trial, isolated
 from probekit.changes import override
+from probekit.interrupts import interruptibly, uninterrupted
 from probekit.tokens.feed import Feed, pad
 from probekit.tokens.positions import Tokens
 
@@ -39,6 +40,7 @@ class Called(Subject, Protocol):
     def head(self) -> nn.Linear | None: ...
 
 
+@uninterrupted
 def find_conduct(model: Called, first_positions: list[int], generates: bool) -> Conduct:
     """`first_positions` are those to try. What cannot be compared is left as is usual."""
     usual = Conduct(next(iter(first_positions), None), head_narrows=False, head_is_last=False)
@@ -100,7 +102,7 @@ class _Comparison:
 
     def _run(self, feed: Feed, cache: dict[str, Any] | None = None) -> Tensor:
         args, named = self.model.call_by(self.way, feed, {}, cache)
-        output = self.model.root(*args, **named)
+        output = interruptibly(self.model.root, *args, **named)
         if cache is not None and not self.model.keep(output, cache):
             raise LookupError("It returns no cache.")
         found: Tensor = output["logits"] if "logits" in output else output[0]
