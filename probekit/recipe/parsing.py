@@ -1,9 +1,13 @@
 """YAML 1.2 text to a tree. Only plain values are made, and limits hold before any is expanded."""
 
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+import yaml
 from ruamel.yaml import YAML, nodes
 from ruamel.yaml.error import YAMLError
 
@@ -12,6 +16,7 @@ from probekit.recipe.tree import MAX_DEPTH, Items, Map, RecipeError
 
 MAX_BYTES = 1 << 20
 MAX_VALUES, MAX_CHARACTERS = 200_000, 10_000_000
+_QUICKLY_PARSED = 10_000  # bytes
 _TAG = "tag:yaml.org,2002:"
 _PACKAGE = Path(__file__).parents[1]
 _LEADING_ZERO = re.compile(r"[-+]?0\d+")
@@ -47,12 +52,44 @@ def read(path: Path) -> Any:
 def parse(text: str | bytes, name: str, lines: bool = False) -> Any:
     if len(text) > MAX_BYTES:
         raise RecipeError(name, "A recipe may have at most 1 MB. Keep data in a file of its own.")
+    if len(text) > _QUICKLY_PARSED:
+        _count_values(text, name)
     return _Parser(name, lines).parse(text)
+
+
+def _count_values(text: str | bytes, name: str) -> None:
+    """Refuse too many before they are parsed. libyaml reads no YAML 1.2, but is far faster."""
+    values, sizes = 0, dict[str, int]()
+    opened: list[tuple[Any, int, Iterator[int]]] = []  # its event, values so far, members' weights
+    with suppress(yaml.YAMLError):  # the parser proper says what is wrong
+        for event in yaml.parse(text, yaml.CBaseLoader):
+            if isinstance(event, yaml.CollectionEndEvent):
+                start, before, _ = opened.pop()
+                sizes[start.anchor] = values - before + 1
+            elif isinstance(event, yaml.NodeEvent):
+                size = sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+                values += size * next(opened[-1][2]) if opened else size
+                if values > MAX_VALUES:
+                    raise _too_many(name, aliases=size > 1)
+            if isinstance(event, yaml.CollectionStartEvent):
+                keyed = isinstance(event, yaml.MappingStartEvent)
+                opened.append((event, values, cycle([0, 1] if keyed else [1])))
+            if len(opened) > MAX_DEPTH:
+                return
+
+
+def _too_many(place: str, aliases: bool) -> RecipeError:
+    if aliases:
+        return RecipeError(place, f"Aliases expand the recipe to over {MAX_VALUES:,} values.")
+    return RecipeError(
+        place, f"A recipe may have at most {MAX_VALUES:,} values. Keep data in a file of its own."
+    )
 
 
 class _Parser:
     def __init__(self, name: str, lines: bool) -> None:
         self.name, self.lines, self.values, self.characters = name, lines, 0, 0
+        self.nodes: set[int] = set()
         self.yaml = YAML(typ="safe", pure=True)
         self.yaml.max_depth = MAX_DEPTH + 1
 
@@ -95,13 +132,14 @@ class _Parser:
     def make(self, node: Any, depth: int) -> Any:
         place, kind = self.place(node.start_mark), str(node.tag).removeprefix(_TAG)
         self.values += 1
+        self.nodes.add(id(node))
         self.characters += len(node.value) if isinstance(node, nodes.ScalarNode) else 0
         if self.characters > MAX_CHARACTERS:
             raise RecipeError(
                 place, f"Aliases expand the recipe to over {MAX_CHARACTERS:,} characters."
             )
         if self.values > MAX_VALUES:
-            raise RecipeError(place, f"Aliases expand the recipe to over {MAX_VALUES:,} values.")
+            raise _too_many(place, aliases=len(self.nodes) < self.values)
         if depth > MAX_DEPTH:
             raise self._too_deep(node.start_mark)
         if kind == "map" and isinstance(node, nodes.MappingNode):
