@@ -51,6 +51,7 @@ _HOMES = {
     "tokens.positions": ("Position",),
     "tokens.spans": ("Span",),
     "usercode.functions": ("NamedFunction",),
+    "usercode.pins": ("pinned", "unchanged"),
     "wrapping": ("wrap",),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
@@ -123,6 +124,8 @@ if TYPE_CHECKING:
     from probekit.tokens.positions import Position as Position
     from probekit.tokens.spans import Span as Span
     from probekit.usercode.functions import NamedFunction as NamedFunction
+    from probekit.usercode.pins import pinned as pinned
+    from probekit.usercode.pins import unchanged as unchanged
     from probekit.wrapping import wrap as wrap
 else:
     __all__ = sorted(_HOME_OF)

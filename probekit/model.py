@@ -132,7 +132,7 @@ class Model:
         return self.runner.in_mode(training)
 
     def fork(self, *others: Any) -> Fork:
-        """Copy the weights, the added modules and the random state, for `restore()` to bring back.
+        """Copy the model's state, the added modules and the random state, for `restore()`.
 
         `others` are what else the loop changes: optimizers, schedulers, generators, tensors.
         """

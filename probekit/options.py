@@ -94,6 +94,10 @@ class Component(Options):
         """Anything JSON-like that decides its results beyond its options, files and source."""
         return None
 
+    def used_libraries(self) -> Iterable[str]:
+        """Optional packages, by their names for pip, whose versions decide its results."""
+        return ()
+
     def unused_options(self) -> dict[str, str]:
         """The options that were given and can have no effect, each with the reason."""
         return {}

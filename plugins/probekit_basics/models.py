@@ -41,6 +41,11 @@ class Reads(pk.Architecture):
             return None
         return pk.Pretrained(self.tokenizer).tokenizer(required=True)
 
+    def with_tokenizer(self, fingerprint: str) -> str:
+        if self.tokenizer is None or self.tokenizer == "data":
+            return fingerprint
+        return f"{fingerprint}+{pk.Pretrained(self.tokenizer).fingerprint()}"
+
     def wrapped(
         self, module: nn.Module | pk.Model, tokenizer: Any, processor: Any = None
     ) -> pk.Model:
@@ -95,7 +100,11 @@ class HuggingFace(Reads):
         )
 
     def fingerprint(self) -> object:
-        return self._source().fingerprint()
+        return self.with_tokenizer(self._source().fingerprint())
+
+    def used_libraries(self) -> list[str]:
+        found = self._source().used_libraries()
+        return [*found, "bitsandbytes"] if self.quantize else found
 
     def load_tokenizer(self) -> Any:
         tokenizer = super().load_tokenizer() if self.tokenizer else self._source().tokenizer()
@@ -160,22 +169,30 @@ class Python(Reads):
     factory: Annotated[str, Field(pattern=r"^.+:[\w.]+$")]
     """`package.module:function` or `file.py:function`, beside the recipe or installed."""
     arguments: dict[str, Any] = {}
-    """Keywords for the function."""
+    """Keywords for the function. Stored work is redone when a file or folder that they name changes."""
     files: pk.Many[Path] = ()
-    """Files that the function reads, such as weights. Stored work is redone when they change."""
+    """Other files that the function reads. Stored work is redone when they change too."""
     _function: pk.NamedFunction | None = None
+    _folder: Path | None = None
 
     @model_validator(mode="after")
     def _locate(self, info: ValidationInfo) -> Self:
         self._function = self._function or pk.NamedFunction.locate(self.factory, info)
+        self._folder = self._folder or pk.beside_recipe("recipe", info).parent
         return self
 
     def fingerprint(self) -> object:
-        return self._function and self._function.fingerprint()
+        assert self._function is not None
+        return [self.with_tokenizer(self._function.fingerprint()), self._digest_files()]
+
+    def _digest_files(self) -> str:
+        assert self._function is not None and self._folder is not None
+        return self._function.digest_files([self.arguments, self.files], self._folder)
 
     def create(self, data: pk.Data) -> pk.Model:
         assert self._function is not None
-        made = self._function(**self.arguments)
+        made = self._function(**_copied(self.arguments))
+        self._digest_files()  # it raises if one is no longer the file that was keyed
         if not isinstance(made, nn.Module | pk.Model):
             raise pk.InputError(f"{self.factory} returned a {type(made).__name__}, not a module.")
         tokenizer = self.load_tokenizer()
@@ -186,3 +203,10 @@ class Python(Reads):
     def outline(self, data: pk.Data) -> None:
         """None: the function may load weights, which cannot be done without memory for them."""
         return None
+
+
+def _copied(value: Any) -> Any:
+    """So that a model which changes a list that it was given does not change the next one's."""
+    if type(value) is dict:
+        return {key: _copied(member) for key, member in value.items()}
+    return [_copied(member) for member in value] if type(value) is list else value

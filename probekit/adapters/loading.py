@@ -4,7 +4,7 @@ import importlib.util
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -14,8 +14,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from probekit.digests import digest_path
 from probekit.errors import InputError, suggest
+from probekit.usercode.pins import held_digest, pinned
+from probekit.usercode.snapshot import in_run
 
 DType = Literal["float32", "bfloat16", "float16", "float64"]
 _ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -119,18 +120,31 @@ class Pretrained:
         return config
 
     def fingerprint(self) -> str:
-        own = self.name if self._is_type else self._version(self.name, "config.json", self.revision)
+        """The commit that is loaded, or the digest of a folder. In a run it is always the same."""
+        own = self.name if self._is_type else self._commit or held_digest(Path(self.name))
         if self.adapter is None:
             return own
-        return f"{own}+{self._version(self.adapter, 'adapter_config.json', None)}"
+        return f"{own}+{self._adapter_commit or held_digest(Path(self.adapter))}"
 
-    def _version(self, name: str, file: str, revision: str | None) -> str:
-        if Path(name).is_dir():
-            return digest_path(Path(name))
-        from transformers.utils.hub import cached_file
+    def used_libraries(self) -> list[str]:
+        """The optional packages through which it is loaded."""
+        found = []
+        if self.adapter or Path(self.name, "adapter_config.json").is_file():
+            found.append("peft")
+        if quantized := getattr(self.config, "quantization_config", None):
+            found.append(str(dict(quantized).get("quant_method", "bitsandbytes")))
+        return found
 
-        with self._loading():  # a snapshot's folder is named by its commit
-            return Path(str(cached_file(name, file, revision=revision))).parent.name
+    @cached_property
+    def _commit(self) -> str | None:
+        with self._loading():  # a repository may hold a tokenizer alone
+            files = "config.json", "tokenizer_config.json", "tokenizer.json"
+            return _find_commit(self.name, self.revision, files)
+
+    @cached_property
+    def _adapter_commit(self) -> str | None:
+        with self._loading():
+            return _find_commit(str(self.adapter), None, ["adapter_config.json"])
 
     def processor(self) -> Any:
         """None for a model that reads text, or a folder that holds no processor."""
@@ -185,7 +199,10 @@ class Pretrained:
                 f'"{self.name}" has no weights that fit {len(unfilled)} of the model\'s parameters, '
                 f'such as "{unfilled[0]}", so they would be random.'
             )
-        return self._adapted(module) if self.adapter else module
+        made = self._adapted(module) if self.adapter else module
+        if in_run():
+            self.fingerprint()  # which raises if a folder is no longer the one that was keyed
+        return made
 
     def untrained(self) -> nn.Module:
         """The same architecture with random weights."""
@@ -198,7 +215,7 @@ class Pretrained:
     @cached_property
     def _adapter_config(self) -> Any:
         with self._loading():
-            config = _peft().PeftConfig.from_pretrained(self.adapter)
+            config = _peft().PeftConfig.from_pretrained(self.adapter, revision=self._adapter_commit)
         config.inference_mode = False
         return config
 
@@ -215,7 +232,9 @@ class Pretrained:
         with self._loading(), warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
             try:
-                made = _peft().PeftModel.from_pretrained(module, self.adapter, is_trainable=True)
+                made = _peft().PeftModel.from_pretrained(
+                    module, self.adapter, is_trainable=True, revision=self._adapter_commit
+                )
             except (RuntimeError, UserWarning) as error:
                 raise InputError(
                     f'The adapter "{self.adapter}" does not fit "{self.name}": {error!s:.300}'
@@ -224,7 +243,7 @@ class Pretrained:
 
     @property
     def _options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": False}
+        return {"revision": self._commit, "trust_remote_code": False}
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -245,6 +264,26 @@ class Pretrained:
         finally:
             if shown:
                 logging.enable_progress_bar()
+
+
+def _find_commit(name: str, revision: str | None, files: Sequence[str]) -> str | None:
+    """None for a folder. The repository must hold one of `files`."""
+    if Path(name).is_dir():
+        return None
+
+    def resolve() -> str:
+        from transformers.utils.hub import cached_file
+
+        errors = []
+        for file in files:
+            try:
+                if found := cached_file(name, file, revision=revision):
+                    return Path(found).parent.name  # a snapshot's folder is named by its commit
+            except OSError as error:
+                errors.append(error)
+        raise errors[0] if errors else OSError(f"{name} has no {files[0]}")
+
+    return pinned(f"{name}@{revision or 'main'}", resolve)
 
 
 def _peft() -> Any:

@@ -10,10 +10,12 @@ from torch import nn
 from probekit.adapters.loading import DType, dtype_name, find_device, find_dtype
 from probekit.adapters.placement import is_placed, move
 from probekit.data.data import Data, as_it_is_now
+from probekit.digests import digest
 from probekit.errors import InputError
 from probekit.model import Model
-from probekit.options import Component
+from probekit.options import Component, describe
 from probekit.storage import Cache
+from probekit.usercode.pins import asked_by
 from probekit.wrapping import wrap
 
 
@@ -53,7 +55,8 @@ class Architecture(Component):
 
     def place(self, data: Data) -> Model:
         """The model on its device, in its dtype."""
-        model = _wrapped(self.create(data), data)
+        with asked_by(digest(describe(self))):
+            model = _wrapped(self.create(data), data)
         stated = self.model_fields_set if is_placed(model.module) else {"device", "dtype"}
         device = find_device(self.device) if "device" in stated else None
         move(model.module, device, find_dtype(self.dtype) if "dtype" in stated else None)

@@ -13,13 +13,16 @@ from probekit.components.cell import Cell
 from probekit.errors import InputError, ProbekitError, suggest
 from probekit.execution.resources import Resources
 from probekit.model import bind
+from probekit.options import describe
 from probekit.recipe.cell_spec import CellSpec
 from probekit.results.artifacts import Artifact, unpack
 from probekit.runner.building import BuiltIntervention, builds
 from probekit.runner.runner import Runner
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.record import Failure, Record
+from probekit.stages.trainer import load_model
 from probekit.stages.weights import Weights
+from probekit.usercode.pins import held_digest
 
 
 class CellState:
@@ -63,20 +66,27 @@ class CellState:
         for each in self.spec.before(trained[-1]) + trained[-1:] if trained else ():
             self.build(each, needed)
             if each in checkpoints:
-                self.weights.load(Checkpoint.load(checkpoints[each]).weights)
+                load_model(self.weights, Checkpoint.load(checkpoints[each]))
 
     def build(self, stage: str, names: Collection[str]) -> None:
         """Build those of `names` that first act in `stage`."""
         for name in self.spec.interventions:
             if name in names and self.spec.first_stage(name) == stage:
-                self._bound[name] = self._bind(self.spec, name, self._bound)
+                self._build(name)
 
     def bound(self, names: Collection[str]) -> list[BuiltIntervention]:
         """These interventions in the order written, built now if they were not before."""
         for name in self.spec.interventions:
             if name in names and name not in self._bound:
-                self._bound[name] = self._bind(self.spec, name, self._bound)
+                self._build(name)
         return [self._bound[name] for name in self.spec.interventions if name in names]
+
+    def _build(self, name: str) -> None:
+        """For the rest of this cell's way."""
+        with self._runner.leaving_no_trace():
+            self._bound[name] = self._bind(self.spec, name, self._bound)
+        if self._bound[name].adds_module:
+            self.weights.include(name, self._bound[name].built)
 
     def share_weights(self) -> None:
         """From here on the weights stay as they are, so `model.remember` may keep its answers."""
@@ -135,4 +145,11 @@ class CellState:
                 if other.adds_module:
                     other.attach(model.runner, stack, stage=stage)
                     stack.callback(assign(model.runner, "remembered", None))
-            return bind(model, item, name, self._resources.cell(spec, stage, model).data, spec.seed)
+            made = bind(model, item, name, self._resources.cell(spec, stage, model).data, spec.seed)
+        describe(spec.interventions[name], _require_as_keyed)
+        return made
+
+
+def _require_as_keyed(option: object) -> None:
+    if isinstance(option, Path):
+        held_digest(option)

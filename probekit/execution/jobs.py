@@ -18,7 +18,7 @@ from probekit.stages.checkpoint import Checkpoint, stored_record
 from probekit.stages.measuring import measure_cells
 from probekit.stages.record import Failure, Record
 from probekit.stages.train import Train
-from probekit.stages.trainer import Trainer
+from probekit.stages.trainer import Trainer, can_be_resumed
 
 Advance = Callable[[float], object]
 Outcomes = Iterator[tuple[str, Record | Failure]]
@@ -86,7 +86,8 @@ class Training(Job):
                 trainer.run(self.stop, partial(self._pause, advance, time.monotonic()))
                 if not self.partial or trainer.step == self.stop:
                     break
-                trainer.checkpoint().save(self.partial)
+                if can_be_resumed(checkpoint := trainer.checkpoint()):
+                    checkpoint.save(self.partial)
             for path in self.makes.values():
                 trainer.checkpoint().save(path)
         yield from ((key, trainer.record) for key in self.record_keys)

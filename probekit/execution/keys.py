@@ -11,29 +11,37 @@ from typing import Any
 from probekit.components.interventions import TIMING, Intervention
 from probekit.components.sources import Architecture, Live
 from probekit.data.codec import Codec
-from probekit.digests import digest, digest_path
+from probekit.digests import digest
 from probekit.execution.resources import Resources
 from probekit.options import Component, components_in, defined_at, describe, is_importable
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.plugin_files import own_code
+from probekit.usercode.pins import held_digest, installed_versions, used_versions
 from probekit.usercode.snapshot import current
 from probekit.usercode.sources import Sources
 
 _LIBRARIES = ("torch", "numpy", "transformers", "tokenizers", "scikit-learn", "scipy", "sacrebleu")
 
 
-@cache
 def library_versions() -> dict[str, str]:
+    """Of those that all work uses, and of those that some of this run's work does."""
+    used = current().libraries
+    return _common_versions() | dict.fromkeys(sorted(used), "absent") | installed_versions(used)
+
+
+@cache
+def _common_versions() -> dict[str, str]:
     return {name: version(name) for name in _LIBRARIES}
 
 
 class Keys:
     def __init__(self, resources: Resources, threads: int | None) -> None:
         self._resources = resources
-        self._ground = digest(library_versions(), threads)
+        self._ground = digest(_common_versions(), threads)
         self._run = uuid.uuid4().hex
         self._known: dict[object, tuple[str, object]] = {}
         self._sources: dict[str, tuple[str, int, bool]] = {}
+        self._versions: dict[frozenset[str], dict[str, str]] = {}
         self.code: dict[str, str] = {}
         """By plugin, the digest of its source and of the local modules that this imports."""
         self.live = False
@@ -68,12 +76,16 @@ class Keys:
             options["stated"] = sorted(component.model_fields_set & set(options))
         if isinstance(component, Architecture):
             options["device"] = str(options["device"]).partition(":")[0]
+            options["loads"] = current().asked.get(digest(describe(component)), [])
         inside = list(components_in(component))
         code = [self._once(type(each), partial(self._code, type(each))) for each in inside]
         fingerprints = [each.fingerprint() for each in inside]
         if not self.live:
             self.code |= {each.use: source for each, source in zip(inside, code, strict=True)}
-        return digest(options, code, fingerprints)
+        libraries = frozenset(name for part in inside for name in part.used_libraries())
+        if libraries not in self._versions:
+            self._versions[libraries] = used_versions(libraries)
+        return digest(options, code, fingerprints, self._versions[libraries])
 
     def _code(self, cls: type[Component]) -> str:
         """The source of its packages, probekit's too, if that is the code that is running."""
@@ -98,7 +110,7 @@ class Keys:
         if not isinstance(value, Path):
             return self._identity(value)
         if value not in self._known:
-            self._known[value] = digest_path(value), value
+            self._known[value] = held_digest(value), value
         return self._known[value][0]
 
     def _identity(self, value: object) -> str:

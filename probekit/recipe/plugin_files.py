@@ -11,7 +11,7 @@ from probekit.errors import InputError, cause
 from probekit.options import Component
 from probekit.usercode.importing import OwnCode
 from probekit.usercode.snapshot import current
-from probekit.usercode.sources import imports_of
+from probekit.usercode.sources import modules_in
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class PluginFile:
         source = snapshot.read(self.path)
         name = f"probekit_file_{digest(digest_bytes(source), self.path.name)}"
         if getattr(sys.modules.get(name), "__snapshot__", None) != (snapshot.id, self.path):
-            code = OwnCode((), imports_of(source), self.path.parent)
+            code = OwnCode((), modules_in(source), self.path.parent, source=source)
             module = sys.modules[name] = ModuleType(name)
             vars(module).update(__file__=str(self.path), __own_code__=code)
             try:

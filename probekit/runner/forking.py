@@ -29,6 +29,7 @@ class Fork:
         with runner.manager.suspended(lambda scope: False):  # an overwrite is not the weights
             self._restores: list[Restore] = [
                 runner.added.snapshot(),
+                runner.state().restore,
                 *map(_own_tensors, dict.fromkeys(runner.modules())),
                 *map(_tensor, parameters),
                 *map(_other, others),

@@ -14,6 +14,7 @@ from probekit.adapters import lookup
 from probekit.adapters.answers import Answers
 from probekit.adapters.inputs import InputEncoder, as_batch
 from probekit.adapters.locating import Locator
+from probekit.adapters.module_state import ModuleState
 from probekit.adapters.placement import device_of
 from probekit.errors import InputError
 from probekit.hooks.call import Call, SourceCache
@@ -100,6 +101,20 @@ class Runner:
         """Without the interventions, but for those that declare themselves part of the model."""
         return self.manager.suspended(lambda scope: scope.declared)
 
+    def state(self) -> ModuleState:
+        """What the model and its added modules hold now, but for their parameters' values."""
+        added = {f"added.{name}": module for name, module in self.added.modules.items()}
+        return ModuleState({"model": self.adapter.root} | added)
+
+    @restoring
+    def leaving_no_trace(self) -> Iterator[None]:
+        """For passes that are not the experiment's own: what the model notes in them is undone."""
+        state = self.state()
+        try:
+            yield
+        finally:
+            state.restore()
+
     @restoring
     def evaluating(self) -> Iterator[None]:
         with self.in_mode(training=False), torch.no_grad():
@@ -128,7 +143,7 @@ class Runner:
             return
         other = replace(feed.text, ids=feed.ids.where(feed.mask, (feed.ids == 0).long()))
         feeds = feed, replace(feed, **{"source" if feed.source else "main": other})  # type: ignore[arg-type]
-        with self.baseline(), self.evaluating():
+        with self.baseline(), self.evaluating(), self.leaving_no_trace():
             one, two = (self.adapter.logits(self.run(each, inputs)) for each in feeds)
         real = feed.mask if one.shape[:2] == feed.mask.shape and not feed.source else slice(None)
         if not torch.allclose(one[real], two[real], atol=1e-5):

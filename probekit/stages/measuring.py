@@ -2,6 +2,7 @@
 
 Sharing is an attempt. If a shared batch fails, it is split and tried again, down to one cell at a
 time, so an error is laid only on the cell that causes it. A cell that ends up alone notes why.
+Each attempt starts from the same state of the model, and one that changes that state has failed.
 """
 
 import time
@@ -13,7 +14,7 @@ from probekit.components.cell import Cell
 from probekit.errors import StorageError, Unshareable, cause
 from probekit.notes import collected
 from probekit.randomness import seeded
-from probekit.runner.building import BuiltIntervention
+from probekit.runner.building import BuiltIntervention, builds
 from probekit.runner.foreign import obstacle_to_sharing
 from probekit.stages.batching import Batch, CellRun
 from probekit.stages.record import Record
@@ -23,6 +24,12 @@ Binder = Callable[[], AbstractContextManager[Sequence[BuiltIntervention]]]
 """Builds one cell's interventions. Modules that they add to the model last for the block."""
 Advance = Callable[[float], object]
 Outcome = Record | Exception
+Reset = Callable[[], str | None]
+"""Puts the model back as the stage found it, and names something that had changed."""
+
+
+class _Stateful(Unshareable):
+    """No two cells can share a pass of this model."""
 
 
 def measure_cells(
@@ -35,23 +42,42 @@ def measure_cells(
     with ExitStack() as stack:
         if cell.has_model:
             stack.enter_context(cell.model.evaluating())
+        reset = _resetter(cell)
+        stack.callback(reset)
         for index, binder in enumerate(binders):
             outcome: Outcome
             try:
                 with binder() as bound:
+                    if any(builds(one.item) for one in bound):
+                        reset()  # it may have run the model
                     run = CellRun(bound)
                     reason = obstacle or _why_alone(run, cell) if several else None
                     if several and not reason:
                         company[run] = index
                         continue
-                    outcome = _noted(_together(stage, cell, [run], advance)[0], reason)
+                    outcome = _noted(_then_reset(stage, cell, [run], advance, reset)[0], reason)
             except StorageError:
                 raise
             except Exception as error:  # whatever a plugin raises fails its cell alone
                 outcome = error
             yield index, outcome
-        for run, outcome in _attempt(stage, cell, list(company), advance, None):
+        for run, outcome in _attempt(stage, cell, list(company), advance, reset, None):
             yield company[run], outcome
+
+
+def _resetter(cell: Cell) -> Reset:
+    if not cell.has_model:
+        return lambda: None
+    runner = cell.model.runner
+    state = runner.state()
+
+    def reset() -> str | None:
+        changed = state.restore()
+        if changed and runner.remembered:  # a cell that is spared a pass would be in another state
+            runner.remembered.clear()
+        return changed
+
+    return reset
 
 
 def _why_alone(run: CellRun, cell: Cell) -> str | None:
@@ -69,13 +95,18 @@ def _noted(outcome: Outcome, reason: str | None) -> Outcome:
 
 
 def _attempt(
-    stage: Stage, cell: Cell, runs: list[CellRun], advance: Advance, reason: str | None
+    stage: Stage,
+    cell: Cell,
+    runs: list[CellRun],
+    advance: Advance,
+    reset: Reset,
+    reason: str | None,
 ) -> list[tuple[CellRun, Outcome]]:
     """`reason` says why these cells are no longer in a larger batch."""
     if not runs:
         return []
     try:
-        outcomes = _together(stage, cell, runs, advance)
+        outcomes = _then_reset(stage, cell, runs, advance, reset)
     except StorageError:
         raise
     except Exception as error:
@@ -86,7 +117,7 @@ def _attempt(
     else:
         alone = reason if len(runs) == 1 else None
         return [(run, _noted(each, alone)) for run, each in zip(runs, outcomes, strict=True)]
-    found = [pair for part in parts for pair in _attempt(stage, cell, part, advance, reason)]
+    found = [pair for part in parts for pair in _attempt(stage, cell, part, advance, reset, reason)]
     records = [outcome for _, outcome in found if isinstance(outcome, Record)]
     if not reason and len(records) == len(runs) == 2:  # neither cell is to blame
         _noted(records[0], f"a shared batch failed ({failure.rstrip('.'):.200})")
@@ -96,10 +127,24 @@ def _attempt(
 def _smaller(runs: list[CellRun], error: Exception) -> list[list[CellRun]]:
     if not isinstance(error, Unshareable):
         return [runs[: len(runs) // 2], runs[len(runs) // 2 :]]
+    if isinstance(error, _Stateful):
+        return [[run] for run in runs]
     by_sites: dict[tuple[str, ...], list[CellRun]] = {}
     for run in runs:
         by_sites.setdefault(tuple(site.name for site in run.sites), []).append(run)
     return list(by_sites.values()) if len(by_sites) > 1 else [[run] for run in runs]
+
+
+def _then_reset(
+    stage: Stage, cell: Cell, runs: list[CellRun], advance: Advance, reset: Reset
+) -> list[Outcome]:
+    try:
+        outcomes = _together(stage, cell, runs, advance)
+    finally:
+        changed = reset()
+    if changed and len(runs) > 1:
+        raise _Stateful(f'the model changes "{changed}" as it runs')
+    return outcomes
 
 
 def _together(stage: Stage, cell: Cell, runs: list[CellRun], advance: Advance) -> list[Outcome]:

@@ -1,7 +1,7 @@
 """The training loop. It can stop after any step and go on elsewhere, with the same bits.
 
-A step's examples, rates and random draws are functions of its number, so weights and optimizer
-state are all that a fork has to carry.
+A step's examples, rates and random draws are functions of its number, so what the model and
+the optimizers hold is all that a fork has to carry.
 """
 
 import math
@@ -21,6 +21,7 @@ from probekit.errors import InputError, ProbekitError
 from probekit.notes import collected
 from probekit.randomness import seeded
 from probekit.runner.building import BuiltIntervention
+from probekit.runner.carrying import LOST
 from probekit.stages.batching import Batch, CellRun
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.precision import LOSS_SCALES, Masters
@@ -29,6 +30,8 @@ from probekit.stages.train import Train
 from probekit.stages.weights import Weights
 
 _MASTER = "float32"
+_MODEL, _ATTRIBUTES = "<model>", "attributes"
+"""Where a checkpoint has the model's attributes, beside the state of each parameter."""
 _SECONDS_UNREAD = 5
 
 
@@ -68,7 +71,7 @@ class Trainer:
                 self._optimizers.append((options, optimizer, list(stepped.values())))
         if not self._trained and not more:
             raise InputError("No optimizer has a parameter that requires a gradient.")
-        weights.touch_buffers()
+        weights.watch()
 
     def checkpoint(self) -> Checkpoint:
         """It shares tensors with the model, so save it before the next step."""
@@ -85,14 +88,18 @@ class Trainer:
         if saves == "trained":
             weights |= self.model.added.state_dict(prefix="added.")
         tied = self.weights.tied() if whole else {}
+        if attributes := self.weights.attributes():
+            kept[_MODEL] = {_ATTRIBUTES: attributes}
         return Checkpoint(self.step, self.record, weights, kept, tied, self._learning)
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self.step, self.record = checkpoint.step, checkpoint.record
         self._learning = checkpoint.learning
-        self.weights.load(checkpoint.weights)
+        load_model(self.weights, checkpoint)
         owners = {p: optimizer for _, optimizer, own in self._optimizers for p in own}
         for name, state in checkpoint.optimizer.items():
+            if name == _MODEL:
+                continue
             stepped = self._stepped[name]
             if _MASTER in state:
                 stepped.detach().copy_(state.pop(_MASTER))
@@ -243,7 +250,7 @@ class Trainer:
 
     def _probe(self, cell: Cell) -> None:
         run = CellRun()
-        with self.model.evaluating(), self._autocast():
+        with self.model.evaluating(), self.model.runner.leaving_no_trace(), self._autocast():
             with seeded(cell.seed, cell.stage, cell.step, "readouts"):
                 self.stage.exercise(cell, Batch(cell, [run], self.stage.batch_tokens))
             self.stage.measure(cell, run.record)
@@ -259,6 +266,18 @@ class Trainer:
         return torch.autocast(
             self.model.device.type, torch.bfloat16, bool(self.stage.autocast), cache_enabled=False
         )
+
+
+def load_model(weights: Weights, checkpoint: Checkpoint) -> None:
+    weights.load(checkpoint.weights, _attributes(checkpoint))
+
+
+def can_be_resumed(checkpoint: Checkpoint) -> bool:
+    return LOST not in _attributes(checkpoint)
+
+
+def _attributes(checkpoint: Checkpoint) -> dict[str, Any]:
+    return dict(checkpoint.optimizer.get(_MODEL, {}).get(_ATTRIBUTES, {}))
 
 
 def _clip(parameters: list[nn.Parameter], limit: float) -> None:

@@ -1,18 +1,39 @@
-"""The tensors that a cell has changed. Only they are stored, and only they need putting back."""
+"""What a cell has changed in its model. Only that is stored, and only that needs putting back.
+
+Parameters and buffers go by their names. The rest, such as a counter or a buffer that is made in the
+first pass, are the model's attributes.
+"""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from probekit.errors import InputError
 from probekit.model import Model
+from probekit.runner import carrying
 
 
 class Weights:
     def __init__(self, model: Model) -> None:
         self.model = model
+        if lazy := [name for name, tensor in self.named().items() if is_lazy(tensor)]:
+            raise InputError(
+                f'"{lazy[0]}" gets its values in the first pass, so they would depend on which cell '
+                "runs first. Call the model once where you make it."
+            )
         self._originals: dict[str, Tensor] = {}
+        self._watched: set[str] = set()
+        """Those of them that the model may change by itself, or may not."""
+        self._state = model.runner.state()
+        self._first_buffers = set(self._buffers())
+
+    def include(self, name: str, module: nn.Module) -> None:
+        """A module that was just added to the model."""
+        self._state.include(f"added.{name}", module)
+        self._first_buffers |= dict(module.named_buffers(f"added.{name}")).keys()
 
     def named(self) -> dict[str, Tensor]:
         """Parameters and buffers. Tied ones come once, so writing into them keeps the tie."""
@@ -25,13 +46,26 @@ class Weights:
 
     def touch(self, name: str, tensor: Tensor) -> None:
         """Call this before a tensor changes."""
+        self._keep(name, tensor)
+        if isinstance(tensor, nn.Parameter):
+            self._watched.discard(name)
+
+    def _keep(self, name: str, tensor: Tensor) -> None:
         if name not in self._originals:
+            self._watched.add(name)
             self._originals[name] = tensor.detach().to("cpu", copy=True)
 
-    def touch_buffers(self) -> None:
-        """A model changes these by itself, as batch norm does."""
-        for name, buffer in self._buffers().items():
-            self.touch(name, buffer)
+    def watch(self) -> None:
+        """A model changes buffers by itself, as batch norm does. The user's code may also write into
+        its layers' parameters, as into a codebook that follows a running mean."""
+        writable: set[Tensor] = set()
+        for module in self.model.runner.modules():
+            if self._state.is_own(type(module)) or getattr(module, "max_norm", None):
+                for layer in (module, *module.children()):
+                    writable.update(p for p in layer.parameters(False) if not p.is_meta)
+        for name, tensor in self.named().items():
+            if name in self._first_buffers or tensor in writable:
+                self._keep(name, tensor)
 
     def write(self, tensor: Tensor, value: Tensor) -> None:
         name = next((name for name, each in self.named().items() if each is tensor), None)
@@ -41,12 +75,17 @@ class Weights:
         tensor.detach().copy_(value)
 
     def changed(self) -> dict[str, Tensor]:
-        named, buffers = self.named(), self._buffers()
         return {
-            name: named[name]
-            for name, original in self._originals.items()
-            if name not in buffers or not torch.equal(buffers[name].cpu(), original)
+            name: tensor
+            for name, tensor in self.named().items()
+            if name in self._originals
+            if name not in self._watched or not torch.equal(tensor.cpu(), self._originals[name])
         }
+
+    def attributes(self) -> dict[str, Any]:
+        """The changes that `changed` does not show, as JSON."""
+        by_name = [x for name, x in self.changed().items() if name in self._first_buffers]
+        return carrying.changes_of(self._state, by_name)
 
     def whole(self) -> dict[str, Tensor]:
         """What `state_dict` would hold, with tied tensors once."""
@@ -64,17 +103,21 @@ class Weights:
         stored |= self.model.added.state_dict(prefix="added.", keep_vars=True)
         return {name: first[t] for name, t in stored.items() if first.get(t, name) != name}
 
-    def load(self, values: Mapping[str, Tensor]) -> None:
+    def load(self, values: Mapping[str, Tensor], attributes: Mapping[str, Any]) -> None:
+        """Both are counted from the model as it was made."""
+        carrying.apply(self._state, attributes, self.model.device)
         named = self.named()
         for name, value in values.items():
             self.touch(name, named[name])
             _assign(named[name], value)
 
     def restore(self) -> None:
+        self._state.restore()
+        restored = {id(part.thing) for part in self._state.parts.values()}
         named = self.named()
         while self._originals:
             name, original = self._originals.popitem()
-            if name in named:
+            if name in named and id(named[name]) not in restored:
                 _assign(named[name], original)
 
 

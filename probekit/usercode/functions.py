@@ -1,6 +1,10 @@
 """A function that a recipe names: `package.module:function` or `file.py:function`."""
 
 import importlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -8,9 +12,13 @@ from typing import Any
 
 from pydantic import ValidationInfo
 
+from probekit.digests import digest
 from probekit.errors import InputError
 from probekit.options import beside_recipe
 from probekit.usercode.importing import OwnCode
+from probekit.usercode.pins import held_digest
+
+_FOLDER_KEY = re.compile("dir|folder|path|root")
 
 
 @dataclass(frozen=True)
@@ -50,12 +58,48 @@ class NamedFunction:
             except (ImportError, AttributeError) as error:
                 raise InputError(f'Could not import "{self.written}": {error}.') from error
 
+    def digest_files(self, arguments: Any, folder: Path) -> str:
+        """Of the files and folders that `arguments` name, from here, from `folder` or from its own.
+        It is an error if one has changed since it was first asked for in this run."""
+        bases = [Path.cwd(), folder, self.folder or folder]
+        found = [
+            [held_digest(path) for path in _files_named(text, bases)] for text in _texts(arguments)
+        ]
+        return digest(found)
+
     def fingerprint(self) -> str:
-        """Of its package, of every local module that this imports, and of the code beside it."""
+        """Of its module, of every local module that this imports, and of their libraries' versions."""
         self.load()
         return self._code.fingerprint()
 
     @property
     def _code(self) -> OwnCode:
         top = self.module.partition(".")[0]
-        return OwnCode((top,), folder=self.folder, first=self.folder is not None)
+        return OwnCode((top,), frozenset([self.module]), self.folder, self.folder is not None)
+
+
+def _texts(value: Any, key: str = "") -> Iterator[str]:
+    """Those that may be paths. Punctuation alone, such as ".", is one only if its key says so."""
+    if isinstance(value, Mapping):
+        for name, member in value.items():
+            yield from _texts(member, str(name))
+    elif isinstance(value, list | tuple):
+        for member in value:
+            yield from _texts(member, key)
+    elif isinstance(value, os.PathLike):
+        yield os.fspath(value)
+    elif isinstance(value, str) and value and (re.search(r"\w", value) or _FOLDER_KEY.search(key)):
+        yield value
+
+
+def _files_named(text: str, bases: Sequence[Path]) -> list[Path]:
+    """What a path, or a pattern with `*`, leads to from any of `bases`."""
+    found: list[Path] = []
+    with suppress(OSError, ValueError, RuntimeError):  # a text that can be no path
+        for base in bases:
+            path = base / Path(text).expanduser()
+            paths = [path]
+            if "*" in text:
+                paths += sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
+            found += [one.resolve() for one in paths if one.is_file() or one.is_dir()]
+    return list(dict.fromkeys(found))

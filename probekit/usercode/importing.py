@@ -1,6 +1,7 @@
 """Running a recipe's own code, so that every local module under it is the snapshot's version."""
 
 import importlib
+import re
 import sys
 import uuid
 from collections.abc import Iterable, Iterator
@@ -12,10 +13,15 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from probekit.digests import digest, digest_bytes
+from probekit.usercode.pins import used_versions
 from probekit.usercode.snapshot import Snapshot, SnapshotLoader, current, is_local
 from probekit.usercode.sources import Sources, imports_of, locations, python_files
 
-_LOADERS = {"importlib", "runpy"}
+_LOADS_CODE = re.compile(
+    rb"import_module|__import__|runpy|spec_from_|SourceFileLoader|(?<![\w.])exec\(|hub\.load"
+    rb"|import pickle|weights_only=False"
+)
+"""The ways to run a file that no import statement names."""
 _IMPORTED: dict["OwnCode", set[str]] = {}  # what each was seen to import, by whatever means
 
 
@@ -26,20 +32,32 @@ class OwnCode:
     roots: tuple[str, ...]
     """They count even if they are installed."""
     imports: frozenset[str] = frozenset()
+    """Dotted names."""
     folder: Path | None = None
     first: bool = False
     """Modules in `folder` win over installed ones, as beside a script."""
+    source: bytes = b""
+    """Code that is run with these, and is no module of theirs."""
 
     def fingerprint(self) -> str:
         """It is new each time if a module that cannot be imported anew has been edited."""
         snapshot = current()
         if self not in snapshot.fingerprints:
-            sources = self._sources(snapshot)
-            held = (_fixed(sources.files) & sources.files.keys()) - {"probekit"}
-            stale = any(map(sources.outdated, held))
-            beside = [digest_bytes(snapshot.read(file)) for file in self._beside(sources)]
-            snapshot.fingerprints[self] = digest(sources.digest, beside, stale and uuid.uuid4().hex)
+            snapshot.fingerprints[self] = self._digest(snapshot)
         return snapshot.fingerprints[self]
+
+    def _digest(self, snapshot: Snapshot) -> str:
+        sources = self._sources(snapshot)
+        fixed = _fixed(sources.files) & sources.files.keys()
+        used = sources.narrowed({*self.roots, *self.imports, *_IMPORTED.get(self, ())}, fixed)
+        own = [snapshot.read(f) for top in used.files.keys() - fixed for f in used.files[top]]
+        beside = []
+        if any(map(_LOADS_CODE.search, [self.source, *own])):  # so any file may be the one
+            used, beside = sources, [digest_bytes(snapshot.read(file)) for file in self._beside()]
+        imported = {name for source in (self.source, *own) for name in imports_of(source)}
+        libraries = used_versions(imported - sources.files.keys() - sys.stdlib_module_names)
+        stale = any(map(sources.outdated, (fixed & used.files.keys()) - {"probekit"}))
+        return digest(used.digest, beside, libraries, stale and uuid.uuid4().hex)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -62,15 +80,13 @@ class OwnCode:
                 sys.path.remove(str(self.folder))
 
     def _sources(self, snapshot: Snapshot) -> Sources:
-        imported = self.imports | _IMPORTED.get(self, set())
+        modules = {*self.imports, *_IMPORTED.get(self, ())}
+        imported = {name.partition(".")[0] for name in modules}
         return Sources.reached(snapshot, self.roots, imported, self.folder if self.first else None)
 
-    def _beside(self, sources: Sources) -> list[Path]:
-        """The code in its folder, where some may be loaded in ways that no import statement shows.
-        probekit is left out: the folder may be its checkout."""
-        own = (files for name, files in sources.files.items() if name not in _fixed([name]))
-        imported = (imports_of(sources.snapshot.read(file)) for files in own for file in files)
-        if self.folder is None or not (self.first or _LOADERS & self.imports.union(*imported)):
+    def _beside(self) -> list[Path]:
+        """The code in its folder. probekit is left out: the folder may be its checkout."""
+        if self.folder is None:
             return []
         packages = {file.parent for file in self.folder.glob("*/*.py")}
         places = [each for each in packages if each.name.isidentifier() and each.name != "probekit"]

@@ -14,6 +14,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from probekit.errors import InputError
 from probekit.interrupts import restoring
 from probekit.notes import note
 
@@ -48,8 +49,15 @@ class Snapshot:
         self.folders: list[str] = []
         """Where the recipe's own code lies. A module that is found nowhere else may be there."""
         self.fingerprints: dict[object, str] = {}
+        self.pins: dict[str, str] = {}
+        """What names on the hub and files outside stood for when the run first asked."""
+        self.answers: set[str] = set()
+        self.asked: dict[str, list[str]] = {}
+        """For each model that was made, the answers among `pins` that it got."""
+        self.libraries: set[str] = set()
+        """The optional packages that are in some key."""
         self.imported: set[str] | None = None
-        """While a recipe's own code is being run, the top-level names that it has imported."""
+        """While a recipe's own code is being run, the local modules that it has imported."""
         self.keyed = False
         """The keys are made, so a file that is read from now on is in none of them."""
 
@@ -92,12 +100,15 @@ class Snapshot:
         own = beside or self.imported is not None
         if spec and spec.origin and type(spec.loader) is SourceFileLoader and is_local(spec.origin):
             if self.keyed and spec.origin not in self.files:
-                note(
-                    f"{spec.origin} was imported in mid-run by a computed name, so stored work does "
+                message = (
+                    f"{spec.origin} was imported in mid-run by a computed name, so stored work would "
                     "not notice when it changes. Name it in an import statement too."
                 )
+                if path is None:
+                    raise InputError(message)
+                note(message)  # a part of a library that is installed from its checkout
             if self.imported is not None:
-                self.imported.add(name.partition(".")[0])
+                self.imported.add(name)
             spec.loader = SnapshotLoader(name, spec.origin, self.read(spec.origin), self.id, own)
         return spec
 
@@ -105,3 +116,7 @@ class Snapshot:
 def current() -> Snapshot:
     """That of the run in progress; outside a run, a new one."""
     return next((each for each in sys.meta_path if isinstance(each, Snapshot)), None) or Snapshot()
+
+
+def in_run() -> bool:
+    return any(isinstance(finder, Snapshot) for finder in sys.meta_path)

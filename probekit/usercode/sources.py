@@ -2,10 +2,12 @@
 
 import ast
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import resolve_name
 from pathlib import Path
 
 import psutil
@@ -16,10 +18,12 @@ from probekit.usercode.snapshot import EXECUTED, Snapshot, is_local
 
 @dataclass(frozen=True)
 class Sources:
-    """Top-level modules by name. A package counts whole."""
+    """Top-level modules by name. A package counts whole, until it is `narrowed`."""
 
     snapshot: Snapshot
     files: Mapping[str, list[Path]]
+    names: Mapping[Path, str]
+    """The dotted name of each file."""
 
     @classmethod
     def reached(
@@ -32,23 +36,45 @@ class Sources:
         """`roots` count even if they are installed; of the rest, only what is local. A module in
         `folder` wins over any other of its name."""
         roots, found = list(roots), dict[str, list[Path]]()
-        waiting, seen = [*roots, *imported], set[str]()
+        waiting, seen, names = [*roots, *imported], set[str](), dict[Path, str]()
         while waiting:
             if (name := waiting.pop()) in seen or name == "__main__":
                 continue
             seen.add(name)
             places = locations(snapshot, name, folder)
             places = [each for each in places if name in roots or is_local(str(each))]
-            if files := [file for each in places for file in python_files(each)]:
-                found[name] = files
+            files = {f: _dotted(name, place, f) for place in places for f in python_files(place)}
+            if files:
+                found[name] = list(files)
+                names |= files
             for file in files if name != "probekit" else ():
                 waiting += imports_of(snapshot.read(file)) if is_local(str(file)) else ()
-        return cls(snapshot, dict(sorted(found.items())))
+        return cls(snapshot, dict(sorted(found.items())), names)
 
     @property
     def digest(self) -> str:
         """Of names and contents, wherever they lie."""
         return digest({name: [*map(self._digest, files)] for name, files in self.files.items()})
+
+    def narrowed(self, modules: Iterable[str], whole: Container[str]) -> "Sources":
+        """Only the files that importing `modules` runs, and all those of the packages `whole`."""
+        known = {name: file for file, name in self.names.items()}
+        waiting, seen = list(modules), set[str]()
+        while waiting:
+            if not (name := waiting.pop()) or name in seen:
+                continue
+            seen.add(name)
+            top, (parent, _, last) = name.partition(".")[0], name.rpartition(".")
+            waiting.append(parent)
+            if last == "*" or name in whole:
+                waiting += [other for other in known if other.startswith(f"{parent or name}.")]
+            if (file := known.get(name)) and is_local(str(file)) and top != "probekit":
+                package = name if file.stem == "__init__" else parent
+                waiting += modules_in(self.snapshot.read(file), package)
+        files = {top: [f for f in own if self.names[f] in seen] for top, own in self.files.items()}
+        return Sources(
+            self.snapshot, {top: found for top, found in files.items() if found}, self.names
+        )
 
     def edited_at(self, name: str) -> int:
         return max((file.stat().st_mtime_ns for file in self.files.get(name, ())), default=0)
@@ -86,16 +112,30 @@ def python_files(place: Path) -> list[Path]:
     return [file for file in files if file.suffix == ".py" and file.is_file()]
 
 
-@lru_cache(maxsize=4096)
 def imports_of(source: bytes) -> frozenset[str]:
     """The top-level names in its import statements, wherever they stand."""
+    return frozenset(name.partition(".")[0] for name in modules_in(source))
+
+
+@lru_cache(maxsize=4096)
+def modules_in(source: bytes, package: str = "") -> frozenset[str]:
+    """The dotted names that its import statements may stand for. `package` is the one it lies in."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):  # it is reported if it is ever imported
         return frozenset()
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom) and not n.level]
-    return frozenset(name.partition(".")[0] for name in names)
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):  # a relative import that leads out of the package
+                base = resolve_name("." * node.level + (node.module or ""), package)
+                names += [f"{base}.{alias.name}" for alias in node.names]
+    return frozenset(names)
+
+
+def _dotted(top: str, place: Path, file: Path) -> str:
+    inside = () if file == place else (*file.parent.relative_to(place).parts, file.stem)
+    return ".".join((top, *inside)).removesuffix(".__init__")
 
 
 def _known(snapshot: Snapshot, name: str) -> ModuleSpec | None:

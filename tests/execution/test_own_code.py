@@ -135,11 +135,57 @@ def test_two_arms_may_have_files_of_one_name(tmp_path, write):
     assert run(tmp_path, set={"model.factory": sweep, "seeds": [0, 1]})[0] == {1, 2}
 
 
-def test_an_import_that_no_key_can_cover_gets_a_note(tmp_path, write):
+def test_an_import_that_no_key_can_cover_is_refused(tmp_path, write):
     source = net(value="importlib.import_module('kn' + 'ob').K")
     write({"study/net.py": source, "library/knob.py": "K = 1"})
-    with pytest.warns(UserWarning, match="knob.py was imported in mid-run"):
-        run(tmp_path)
+    with pytest.warns(UserWarning, match="cells failed.*knob.py was imported in mid-run"):
+        pk.run(tmp_path / "study/recipe.yaml", trust_code=True)
+
+
+def test_a_script_that_nothing_imports_discards_no_work(tmp_path, write):
+    write({"study/net.py": net("from parts.outer import K"), "study/parts/__init__.py": ""})
+    write({"study/parts/outer.py": "from .knob import K", "study/parts/knob.py": "K = 1"})
+    assert run(tmp_path) == ({1}, False)
+    write({"study/plot.py": "", "study/parts/plot.py": "import runpy", "study/tools/plot.py": ""})
+    assert run(tmp_path) == ({1}, True)
+    write({"study/parts/knob.py": "K = 2"})
+    assert run(tmp_path) == ({2}, False)
+
+
+@pytest.mark.parametrize(
+    ("given", "file"),
+    [("w/k.txt", "w/k.txt"), ("w", "w/deep/k.txt"), ("w/*.txt", "w/k.txt"), ("k", "study/k")],
+)
+def test_a_file_named_at_any_depth_of_the_arguments_is_in_the_key(
+    tmp_path, write, monkeypatch, given, file
+):
+    monkeypatch.chdir(tmp_path)
+    source = net(build=f"self.k = int(open({file!r}).read())", value="self.k")
+    write({"study/net.py": source.replace("__init__(self)", "__init__(self, a)"), file: "1"})
+    changes = {"model.arguments": {"a": {"b": [given, "/", "a text " * 99]}}}
+    assert run(tmp_path, set=changes) == ({1}, False) and run(tmp_path, set=changes) == ({1}, True)
+    write({file: "2"})
+    assert run(tmp_path, set=changes) == ({2}, False)
+
+
+def test_a_file_of_the_arguments_that_changes_in_mid_run_is_refused(tmp_path, write):
+    saves = "open(self.file, 'w').write('9')"
+    source = net(build="self.file, self.k = a, int(open(a).read())", call=saves, value="self.k")
+    write({"study/net.py": source.replace("__init__(self)", "__init__(self, a)"), "k.txt": "1"})
+    changes = {"model.arguments": {"a": str(tmp_path / "k.txt")}, "seeds": [0, 1]}
+    with pytest.warns(UserWarning, match="1 of 2 cells failed.*k.txt changed during the run"):
+        assert run(tmp_path, set=changes) == ({1}, False)
+
+
+@pytest.mark.parametrize(("top", "reused"), [("def later():\n    import peft", False), ("", True)])
+def test_a_librarys_version_is_in_the_key_only_where_it_is_used(tmp_path, write, top, reused):
+    sys.path.insert(0, str(tmp_path / "installed"))
+    about = "installed/peft-1.dist-info/METADATA"
+    write({"study/net.py": net(top, value="1"), about: "Name: peft\nVersion: 1\n"})
+    assert run(tmp_path) == ({1}, False) and run(tmp_path) == ({1}, True)
+    write({about: "Name: peft\nVersion: 2\n"})
+    assert run(tmp_path) == ({1}, reused)
+    assert pk.load(tmp_path / "out").run["versions"].get("peft") == (None if reused else "2")
 
 
 def test_a_file_that_a_plugin_loads_by_its_path_is_noticed(tmp_path, write):

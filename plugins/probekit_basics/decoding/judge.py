@@ -69,6 +69,10 @@ class Judge(pk.Probe):
             return pk.Pretrained(name).fingerprint()
         return self._named and self._named.fingerprint()
 
+    def used_libraries(self) -> list[str]:
+        name = self.classifier or self.perplexity
+        return pk.Pretrained(name).used_libraries() if name else []
+
     def unused_options(self) -> dict[str, str]:
         unused = self.perplexity and "with_prompt" in self.model_fields_set
         return {"with_prompt": "perplexity is always that after the prompt"} if unused else {}

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from probekit.adapters.module_state import ModuleState
 from probekit.changes import Hook, Undo
 from probekit.interrupts import interruptibly, restoring
 from probekit.randomness import generator, seeded
@@ -167,7 +168,7 @@ def _edited(edit: Edit, value: Any) -> Any:
 
 @restoring
 def isolated(subject: Subject) -> Iterator[Trial]:
-    """In eval mode and without interventions. Modes, buffers and the random state are put back."""
+    """In eval mode and without interventions. The model and the random state are put back."""
     with ExitStack() as stack:
         stack.enter_context(subject.lift())
         stack.enter_context(seeded("trial"))
@@ -177,26 +178,8 @@ def isolated(subject: Subject) -> Iterator[Trial]:
             stack.enter_context(torch.autocast(kind, enabled=False))
         if "torch._dynamo" in sys.modules:
             stack.push(torch.compiler.set_stance("force_eager"))
+        stack.callback(ModuleState({"model": subject.root}).restore)
         for module in subject.root.modules():
-            stack.callback(_state_of(module))
+            stack.callback(setattr, module, "training", module.training)
             module.training = False
         yield Trial(subject)
-
-
-def _state_of(module: nn.Module) -> Undo:
-    """A module may replace a buffer and note that in an attribute, as dynamic RoPE does."""
-    buffers = dict(module.named_buffers(recurse=False))
-    values = {name: each.clone() for name, each in buffers.items() if not each.is_meta}
-    counters = {k: v for k, v in vars(module).items() if isinstance(v, int | float | Tensor)}
-    if not buffers and next(module.parameters(recurse=False), None) is not None:
-        counters = {"training": module.training}  # a quantized layer sets itself up when first run
-
-    def restore() -> None:
-        for name, value in values.items():
-            if not torch.equal(buffers[name], value):
-                buffers[name].data = value
-        for name, held in (counters | buffers).items():
-            if getattr(module, name, None) is not held:
-                setattr(module, name, held)
-
-    return restore
