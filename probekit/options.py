@@ -79,6 +79,8 @@ class Component(Options):
 
     runs_code: ClassVar[bool] = False
     """It runs code that the recipe names, so it needs `--trust-code`."""
+    shown_options: ClassVar[tuple[str, ...]] = ()
+    """Its options of text, or of any type, that a report may show. The others may be credentials."""
     _use: str | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:

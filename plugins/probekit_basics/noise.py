@@ -44,6 +44,9 @@ class Noise(pk.Edit):
         if self.deviations is not None:
             data.split(self.split)
 
+    def fitted_on(self, data: pk.Data) -> list[pk.Split]:
+        return []  # a standard deviation knows no label, and cannot flatter a result
+
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> dict[str, float]:
         if self.deviations is None:
             return {site.name: self.std or 0 for site in model.find_sites(self.site)}

@@ -186,6 +186,9 @@ class Ablate(pk.Edit):
             if named := [each for each in self.positions if isinstance(each, pk.Span)]:
                 model.find_positions(reference, named)
 
+    def fitted_on(self, data: pk.Data) -> list[pk.Split]:
+        return []  # a mean knows no label, and cannot flatter a result
+
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Any:
         if self.method == "zero":
             return None

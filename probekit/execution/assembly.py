@@ -49,7 +49,7 @@ def assemble(
     files: Path | None,
 ) -> tuple[Result, list[dict[str, Any]]]:
     """The result, and its generated texts as they are stored."""
-    axes, examples = recipe.axes, ClaimExamples(recipe, resources)
+    axes = recipe.axes
     own = [course for course in courses if not course.spec.nudged]
     cells = [_entry(course, _failure(course, axes), recipe.disclosure) for course in own]
     finished = [
@@ -64,6 +64,7 @@ def assemble(
         for stage, record in course.records.items()
         if stage == course.spec.nudged
     ]
+    examples = ClaimExamples(recipe, resources, (record for _, _, record in finished))
     problems: list[str] = []
     metrics = with_recovered(recipe, _table(finished, axes, examples), problems)
     judge = Judge(

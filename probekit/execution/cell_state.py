@@ -5,11 +5,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from probekit.changes import assign
+from probekit.changes import assign, override
 from probekit.components.artifacts import with_artifacts
 from probekit.components.cell import Cell
+from probekit.data.data import Data
+from probekit.data.splits import Split
 from probekit.errors import InputError, ProbekitError, suggest
 from probekit.execution.resources import Resources
 from probekit.model import bind
@@ -39,6 +41,7 @@ class CellState:
         self._model = resources.model(spec)
         self._bound: dict[str, BuiltIntervention] = {}
         self._late: dict[object, BuiltIntervention] = {}
+        self._splits_read: dict[str, set[str]] = {}
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -122,6 +125,11 @@ class CellState:
                     self._late[key] = bound[name]
             yield [bound[name] for name in acting]
 
+    def finished(self, record: Record) -> Record:
+        """With the splits that the interventions were built from."""
+        record.splits_read = {name: sorted(read) for name, read in self._splits_read.items()}
+        return record
+
     def _artifact(self, spec: CellSpec, maker: str) -> Artifact:
         stage, _, name = maker.rpartition(".")
         if isinstance(record := self._made_by(spec, stage), Failure):
@@ -145,9 +153,20 @@ class CellState:
                 if other.adds_module:
                     other.attach(model.runner, stack, stage=stage)
                     stack.callback(assign(model.runner, "remembered", None))
-            made = bind(model, item, name, self._resources.cell(spec, stage, model).data, spec.seed)
+            data = self._resources.cell(spec, stage, model).data
+            if builds(item):
+                stack.callback(override(data, "split", partial(self._read_split, name, data)))
+            made = bind(model, item, name, data, spec.seed)
         describe(spec.interventions[name], _require_as_keyed)
         return made
+
+    def _read_split(
+        self, name: str, data: Data, original: Callable[..., Split], /, *given: Any, **named: Any
+    ) -> Split:
+        found = original(*given, **named)
+        read = self._splits_read.setdefault(name, set())
+        read.update(key for key, split in data.splits.items() if split is found)
+        return found
 
 
 def _require_as_keyed(option: object) -> None:

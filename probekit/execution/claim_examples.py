@@ -16,6 +16,7 @@ from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.claim_checks import probes_of
 from probekit.recipe.recipe import Recipe
 from probekit.results.artifacts import Artifact
+from probekit.stages.record import Record
 from probekit.stages.train import Train
 
 
@@ -30,8 +31,16 @@ class Use:
 
 
 class ClaimExamples:
-    def __init__(self, recipe: Recipe, resources: Resources) -> None:
+    def __init__(
+        self, recipe: Recipe, resources: Resources, records: Iterable[Record] = ()
+    ) -> None:
+        """`records` say which splits the interventions were built from. One may have remembered what
+        it read for another cell, so what any cell's read counts for all."""
         self._resources = resources
+        self._read: dict[str, set[str]] = {}
+        for record in records:
+            for name, splits in record.splits_read.items():
+                self._read.setdefault(name, set()).update(splits)
         self._cells = {spec.id: spec for spec in recipe.cells}
         self._derived = {each.name: each.metric for each in recipe.recovered}
         self._repeated, self._shared = cache(repeated_inputs), cache(_shared)
@@ -123,7 +132,10 @@ class ClaimExamples:
     def _uses_of(self, spec: CellSpec, name: str) -> Iterator[Use]:
         item = spec.interventions[name]
         data = self._resources.cell(spec, spec.first_stage(name), None).data
-        yield from (Use(f"to fit {name}", split) for split in item.fitted_on(data) or ())
+        fitted = item.fitted_on(data)
+        if fitted is None:
+            fitted = [s for key, s in data.splits.items() if key in self._read.get(name, ())]
+        yield from (Use(f"to fit {name}", split) for split in fitted)
         for source in awaited(item).values():
             stage, _, artifact = str(source.maker).rpartition(".")
             options, cell = spec.stages[stage], self._resources.cell(spec, stage, None)

@@ -88,6 +88,7 @@ class Training(Job):
                     break
                 if can_be_resumed(checkpoint := trainer.checkpoint()):
                     checkpoint.save(self.partial)
+            state.finished(trainer.record)
             for path in self.makes.values():
                 trainer.checkpoint().save(path)
         yield from ((key, trainer.record) for key in self.record_keys)
@@ -110,7 +111,7 @@ class Measurement(Job):
             for index, outcome in measure_cells(stage, cell, binders, advance):
                 yield (
                     self.record_keys[index],
-                    outcome if isinstance(outcome, Record) else _failure(outcome),
+                    state.finished(outcome) if isinstance(outcome, Record) else _failure(outcome),
                 )
 
 
@@ -125,6 +126,7 @@ class Alone(Job):
                     trainer = _trainer(state, name)
                     share = 1 / (trainer.length or 1) / len(self.record_keys)
                     trainer.run(trainer.length, partial(advance, share))
+                    state.finished(trainer.record)
                     if name in self.makes:
                         trainer.checkpoint().save(self.makes[name])
                     made[name] = trainer.record
@@ -135,7 +137,7 @@ class Alone(Job):
                 if isinstance(outcome, Exception):
                     raise outcome
                 advance(1 / len(self.record_keys))
-                made[name] = outcome
+                made[name] = state.finished(outcome)
                 yield key, outcome
 
 

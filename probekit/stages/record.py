@@ -33,6 +33,8 @@ class Record:
     """By name, packed."""
     findings: list[dict[str, Any]] = field(default_factory=list)
     """What its probes want shown in the report."""
+    splits_read: dict[str, list[str]] = field(default_factory=dict)
+    """By intervention, the splits that its `build` asked for."""
 
     @property
     def has_examples(self) -> bool:
