@@ -98,14 +98,18 @@ class ClaimExamples:
         """`judged` are the ids of the examples that count. Default: all that the stage measures."""
         data = self._resources.data(spec, stage)
         for split in self.measured(spec, stage, metric):
+            found: dict[str, dict[str, None]] = {}
             for use in (*self._uses(spec, stage), *more):
                 shared = self._shared(split, use.examples, use.marks, _holds(data, use.examples))
-                if shared := [name for name in shared if judged is None or name in judged]:
-                    return (
-                        f"{len(shared):,} of the {len(judged or split):,} examples were also used "
-                        f"{use.purpose}, or have the input or group of one that was. The first is "
-                        f"example {shared[0]}. Judge on held-out examples only."
-                    )
+                for name in shared:
+                    if judged is None or name in judged:
+                        found.setdefault(use.purpose, {})[name] = None
+            for purpose, names in found.items():
+                return (
+                    f"{len(names):,} of the {len(judged or split):,} examples were also used "
+                    f"{purpose}, or have the input or group of one that was, such as example "
+                    f"{next(iter(names))}. Judge on held-out examples only."
+                )
         return None
 
     def measured(self, spec: CellSpec, stage: str, metric: str) -> list[Split]:

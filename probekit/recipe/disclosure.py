@@ -43,7 +43,7 @@ class Disclosure:
         if isinstance(value, BaseModel):
             found = {"use": value.use} if isinstance(value, Component) else {}
             for name, option in value:
-                shown = _is_shown(type(value), name)
+                shown = _is_shown(type(value), name, isinstance(option, str))
                 found[name] = self.settings(option) if shown else withheld(option, self.settings)
             return found
         if isinstance(value, Mapping):
@@ -100,12 +100,12 @@ class Disclosure:
 
 
 @cache
-def _is_shown(owner: type[BaseModel], name: str) -> bool:
+def _is_shown(owner: type[BaseModel], name: str, one_text: bool) -> bool:
     if name in getattr(owner, "shown_options", ()):
         return True
     declaring = (cls for cls in owner.__mro__ if name in vars(cls).get("__annotations__", ()))
     shipped = any(map(is_shipped, declaring))
-    if shipped and issubclass(owner, Analysis):  # its options are what the report draws
+    if shipped and (one_text or issubclass(owner, Analysis)):  # a report draws an analysis whole
         return True
     kinds = set(_kinds(owner.model_fields[name].annotation))
     return not kinds & {Any, object, dict, list, tuple} and (shipped or str not in kinds)
@@ -126,7 +126,7 @@ def _kinds(annotation: Any) -> Iterator[Any]:
 def _private_values(value: Any, shown: bool = True) -> Iterator[Any]:
     if isinstance(value, BaseModel):
         for name, option in value:
-            yield from _private_values(option, _is_shown(type(value), name))
+            yield from _private_values(option, _is_shown(type(value), name, isinstance(option, str)))
     elif not shown:
         yield value
     elif isinstance(value, Mapping | list | tuple):

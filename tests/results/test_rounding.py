@@ -73,5 +73,5 @@ def test_the_random_control_of_add_moves_the_stream_as_far_as_its_vectors_do(lik
     real = sum(vectors.values())
     with model.intervene(pk.intervention("add", **add, random=0)):
         moved = model(x)[0, -1]
-    assert moved.norm() == pytest.approx(real.norm(), rel=1e-5)
+    assert moved.norm().item() == pytest.approx(real.norm().item(), rel=1e-5)
     assert torch.cosine_similarity(moved, real, 0).abs() < 0.5
