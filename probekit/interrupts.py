@@ -147,6 +147,7 @@ def _release(gate: _Gate | None) -> None:
     gate.blocks -= 1
     if gate.blocks or threading.current_thread() is not threading.main_thread():
         return
-    if signal.getsignal(signal.SIGINT) is gate:  # else the user has set a handler since
+    installed: object = signal.getsignal(signal.SIGINT)
+    if installed is gate:  # else the user has set a handler since
         signal.signal(signal.SIGINT, gate.handler)
     gate.pass_on(inspect.currentframe())

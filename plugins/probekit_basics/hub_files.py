@@ -1,7 +1,7 @@
 """Reading a Hugging Face data set, so that its values are what its files say."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -46,6 +46,21 @@ def _first(dataset: Any, limit: int | None) -> list[Record]:
     return list(pk.as_rows(dataset))
 
 
+def data_revision(name: str, revision: str | None) -> str | None:
+    """For a data set on the hub, the commit that the whole run reads."""
+
+    def resolve() -> str:
+        from huggingface_hub import dataset_info
+
+        with suppress(Exception):  # `datasets` then reads its cache, or says what is wrong
+            return str(dataset_info(name, revision=revision, timeout=10).sha)
+        return revision or "main"
+
+    if Path(name).exists():
+        return revision
+    return pk.pinned(f"datasets/{name}@{revision or 'main'}", resolve)
+
+
 def load_splits(name: str, subset: str | None, revision: str | None) -> dict[str, HubSplit]:
     """A saved data set without splits is the one split `all`."""
     import datasets
@@ -56,7 +71,7 @@ def load_splits(name: str, subset: str | None, revision: str | None) -> dict[str
             saved = datasets.load_from_disk(name)
             parts = {"all": saved} if isinstance(saved, datasets.Dataset) else saved
             return {split: HubSplit(part) for split, part in parts.items()}
-        load = partial(datasets.load_dataset, name, subset, revision=revision)
+        load = partial(datasets.load_dataset, name, subset, revision=data_revision(name, revision))
         typed = load()
         first = next(iter(typed.values()))
         kind, cells = first.info.builder_name, {}

@@ -185,6 +185,10 @@ class Python(Reads):
         assert self._function is not None
         return [self.with_tokenizer(self._function.fingerprint()), self._digest_files()]
 
+    def used_libraries(self) -> set[str]:
+        assert self._function is not None
+        return self._function.used_libraries()
+
     def _digest_files(self) -> str:
         assert self._function is not None and self._folder is not None
         return self._function.digest_files([self.arguments, self.files], self._folder)

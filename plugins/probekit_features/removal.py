@@ -118,6 +118,9 @@ class Erase(pk.Edit):
         super().check(model, data)
         self._classes(data.split(self.split))
 
+    def used_libraries(self) -> list[str]:
+        return ["concept-erasure"]
+
     def fitted_on(self, data: pk.Data) -> list[pk.Split]:
         return [data.split(self.split)]
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import probekit as pk
 from probekit_features.autoencoders import locating
-from probekit_features.autoencoders.coder import Coder, loaded
+from probekit_features.autoencoders.coder import Coder, digest_of_release, loaded
 from probekit_features.autoencoders.reach import Reach
 from probekit_features.autoencoders.settings import (
     Settings,
@@ -94,6 +94,7 @@ class Sae(pk.Edit):
 
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Features:
         self._require_library()
+        self.fingerprint()  # it raises if this process has got another revision
         files = [file.stat().st_mtime_ns for file in pk.files_under(self.path)] if self.path else ()
         source = self.release, self.sae_id, self.path, tuple(files), str(model.device)
         sae = loaded(*source) if self.sae is None else self.sae
@@ -110,6 +111,16 @@ class Sae(pk.Edit):
                 "can be written."
             )
         return Features(Coder(sae, settings), reads, writes, Reach(model, settings))
+
+    def fingerprint(self) -> object:
+        """sae-lens takes no revision, so a pretrained one is known by what it holds."""
+        if self.release is None:
+            return None
+        name = f"The autoencoder {self.release} {self.sae_id}"
+        return pk.unchanged(name, digest_of_release(self.release, self.sae_id))
+
+    def used_libraries(self) -> list[str]:
+        return ["sae-lens"]
 
     def _require_library(self) -> None:
         if self.sae is None and importlib.util.find_spec("sae_lens") is None:

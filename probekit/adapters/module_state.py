@@ -190,7 +190,7 @@ def _is_unchanged(part: Part) -> bool:
     thing, held = part
     if isinstance(held, Tensor | np.ndarray | set):
         return _equal(thing, held)
-    now = thing if isinstance(thing, _CONTAINERS) else read(thing)
+    now: Any = thing if isinstance(thing, _CONTAINERS) else read(thing)
     if len(now) != len(held):
         return False
     if isinstance(held, dict):

@@ -22,7 +22,6 @@ from probekit.runner.building import BuiltIntervention, builds
 from probekit.runner.runner import Runner
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.record import Failure, Record
-from probekit.stages.trainer import load_model
 from probekit.stages.weights import Weights
 from probekit.usercode.pins import held_digest
 
@@ -69,7 +68,8 @@ class CellState:
         for each in self.spec.before(trained[-1]) + trained[-1:] if trained else ():
             self.build(each, needed)
             if each in checkpoints:
-                load_model(self.weights, Checkpoint.load(checkpoints[each]))
+                checkpoint = Checkpoint.load(checkpoints[each])
+                self.weights.load(checkpoint.weights, checkpoint.attributes)
 
     def build(self, stage: str, names: Collection[str]) -> None:
         """Build those of `names` that first act in `stage`."""

@@ -14,11 +14,12 @@ from probekit.errors import StorageError, cause
 from probekit.execution.cell_state import CellState
 from probekit.execution.resources import Resources
 from probekit.recipe.cell_spec import CellSpec
+from probekit.runner.carrying import LOST
 from probekit.stages.checkpoint import Checkpoint, stored_record
 from probekit.stages.measuring import measure_cells
 from probekit.stages.record import Failure, Record
 from probekit.stages.train import Train
-from probekit.stages.trainer import Trainer, can_be_resumed
+from probekit.stages.trainer import Trainer
 
 Advance = Callable[[float], object]
 Outcomes = Iterator[tuple[str, Record | Failure]]
@@ -86,7 +87,8 @@ class Training(Job):
                 trainer.run(self.stop, partial(self._pause, advance, time.monotonic()))
                 if not self.partial or trainer.step == self.stop:
                     break
-                if can_be_resumed(checkpoint := trainer.checkpoint()):
+                checkpoint = trainer.checkpoint()
+                if LOST not in checkpoint.attributes:  # else no run could go on from it
                     checkpoint.save(self.partial)
             state.finished(trainer.record)
             for path in self.makes.values():

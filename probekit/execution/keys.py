@@ -96,7 +96,7 @@ class Keys:
         for each in classes:
             package = each.__module__.partition(".")[0]
             if own := own_code(package):
-                found.append(digest(package, own.fingerprint()))
+                found.append(digest(package, own.fingerprint(), used_versions(own.libraries())))
                 continue
             if package not in self._sources:
                 self._sources[package] = _read(package)

@@ -30,6 +30,8 @@ class Checkpoint:
     """Further names of tensors in `weights`."""
     learning: bool = True
     """Some parameter has had a gradient, or was frozen on purpose."""
+    attributes: dict[str, Any] = field(default_factory=dict)
+    """What else the model has changed in itself, such as a count of its steps."""
 
     def save(self, path: Path) -> None:
         state = {f"{n}/{key}": v for n, own in self.optimizer.items() for key, v in own.items()}
@@ -40,6 +42,7 @@ class Checkpoint:
             "record": vars(self.record),
             "tied": self.tied,
             "learning": self.learning,
+            "attributes": self.attributes,
             "numbers": {key: value for key, value in state.items() if key not in tensors},
             "devices": {key: tensors[key].device.type for key in state if key in tensors},
         }
@@ -52,6 +55,7 @@ class Checkpoint:
             header = file.header
             loaded = cls(header["step"], Record(**header["record"]))
             loaded.learning = header.get("learning", True)
+            loaded.attributes = header.get("attributes", {})
             state = dict(header["numbers"])
             for name in file.names:
                 if name in header["devices"]:

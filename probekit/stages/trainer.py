@@ -21,7 +21,6 @@ from probekit.errors import InputError, ProbekitError
 from probekit.notes import collected
 from probekit.randomness import seeded
 from probekit.runner.building import BuiltIntervention
-from probekit.runner.carrying import LOST
 from probekit.stages.batching import Batch, CellRun
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.precision import LOSS_SCALES, Masters
@@ -30,8 +29,6 @@ from probekit.stages.train import Train
 from probekit.stages.weights import Weights
 
 _MASTER = "float32"
-_MODEL, _ATTRIBUTES = "<model>", "attributes"
-"""Where a checkpoint has the model's attributes, beside the state of each parameter."""
 _SECONDS_UNREAD = 5
 
 
@@ -88,18 +85,15 @@ class Trainer:
         if saves == "trained":
             weights |= self.model.added.state_dict(prefix="added.")
         tied = self.weights.tied() if whole else {}
-        if attributes := self.weights.attributes():
-            kept[_MODEL] = {_ATTRIBUTES: attributes}
-        return Checkpoint(self.step, self.record, weights, kept, tied, self._learning)
+        attributes = self.weights.attributes()
+        return Checkpoint(self.step, self.record, weights, kept, tied, self._learning, attributes)
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self.step, self.record = checkpoint.step, checkpoint.record
         self._learning = checkpoint.learning
-        load_model(self.weights, checkpoint)
+        self.weights.load(checkpoint.weights, checkpoint.attributes)
         owners = {p: optimizer for _, optimizer, own in self._optimizers for p in own}
         for name, state in checkpoint.optimizer.items():
-            if name == _MODEL:
-                continue
             stepped = self._stepped[name]
             if _MASTER in state:
                 stepped.detach().copy_(state.pop(_MASTER))
@@ -266,18 +260,6 @@ class Trainer:
         return torch.autocast(
             self.model.device.type, torch.bfloat16, bool(self.stage.autocast), cache_enabled=False
         )
-
-
-def load_model(weights: Weights, checkpoint: Checkpoint) -> None:
-    weights.load(checkpoint.weights, _attributes(checkpoint))
-
-
-def can_be_resumed(checkpoint: Checkpoint) -> bool:
-    return LOST not in _attributes(checkpoint)
-
-
-def _attributes(checkpoint: Checkpoint) -> dict[str, Any]:
-    return dict(checkpoint.optimizer.get(_MODEL, {}).get(_ATTRIBUTES, {}))
 
 
 def _clip(parameters: list[nn.Parameter], limit: float) -> None:

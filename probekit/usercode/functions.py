@@ -68,9 +68,13 @@ class NamedFunction:
         return digest(found)
 
     def fingerprint(self) -> str:
-        """Of its module, of every local module that this imports, and of their libraries' versions."""
+        """Of its module, and of every local module that this imports."""
         self.load()
         return self._code.fingerprint()
+
+    def used_libraries(self) -> set[str]:
+        """The installed packages that those modules import. Return them from your plugin's."""
+        return self._code.libraries()
 
     @property
     def _code(self) -> OwnCode:

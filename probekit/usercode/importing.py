@@ -13,7 +13,6 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from probekit.digests import digest, digest_bytes
-from probekit.usercode.pins import used_versions
 from probekit.usercode.snapshot import Snapshot, SnapshotLoader, current, is_local
 from probekit.usercode.sources import Sources, imports_of, locations, python_files
 
@@ -46,18 +45,31 @@ class OwnCode:
             snapshot.fingerprints[self] = self._digest(snapshot)
         return snapshot.fingerprints[self]
 
+    def libraries(self) -> set[str]:
+        """The names of the installed packages that it imports."""
+        sources = self._sources(current())
+        imported = {name for text in self._texts(sources) for name in imports_of(text)}
+        return imported - sources.files.keys() - sys.stdlib_module_names
+
     def _digest(self, snapshot: Snapshot) -> str:
-        sources = self._sources(snapshot)
-        fixed = _fixed(sources.files) & sources.files.keys()
-        used = sources.narrowed({*self.roots, *self.imports, *_IMPORTED.get(self, ())}, fixed)
-        own = [snapshot.read(f) for top in used.files.keys() - fixed for f in used.files[top]]
-        beside = []
-        if any(map(_LOADS_CODE.search, [self.source, *own])):  # so any file may be the one
-            used, beside = sources, [digest_bytes(snapshot.read(file)) for file in self._beside()]
-        imported = {name for source in (self.source, *own) for name in imports_of(source)}
-        libraries = used_versions(imported - sources.files.keys() - sys.stdlib_module_names)
-        stale = any(map(sources.outdated, (fixed & used.files.keys()) - {"probekit"}))
-        return digest(used.digest, beside, libraries, stale and uuid.uuid4().hex)
+        sources, beside = self._sources(snapshot), []
+        if any(map(_LOADS_CODE.search, self._texts(sources))):  # so any file may be the one
+            beside = [digest_bytes(snapshot.read(file)) for file in self._beside()]
+        else:
+            sources = self._used(sources)
+        held = (_fixed(sources.files) & sources.files.keys()) - {"probekit"}
+        stale = any(map(sources.outdated, held))
+        return digest(sources.digest, beside, stale and uuid.uuid4().hex)
+
+    def _used(self, sources: Sources) -> Sources:
+        modules = {*self.roots, *self.imports, *_IMPORTED.get(self, ())}
+        return sources.narrowed(modules, _fixed(sources.files))
+
+    def _texts(self, sources: Sources) -> list[bytes]:
+        """The source of what it runs, without probekit, plugin packages and libraries."""
+        used = self._used(sources).files
+        files = [file for top in used.keys() - _fixed(used) for file in used[top]]
+        return [self.source, *map(sources.snapshot.read, files)]
 
     @contextmanager
     def running(self) -> Iterator[None]:

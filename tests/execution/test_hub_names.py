@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
@@ -83,3 +84,44 @@ def test_a_name_that_a_factory_wraps_is_held_and_keyed(publish, tmp_path):
     for module in (old, new):
         result = run({"use": "python", "factory": f"{tmp_path}/wraps.py:make"}, tmp_path / "out")
         require_losses_of(module, result)
+
+
+def test_a_data_set_is_looked_up_once(monkeypatch):
+    import datasets
+
+    commits, read = iter([OLD, NEW]), []
+
+    def load_dataset(name, subset, revision):
+        read.append(revision)
+        return {"test": datasets.Dataset.from_list([{"ids": [5, 6, len(subset)]}])}
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(
+        huggingface_hub, "dataset_info", lambda *_, **__: SimpleNamespace(sha=next(commits))
+    )
+    data = {"use": "hf", "name": "someone/rows", "subset": {"sweep": ["a", "bb"]}}
+    stages = {"read": {"use": "forward", "probes": ["loss"]}}
+    pk.run({"model": tiny.model(), "data": data, "stages": stages, "analyses": []})
+    assert read == [OLD, OLD]
+
+
+def test_an_autoencoder_is_keyed_by_its_weights_and_may_not_change_in_a_run(publish, tmp_path):
+    sae_lens = pytest.importorskip("sae_lens")
+    from probekit_features.autoencoders.coder import loaded
+
+    def saved():
+        made = sae_lens.StandardSAE(sae_lens.StandardSAEConfig(d_in=tiny.WIDTH, d_sae=8))
+        return [SimpleNamespace(save_pretrained=lambda folder: made.save_model(folder / "one"))]
+
+    class Forget(Push):
+        def measure(self, cell):
+            loaded.cache_clear()  # as a new worker has loaded nothing
+            yield from super().measure(cell)
+
+    sae = {"use": "sae", "site": "blocks.0.hook_resid_post", "sae_id": "one"}
+    sae["release"] = publish("sae", saved(), saved())
+    stages = {"read": {"use": "forward", "probes": ["loss", Forget]}}
+    recipe = {"model": tiny.model(), "data": IDS.tolist(), "seeds": [0, 1], "stages": stages}
+    with pytest.warns(UserWarning, match="1 of 2 cells failed.*autoencoder .* changed during"):
+        result = pk.run(recipe | {"interventions": [sae], "analyses": []})
+    assert result.run["versions"]["sae-lens"] == sae_lens.__version__

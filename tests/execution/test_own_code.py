@@ -173,7 +173,7 @@ def test_a_file_of_the_arguments_that_changes_in_mid_run_is_refused(tmp_path, wr
     source = net(build="self.file, self.k = a, int(open(a).read())", call=saves, value="self.k")
     write({"study/net.py": source.replace("__init__(self)", "__init__(self, a)"), "k.txt": "1"})
     changes = {"model.arguments": {"a": str(tmp_path / "k.txt")}, "seeds": [0, 1]}
-    with pytest.warns(UserWarning, match="1 of 2 cells failed.*k.txt changed during the run"):
+    with pytest.warns(UserWarning, match="1 of 2 cells failed.* changed during the run"):
         assert run(tmp_path, set=changes) == ({1}, False)
 
 

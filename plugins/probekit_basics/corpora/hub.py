@@ -9,7 +9,7 @@ from pydantic import PositiveInt, ValidationInfo, field_validator
 
 import probekit as pk
 from probekit_basics.corpora.documents import Documents
-from probekit_basics.hub_files import is_saved, loading, require_hub_options
+from probekit_basics.hub_files import data_revision, is_saved, loading, require_hub_options
 from probekit_basics.models import folder_or_name
 
 
@@ -46,7 +46,7 @@ class HubText(Documents):
             self.name,
             self.subset,
             split=self.split,
-            revision=self.revision,
+            revision=data_revision(self.name, self.revision),
             streaming=self.documents is not None,
         )
 

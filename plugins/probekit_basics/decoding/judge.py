@@ -70,8 +70,9 @@ class Judge(pk.Probe):
         return self._named and self._named.fingerprint()
 
     def used_libraries(self) -> list[str]:
-        name = self.classifier or self.perplexity
-        return pk.Pretrained(name).used_libraries() if name else []
+        if name := self.classifier or self.perplexity:
+            return pk.Pretrained(name).used_libraries()
+        return sorted(self._named.used_libraries()) if self._named else []
 
     def unused_options(self) -> dict[str, str]:
         unused = self.perplexity and "with_prompt" in self.model_fields_set

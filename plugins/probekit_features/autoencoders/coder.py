@@ -1,5 +1,6 @@
 """Calling an autoencoder, whatever its architecture."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import probekit as pk
@@ -101,3 +103,15 @@ def loaded(
     except (OSError, ValueError, KeyError) as error:
         raise pk.InputError(f"sae-lens could not load {path or release}: {error}") from error
     return found.eval()
+
+
+def digest_of_release(release: str, sae_id: str | None) -> str:
+    return _digest(loaded(release, sae_id, None, (), "cpu"))
+
+
+@lru_cache(maxsize=4)
+def _digest(sae: Any) -> str:
+    total = hashlib.sha256(repr(sae.cfg.to_dict()).encode())
+    for tensor in sae.state_dict().values():
+        total.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return total.hexdigest()
