@@ -37,6 +37,8 @@ class Part(NamedTuple):
     thing: Any
     held: Any
     """A shallow copy of what it held."""
+    entries: dict[Any, Any] | None
+    """A copy of a dict, or of a module's own, by which most parts are seen unchanged at a glance."""
 
 
 class ModuleState:
@@ -90,7 +92,7 @@ class ModuleState:
         if not self._is_part(thing):
             return thing.named_children() if isinstance(thing, nn.Module) else ()
         held = read(thing)
-        self.parts[path] = Part(thing, held)
+        self.parts[path] = Part(thing, held, _entries(thing))
         if isinstance(thing, _GENERATORS) or not isinstance(held, dict | list):
             return ()
         if isinstance(held, list):
@@ -186,8 +188,18 @@ def _attributes(thing: Any) -> dict[str, Any]:
     return filled | getattr(thing, "__dict__", {})
 
 
+def _entries(thing: Any) -> dict[Any, Any] | None:
+    if isinstance(thing, nn.Module):
+        return dict(vars(thing))
+    return dict(thing) if isinstance(thing, dict) and all(type(k) is str for k in thing) else None
+
+
 def _is_unchanged(part: Part) -> bool:
-    thing, held = part
+    thing, held, entries = part
+    if entries is not None:
+        own = thing if isinstance(thing, dict) else vars(thing)
+        if [*own] == [*entries] and all(map(is_, own.values(), entries.values())):
+            return True
     if isinstance(held, Tensor | np.ndarray | set):
         return _equal(thing, held)
     now: Any = thing if isinstance(thing, _CONTAINERS) else read(thing)

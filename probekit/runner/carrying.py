@@ -30,7 +30,7 @@ class _Unstorable(Exception):
 def changes_of(state: ModuleState, stored: Collection[Tensor]) -> dict[str, Any]:
     """By path. `stored` are tensors that travel by their own names, and are left out here."""
     encoder, skipped, changes = _Encoder(state), set(map(id, stored)), {}
-    for path, (thing, held) in state.changed().items():
+    for path, (thing, held, _) in state.changed().items():
         if id(thing) in skipped:
             continue
         now, name = read(thing), path
@@ -61,7 +61,7 @@ def apply(state: ModuleState, changes: Mapping[str, Any], device: torch.device) 
     state.restore()
     decode = _Decoder(state, device).decode
     for path, change in changes.items():
-        thing, held = state.parts[path]
+        thing, held, _ = state.parts[path]
         if isinstance(held, dict):
             keys, entries = change
             values = held | {decode(key): decode(value) for key, value in entries}
