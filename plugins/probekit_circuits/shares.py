@@ -32,8 +32,8 @@ def head_shares(
     z, branch = model.find_sites([f"{block}.attn.hook_z", f"{block}.hook_attn_out"])
     heads, width = results.shape[2], z.layout.head_width or 0
     bias = z.module.forward(results.new_zeros(1, 1, heads * width))
-    # An 8-bit layer rounds its input too, so it is linear only to that rounding.
-    least = 0.05 if any(each.dtype == torch.int8 for each in z.module.parameters()) else 1e-3
+    # A quantized layer may round its input too, so it is linear only to that rounding.
+    least = 1e-3 if all(weight.is_floating_point() for weight in z.module.parameters()) else 0.05
     if close(results.sum(2) + bias, added, least):
         return unchanged
     if next(branch.module.children(), None) is not None:

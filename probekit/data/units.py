@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Hashable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from probekit.contents import contents
 from probekit.data.columns import Column
@@ -16,7 +16,7 @@ def input_marks(split: Split) -> Iterator[tuple[str, str | None]]:
     """Each example's id, and a short digest of what the model reads of it, if anything."""
     for example in split:
         column = input_column(example)
-        value = example.get(column)
+        value: Any = example.get(column)
         if isinstance(value, str):
             value = value.strip()
         elif column == "ids" and hasattr(value, "tolist"):

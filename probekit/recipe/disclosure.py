@@ -126,7 +126,9 @@ def _kinds(annotation: Any) -> Iterator[Any]:
 def _private_values(value: Any, shown: bool = True) -> Iterator[Any]:
     if isinstance(value, BaseModel):
         for name, option in value:
-            yield from _private_values(option, _is_shown(type(value), name, isinstance(option, str)))
+            yield from _private_values(
+                option, _is_shown(type(value), name, isinstance(option, str))
+            )
     elif not shown:
         yield value
     elif isinstance(value, Mapping | list | tuple):

@@ -24,7 +24,7 @@ ROUNDING = 1e-5
 """By which batches differ, relative to the largest value."""
 
 # These were set by simulation: see tests/results/test_calibration.py.
-_SKEWNESS = 1.5  # in standard errors of a normal sample's
+_SKEWNESS = 2  # in standard errors of a normal sample's
 _UNEVEN, _VERY_UNEVEN = 2, 4  # the largest value over the median
 _WIDE = 0.5  # the standard deviation of the logarithms
 

@@ -21,6 +21,12 @@ def supported(*tables, **claim):
     return verdict(*tables, **claim)["verdict"] == "supported"
 
 
+def is_below(values, limit, scale=None):
+    """The verdict on one side's independent values, without the tables around it."""
+    spread = spread_of([Term(1, values, values, scale or pk.Scale())])
+    return spread.around(values.mean()).high < limit
+
+
 def normal(random, effect):
     return supported(table("a", random.normal(effect, size=20)), right=0)
 
@@ -146,18 +152,19 @@ def repeated_prompts(random, effect):
     return supported(table("a", values), right=0, examples=Tenfold())
 
 
-def skewed(shape, size, sign=1, scale=None):
-    """The claim is that the mean does not lie toward the tail. A true one leaves it `effect`
-    standard deviations of room."""
+def skewed(shape, size, scale=None):
+    """A true claim leaves the mean `effect` standard deviations of room."""
+    mean, deviation = shape.mean(), shape.std()
+    return lambda random, effect: is_below(
+        shape.rvs(size, random_state=random), mean + effect * deviation, scale
+    )
 
-    def case(random, effect):
-        values, right = shape.rvs(size, random_state=random), shape.mean() + effect * shape.std()
-        relation = "below" if sign > 0 else "above"
-        return supported(
-            table("a", sign * values), relation=relation, right=sign * right, scale=scale
-        )
 
-    return case
+def log_probabilities(random, effect):
+    """Their tail is the lower one."""
+    shape = stats.lognorm(2)
+    limit = shape.mean() + effect * shape.std()
+    return supported(table("a", -shape.rvs(50, random_state=random)), right=-limit)
 
 
 def one_side_skewed(random, effect):
@@ -199,7 +206,7 @@ CASES = {  # each with an effect that it must find
     "log-normal 1.5, 20 values": (skewed(stats.lognorm(1.5), 20), 8),
     "log-normal 1.5, 50 values": (skewed(stats.lognorm(1.5), 50), 4),
     "log-normal 1.5, 200 values": (skewed(stats.lognorm(1.5), 200), 2),
-    "log-normal 2, negated, 50 values": (skewed(stats.lognorm(2), 50, -1), 4),
+    "log-normal 2, negated, 50 values": (log_probabilities, 4),
     "log-normal 1, shifted, 20 values": (skewed(stats.lognorm(1, -1), 20), 8),
     "Pareto 2.5, 20 values": (skewed(stats.lomax(2.5), 20), 8),
     "gamma 0.3, 20 values": (skewed(stats.gamma(0.3), 20), 16),
@@ -255,10 +262,9 @@ def test_real_divergences_and_perplexities_are_rarely_said_to_be_below_their_mea
     for name, (values, scale) in real.items():
 
         def case(random, effect, values=values, scale=scale):
-            sample = table("a", random.choice(values, size))
-            return supported(sample, relation="below", right=values.mean() * effect, scale=scale)
+            return is_below(random.choice(values, size), values.mean() * effect, scale)
 
-        wrong, found = rate(case, 1, 200), rate(case, 200, 50)
+        wrong, found = rate(case, 1, 400), rate(case, 100, 50)
         print(f"\n{name}, {size} texts: {wrong:.1%} wrongly supported, {found:.0%} found")
         assert wrong <= 0.05 and (size < 20 or found >= 0.7)
 

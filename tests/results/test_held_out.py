@@ -78,7 +78,9 @@ def test_in_one_stage_what_fits_reads_train_and_what_measures_does_not():
     points = torch.stack([row["input"] for row in train])
     expected = points[1::2].mean(0) - points[::2].mean(0)
     torch.testing.assert_close(result.artifact("direction")["vector"], expected)
-    assert result.rows("m")["value"].tolist() == pytest.approx([r["input"].sum().item() for r in test])
+    assert result.rows("m")["value"].tolist() == pytest.approx(
+        [r["input"].sum().item() for r in test]
+    )
 
 
 def test_a_saved_artifact_remembers_its_examples(tmp_path):
