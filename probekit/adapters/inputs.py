@@ -14,6 +14,7 @@ from probekit.adapters.answers import Answers, Joined, Joiner
 from probekit.adapters.locating import Locator
 from probekit.adapters.media import is_media, processed
 from probekit.adapters.prompts import PromptEncoder, fault_of
+from probekit.data.chat_templates import ChatTemplate
 from probekit.data.splits import Examples, Split, TokenRows, as_rows, input_column, name_of
 from probekit.errors import InputError
 from probekit.tokens.feed import IGNORED, Feed, pad, unpadded
@@ -56,6 +57,11 @@ class InputEncoder(PromptEncoder):
         ] * len(inputs)
 
     def _values(self, inputs: Any, device: torch.device) -> Tensor:
+        if self.chat or self.bos:
+            raise InputError(
+                "`chat`, `system` and `bos` change how a text is read, and these inputs are "
+                "pictures, sound or tensors. Remove the option."
+            )
         values = inputs.column("input") if isinstance(inputs, Split) else inputs
         if is_media(values[0]):
             stacked = processed(self.processor, values, partial(name_of, inputs))
@@ -68,6 +74,8 @@ class InputEncoder(PromptEncoder):
         """Checked ids for each input; None if the inputs are tensors for a model without tokens."""
         if (given := _given(inputs)) is None:
             return None
+        if isinstance(inputs, Split) and self.messages(given[0]) is not None:
+            self._refuse_row_settings(inputs)
         rows, limit, size = (
             self.encode(given, trim),
             self.adapter.context_length,
@@ -81,6 +89,23 @@ class InputEncoder(PromptEncoder):
                     "tokens. Is the tokenizer the model's own?"
                 )
         return rows
+
+    def _refuse_row_settings(self, examples: Split) -> None:
+        """Data sets of chats keep what else the template needs in columns beside the messages."""
+        unset = ChatTemplate.of(self.tokenizer, self.template_options).variables.difference(
+            self.template_options
+        )
+        for index, example in enumerate(examples):
+            stated = {name: example.get(name) for name in ("tools", "documents")}
+            if isinstance(more := example.get("chat_template_kwargs"), Mapping):
+                stated |= more
+            for name, value in stated.items():
+                if name in unset and value not in (None, "", []):
+                    raise InputError(
+                        f'{name_of(examples, index)} has its own "{name}" for the chat template, '
+                        "which takes options only from the model. Set it there for all rows, as "
+                        f"`chat: {{{name}: ...}}`."
+                    )
 
     def joined(self, examples: Split, answers: str | Answers) -> list[Joined]:
         answers = Answers(answers) if isinstance(answers, str) else answers

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from probekit.data.splits import Split, name_of
 from probekit.errors import InputError
 from probekit.tokens.positions import Tokens
 from probekit.tokens.spans import Span
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -92,12 +94,18 @@ class Locator:
             self._offsets[row] = self.encoder.offsets(prompt, ids, self.trim)
         text, ranges = self._offsets[row]
         if span.role:
-            what, matches = f"a turn of the {value}", self.encoder.turns(prompt, value)
+            what = f"a turn of the {value}"
+            index = _chosen(self.encoder.turns(prompt, value), span.occurrence, what, text)
+            if (characters := self.encoder.turn(prompt, index, text)) is None:
+                raise _Absent(
+                    f"the content of turn {index}, which is the {value}'s, is empty or cannot be "
+                    "found in what the chat template prints. Name its tokens with `text` or `span`."
+                )
         else:
             wanted = str(value).strip() if span.span else value
             what = f'"{wanted}"' + (f' (the column "{span.span}")' if span.span else "")
-            matches = _matches(text, wanted)
-        start, end = _chosen(matches, span.occurrence, what, text)
+            characters = _chosen(_matches(text, wanted), span.occurrence, what, text)
+        start, end = characters
         found = [n for n, (a, b) in enumerate(ranges) if max(a, start) < min(b, end)]
         if not found:
             raise _Absent(f"no token of its prompt holds {what}.")
@@ -118,9 +126,7 @@ def _matches(text: str, wanted: str) -> list[tuple[int, int]]:
     return [each for each in found if not any(map(inside_word, each))] or found
 
 
-def _chosen(
-    matches: list[tuple[int, int]], occurrence: int | None, what: str, text: str
-) -> tuple[int, int]:
+def _chosen(matches: list[T], occurrence: int | None, what: str, text: str) -> T:
     if not matches:
         raise _Absent(f"its prompt does not have {what}. The prompt is {text!r:.200}.")
     if occurrence is None and matches[1:]:

@@ -1,17 +1,14 @@
 """From a text, a chat or token ids to the ids that the model is fed, and back to their characters."""
 
-import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from probekit.adapters.turns import Message, find_turn, require_printed
 from probekit.data.codec import Codec
 from probekit.data.columns import whole_numbers
 from probekit.errors import InputError
-from probekit.notes import note
-
-_MARK = "\ue000"  # of private use, so no template has it
 
 
 class Rendered(NamedTuple):
@@ -27,6 +24,7 @@ class PromptEncoder:
     """True: every prompt starts with one BOS. False: with none. None: as the tokenizer does."""
     chat: bool = False
     system: str | None = None
+    template_options: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def codec(self) -> Codec:
@@ -34,18 +32,36 @@ class PromptEncoder:
             raise InputError("This model has no tokenizer to read text with. Give it `tokenizer`.")
         return Codec.of(self.tokenizer)
 
-    def messages(self, prompt: Any) -> Sequence[Mapping[str, Any]] | None:
+    def messages(self, prompt: Any) -> Sequence[Message] | None:
         """None unless the prompt goes through the chat template."""
         if isinstance(prompt, str):
-            system = [{"role": "system", "content": self.system}] if self.system else []
-            return [*system, {"role": "user", "content": prompt}] if self.chat else None
-        return list(prompt) if len(prompt) and isinstance(prompt[0], Mapping) else None
+            return self._after_system([{"role": "user", "content": prompt}]) if self.chat else None
+        is_chat = len(prompt) and isinstance(prompt[0], Mapping)
+        return self._after_system(list(prompt)) if is_chat else None
+
+    def _after_system(self, messages: list[Message]) -> list[Message]:
+        if not self.system:
+            return messages
+        if messages[0]["role"] not in ("system", "developer"):
+            return [{"role": "system", "content": self.system}, *messages]
+        if messages[0]["content"] != self.system:
+            raise InputError(
+                "The model has a `system` prompt, and a chat starts with another: "
+                f"{messages[0]['content']!r:.60}. Remove one of them."
+            )
+        return messages
+
+    def _chat_text(self, messages: Sequence[Message]) -> str:
+        return self.codec.chat(messages, self.template_options)
 
     def render(self, prompt: Any, trim: bool = False) -> Rendered | None:
         """None for token ids. `trim` takes off the spaces at its end, which an answer gets."""
         if (messages := self.messages(prompt)) is None and not isinstance(prompt, str):
             return None
-        text = prompt if messages is None else self.codec.chat(messages)  # type: ignore[arg-type]
+        text = prompt
+        if messages is not None:
+            text = self._chat_text(messages)
+            require_printed(self._chat_text, messages)
         return Rendered((trim and text.rstrip(" ")) or text, messages is None)
 
     def encode(self, prompts: Sequence[Any], trim: bool = False) -> list[list[int]]:
@@ -77,17 +93,20 @@ class PromptEncoder:
         starts = [len(head if text.startswith(head) else head.rstrip("\ufffd")) for head in heads]
         return text, [(start, len(head)) for start, head in zip(starts, heads[1:], strict=False)]
 
-    def turns(self, prompt: Any, role: str) -> list[tuple[int, int]]:
-        """The characters of each of a role's messages, in the rendered chat."""
-        messages, found = self.messages(prompt) or (), []
-        for index, message in enumerate(messages):
-            if message["role"] == role:
-                marked = [*messages[:index], {**message, "content": _MARK}, *messages[index + 1 :]]
-                before, mark, after = self.codec.chat(marked).partition(_MARK)  # type: ignore[arg-type]
-                text = self.codec.chat(messages)  # type: ignore[arg-type]
-                if mark and text.startswith(before) and text.endswith(after):
-                    found.append((len(before), len(text) - len(after)))
-        return found
+    def turns(self, prompt: Any, role: str) -> list[int]:
+        """Which of its messages are that role's."""
+        messages = self.messages(prompt) or ()
+        return [index for index, message in enumerate(messages) if message["role"] == role]
+
+    def turn(self, prompt: Any, index: int, text: str) -> tuple[int, int] | None:
+        """The characters of a message's content in the `text` that `offsets` gave, if it is there."""
+        messages = self.messages(prompt) or ()
+        found = find_turn(self._chat_text, messages, index)
+        if found is None:
+            return None
+        # A text that was decoded from ids may start with a BOS, or be spelt in another way.
+        shift = text.find(self._chat_text(messages)[: found[1]].rstrip(" "))
+        return None if shift < 0 else (found[0] + shift, found[1] + shift)
 
     def _with_bos(self, ids: list[int], bos: int | None) -> list[int]:
         if self.bos and bos is None:
@@ -119,8 +138,10 @@ def _fault_of_message(message: Any) -> str | None:
         return "is a list of objects, and a chat's each have `role` and `content`."
     if message.get("content") is None and not message.get("tool_calls"):
         return f"is a chat in which a turn of the {message['role']} has no `content`."
-    role = str(message["role"])
-    usual = unicodedata.normalize("NFKC", role).strip(" .").lower()
-    if usual != role and usual in ("system", "user", "assistant"):
-        note(f'A chat has the role "{role}", which its template may not read as "{usual}".')
+    content = message.get("content")
+    if message["role"] == "tool" or not isinstance(content, list):
+        return None
+    for part in content:
+        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+            return f"is a chat with the part {part!r:.60}, and only a part's `text` can be fed."
     return None

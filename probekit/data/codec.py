@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tokenizers
 
+from probekit.data.chat_templates import ChatTemplate
 from probekit.digests import digest
 from probekit.errors import InputError
 
@@ -16,7 +16,6 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
-_TODAY = datetime(2025, 1, 1)  # for chat templates that print the date, so that results repeat
 
 
 class Codec:
@@ -78,9 +77,15 @@ class Codec:
         """As the vocabulary spells it."""
         return None
 
-    def chat(self, messages: Sequence[dict[str, str]]) -> str:
-        """The assistant's turn is opened, or continued if the chat ends in it."""
-        raise InputError("This tokenizer has no chat template. Give plain texts.")
+    def chat(
+        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] | None = None
+    ) -> str:
+        """The assistant's turn is opened, or continued if the chat ends in its text.
+
+        `options` go to the template, such as `enable_thinking`.
+        """
+        options = options or {}
+        return ChatTemplate.of(self.tokenizer, options).render(self.tokenizer, messages, options)
 
     def digest(self) -> str:
         raise NotImplementedError
@@ -153,26 +158,6 @@ class _HuggingFace(Codec):
     def encode(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
         encoded = self.tokenizer(list(texts), add_special_tokens=special, verbose=False)
         return list(encoded["input_ids"])
-
-    def chat(self, messages: Sequence[dict[str, str]]) -> str:
-        if not self.tokenizer.chat_template:
-            return super().chat(messages)
-        from jinja2 import TemplateError
-
-        continues = messages[-1]["role"] == "assistant"
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    list(messages),
-                    tokenize=False,
-                    add_generation_prompt=not continues,
-                    continue_final_message=continues,
-                    strftime_now=_TODAY.strftime,
-                )
-            )
-        except (TemplateError, ValueError) as error:
-            roles = ", ".join(str(message["role"]) for message in messages[:8])
-            raise InputError(f"The chat template refuses the turns {roles}: {error}") from error
 
     def digest(self) -> str:
         if self.tokenizer.is_fast:

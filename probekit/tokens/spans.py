@@ -17,7 +17,7 @@ class Span(Options):
     text: Name = None
     """The tokens that overlap this text."""
     role: Name = None
-    """The content of a chat's turn: `system`, `user` or `assistant`."""
+    """The content of a chat's turn: `system`, `user`, `assistant` or `tool`."""
     column: Name = None
     """A column of token numbers, one or several in each row."""
     occurrence: int | None = None

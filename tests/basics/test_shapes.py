@@ -117,5 +117,5 @@ def test_a_chat_that_its_template_would_misread_is_named():
     model = pk.wrap(tiny.module(), tiny.tokenizer(chat_template=template))
     with pytest.raises(pk.InputError, match="turn of the user has no `content`"):
         model.logits([[{"role": "user", "content": None}]])
-    with pytest.warns(UserWarning, match='role "User"'):
+    with pytest.raises(pk.InputError, match='role "User"'):
         model.logits([[{"role": "User", "content": "a cat"}]])

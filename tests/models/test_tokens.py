@@ -77,7 +77,7 @@ def test_a_chat_goes_through_the_template_with_one_bos():
     model = pk.wrap(tiny.module(), tokenizer, bos=True, system="tree")
     assert words(model.encode(["dog ran"])[0]) == "<s> big tree a dog ran then"
     chat = [{"role": "user", "content": "cat"}]
-    assert torch.equal(model.logits(chat), model.module(tiny.ids("<s> a cat then")).logits)
+    assert torch.equal(model.logits(chat), model.module(tiny.ids("<s> big tree a cat then")).logits)
     with pytest.raises(pk.InputError, match="no chat template"):
         pk.wrap(tiny.module(), tiny.tokenizer(), chat=True)("dog")
 
