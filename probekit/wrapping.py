@@ -14,8 +14,11 @@ from probekit.adapters.discovery.survey import Declared
 from probekit.adapters.huggingface.adapter import HuggingFaceAdapter
 from probekit.adapters.inputs import InputEncoder
 from probekit.adapters.loading import Pretrained, find_device, find_dtype
+from probekit.adapters.peft_settings import check_adapters
 from probekit.adapters.placement import move
+from probekit.adapters.prompted import PromptedAdapter
 from probekit.adapters.transformer_lens import LensAdapter
+from probekit.data.chat_templates import ChatTemplate
 from probekit.errors import InputError, suggest
 from probekit.model import Model
 from probekit.runner.runner import Runner
@@ -28,7 +31,7 @@ def wrap(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     bos: bool | None = None,
-    chat: bool = False,
+    chat: bool | Mapping[str, Any] = False,
     system: str | None = None,
     anatomy: Mapping[str, Any] | Declared | None = None,
     processor: Any = None,
@@ -36,11 +39,14 @@ def wrap(
     """Make any module, TransformerLens model, or Hugging Face name or folder ready for experiments.
 
     The module is not changed, unless `device` or `dtype` moves it. `bos=True` starts each text with
-    exactly one BOS. `chat=True` sends each text as a user's turn, after `system` if there is one.
+    exactly one BOS. `chat=True` sends each text as a user's turn. A mapping does the same, and gives
+    the chat template those options. `system` is the first turn of each text or chat.
     `anatomy` names the model's `blocks` or branches, where they are not found by themselves.
     `processor` turns pictures or sound into its input; a name brings its own.
     """
-    added = None
+    _check_reading(bos, chat, system)
+    added, options = None, dict(chat) if isinstance(chat, Mapping) else None
+    chat = chat is True or options is not None or system is not None
     if isinstance(model, Model):
         if not chat and all(
             each is None for each in (tokenizer, device, dtype, bos, system, anatomy, processor)
@@ -50,7 +56,10 @@ def wrap(
         old, added, model = model.reader, model.runner.added, model.module
         processor = old.processor if processor is None else processor
         tokenizer = old.tokenizer if tokenizer is None else tokenizer
-        bos, chat, system = old.bos if bos is None else bos, chat or old.chat, system or old.system
+        bos = old.bos if bos is None else bos
+        system = old.system if system is None else system
+        options = dict(old.template_options) if options is None else options
+        chat = chat or old.chat
     target = None if device is None else find_device(device)
     if isinstance(tokenizer, str):
         tokenizer = Pretrained(tokenizer).tokenizer(required=True)
@@ -61,6 +70,7 @@ def wrap(
         processor = source.processor() if processor is None else processor
     elif not isinstance(model, nn.Module):
         raise InputError(f"wrap() takes a torch module or a model's name, not {model!r}.")
+    check_adapters(model)
     move(model, target, None if dtype is None else find_dtype(dtype))
     adapter = _adapter(
         getattr(model, "_orig_mod", model), _declared(anatomy)
@@ -68,12 +78,25 @@ def wrap(
     if tokenizer is None and isinstance(adapter, LensAdapter):
         tokenizer = getattr(model, "tokenizer", None)
     tokenizer = getattr(processor, "tokenizer", None) if tokenizer is None else tokenizer
+    if options and tokenizer is not None:
+        ChatTemplate.of(tokenizer, options)  # it refuses those that it does not read
     encoder = InputEncoder(
-        tokenizer, bos, chat or system is not None, system, adapter=adapter, processor=processor
+        tokenizer, bos, chat, system, options or {}, adapter=adapter, processor=processor
     )
     runner = Runner(model, encoder, added)
     runner.added.follow()
     return Model(runner)
+
+
+def _check_reading(bos: object, chat: object, system: object) -> None:
+    if bos not in (None, True, False):
+        raise InputError(f"`bos` is True, False or None, not {bos!r:.60}.")
+    if not isinstance(chat, bool | Mapping | None):
+        raise InputError(
+            f"`chat` is True, or a mapping of options for the chat template, not {chat!r:.60}."
+        )
+    if not isinstance(system, str | None):
+        raise InputError(f"`system` is the text of a system prompt, not {system!r:.60}.")
 
 
 def _declared(anatomy: Mapping[str, Any] | Declared | None) -> Declared | None:
@@ -88,11 +111,16 @@ def _adapter(root: nn.Module, declared: Declared | None) -> Adapter:
     """A library that was never imported cannot have made the model, and is slow to import."""
     lens = sys.modules.get("transformer_lens")
     if lens and isinstance(root, lens.TransformerBridge | lens.HookedRootModule):
+        if declared is not None:
+            raise InputError(
+                "A TransformerLens model names its own sites, so it takes no `anatomy`."
+            )
         return LensAdapter(root)
     modeling = sys.modules.get("transformers.modeling_utils")
     peft, inner = sys.modules.get("peft"), root
-    # Prompt tuning and its kin put tokens before the input, which only PEFT's own code follows.
-    if peft and isinstance(root, peft.PeftModel) and not root.active_peft_config.is_prompt_learning:
+    if peft and isinstance(root, peft.PeftModel):
+        if root.active_peft_config.is_prompt_learning:
+            return PromptedAdapter(root, declared)
         inner = root.get_base_model()
     if modeling and isinstance(inner, modeling.PreTrainedModel):
         return HuggingFaceAdapter(root, declared)

@@ -23,10 +23,11 @@ class Reads(pk.Architecture):
     """A hub name or folder; or `data`, for the tokenizer that the data set brings."""
     bos: bool | None = None
     """True starts each prompt with exactly one BOS, false with none. Default: as the tokenizer does."""
-    chat: bool = False
-    """Send each text as a user's turn, through the tokenizer's chat template."""
+    chat: bool | dict[str, Any] = False
+    """Send each text as a user's turn, through the tokenizer's chat template. A mapping also gives
+    the template options: `{enable_thinking: false}`."""
     system: str | None = None
-    """A system prompt. It implies `chat`."""
+    """A system prompt, for texts and for chats. It implies `chat`."""
     anatomy: dict[str, Any] | None = None
     """Where its `blocks` are, and in them `hook_attn_out` and `hook_mlp_out`, if the search for these
     finds nothing. They are verified."""
@@ -35,6 +36,16 @@ class Reads(pk.Architecture):
     @classmethod
     def _local_tokenizer(cls, name: str | None, info: ValidationInfo) -> str | None:
         return name if name in (None, "data") else folder_or_name(str(name), info)
+
+    @model_validator(mode="after")
+    def _system_needs_chat(self) -> Self:
+        if self.system and self._says_no_chat:
+            raise ValueError("`system` is a turn of a chat, so it cannot go with `chat: false`")
+        return self
+
+    @property
+    def _says_no_chat(self) -> bool:
+        return self.chat is False and "chat" in self.model_fields_set
 
     def load_tokenizer(self) -> Any:
         if self.tokenizer is None or self.tokenizer == "data":
@@ -94,6 +105,23 @@ class HuggingFace(Reads):
             raise ValueError("give `device` or `device_map`, not both")
         return self
 
+    @model_validator(mode="after")
+    def _options_take_effect(self) -> Self:
+        if self.revision and Path(self.name, "config.json").is_file():
+            raise ValueError(
+                "`revision` chooses among the versions of a hub name, and a folder has none"
+            )
+        if self.max_memory and not isinstance(self.device_map, str):
+            raise ValueError("`max_memory` has no effect without `device_map: auto`")
+        if self.offload_folder and not self.device_map:
+            raise ValueError("`offload_folder` has no effect without `device_map`")
+        for key in ("dtype", "torch_dtype"):
+            if key in self.config:
+                raise ValueError(
+                    f"`{key}` in `config` has no effect; give the model itself `dtype`"
+                )
+        return self
+
     def _source(self, **config: Any) -> pk.Pretrained:
         return pk.Pretrained(
             self.name, self.revision, config | self.config, self.pretrained, self.adapter
@@ -113,10 +141,6 @@ class HuggingFace(Reads):
         if self.language:
             tokenizer.set_prefix_tokens(language=self.language, task="transcribe")
         return tokenizer
-
-    def unused_options(self) -> dict[str, str]:
-        stated = () if self.device_map else {"max_memory", "offload_folder"} & self.model_fields_set
-        return dict.fromkeys(sorted(stated), "there is no `device_map`")
 
     def place(self, data: pk.Data) -> pk.Model:
         """The loader has chosen each weight's dtype, and perhaps its device."""
@@ -199,8 +223,17 @@ class Python(Reads):
         self._digest_files()  # it raises if one is no longer the file that was keyed
         if not isinstance(made, nn.Module | pk.Model):
             raise pk.InputError(f"{self.factory} returned a {type(made).__name__}, not a module.")
+        if isinstance(made, pk.Model) and made.reader.chat and self._says_no_chat:
+            raise pk.InputError(
+                f"{self.factory} wraps its model for chats, which `chat: false` cannot undo. "
+                "Return the bare module."
+            )
+        if self.tokenizer == "data" and data.tokenizer is None:
+            raise pk.InputError(
+                "The model has `tokenizer: data`, and the data brings no tokenizer."
+            )
         tokenizer = self.load_tokenizer()
-        if tokenizer is None and getattr(made, "tokenizer", None) is None:
+        if tokenizer is None and (self.tokenizer or getattr(made, "tokenizer", None) is None):
             tokenizer = data.tokenizer
         return self.wrapped(made, tokenizer)
 

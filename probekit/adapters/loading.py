@@ -1,9 +1,9 @@
 """Models and tokenizers from the Hugging Face hub or a folder, with plain errors."""
 
+import copy
 import importlib.util
 import json
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from probekit.adapters.peft_folders import SavedAdapter
 from probekit.errors import InputError, suggest
 from probekit.usercode.pins import held_digest, pinned
 from probekit.usercode.snapshot import in_run
@@ -81,6 +82,11 @@ class Pretrained:
     def __post_init__(self) -> None:
         own = Path(self.name, "adapter_config.json")
         if own.is_file() and not Path(self.name, "config.json").exists():
+            if self.adapter and Path(self.adapter).resolve() != Path(self.name).resolve():
+                raise InputError(
+                    f'"{self.name}" is an adapter itself, so it cannot take the `adapter` '
+                    f'"{self.adapter}". Name a base model.'
+                )
             with self._loading():
                 base = json.loads(own.read_bytes()).get("base_model_name_or_path")
             if not base:
@@ -102,6 +108,8 @@ class Pretrained:
 
         with self._loading():
             if self._is_type:
+                if self.revision:
+                    raise InputError(f'"{self.name}" is a type of model, which has no `revision`.')
                 make: Any = partial(AutoConfig.for_model, self.name)
             else:
                 make = partial(AutoConfig.from_pretrained, self.name, **self._options)
@@ -139,7 +147,30 @@ class Pretrained:
     def _commit(self) -> str | None:
         with self._loading():  # a repository may hold a tokenizer alone
             files = "config.json", "tokenizer_config.json", "tokenizer.json"
-            return _find_commit(self.name, self.revision, files)
+            return _find_commit(self.name, self._revision, files)
+
+    @property
+    def _revision(self) -> str | None:
+        """An adapter may say which revision of its base it was trained on."""
+        settings = self._saved_adapter.settings if self.adapter else {}
+        same_base = settings.get("base_model_name_or_path") == self.name
+        return self.revision or (settings.get("revision") if same_base else None)
+
+    @cached_property
+    def _saved_adapter(self) -> SavedAdapter:
+        return SavedAdapter(str(self.adapter), self._adapter_commit)
+
+    def _from_adapter(self, loader: Any, *files: str) -> Any:
+        """What was saved with the adapter comes before its base's. None if it has none of `files`."""
+        with self._loading():
+            if not self.adapter or not any(map(self._saved_adapter.find, files)):
+                return None
+            return loader.from_pretrained(
+                self.adapter,
+                config=self.config,
+                revision=self._adapter_commit,
+                trust_remote_code=False,
+            )
 
     @cached_property
     def _adapter_commit(self) -> str | None:
@@ -152,26 +183,36 @@ class Pretrained:
         absent = self._is_type or (
             folder.is_dir() and not any(folder.glob("*processor_config.json"))
         )
-        if reads == "input_ids" or absent:
+        if reads == "input_ids":
             return None
         with self._loading(), suppress(ImportError):  # tensors can still be given
             from transformers import AutoProcessor
 
+            own = self._from_adapter(
+                AutoProcessor, "preprocessor_config.json", "processor_config.json"
+            )
+            if own is not None or absent:
+                return own
             return AutoProcessor.from_pretrained(self.name, **self._options)
         return None
 
     def tokenizer(self, required: bool = False) -> Any:
         """None for a model that reads no text, or a folder that holds no tokenizer."""
-        if self._is_type:
-            return None
+        from transformers import AutoTokenizer
+
+        if (own := self._adapter_tokenizer()) is not None or self._is_type:
+            return own
         folder = Path(self.name)
         saved = not folder.is_dir() or any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
         if not required and not (saved and hasattr(self.config.get_text_config(), "vocab_size")):
             return None
         with self._loading():
-            from transformers import AutoTokenizer
-
             return AutoTokenizer.from_pretrained(self.name, **self._options)
+
+    def _adapter_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return self._from_adapter(AutoTokenizer, "tokenizer_config.json", "tokenizer.json")
 
     def module(
         self,
@@ -199,7 +240,10 @@ class Pretrained:
                 f'"{self.name}" has no weights that fit {len(unfilled)} of the model\'s parameters, '
                 f'such as "{unfilled[0]}", so they would be random.'
             )
-        made = self._adapted(module) if self.adapter else module
+        made: nn.Module = module
+        if self.adapter:
+            with self._loading():
+                made = self._saved_adapter.applied(module)
         if in_run():
             self.fingerprint()  # which raises if a folder is no longer the one that was keyed
         return made
@@ -207,39 +251,30 @@ class Pretrained:
     def untrained(self) -> nn.Module:
         """The same architecture with random weights."""
         with self._loading():
-            module: nn.Module = self._class(self.config)
+            config, tokenizer = copy.deepcopy(self.config), self._adapter_tokenizer()
+            if tokenizer is not None:  # it may have added tokens
+                text = config.get_text_config()
+                text.vocab_size = max(text.vocab_size, len(tokenizer))
+            module: nn.Module = self._class(config)
             if self.adapter:
-                module = _peft().get_peft_model(module, self._adapter_config)
+                import peft
+
+                module = peft.get_peft_model(module, self._adapter_config)
         return module.float().eval()
 
-    @cached_property
+    @property
     def _adapter_config(self) -> Any:
+        _require("peft")
         with self._loading():
-            config = _peft().PeftConfig.from_pretrained(self.adapter, revision=self._adapter_commit)
-        config.inference_mode = False
-        return config
+            return self._saved_adapter.config
 
     @property
     def _class(self) -> Any:
-        if self.adapter and self._adapter_config.task_type == "SEQ_CLS":
-            from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-
-            return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self.config)]
-        return model_class(self.config)
-
-    def _adapted(self, module: nn.Module) -> nn.Module:
-        """Only the adapter's own weights can then be trained."""
-        with self._loading(), warnings.catch_warnings():
-            warnings.filterwarnings("error", "Found missing adapter keys")
-            try:
-                made = _peft().PeftModel.from_pretrained(
-                    module, self.adapter, is_trainable=True, revision=self._adapter_commit
-                )
-            except (RuntimeError, UserWarning) as error:
-                raise InputError(
-                    f'The adapter "{self.adapter}" does not fit "{self.name}": {error!s:.300}'
-                ) from error
-        return made.eval()
+        own = model_class(self.config)
+        if not self.adapter:
+            return own
+        _require("peft")
+        return self._saved_adapter.base_class(own, self.config)
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -284,11 +319,6 @@ def _find_commit(name: str, revision: str | None, files: Sequence[str]) -> str |
         raise errors[0] if errors else OSError(f"{name} has no {files[0]}")
 
     return pinned(f"{name}@{revision or 'main'}", resolve)
-
-
-def _peft() -> Any:
-    _require("peft")
-    return importlib.import_module("peft")
 
 
 def _quantizing(quantize: str | None, dtype: torch.dtype) -> dict[str, Any]:
