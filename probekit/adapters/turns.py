@@ -91,7 +91,7 @@ def _around_prose(text: str) -> str:
 def _texts(message: Message) -> list[str]:
     """Its content is one text, or a list of parts. A tool's result may be other data."""
     content = message.get("content")
-    parts = content if isinstance(content, list) else [{"text": content}]
+    parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
     return [part["text"] for part in parts if _has_text(part)]
 
 
@@ -100,7 +100,7 @@ def _changed(message: Message, change: Callable[[str], str]) -> Message:
     if isinstance(content, list):
         parts = [{**p, "text": change(p["text"])} if _has_text(p) else p for p in content]
         return {**message, "content": parts}
-    return {**message, "content": change(content)} if _texts(message) else message
+    return {**message, "content": change(message["content"])} if _texts(message) else message
 
 
 def _has_text(part: Any) -> bool:

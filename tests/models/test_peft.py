@@ -68,6 +68,7 @@ def test_added_tokens_have_the_embeddings_that_were_trained(tmp_path, tied, opti
         ("ForCausalLM", lora(layer_replication=[[0, 2], [1, 3]], use_dora=True, use_rslora=True)),
         ("ForCausalLM", lora(init_lora_weights="pissa")),
         ("ForCausalLM", peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)),
+        ("ForCausalLM", peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)),
         ("ForCausalLM", peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)),
     ],
 )
