@@ -99,11 +99,10 @@ def _table(finished: Finished, axes: Sequence[str], examples: ClaimExamples) -> 
     groups, rows = examples.groups_of_repeats(by_example), []
     for spec, stage, record in finished:
         where, repeats = _where(spec, stage), groups.get(stage, {})
-        own = [where | row | {"value": float(row["value"]), **spec.axes} for row in record.rows]
-        for row in own:
+        for row in record.rows:
+            rows.append(where | row | {"value": float(row["value"]), **spec.axes})
             if row.get("example") in repeats:
-                row.setdefault("group", repeats[row["example"]])
-        rows += own
+                rows[-1].setdefault("group", repeats[row["example"]])
     return frame_of(rows, (*METRIC_COLUMNS, *axes))
 
 

@@ -5,6 +5,7 @@ slight, a KL divergence near 0.001. So each cell of a claim is measured once mor
 disturbed, and the claim's interval is widened by as much as that moves the mean.
 """
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,8 +35,10 @@ class Nudge(Intervention):
 
 def _hook_layers(root: nn.Module) -> Undo:
     layers = (module for module in root.modules() if next(module.children(), None) is None)
-    handles = [layer.register_forward_hook(Hook(_nudged)) for layer in layers]
-    return lambda: [handle.remove() for handle in handles]
+    hooked = ExitStack()
+    for layer in layers:
+        hooked.enter_context(layer.register_forward_hook(Hook(_nudged)))
+    return hooked.close
 
 
 def _nudged(module: nn.Module, arguments: Any, output: Any) -> Any:
