@@ -5,6 +5,7 @@ import keyword
 import os
 import re
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
@@ -44,13 +45,8 @@ def plugin(name: str) -> Iterator[str]:
         raise InputError(
             f'A plugin is named in lower-case words, such as soft_clamp, not "{folder.name}".'
         )
-    if use in installed()["interventions"] or use in (
-        "basics",
-        "ngram",
-        "treeheap",
-        "identity",
-        "lab",
-    ):
+    hides_a_package = use == "lab" or find_spec(f"probekit_{use}")  # probekit-lab is probekit
+    if hides_a_package or use in installed()["interventions"]:
         raise InputError(f'The name "{use}" is taken. Choose another.')
     _require_free(folder)
     words = {

@@ -182,3 +182,9 @@ def test_the_schema_takes_every_shipped_recipe_and_knows_installed_plugins(insta
     )
     assert not takes(amuont=3) and not takes(amount="three")
     assert not validator.is_valid({"stages": {"fit": {"use": "train", "pases": 1}}})
+
+
+@pytest.mark.parametrize("name", ["circuits", "features", "basics", "lab", "scale"])
+def test_a_new_plugin_hides_nothing_that_is_installed(probekit, name):
+    refused = probekit("new", "plugin", name)
+    assert refused.exit_code == 2 and "is taken" in refused.output
