@@ -18,6 +18,7 @@ from probekit.adapters.head_taps import by_head
 from probekit.adapters.inputs import as_batch, as_examples
 from probekit.adapters.placement import keeping_float32
 from probekit.changes import Undo, assign
+from probekit.contents import contents
 from probekit.data.data import Data, LatestData
 from probekit.data.splits import Split, input_column
 from probekit.errors import InputError
@@ -143,7 +144,7 @@ class Model:
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         """The module's own output, for texts, chats or a `Split`. Tensors pass straight through."""
         if not args or (feed := self._fed(args[0])) is None:
-            return interruptibly(self.module, *args, **inputs)
+            return interruptibly(self.module, *args, **{**self.runner.inputs, **inputs})
         if len(args) > 1:
             raise InputError("Give the texts as one list, and other inputs by keyword.")
         self.runner.require_blind_to_pads(feed, inputs)
@@ -184,7 +185,7 @@ class Model:
         inputs: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> list[decoding.Generation]:
-        """As `generate`, giving token ids. It needs no tokenizer if the prompts are ids."""
+        """As `generate`, giving lists of token ids. It needs no tokenizer if the prompts are ids."""
         chosen = decoding.settings_of(max_new_tokens=max_new_tokens, **settings)
         return decoding.generate(self.runner, prompts, chosen, seed, inputs or {})
 
@@ -247,7 +248,8 @@ class Model:
 
     def unembed(self, hidden: Tensor) -> Tensor:
         """Float32 logits from the residual stream `[..., width]`, by the final norm and the head."""
-        with self.unedited():
+        with self.unedited(), self.runner.manager.opened() as scope:
+            passes.unembed_precisely(self.runner, scope)
             return self.adapter.unembed(hidden).float()
 
     def head_results(self, site: str, z: Tensor) -> Tensor:
@@ -357,6 +359,7 @@ class Model:
         remembered = self.runner.remembered
         if remembered is None:
             return make()
+        key = key, repr(contents(self.runner.inputs, id))
         if key not in remembered:
             remembered[key] = make()
         return remembered[key]

@@ -160,7 +160,7 @@ class Ablate(pk.Edit):
     examples. `resample` draws another example for each input; tokens pair up from the end if all
     `positions` are negative, else from the start, and past that example's end its last one serves.
     Slices and named positions are found in that example, and pair up in order.
-    In a decoder, the reference examples have only the start token.
+    In a decoder, the reference examples have only its start token and those forced after it.
     """
 
     method: Literal["zero", "mean", "resample"] = "zero"

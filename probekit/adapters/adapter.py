@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from probekit.adapters import generation
 from probekit.adapters.anatomy import Shortcuts
 from probekit.adapters.discovery.survey import FINER, Declared, Survey
 from probekit.adapters.discovery.trial import KEPT
@@ -126,9 +127,13 @@ class Adapter:
         return None
 
     @property
+    def generation_config(self) -> Any:
+        """transformers' own, if the model has one."""
+        return None
+
+    @property
     def stop_tokens(self) -> Sequence[int]:
-        stop = getattr(self.root, "eos_token_id", None)
-        return [] if stop is None else [stop]
+        return generation.listed(self.generation_config or self.root, "eos_token_id")
 
     def modules(self) -> Iterator[nn.Module]:
         return self.root.modules()
@@ -275,6 +280,8 @@ class Adapter:
         if first.is_nested or (first.ndim == 3 and not self.batch_first()):
             return Call()
         mask, pads = named.get("attention_mask"), named.get("src_key_padding_mask")
+        if mask is None and pads is None and _has_other_mask(named, first):
+            return Call()  # which of its values means padding is not known
         text = tokens_of(first, mask if pads is None else pads == 0)
         if (target := named.get("decoder_input_ids")) is None:
             return Call({"main": text})
@@ -307,6 +314,14 @@ def tokens_of(given: Tensor, mask: Tensor | None) -> Tokens:
 def decoder_tokens(ids: Tensor) -> Tokens:
     """A decoder's prompt is its start token, and the rest counts as generated."""
     return Tokens(ids, torch.ones_like(ids, dtype=torch.bool), ids.new_ones(len(ids)))
+
+
+def _has_other_mask(named: Mapping[str, Any], given: Tensor) -> bool:
+    masks = (value for name, value in named.items() if "mask" in name or "pad" in name)
+    return any(
+        isinstance(mask, Tensor) and mask.shape == given.shape[:2] and len(mask.unique()) > 1
+        for mask in masks
+    )
 
 
 def _signature(module: nn.Module) -> Mapping[str, inspect.Parameter]:

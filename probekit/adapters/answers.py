@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
+from probekit.adapters import targets
 from probekit.adapters.adapter import Adapter
 from probekit.adapters.prompts import PromptEncoder
 from probekit.adapters.spacing import Join, fuses, join_of
@@ -197,7 +198,10 @@ class Joiner:
         movable = texts and input_column(example) == "text" and self._is_text(example["text"])
         kept = (movable and prompt.rstrip(" ")) or prompt
         found, always = [], self.answers.join == "space"
+        forced = targets.checked_opening(self.adapter, self.encoder.tokenizer)[1:]
         for member in members:
+            if not isinstance(member, str) and member[: len(forced)] == forced:
+                member = member[len(forced) :] or member  # they are the decoder's prompt
             if isinstance(member, str):
                 gap = prompt[len(kept) :]
                 if member[:1].isspace():
@@ -214,9 +218,7 @@ class Joiner:
     def _encoded(self, prompt: str, answer: str, given: str) -> list[int]:
         codec = self.encoder.codec
         if self.adapter.decoder_start is not None:
-            ids = codec.encode([answer], special=self.answers.eos is None)[0]
-            opening = getattr(self.encoder.tokenizer, "prefix_tokens", None) or []
-            ids = ids[len(opening) :] if ids[: len(opening)] == opening else ids  # it is the prompt
+            ids = self._target(answer)
         else:
             before, whole, ids = codec.encode([prompt, prompt + answer, answer], special=False)
             if whole[: len(before)] == before and whole[len(before) :]:
@@ -231,6 +233,22 @@ class Joiner:
                 f'"{given}" is not in the model\'s vocabulary, so it cannot be scored.'
             )
         return ids
+
+    def _target(self, answer: str) -> list[int]:
+        tokenizer = self.encoder.tokenizer
+        lead, body, tail = targets.target_of(tokenizer, answer)
+        opening = targets.opening(self.adapter, tokenizer)
+        if opening[1:] or (self.answers.eos is False and lead == opening):
+            lead = []
+        if lead and self.answers.eos is False and not self.adapter.weightless:
+            raise InputError(
+                f'the tokenizer puts "{self.encoder.codec.decode(lead)}" before each target, and the '
+                "model's generation config does not say whether the decoder writes it. If it does, set "
+                f"`forced_bos_token_id` there to {lead[0]}. If not, give the answers as token numbers."
+            )
+        if not body or self.answers.eos is False:
+            return body
+        return [*lead, *body] if self.answers.eos else [*lead, *body, *tail]
 
     def _ended(self, ids: list[int]) -> list[int]:
         if (size := self.adapter.vocabulary) and max(ids) >= size:

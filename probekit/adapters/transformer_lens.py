@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from probekit.adapters import generation
 from probekit.adapters.adapter import Adapter
 from probekit.adapters.anatomy import Shortcuts
 from probekit.adapters.taps import Output, Residual
@@ -30,8 +31,9 @@ class LensAdapter(Adapter):
     @property
     def decoder_start(self) -> int | None:
         config = getattr(self._original, "config", None)
-        two_sided = getattr(config, "is_encoder_decoder", False)
-        return config.decoder_start_token_id if config and two_sided else None
+        if not getattr(config, "is_encoder_decoder", False):
+            return None
+        return generation.start_token(self.generation_config, config)
 
     def stream(self, path: str) -> str:
         inside = path.startswith("encoder") or ".cross_attn.k" in path or ".cross_attn.v" in path
@@ -56,9 +58,8 @@ class LensAdapter(Adapter):
         return iter(dict.fromkeys(chain(self.root.modules(), self._original.modules())))
 
     @property
-    def stop_tokens(self) -> Sequence[int]:
-        stop = getattr(getattr(self._original, "generation_config", None), "eos_token_id", None)
-        return [] if stop is None else [stop] if isinstance(stop, int) else list(stop)
+    def generation_config(self) -> Any:
+        return getattr(self._original, "generation_config", None)
 
     def given_sites(self) -> Collection[str]:
         return self._points.keys()

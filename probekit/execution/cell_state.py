@@ -149,6 +149,7 @@ class CellState:
         assert model is not None
         item = with_artifacts(item, partial(self._artifact, spec))
         with ExitStack() as stack:
+            stack.callback(assign(model.runner, "inputs", spec.stages[stage].inputs))
             for other in (built[each] for each in spec.foundation(name)):
                 if other.adds_module:
                     other.attach(model.runner, stack, stage=stage)

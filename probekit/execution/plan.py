@@ -90,6 +90,7 @@ class Plan:
                 entered[first],
                 self.keys.data(spec, first),
                 stage.use == "train" and stage.split,
+                bool(stage.inputs) and self.keys.component(stage),
             ]
             key += [self._key_acting(spec, each, entered) for each in spec.foundation(name)]
         return key

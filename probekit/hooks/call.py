@@ -63,6 +63,10 @@ class Call:
     """Spaces that ended a prompt have moved to its answer, so a donor's must go too."""
     tensors: Sequence[Tensor | None] = ()
     """What the runner's own changes to the model will read, beside the arguments."""
+    whole: object = None
+    """What the calls share that each ran a part of the caller's inputs."""
+    ends_unseen: bool = False
+    """Some rows of a decoding may have ended, and the tokens do not show which."""
     lost: Lost | None = None
     tentative: str | None = None
     """The mode of decoding, if it may reorder or take back the tokens that it generates."""

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from probekit.errors import InputError, suggest
+from probekit.hooks.call import Call
 from probekit.hooks.firing import Firing
 from probekit.hooks.pairing import CAPTURED_MASKS
 from probekit.hooks.rules import head_count, require_heads
@@ -39,16 +40,23 @@ class Recorder:
     grad: bool
     revisit: Callable[[Tensor], None]
     parts: dict[str, list[_Part]] = field(default_factory=dict)
-    _calls: dict[str, object] = field(default_factory=dict)
+    """Those of the latest call."""
+    _calls: dict[str, Call] = field(default_factory=dict)
+    _patterns: set[str] = field(default_factory=set)
+    _earlier: dict[str, list[tuple[Sequence[int], list[_Part]]]] = field(default_factory=dict)
+    """Where the caller's inputs are run a few at a time: the other rows' indices and parts."""
 
     def record(self, x: Tensor, firing: Firing) -> Tensor | None:
         site, tokens = firing.site, firing.tokens
         assert site is not None
         self._require_settled(firing)
         continues = tokens is not None and tokens.past > 0
-        if self._calls.get(site.name) is not firing.call.firings and not continues:
-            self.parts[site.name] = []
-        self._calls[site.name] = firing.call.firings
+        before = self._calls.get(site.name)
+        if (before is None or before.firings is not firing.call.firings) and not continues:
+            self._begin(site.name, before, firing.call)
+        self._calls[site.name] = firing.call
+        if site.pattern:
+            self._patterns.add(site.name)
         onward = None
         if self.grad and torch.is_grad_enabled() and x.is_floating_point():
             # Checkpointing must not count on recomputing what a capture saves for its gradient.
@@ -61,15 +69,27 @@ class Recorder:
         self.parts.setdefault(site.name, []).append(part)
         return onward
 
+    def _begin(self, name: str, before: Call | None, call: Call) -> None:
+        if before is None or call.whole is None or call.whole is not before.whole:
+            self._earlier[name] = []
+        elif before.place and before.place != call.place:
+            self._earlier[name].append((before.place[0], self.parts[name]))
+        self.parts[name] = []
+
     def _require_settled(self, firing: Firing) -> None:
         firing.require_followed()
-        if (mode := firing.call.tentative) and (tokens := firing.tokens):
-            chosen = tokens.select(self.positions or ALL)
-            if (chosen & tokens.select(["generated"])).any():
-                raise InputError(
-                    f"Generated tokens cannot be captured in {mode}, which takes some of them "
-                    'back. Capture `positions="prompt"`, or run the finished sequences once more.'
-                )
+        call, tokens = firing.call, firing.tokens
+        if call.tentative:
+            mode = f"in {call.tentative}, which takes some of them back"
+        elif call.ends_unseen and call.rows != 1:
+            mode = "beside `stop_strings` or `stopping_criteria`, which hide where a row has ended"
+        else:
+            return
+        if tokens and (tokens.select(self.positions or ALL) & tokens.select(["generated"])).any():
+            raise InputError(
+                f'Generated tokens cannot be captured {mode}. Capture `positions="prompt"`, or run '
+                "the finished sequences once more."
+            )
 
     def _on_path(self, x: Tensor, firing: Firing) -> tuple[_Part, Tensor | None]:
         """The part, and a tensor equal to `x` whose gradient flows through the part."""
@@ -96,6 +116,8 @@ class Recorder:
         pooled = x.ndim == 2 and len(x) == firing.call.rows and not firing.aligned
         if self.positions is None and (self.pool is None or pooled):
             real = firing.known.select(ALL) if firing.aligned else None
+            if real is not None and firing.known.growing and not torch.is_grad_enabled():
+                x = x.where(spread(real, x, site.layout.position_axis), 0)  # a row may have ended
             return _Part(x.clone(), real=real)
         tokens, axis = firing.positioned(x), site.layout.position_axis
         if self.pool is None:
@@ -112,17 +134,39 @@ class Recorder:
         return _Part(total, spread(count, total))
 
     def value(self, name: str) -> Tensor | list[Tensor]:
+        return self.read(name)[0]
+
+    def read(self, name: str) -> tuple[Tensor | list[Tensor], Tensor | None]:
+        """The value, and `[batch, position]`: where it holds a token. None without a position axis."""
         if name not in self.parts:
             raise KeyError(f'Nothing was captured at "{name}". {suggest(name, self.parts)}')
-        parts = self.parts[name]
-        if not all(part.step for part in parts[1:]):
-            return [self._join([part], name) for part in parts]
-        return self._join(parts, name)
+        place = self._calls[name].place
+        if not self._earlier.get(name) or place is None:
+            return self._of_one_call(self.parts[name], name)
+        indices, found = [], []
+        for rows, parts in [*self._earlier[name], (place[0], self.parts[name])]:
+            value, real = self._of_one_call(parts, name)
+            if isinstance(value, list) or name in self._patterns or value.shape[:1] != (len(rows),):
+                raise InputError(
+                    f'These inputs ran in several batches, and the values of "{name}" cannot be '
+                    "joined row by row. Capture one input at a time."
+                )
+            indices += rows
+            found.append((value, real))
+        return in_one_batch(name, found, indices)
 
-    def real(self, name: str) -> Tensor | None:
-        """`[batch, position]`: where `value(name)` holds a token. None without a position axis."""
-        masks = [part.real for part in self.parts[name] if part.real is not None]
-        return torch.cat(masks, 1) if masks else None
+    def _of_one_call(
+        self, parts: list[_Part], name: str
+    ) -> tuple[Tensor | list[Tensor], Tensor | None]:
+        if not all(part.step for part in parts[1:]):
+            return [self._join([part], name) for part in parts], None
+        value, masks = self._join(parts, name), [p.real for p in parts if p.real is not None]
+        if not masks:
+            return value, None
+        real = torch.cat(masks, 1)
+        if parts[1:] and self.positions:  # rows reach a position at other steps
+            return packed(value, real)
+        return value, real
 
     def _join(self, parts: list[_Part], name: str) -> Tensor:
         total, count = parts[0].value, parts[0].count
@@ -135,6 +179,35 @@ class Recorder:
         if not count.all():
             raise InputError(f'A row has no token at the positions pooled at "{name}".')
         return total / count
+
+
+def packed(value: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """`[batch, position, ...]` with each row's tokens first, and zeros after them."""
+    if real.all():
+        return value, real
+    slots, real = compact(real)
+    return take(value, slots).where(spread(real, value), 0), real
+
+
+def in_one_batch(
+    name: str, batches: Sequence[tuple[Tensor, Tensor | None]], indices: Sequence[int]
+) -> tuple[Tensor, Tensor | None]:
+    """Several batches' values and masks as one. `indices` says which input each of their rows is."""
+    order = torch.tensor(indices).argsort()
+    rows = [packed(value, real) for value, real in batches if real is not None]
+    if len(rows) < len(batches):
+        if len({value.shape[1:] for value, _ in batches}) > 1:
+            raise InputError(
+                f'The shape of "{name}" differs between examples. Capture one input at a time.'
+            )
+        return torch.cat([value for value, _ in batches])[order], None
+    width = max(real.shape[1] for _, real in rows)
+
+    def joined(parts: Sequence[Tensor]) -> Tensor:
+        wide = [F.pad(x, (0, 0) * (x.ndim - 2) + (0, width - x.shape[1])) for x in parts]
+        return torch.cat(wide)[order]
+
+    return joined([value for value, _ in rows]), joined([real for _, real in rows])
 
 
 class Activations(Mapping[str, Any]):
@@ -152,9 +225,8 @@ class Activations(Mapping[str, Any]):
         self._recorder, self._whole = recorder, whole
 
     def __getitem__(self, name: str) -> Any:
-        value = self._recorder.value(name)
-        whole = name in self._whole and isinstance(value, Tensor)
-        if whole and (real := self._recorder.real(name)) is not None:
+        value, real = self._recorder.read(name)
+        if name in self._whole and real is not None:
             CAPTURED_MASKS[value] = real
         return value
 

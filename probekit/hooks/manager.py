@@ -1,6 +1,7 @@
 """The hook manager: it opens and closes scopes, and keeps one tap for each tensor that they reach.
 
-At a tap, edits run in the order attached, and observers after them.
+At a tap, edits run in the order attached, and observers after them. Of those, the ones that feed an
+edit come last, so that a gradient's leaf lies on the path through them.
 """
 
 import sys
@@ -30,6 +31,10 @@ from probekit.tokens.sites import Site, Tap
 from probekit.torch_state import in_backward
 
 InputEdit = Callable[[Arguments, Firing], Arguments]
+
+
+def _turn(rule: Rule) -> tuple[bool, bool]:
+    return not isinstance(rule, EditRule), rule.replayed
 
 
 class Manager:
@@ -76,7 +81,7 @@ class Manager:
         if site.tap not in self._taps:
             rules: list[Rule] = []
             self._taps[site.tap] = rules, site.tap.install(partial(self._visit, rules))
-        insort(self._taps[site.tap][0], rule, key=lambda each: not isinstance(each, EditRule))
+        insort(self._taps[site.tap][0], rule, key=_turn)
 
     def edit_inputs(self, scope: Scope, edit: InputEdit) -> None:
         self._scopes[scope].append(edit)

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from probekit.data.splits import Split
 from probekit.errors import InputError
-from probekit.hooks.capture import Pool, Recorder
+from probekit.hooks.capture import Pool, Recorder, in_one_batch
 from probekit.hooks.context import Context
 from probekit.hooks.pairing import CAPTURED_MASKS
 from probekit.hooks.rules import Rule
@@ -19,7 +17,7 @@ from probekit.runner.batching import batches
 from probekit.runner.building import require_fired
 from probekit.runner.runner import Runner
 from probekit.tokens.feed import Feed
-from probekit.tokens.positions import ALL, Position, compact, spread, take
+from probekit.tokens.positions import ALL, Position, take
 from probekit.tokens.sites import Site
 
 
@@ -95,46 +93,27 @@ def activations(
     """See `Model.activations`."""
     if patterns := [site.name for site in sites if site.pattern]:
         raise InputError(f'"{patterns[0]}" is a pattern, whose shape differs between examples.')
+    if positions and all(position == "generated" for position in positions):
+        raise InputError('These examples are prompts, so they have no "generated" tokens to read.')
     parts: dict[str, list[tuple[Tensor, Tensor | None]]] = {site.name: [] for site in sites}
     order: list[int] = []
+    whole = object()
     with runner.evaluating():
-        for indices in batches(runner, split, batch_tokens):
+        for indices in map(sorted, batches(runner, split, batch_tokens)):
             feed = runner.feed(split.take(indices))
-            feed.place = indices, len(split)
+            feed.place, feed.whole = (indices, len(split)), whole
             pooling = pool if feed.main or all(site.frames for site in sites) else None
             with recording(runner, sites, positions=positions, pool=pooling) as recorder:
                 passes.run_for(runner, feed, inputs, sites)
             for name, own in parts.items():
-                if isinstance(value := recorder.value(name), list):
+                value, real = recorder.read(name)
+                if isinstance(value, list):
                     raise InputError(f'"{name}" fires {len(value)} times in a pass.')
-                own.append(_packed(value, recorder.real(name)))
+                own.append((value.cpu(), None if real is None else real.cpu()))
             order += indices
-    back, whole = torch.tensor(order).argsort(), tuple(positions or ALL) == ALL
-    return {name: _joined(name, parts.pop(name), back, whole) for name in list(parts)}
-
-
-def _packed(value: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """On the CPU, with each row's tokens first and zeros after them."""
-    if real is not None and not real.all():
-        slots, real = compact(real)
-        value = take(value, slots).where(spread(real, value), 0)
-    return value.cpu(), None if real is None else real.cpu()
-
-
-def _joined(
-    name: str, parts: list[tuple[Tensor, Tensor | None]], order: Tensor, whole: bool
-) -> Tensor:
-    masks = [real for _, real in parts if real is not None]
-    if len(masks) < len(parts):
-        if len({value.shape[1:] for value, _ in parts}) > 1:
-            raise InputError(f'The shape of "{name}" differs between examples. Capture it instead.')
-        return torch.cat([value for value, _ in parts])[order]
-    width = max(real.shape[1] for real in masks)
-
-    def widened(x: Tensor) -> Tensor:
-        return F.pad(x, (0, 0) * (x.ndim - 2) + (0, width - x.shape[1]))
-
-    joined = torch.cat([widened(value) for value, _ in parts])[order]
-    if whole:
-        CAPTURED_MASKS[joined] = torch.cat([widened(real) for real in masks])[order]
-    return joined
+    found = {}
+    for name in list(parts):
+        found[name], real = in_one_batch(name, parts.pop(name), order)
+        if real is not None and tuple(positions or ALL) == ALL:
+            CAPTURED_MASKS[found[name]] = real
+    return found

@@ -1,15 +1,16 @@
-"""Greedy and sampled decoding for any model. A model's own generation config plays no part."""
+"""Greedy and sampled decoding for any model. The settings are the caller's, and not the model's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import lru_cache
 from typing import Annotated, Any
 
 import torch
-import torch.nn.functional as F
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
+from probekit.adapters import generation, targets
 from probekit.adapters.inputs import as_batch
 from probekit.data.splits import Split
 from probekit.errors import InputError, ProbekitError, suggest
@@ -20,7 +21,7 @@ from probekit.runner import passes
 from probekit.runner.runner import Runner
 from probekit.runner.sampling import Sampler, row_seeds
 from probekit.tokens.feed import Feed
-from probekit.tokens.mirrors import mirrored, on_host
+from probekit.tokens.mirrors import on_device, on_host
 
 
 class Decoding(BaseModel):
@@ -58,17 +59,23 @@ def settings_of(**given: Any) -> Decoding:
     raise InputError(f"{name}: {error['msg']}, not {error['input']!r}.")
 
 
-@dataclass
-class Generation:
-    input_ids: list[int]
-    ids: list[int] = field(default_factory=list)
-    """The new tokens, without the EOS."""
-    eos: bool = False
-    """It ended by itself: at EOS, or at a text in `stop`."""
-    steps: dict[str, list[Any]] = field(default_factory=dict)
-    """With `candidates`: `entropy` (nats), `eos_probability` and `top` ([id, probability] pairs)."""
-    cut: str | None = None
-    """The output, if a text in `stop` ended it, which may begin inside the last token."""
+class Generation(list[int]):
+    """The ids of the new tokens, without the EOS."""
+
+    def __init__(self, input_ids: list[int], ids: Iterable[int] = ()) -> None:
+        super().__init__(ids)
+        self.input_ids = input_ids
+        self.eos = False
+        """It ended by itself: at EOS, or at a text in `stop`."""
+        self.steps: dict[str, list[Any]] = {}
+        """With `candidates`: `entropy` (nats), `eos_probability` and `top` ([id, probability] pairs)."""
+        self.cut: str | None = None
+        """The output, if a text in `stop` ended it, which may begin inside the last token."""
+
+    @property
+    def ids(self) -> list[int]:
+        """As a plain list."""
+        return list(self)
 
 
 def generate(
@@ -95,13 +102,14 @@ def generate(
     for index, row in enumerate(rows):
         groups.setdefault(index if alone else 0 if padded else len(row), []).append(index)
     found: dict[int, Generation] = {}
+    whole = object()
     with runner.evaluating():
         for group in groups.values():
             part = (
                 prompts.take(group) if isinstance(prompts, Split) else [prompts[i] for i in group]
             )
             feed = runner.feed(part, left=True)
-            feed.place = group, len(rows)
+            feed.place, feed.whole = (group, len(rows)), whole
             made = decode(runner, feed, settings, [seeds[i] for i in group], inputs)
             found.update(zip(group, made, strict=True))
     return [found[index] for index in range(len(rows))]
@@ -113,7 +121,10 @@ def check(runner: Runner, longest: int, settings: Decoding) -> None:
         raise InputError(f"A {type(adapter.root).__name__} does not predict next tokens.")
     if settings.stop and runner.encoder.tokenizer is None:
         raise InputError("`stop` holds texts, and this model has no tokenizer.")
-    fed = (longest if adapter.decoder_start is None else 1) + settings.max_new_tokens - 1
+    if generation.limits_of(adapter.generation_config).stop and runner.encoder.tokenizer is None:
+        raise generation.refusal("stop_strings", "needs a tokenizer")
+    opening = targets.checked_opening(adapter, runner.encoder.tokenizer)
+    fed = (len(opening) or longest) + settings.max_new_tokens - 1
     if adapter.context_length and fed > adapter.context_length:
         raise InputError(
             f"A prompt of {longest} tokens and max_new_tokens={settings.max_new_tokens} do not fit "
@@ -134,6 +145,11 @@ def decode(
     if feed.main is None:
         raise InputError("Only a model that reads tokens can generate.")
     check(runner, int(on_host(feed.text.prompt).max()), settings)
+    config = runner.adapter.generation_config
+    limits = generation.limits_of(config)
+    lone = runner.adapter.decoder_start is None and int(on_host(feed.text.prompt).min()) == 1
+    if lone and generation.listed(config, "forced_bos_token_id"):
+        raise generation.refusal("forced_bos_token_id", "acts after a prompt of one token")
     prompts = zip(on_host(feed.ids), on_host(feed.mask), strict=True)
     results = [Generation(ids[mask].tolist()) for ids, mask in prompts]
     eos = runner.encoder.codec.eos if runner.encoder.tokenizer is not None else None
@@ -147,13 +163,12 @@ def decode(
     cache: dict[str, Any] | None = {} if settings.cache else None
     tokens, donors = replace(feed.main, growing=True), donors or SourceCache()
     for step in range(settings.max_new_tokens):
-        assert tokens.ids is not None
         last = torch.full_like(tokens.prompt[:, None], tokens.width - 1)
         with nullcontext() if step else first_step():
             logits, output = passes.logits_at(
                 runner, head, replace(feed, main=tokens), inputs, last, cache=cache, donors=donors
             )
-        logits = logits[:, 0]
+        logits = _without(logits[:, 0], limits.banned + (() if step else limits.banned_first))
         best, chosen = logits.max(1)
         if sampler:
             chosen = sampler.draw(logits)
@@ -166,28 +181,36 @@ def decode(
         for row, token in ((row, read[row]) for row in running):
             results[row].eos = settings.stop_at_eos and token in stops
             if not results[row].eos:
-                results[row].ids.append(token)
-                _end_at_stop(runner, results[row], settings.stop)
+                results[row].append(token)
+                _end_at_stop(runner, results[row], (*settings.stop, *limits.stop))
         if all(result.eos for result in results):
             break
         cached = cache is not None and runner.adapter.keep(output, cache)
-        tokens = replace(
-            tokens,
-            ids=torch.cat([tokens.ids, chosen[:, None]], 1),
-            mask=mirrored(lambda mask: F.pad(mask, (0, 1), value=True), tokens.mask),
-            past=tokens.mask.shape[1] if cached else 0,
-        )
+        tokens = tokens.followed_by(chosen, [not result.eos for result in results], cached)
     return results
+
+
+def _without(logits: Tensor, banned: tuple[int, ...]) -> Tensor:
+    if not banned:
+        return logits
+    return logits.masked_fill(
+        on_device(_marked(banned, logits.shape[1]), logits.device), -torch.inf
+    )
+
+
+@lru_cache(maxsize=8)
+def _marked(tokens: tuple[int, ...], vocabulary: int) -> Tensor:
+    return torch.isin(torch.arange(vocabulary), torch.tensor(tokens))
 
 
 def _end_at_stop(runner: Runner, result: Generation, stop: Sequence[str]) -> None:
     text = continuation(runner, result) if stop else ""
     if found := [text.index(each) for each in stop if each in text]:
         cut = text[: min(found)]
-        while result.ids and continuation(runner, replace(result, ids=result.ids[:-1])).startswith(
-            cut
-        ):
-            result.ids.pop()
+        while result:
+            if not continuation(runner, Generation(result.input_ids, result[:-1])).startswith(cut):
+                break
+            result.pop()
         result.eos, result.cut = True, cut
         result.steps = {name: each[: len(result.ids) + 1] for name, each in result.steps.items()}
 
@@ -208,14 +231,16 @@ def _record_uncertainty(
             results[row].steps.setdefault(name, []).append(value)
 
 
-def continuation(runner: Runner, generation: Generation) -> str:
+def continuation(runner: Runner, made: Generation) -> str:
     """The new text. Some tokenizers write a word's space only when they see what came before."""
-    if generation.cut is not None:
-        return generation.cut
+    if made.cut is not None:
+        return made.cut
     codec = runner.encoder.codec
     if runner.adapter.decoder_start is None:
-        before = codec.decode(generation.input_ids)
-        whole = codec.decode(generation.input_ids + generation.ids)
+        before = codec.decode(made.input_ids)
+        whole = codec.decode(made.input_ids + made)
         if whole.startswith(before):
             return whole[len(before) :]
-    return codec.decode(generation.ids)
+        return codec.decode(made)
+    lead = targets.target_of(runner.encoder.tokenizer, "a").lead  # BART's <s> is no text
+    return codec.decode(made[len(lead) :] if made[: len(lead)] == lead else made)

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from probekit.adapters.inputs import as_batch
 from probekit.data.splits import Split
 from probekit.hooks.call import Call
 from probekit.hooks.firing import Firing
@@ -45,7 +44,7 @@ def donor(
             manager.opened() as scope,
         ):
             beside = Feed(examples=examples, trimmed=call.trimmed)
-            feed = runner.encoder.feed(as_batch(inputs), runner.device, beside=beside)
+            feed = runner.feed_beside(inputs, beside)
             feed.place = call.place if call.place and len(call.place[0]) == len(feed) else None
             runner.require_blind_to_pads(feed, call.inputs)
             for each in wanted.values():

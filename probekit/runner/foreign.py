@@ -24,7 +24,7 @@ def obstacle_to_sharing(runner: Runner) -> str | None:
         return "a hook is registered for all modules"
     for module in dict.fromkeys(runner.modules()):
         hooked = _any_foreign([*hooks_before(module).values(), *hooks_after(module).values()])
-        if hooked or (_has_own_forward(module) and not _only_placed(module)):
+        if hooked or is_replaced(module):
             paths = (path for path, each in runner.adapter.root.named_modules() if each is module)
             path = next(paths, type(module).__name__)
             where = f'"{path}"' if path else "the model"
@@ -37,6 +37,11 @@ def output_is_watched(modules: Iterable[nn.Module]) -> bool:
     return _any_foreign(hooks_after(None).values()) or any(
         _any_foreign(hooks_after(module).values()) or _has_own_forward(module) for module in modules
     )
+
+
+def is_replaced(module: nn.Module) -> bool:
+    """Whether others' code runs in place of its `forward`, and does more than place its weights."""
+    return _has_own_forward(module) and not _only_placed(module)
 
 
 def _only_placed(module: nn.Module) -> bool:

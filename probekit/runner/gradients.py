@@ -5,6 +5,7 @@ nothing is kept for their gradients, and no `.grad` is touched.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,9 @@ from probekit.errors import InputError, ProbekitError
 from probekit.hooks.firing import Firing
 from probekit.hooks.rules import Rule
 from probekit.interrupts import restoring
-from probekit.notes import note
 from probekit.runner.building import require_fired
 from probekit.runner.runner import Runner
+from probekit.tokens.mirrors import on_host
 from probekit.tokens.sites import Site
 
 ByHead = Callable[[Tensor], Iterator[Tensor]]
@@ -71,6 +72,8 @@ def each_gradient(
             else:
                 manager.add(Rule(scope, site, observe))
         values = run()
+        if values.numel() > 1 and (reason := runner.adapter.batch_mates_matter):
+            raise InputError(f"Take this model's gradients one input at a time: {reason}.")
         fired = [name for name, _, _ in leaves]
         require_fired("gradients", {site.name: fired.count(site.name) for site in sites})
         if not values.requires_grad:
@@ -93,7 +96,7 @@ def each_gradient(
 def of_logits(
     runner: Runner, metric: Callable[[Tensor], Tensor], output: Any, mask: Tensor | None
 ) -> Tensor:
-    """A user's metric of a pass's output. `mask` is false at its padding."""
+    """A user's metric of a pass's output, as each row has it alone. `mask` is false at padding."""
     logits = runner.adapter.logits(output)
     values = metric(logits)
     if not isinstance(values, Tensor) or values.shape not in ((len(logits),), ()):
@@ -101,18 +104,33 @@ def of_logits(
         raise InputError(
             f"The metric must return one value for each of {len(logits)} rows, not {found}."
         )
+    if mask is None or logits.shape[:-1] != mask.shape or on_host(mask).all():
+        return values
+    mask = mask.to(logits.device)
+    if not _minds_padding(metric, logits.detach(), mask, values.detach()):
+        return values
+    if not values.ndim or not mask[:, 0].all():
+        raise InputError(
+            "The metric depends on the padding, for the rows differ in length. Use a pk.Metric, or "
+            "pad on the right and return one value for each row."
+        )
+    lengths = mask.sum(1).to(values.device)
+    alone = torch.zeros_like(values)
+    for length in lengths.unique().tolist():  # all rows each time, as it may hold a value for each
+        alone = metric(logits[:, :length]).where(lengths == length, alone)
+    return alone
 
-    def look_at_padding(gradient: Tensor) -> None:
-        assert mask is not None
-        if gradient[~mask.to(gradient.device)].any():
-            note(
-                "The metric reads the logits at padding, for the rows differ in length. Read each "
-                "row at its own last token, or use a pk.Metric."
-            )
 
-    if mask is not None and logits.requires_grad and logits.shape[:-1] == mask.shape:
-        logits.register_hook(look_at_padding)
-    return values
+def _minds_padding(
+    metric: Callable[[Tensor], Tensor], logits: Tensor, mask: Tensor, values: Tensor
+) -> bool:
+    """Whether its values change with what the padding holds, or with how much there is."""
+    other = logits.where(mask[..., None], logits.roll(1, -1) + 1)
+    found = [metric(other)]
+    if mask[:, 0].all():
+        with suppress(RuntimeError, IndexError):  # one that holds the mask fits only this width
+            found.append(metric(torch.cat([logits, logits[:, -1:].roll(1, -1) + 1], 1)))
+    return not all(torch.allclose(changed, values, atol=1e-5) for changed in found)
 
 
 @restoring

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -15,11 +16,15 @@ from probekit.changes import override
 from probekit.errors import InputError
 from probekit.hooks.firing import Firing
 from probekit.hooks.rules import Rule
-from probekit.runner.foreign import output_is_watched
+from probekit.hooks.scope import Scope
+from probekit.runner.foreign import is_replaced, output_is_watched
 from probekit.runner.runner import Runner
 from probekit.tokens.feed import Feed
 from probekit.tokens.positions import take
 from probekit.tokens.sites import Site
+
+_ROWS_AT_ONCE = 8192  # of a head's weight, so that no float32 copy of the whole is made
+_COARSEST = 0.25
 
 
 @dataclass(frozen=True)
@@ -61,12 +66,13 @@ def logits_at(
     inputs: Mapping[str, Any],
     slots: Tensor | None,
     columns: Tensor | None = None,
+    precise: bool = False,
     **options: Any,
 ) -> tuple[Tensor, Any]:
     """Float32 logits `[batch, n, k]` at `slots` `[batch, n]` for the ids `columns` `[batch, k]`.
 
     With a `head`, only those are computed. A model with one vector of logits for each input gives
-    n = 1. The model's whole output comes second.
+    n = 1. The model's whole output comes second. `precise` spares them a 16-bit dtype's rounding.
     """
     done = set[str]()
 
@@ -77,10 +83,13 @@ def logits_at(
         if columns is None or not head.by_columns:
             return whole(x)
         done.add("columns")
-        logits, bias = x @ head.module.weight[columns].mT, head.module.bias
+        weight, bias = head.module.weight[columns], head.module.bias
+        logits = x.float() @ weight.float().mT if _is_coarse(x) else x @ weight.mT
         return logits if bias is None else logits + bias[columns][:, None]
 
     with runner.manager.opened() as scope:
+        if precise:
+            unembed_precisely(runner, scope)
         if head is not None and slots is not None:
             runner.manager.change(scope, partial(override, head.module, "forward", narrowed))
         output = runner.run(feed, inputs, tensors=[slots, columns], **options)
@@ -96,7 +105,39 @@ def logits_at(
         logits = take(logits, slots)
     if columns is not None and "columns" not in done:
         logits = logits.gather(2, columns[:, None].expand(-1, logits.shape[1], -1))
+    if precise and _is_coarse(logits) and not runner.manager.calls.step:
+        _require_fine_enough(logits)
     return logits.float(), output
+
+
+def unembed_precisely(runner: Runner, scope: Scope) -> None:
+    """Have a 16-bit head give float32 logits. Near 100, bfloat16 has only every half."""
+    head = runner.adapter.head()
+    if type(head) is not nn.Linear or not _is_coarse(head.weight) or head.weight.is_meta:
+        return
+
+    def in_float32(_: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        x = x.to(head.weight.device, torch.float32)
+        parts = [F.linear(x, rows.float()) for rows in head.weight.split(_ROWS_AT_ONCE)]
+        return torch.cat(parts, -1) if head.bias is None else torch.cat(parts, -1) + head.bias
+
+    if not is_replaced(head):
+        runner.manager.change(scope, partial(override, head, "forward", in_float32))
+
+
+def _is_coarse(x: Tensor) -> bool:
+    return x.dtype in (torch.bfloat16, torch.float16)
+
+
+def _require_fine_enough(logits: Tensor) -> None:
+    """For a head that could not be run in float32."""
+    largest = float(logits.detach().amax(2).nan_to_num(0, 0, 0).abs().max())
+    if largest * torch.finfo(logits.dtype).eps >= _COARSEST:
+        raise InputError(
+            f"This model's logits reach {largest:.0f} in {logits.dtype}, where they are rounded to "
+            f"steps of {_COARSEST} or more. Load it with `dtype: float32`, or have it compute its "
+            "logits in float32."
+        )
 
 
 class _Enough(Exception):
@@ -113,7 +154,8 @@ def run_for(runner: Runner, feed: Feed, inputs: Mapping[str, Any], sites: Sequen
             raise _Enough
 
     with manager.opened() as scope, suppress(_Enough):
-        once = all(site.known for site in sites) and (not inputs or runner.adapter.given_sites())
+        as_tried = not inputs and not runner.inputs
+        once = all(site.known for site in sites) and (as_tried or runner.adapter.given_sites())
         if once and not any(each.edits for each in manager.scopes()):
             for site in sites:
                 manager.add(Rule(scope, site, seen))

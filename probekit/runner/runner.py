@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probekit.adapters import lookup
+from probekit.adapters import lookup, targets
 from probekit.adapters.answers import Answers
 from probekit.adapters.inputs import InputEncoder, as_batch
 from probekit.adapters.locating import Locator
@@ -22,6 +22,7 @@ from probekit.hooks.manager import Manager
 from probekit.interrupts import interruptibly, restoring
 from probekit.runner.added import Added
 from probekit.tokens.feed import Feed
+from probekit.tokens.mirrors import on_host
 from probekit.tokens.positions import Position
 from probekit.tokens.sites import Site
 
@@ -34,6 +35,8 @@ class Runner:
         self.adapter.lift = self.bare
         self.remembered: dict[Hashable, Any] | None = None
         """What `Model.remember` keeps. None unless the weights are known to stay as they are."""
+        self.inputs: Mapping[str, Any] = {}
+        """A stage's keywords for the model. They are the defaults of every call."""
         self._pads_checked = False
 
     def run(
@@ -45,6 +48,7 @@ class Runner:
         tensors: Sequence[Tensor | None] = (),
     ) -> Any:
         """Call the model, having told the hooks what its arguments do not show."""
+        inputs = {**self.inputs, **inputs}
         args, named = self.adapter.call(feed, inputs, cache)
         calls, before = self.manager.calls, self.manager.calls.announced
         if calls.step and torch.is_grad_enabled() and not self.manager.reads_inputs:
@@ -53,13 +57,23 @@ class Runner:
         calls.announced = Call(
             feed.streams, None, feed.examples, inputs, donors, feed.place, feed.trimmed, tensors
         )
+        calls.announced.whole = feed.whole
         try:
             return interruptibly(self.module, *args, **named)
         finally:
             calls.announced = before
 
     def feed(self, inputs: Any, target: str | Answers | None = None, left: bool = False) -> Feed:
-        return self.encoder.feed(as_batch(inputs), self.device, target, left)
+        return self._opened(self.encoder.feed(as_batch(inputs), self.device, target, left))
+
+    def feed_beside(self, inputs: Any, beside: Feed) -> Feed:
+        """Inputs that are paired with the rows of another batch."""
+        return self._opened(self.encoder.feed(as_batch(inputs), self.device, beside=beside))
+
+    def _opened(self, feed: Feed) -> Feed:
+        opening = targets.opening(self.adapter, self.encoder.tokenizer)
+        needed = opening[1:] or (opening and feed.values is not None)
+        return feed.opened_with(opening) if needed else feed
 
     def find_positions(self, inputs: Any, positions: Sequence[Position]) -> list[list[int]]:
         """See `Model.find_positions`."""
@@ -132,14 +146,18 @@ class Runner:
                 module.training = not training
 
     def require_blind_to_pads(self, feed: Feed, inputs: Mapping[str, Any]) -> None:
-        """Without a mask, padding on the right is harmless only if no token looks ahead."""
-        if (
-            self._pads_checked
-            or feed.values is not None
-            or not feed.main
-            or self.adapter.takes_mask
-            or feed.mask.all()
-        ):
+        """Refuse padding that changes a row, as it does without a mask if a token looks ahead."""
+        if feed.values is not None or not feed.main:
+            return
+        if self.adapter.takes_mask:
+            trains = self.manager.calls.step and torch.is_grad_enabled()
+            if trains or self.adapter.pads(feed.mask.shape[1]) or on_host(feed.mask).all():
+                return
+            raise InputError(
+                "These inputs differ in length, and padding changes this model's answers in spite of "
+                "its mask. Run inputs of one length together, as `model.batches` gives them."
+            )
+        if self._pads_checked or feed.mask.all():
             return
         other = replace(feed.text, ids=feed.ids.where(feed.mask, (feed.ids == 0).long()))
         feeds = feed, replace(feed, **{"source" if feed.source else "main": other})  # type: ignore[arg-type]

@@ -9,14 +9,17 @@ from probekit.data.media import Media
 from probekit.data.splits import Example
 from probekit.errors import InputError
 from probekit.model import Model
+from probekit.options import as_tuple
 from probekit.results.columns import CELL_COLUMNS
 from probekit.runner import decoding
 from probekit.stages.batching import Batch, CellRun
 from probekit.stages.stage import Stage
+from probekit.tokens.positions import passes_the_prompt
 
 
 class Generate(Stage, decoding.Decoding):
-    """Continue each example's text. The model's own generation config plays no part."""
+    """Continue each example's text. Of the model's generation config, only its forced, banned and
+    end tokens count."""
 
     @property
     def shares_work(self) -> bool:
@@ -31,6 +34,15 @@ class Generate(Stage, decoding.Decoding):
         if prompts is None:
             raise InputError("Only a model that reads tokens can generate.")
         decoding.check(cell.model.runner, max(map(len, prompts)), self)
+        for name, probe in self.named_probes.items():
+            stated = dict(probe)["positions"] if "positions" in probe.model_fields_set else None
+            for position in as_tuple(stated) or ():
+                if passes_the_prompt(position):
+                    raise InputError(
+                        f'{name} reads the examples, and not what this stage generates, so "{position}" '
+                        "would hold none of the output. To read the prompts, give `positions: prompt`, "
+                        "or use a `forward` stage."
+                    )
 
     def exercise(self, cell: Cell, batch: Batch) -> None:
         model, extra = cell.model, self.max_new_tokens

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 
+from probekit.changes import assign
 from probekit.components.cell import Cell
 from probekit.errors import StorageError, Unshareable, cause
 from probekit.notes import collected
@@ -42,6 +43,7 @@ def measure_cells(
     with ExitStack() as stack:
         if cell.has_model:
             stack.enter_context(cell.model.evaluating())
+            stack.callback(assign(cell.model.runner, "inputs", cell.inputs))
         reset = _resetter(cell)
         stack.callback(reset)
         for index, binder in enumerate(binders):

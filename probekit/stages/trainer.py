@@ -132,6 +132,7 @@ class Trainer:
         with ExitStack() as stack:
             stack.enter_context(model.in_mode(training=self.stage.mode == "train"))
             stack.enter_context(torch.enable_grad())
+            stack.callback(assign(model.runner, "inputs", self.cell.inputs))
             for name, parameter in model.named_parameters():
                 stack.callback(assign(parameter, "grad", None))
                 stack.callback(assign(parameter, "requires_grad", name in self._trained))

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from probekit.adapters.targets import checked_opening
 from probekit.components.probes import Readout, Request
 from probekit.data.splits import Split
 from probekit.errors import InputError, ProbekitError
 from probekit.model import Model
-from probekit.notes import note
 from probekit.runner import passes
 from probekit.tokens.feed import IGNORED, Feed
 from probekit.tokens.mirrors import on_host
@@ -44,10 +44,11 @@ def want_of(model: Model, feed: Feed, examples: Split, asked: Asked) -> Want:
     if feed.main is None or feed.labels is None:
         slots = torch.zeros(len(feed), 1, dtype=torch.long, device=model.device)
         return Want(asked, slots, slots == 0, slots + IGNORED, candidates)
+    checked_opening(model.adapter, model.tokenizer)
     if request.token is None:
         slots, valid = feed.main.gather(request.positions)
         if request.positions == (-1,) and not request.sites:
-            _caution_if_masked(model, feed.ids, asked.name)
+            _require_no_other_mask(model, feed.ids, slots, asked.name)
     else:
         slots, valid = compact(feed.main.mask & (feed.main.ids == request.token))
     if request.predicted:
@@ -59,14 +60,18 @@ def want_of(model: Model, feed: Feed, examples: Split, asked: Asked) -> Want:
     return Want(asked, slots, valid, take(feed.labels, slots).where(valid, IGNORED), candidates)
 
 
-def _caution_if_masked(model: Model, ids: Tensor, name: str) -> None:
+def _require_no_other_mask(model: Model, ids: Tensor, slots: Tensor, name: str) -> None:
     mask = getattr(model.tokenizer, "mask_token_id", None)
     if mask is None or model.adapter.causal or model.adapter.decoder_start is not None:
         return
-    if model.adapter.classes() is None and (on_host(ids) == mask).any():
-        note(
+    if model.adapter.classes() is not None:
+        return
+    masked = on_host(ids) == mask
+    if (masked.any(1) & ~masked.gather(1, on_host(slots))[:, 0]).any():
+        raise InputError(
             f"{name} reads the logits at the text's last token, and not at {model.decode([mask])}. "
-            "To read there, give its `positions`, or in a readout of your own the request's `token`."
+            "To read there, give its `positions`, or in a readout of your own the request's `token`. "
+            'To read the last token all the same, give the positions "-1:".'
         )
 
 
@@ -84,7 +89,14 @@ def wanted_logits(
     columns = torch.cat(named, 1) if len(named) == len(wants) else None
     head = passes.private_head(model.runner)
     logits, _ = passes.logits_at(
-        model.runner, head, feed, inputs, slots if feed.main else None, columns, **options
+        model.runner,
+        head,
+        feed,
+        inputs,
+        slots if feed.main else None,
+        columns,
+        precise=True,
+        **options,
     )
     if logits.shape[1] == 1:  # also a classifier, which has one answer wherever it is asked
         logits = logits.expand(-1, slots.shape[1], -1)

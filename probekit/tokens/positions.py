@@ -7,7 +7,7 @@ it is the one that predicts the first new token; `generated` are the tokens fed 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from numbers import Integral
 from typing import Annotated, Any, Literal
 
@@ -69,6 +69,11 @@ def is_named(position: Position) -> bool:
     return isinstance(position, Span | Mapping) or (isinstance(position, str) and ":" in position)
 
 
+def passes_the_prompt(position: Position) -> bool:
+    """Whether it goes on into generated tokens, however long the prompt is."""
+    return isinstance(position, str) and (position in ("all", "generated") or position[-1:] == ":")
+
+
 @dataclass(eq=False)
 class Tokens:
     """The sequence so far. A call of the model sees `prefix` soft tokens, then slots `past` on."""
@@ -128,6 +133,17 @@ class Tokens:
         )
         return replace(self, ids=ids, mask=mask, prompt=prompt, origin=origin)
 
+    def followed_by(self, new: Tensor, live: Sequence[bool], cached: bool) -> "Tokens":
+        """One step of decoding later. To a row that has ended, its `[batch]` `new` token is padding."""
+        assert self.ids is not None
+        if all(live):
+            mask = mirrored(lambda mask: F.pad(mask, (0, 1), value=True), self.mask)
+        else:
+            column = _column(tuple(live))
+            mask = mirrored(lambda m: torch.cat([m, on_device(column, m.device)], 1), self.mask)
+        ids = torch.cat([self.ids, new[:, None]], 1)
+        return replace(self, ids=ids, mask=mask, past=self.mask.shape[1] if cached else 0)
+
     def select(self, positions: Sequence[Position]) -> Tensor:
         """`[batch, width]`, true at the chosen positions."""
         chosen = self._one(positions[0])
@@ -174,6 +190,12 @@ class Tokens:
                     "Positions count from 0, or from -1 at the end of each prompt."
                 )
         return numbers == (prompt + position if position < 0 else position)
+
+
+@lru_cache(maxsize=1)
+def _column(live: tuple[bool, ...]) -> Tensor:
+    """Kept, so that it goes to the device only when a row has just ended."""
+    return torch.tensor(live)[:, None]
 
 
 def _counted(rows: Tensor) -> Tensor:

@@ -140,10 +140,10 @@ def test_kl_of_a_masked_language_model_is_read_at_its_mask():
     assert found == pytest.approx([expected], rel=1e-3)
 
 
-def test_a_readout_that_passes_over_the_mask_is_warned_of():
+def test_a_readout_that_passes_over_the_mask_is_refused():
     class Last(pk.Readout):
         def read(self, reading):
             yield {"metric": "first", "value": reading.logits[:, 0, 0]}
 
-    with pytest.warns(UserWarning, match="last token, and not at <mask>"):
+    with pytest.raises(pk.InputError, match="last token, and not at <mask>"):
         pk.Metric(use=Last())(tiny.model("bert"), ["the <mask> sat on"])

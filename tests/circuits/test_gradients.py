@@ -98,8 +98,6 @@ def test_what_has_no_gradient_says_why():
             model.gradients(EXAMPLES[:1], site, metric)
     with pytest.raises(pk.InputError, match="whole numbers"):
         model.gradients("the cat", "transformer.wte:input", difference)
-    with pytest.warns(UserWarning, match="logits at padding"):
-        model.gradients(tiny.TEXTS, site, difference)
 
 
 class Margin(pk.Readout):

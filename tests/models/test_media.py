@@ -119,5 +119,6 @@ def test_whisper_scores_and_decodes_with_frames_as_positions(tmp_path):
         expected = scores[3:-1].gather(1, ids[0, 4:, None]).sum().item()
         assert result.rows("log_prob", arm=arm)["value"].item() == pytest.approx(expected, abs=2e-3)
         [made] = result.outputs.query("arm == @arm").itertuples()
-        assert (made.input, made.output_ids[0]) == ("a.wav", scores[3].argmax().item())
+        own = net.generate(features, language="en", max_new_tokens=2)[0, 0].item()
+        assert (made.input, made.output_ids[0]) == ("a.wav", own)
         net.model.encoder.layers[1].register_forward_pre_hook(zeroed)

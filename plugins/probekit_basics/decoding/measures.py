@@ -111,11 +111,12 @@ class DecodeMeasures(pk.Probe):
 
 
 class ExactMatch(pk.Probe):
-    """The share of a split whose greedy output is its `reference`, or one of a list of them,
+    """The share of a split whose output is its `reference`, or one of a list of them,
     with a 95% exact binomial interval.
 
-    It keeps no texts, so it suits a large split, or a `train` stage. The interval counts each
-    `group` and each input once, which is on the safe side.
+    In a `generate` stage it scores the stage's outputs. Elsewhere it decodes greedily and stores no
+    texts, which suits a large split, or a `train` stage. The interval counts each `group` and each
+    input once, which is on the safe side.
     """
 
     metrics = ("exact_match",)
@@ -126,20 +127,23 @@ class ExactMatch(pk.Probe):
 
     def check(self, cell: pk.Cell) -> None:
         _check_references(cell.examples, required=True)
-        if cell.generates and not {"stop", "max_new_tokens"} & self.model_fields_set:
-            pk.note(
-                "exact_match decodes by its own `max_new_tokens` and `stop`, and not by the stage's. "
-                "To score the stage's outputs, use `decode_measures`."
+        if cell.generates and (own := sorted({"stop", "max_new_tokens"} & self.model_fields_set)):
+            raise pk.InputError(
+                f"In a `generate` stage, exact_match scores the stage's outputs. Give `{own[0]}` to "
+                "the stage, or move the probe to a `forward` stage."
             )
 
     def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
         examples = cell.examples
-        right = 0
-        for batch in examples.batches(cell.batch_size):
-            texts = cell.model.generate(
-                batch, self.max_new_tokens, inputs=cell.inputs, stop=self.stop
-            )
-            right += sum(map(exact, texts, batch.column("reference")))
+        if cell.generates:
+            texts = [output["output"] for output in cell.outputs]
+        else:
+            texts = []
+            for batch in examples.batches(cell.batch_size):
+                texts += cell.model.generate(
+                    batch, self.max_new_tokens, inputs=cell.inputs, stop=self.stop
+                )
+        right = sum(map(exact, texts, examples.column("reference")))
         share = right / len(examples)
         units = len(set(pk.units(examples)))
         hits = share * units

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from probekit.adapters import generation
 from probekit.adapters.adapter import Adapter, tokens_of, trial_ids
 from probekit.adapters.anatomy import Anatomy, Shortcuts, first_replaced
 from probekit.adapters.discovery.survey import Declared
@@ -26,7 +27,6 @@ from probekit.adapters.media import media_shape
 from probekit.adapters.placement import device_of
 from probekit.adapters.taps import Softmax
 from probekit.changes import Undo, assign
-from probekit.errors import InputError
 from probekit.hooks.call import Call, Lost, Prefix
 from probekit.randomness import generator, seeded
 from probekit.tokens.feed import Feed, unpadded
@@ -34,6 +34,7 @@ from probekit.tokens.mirrors import on_host
 from probekit.tokens.positions import Tokens
 from probekit.tokens.sites import Site
 
+_IMPLEMENTATION = "_attn_implementation_internal"
 _CROSS_KEYS = re.compile(r"(EncDecAttention|encoder_attn|crossattention)\.[kv](_proj)?$")
 
 
@@ -137,10 +138,7 @@ class HuggingFaceAdapter(Adapter):
     def decoder_start(self) -> int | None:
         if not self.two_sided:
             return None
-        for holder in (getattr(self.model, "generation_config", None), self.config):
-            if (start := getattr(holder, "decoder_start_token_id", None)) is not None:
-                return int(start)
-        raise InputError("The model's configuration has no decoder_start_token_id.")
+        return generation.start_token(self.generation_config, self.config)
 
     @property
     def context_length(self) -> int | None:
@@ -162,9 +160,8 @@ class HuggingFaceAdapter(Adapter):
         return getattr(self.config, "pad_token_id", None) if self.classes() else None
 
     @property
-    def stop_tokens(self) -> Sequence[int]:
-        stop = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
-        return [] if stop is None else [stop] if isinstance(stop, int) else list(stop)
+    def generation_config(self) -> Any:
+        return getattr(self.model, "generation_config", None)
 
     def given_sites(self) -> Collection[str]:
         return self.anatomy.places.keys()
@@ -213,7 +210,12 @@ class HuggingFaceAdapter(Adapter):
 
     def show_attention(self) -> Undo:
         configs = {id(m.config): m.config for m in self.modules() if hasattr(m, "config")}
-        undos = [assign(c, "_attn_implementation_internal", "eager") for c in configs.values()]
+        # SDPA leaves out Gemma 2's cap on attention logits. Eager must too, or the logits would move.
+        cap = "attn_logit_softcapping"
+        capped = [m for m in self.modules() if getattr(m, cap, None) and hasattr(m, "config")]
+        uncapped = [m for m in capped if getattr(m.config, _IMPLEMENTATION, None) == "sdpa"]
+        undos = [assign(module, cap, None) for module in uncapped]
+        undos += [assign(config, _IMPLEMENTATION, "eager") for config in configs.values()]
         return lambda: [undo() for undo in undos]
 
     def entries(self) -> Sequence[nn.Module]:
@@ -298,11 +300,12 @@ class HuggingFaceAdapter(Adapter):
         if generating and generating.step:
             main = generating.sequence(given, cache, before, hidden)
             call.place, call.tentative = generating.place(len(given)), generating.tentative
-            generating.step = None
+            call.ends_unseen, generating.step = generating.ends_unseen, None
         else:
             main = continued(given, named.get(f"{side}attention_mask"), cache, before, hidden)
-        if self.two_sided:
-            main = replace(main, prompt=torch.ones_like(main.prompt))
+            if self.two_sided:
+                forced = generation.listed(self.generation_config, "forced_bos_token_id")
+                main = replace(main, prompt=torch.full_like(main.prompt, 1 + len(forced)))
         call.streams["main"] = main
         return call
 

@@ -8,12 +8,13 @@ static cache, where the padding lies. `generate` knows the first, and hands the 
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from probekit.adapters.generation import listed
 from probekit.adapters.huggingface.sequences import cached_length, extended, first_given
 from probekit.changes import Undo, override
 from probekit.hooks.call import Lost
@@ -43,10 +44,16 @@ class Generating:
     inputs: int
     """Rows that it was given. Beams and further sequences repeat each of them."""
     width: int
-    """Slots of the prompt, padding included."""
+    """Slots of the prompt, padding included. 0 until the first step shows a decoder's opening."""
     mask: Tensor | None
     unseen: int
     """Slots of the prompt that have no ids, being embeddings or in a cache already."""
+    forced: int = 0
+    """Tokens that are forced after a decoder's start, and count as its prompt."""
+    ends: tuple[int, ...] = ()
+    """A row that has written one of these is only filled up."""
+    ends_unseen: bool = False
+    """Rows may also end for a reason that their tokens do not show."""
     step: tuple[Tensor, Tensor | None] | None = None
     """The ids and mask from which the coming call of the model was prepared."""
 
@@ -61,6 +68,7 @@ class Generating:
         """The tokens of the coming call, of which `given` are new."""
         assert self.step is not None
         (ids, mask), rows = self.step, len(given)
+        self.width = self.width or ids.shape[1]
         if cached := cached_length(cache):
             total = cached - hidden + given.shape[1]
         else:  # no cache yet, none at all, or a state of another kind
@@ -79,7 +87,16 @@ class Generating:
         if total < self.width:  # the prompt comes in chunks
             rest = self.width - total if self.mask is None else self.mask[:, total:].sum(1)
             prompt += torch.as_tensor(rest).to(prompt).expand(self.inputs)[self.place(rows)[0]]
-        return Tokens(whole, mask, prompt, past, growing=True)
+        tokens = Tokens(whole, mask, prompt + (self.forced if self.width == 1 else 0), past)
+        return replace(tokens, mask=mask & ~self._ended(tokens, ids), growing=True)
+
+    def _ended(self, tokens: Tokens, ids: Tensor) -> Tensor:
+        """`[batch, slots]`: a row's EOS and what follows it, which alone it would not be fed."""
+        ended, count = torch.zeros_like(tokens.mask), tokens.mask.shape[1] - self.width
+        if count > 0 and self.ends and not self.tentative:
+            new = ids[:, -count:].to(ended.device)
+            ended[:, -count:] = torch.isin(new, new.new_tensor(self.ends)).cumsum(1) > 0
+        return ended
 
 
 class Follower:
@@ -99,7 +116,8 @@ class Follower:
         outer = self.current
         if outer is None or outer.mode != "assisted_generation":  # else it drafts for itself
             names = inspect.signature(generate).parameters
-            self.current = _start(self._model, dict(zip(names, args, strict=False)) | kwargs, args)
+            named = dict(zip(names, args, strict=False)) | kwargs
+            self.current = _with_ends(_start(self._model, named, args), self._model, named)
         assert self.current is not None
         lost = self.current.lost
         try:
@@ -132,7 +150,9 @@ def _start(model: Any, named: Mapping[str, Any], args: tuple[Any, ...]) -> Gener
     if model.config.is_encoder_decoder:
         shaped = first_given(named, model.main_input_name) if shaped is None else shaped
         rows = len(shaped if shaped is not None else (named.get("encoder_outputs") or [[0]])[0])
-        return Generating(mode, _lost(settings, mode), rows, 1, None, 0)
+        given = named.get("decoder_input_ids") is not None  # they count as generated
+        forced = len(listed(settings, "forced_bos_token_id"))
+        return Generating(mode, _lost(settings, mode), rows, int(given), None, 0, forced)
     rows, width = (1, 1) if shaped is None else shaped.shape[:2]
     unseen = 0 if shaped is None else width - (0 if ids is None else ids.shape[1])
     lost = _lost(settings, mode)
@@ -140,6 +160,13 @@ def _start(model: Any, named: Mapping[str, Any], args: tuple[Any, ...]) -> Gener
     if settings.prefill_chunk_size and mask is None and padded:
         lost = Lost("prefill_chunk_size without an attention_mask")
     return Generating(mode, lost, rows, width, mask, unseen)
+
+
+def _with_ends(generating: Generating, model: Any, named: Mapping[str, Any]) -> Generating:
+    settings = _Settings(model, named)
+    ends = torch.as_tensor([] if settings.eos_token_id is None else settings.eos_token_id)
+    unseen = bool(settings.stop_strings or settings.stopping_criteria)
+    return replace(generating, ends=tuple(ends.flatten().tolist()), ends_unseen=unseen)
 
 
 def _lost(settings: Any, mode: str) -> Lost | None:
