@@ -57,3 +57,34 @@ def test_a_function_in_a_file_runs_only_when_trusted(tmp_path):
         judged(judge)
     outputs = judged(judge, trust_code=True)
     assert outputs["letters"].tolist() == outputs["output"].str.len().tolist()
+
+
+def silent(judge):
+    """A run in which every output is empty."""
+    model = tiny.model()
+    model.module.generation_config.eos_token_id = list(range(len(tiny.VOCABULARY)))
+    stage = {"use": "generate", "probes": [{"use": "judge", **judge}]}
+    return pk.run({"model": model, "data": tiny.TEXTS, "stages": {"write": stage}, "analyses": []})
+
+
+def test_an_empty_output_is_scored_as_the_end_token(classifier, tmp_path):
+    second = tiny.module("llama")
+    found = silent({"perplexity": save(second, tmp_path / "a")}).rows("perplexity").value
+    ends = [second(tiny.ids(text)).logits[0, -1].softmax(0)[1].item() for text in tiny.TEXTS]
+    assert found.tolist() == pytest.approx([1 / p for p in ends], rel=1e-4)
+    found = silent({"classifier": save(classifier, tmp_path / "b"), "label": "glad"}).rows("judge")
+    glad = classifier(tiny.ids("</s>")).logits.softmax(1)[0, 1].item()
+    assert found.value.tolist() == pytest.approx([glad] * 3, abs=1e-5)
+
+
+def test_a_function_that_gives_no_score_fails_the_cell():
+    with pytest.warns(UserWarning, match="gives no score to the output"):
+        result = silent({"function": lambda text: None})
+    assert result.cells.status.tolist() == ["failed"]
+
+
+def test_a_numeral_is_a_name_where_the_classes_have_numerals(classifier, tmp_path):
+    classifier.config.update({"id2label": {0: "1", 1: "2"}, "label2id": {"1": 0, "2": 1}})
+    with pytest.raises(pk.InputError, match='no class "0"') as error:
+        judged({"classifier": save(classifier, tmp_path), "label": "0"})
+    assert "labels:" not in str(error.value)

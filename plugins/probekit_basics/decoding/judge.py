@@ -19,8 +19,8 @@ _AT_ONCE = 16
 class Judge(pk.Probe):
     """A score for each output of a `generate` stage. Give one of the first three options.
 
-    A model cannot score an empty output, so that gets no row, and the run says so. A score is the
-    judge's opinion: read some of the texts too.
+    Every output is scored. Where a model would have no token to read, it reads its end token. A
+    score is the judge's opinion: read some of the texts too.
     """
 
     classifier: str | None = None
@@ -29,8 +29,8 @@ class Judge(pk.Probe):
     """A Hugging Face causal language model. The score is its perplexity of the output after the
     prompt. Its logarithm comes too, with `log_` before the name, and suits means better."""
     function: str | Callable[[str], float] | None = None
-    """`file.py:function` or `package.module:function`, from a text to a number, or to None for no
-    score. It needs --trust-code. In Python, also the function itself."""
+    """`file.py:function` or `package.module:function`, from a text to a number. It needs
+    --trust-code. In Python, also the function itself."""
     label: str | None = None
     """One of the classifier's classes."""
     metric: str | None = None
@@ -64,6 +64,13 @@ class Judge(pk.Probe):
         name = self.metric or ("perplexity" if self.perplexity else "judge")
         return (name, f"log_{name}") if self.perplexity else (name,)
 
+    @property
+    def metric_scales(self) -> dict[str, pk.Scale]:  # type: ignore[override]
+        if self.perplexity:
+            name, logarithm = self.metrics
+            return {name: pk.Scale(low=1, long_tailed=True), logarithm: pk.Scale(low=0)}
+        return {self.metrics[0]: pk.Scale(0, 1)} if self.classifier else {}
+
     def fingerprint(self) -> object:
         if name := self.classifier or self.perplexity:
             return pk.Pretrained(name).fingerprint()
@@ -96,19 +103,19 @@ class Judge(pk.Probe):
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
         if not cell.generates:
             raise pk.InputError("judge belongs in a `generate` stage.")
-        outputs = [each for each in cell.outputs if self.function or each["output"].strip()]
-        if len(outputs) < len(cell.outputs):
-            pk.note(
-                f"Some outputs are empty, so they have no {self.metrics[0]}, and its means leave them out."
-            )
-        for output, score in zip(outputs, self._scores(cell, outputs), strict=True):
-            if score is not None:
-                values = (math.exp(score), score) if self.perplexity else (score,)
-                for metric, value in zip(self.metrics, values, strict=True):
-                    yield {"metric": metric, "value": value, "example": output["example"]}
+        for output, score in zip(cell.outputs, self._scores(cell, cell.outputs), strict=True):
+            if score is None:
+                raise pk.InputError(
+                    f"judge: the function gives no score to the output of {output['example']}, "
+                    f"{output['output']!r:.80}. A mean without it would favour a cell that writes "
+                    "such texts, so return the number that they should count as."
+                )
+            values = (math.exp(score), score) if self.perplexity else (score,)
+            for metric, value in zip(self.metrics, values, strict=True):
+                yield {"metric": metric, "value": value, "example": output["example"]}
 
     def _scores(self, cell: pk.Cell, outputs: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
-        texts = [each["input"] * self.with_prompt + each["output"] for each in outputs]
+        texts = [(o["input"] if self.with_prompt else "") + o["output"] for o in outputs]
         if self.function:
             function: Any = self._named.load() if self._named else self.function
             yield from map(function, texts)
@@ -119,7 +126,8 @@ class Judge(pk.Probe):
         size = _AT_ONCE if padded else 1
         for start in range(0, len(outputs), size):
             if self.classifier:
-                logits = judge.logits(texts[start : start + size]).float()
+                shown = [_readable(judge, text, True) for text in texts[start : start + size]]
+                logits = judge.logits(shown).float()
                 several = judge.config.problem_type == "multi_label_classification"
                 p = logits.sigmoid() if several or logits.shape[1] == 1 else logits.softmax(1)
                 yield from p[:, self._class(judge)].tolist()
@@ -131,7 +139,10 @@ class Judge(pk.Probe):
         classes = judge.adapter.classes()
         if classes is None or "Sequence" not in type(judge.module).__name__:
             raise pk.InputError(f'"{self.classifier}" is not a text classifier.')
-        number = int(class_numbers(judge, pk.Examples([{"label": self.label}]), "label"))
+        # Where some class has a numeral as its name, a numeral can only be a name.
+        numbered = str(self.label).isdecimal() and not any(map(str.isdecimal, classes))
+        label = pk.Examples([{"label": self.label}])
+        number = int(class_numbers(judge, label, "label", "numbers" if numbered else "names"))
         if number not in classes.values():
             raise pk.InputError(f'The model has no class "{self.label}". {pk.suggest("", classes)}')
         return number
@@ -142,11 +153,24 @@ def _loaded(name: str, fingerprint: str, device: torch.device) -> pk.Model:
     return pk.wrap(name, device=device)
 
 
+def _readable(judge: pk.Model, text: str, special: bool) -> str:
+    """The text, or the judge's end token if it has no tokens."""
+    if judge.encode([text], special)[0]:
+        return text
+    if (end := judge.reader.codec.eos) is None:
+        raise pk.InputError("judge: an output is empty, and this judge has no end token to read.")
+    return judge.decode([end])
+
+
 def _mean_losses(
     judge: pk.Model, outputs: Sequence[Mapping[str, Any]], continues: bool
 ) -> list[float]:
     """A decoder's output does not continue its input, so it gets a line of its own."""
-    rows = [{"text": o["input"] + "\n" * (not continues), "output": o["output"]} for o in outputs]
+    gap = "" if continues else "\n"
+    rows = [
+        {"text": made["input"] + gap, "output": _readable(judge, made["output"], False)}
+        for made in outputs
+    ]
     feed = judge.feed(rows, target=pk.Answers("output", join="none"))
     assert feed.labels is not None
     scored = feed.labels != -100
