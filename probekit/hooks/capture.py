@@ -143,7 +143,8 @@ class Recorder:
         place = self._calls[name].place
         if not self._earlier.get(name) or place is None:
             return self._of_one_call(self.parts[name], name)
-        indices, found = [], []
+        indices: list[int] = []
+        found = []
         for rows, parts in [*self._earlier[name], (place[0], self.parts[name])]:
             value, real = self._of_one_call(parts, name)
             if isinstance(value, list) or name in self._patterns or value.shape[:1] != (len(rows),):

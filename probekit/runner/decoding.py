@@ -123,7 +123,7 @@ def check(runner: Runner, longest: int, settings: Decoding) -> None:
         raise InputError("`stop` holds texts, and this model has no tokenizer.")
     if generation.limits_of(adapter.generation_config).stop and runner.encoder.tokenizer is None:
         raise generation.refusal("stop_strings", "needs a tokenizer")
-    opening = targets.checked_opening(adapter, runner.encoder.tokenizer)
+    opening = runner.checked_opening()
     fed = (len(opening) or longest) + settings.max_new_tokens - 1
     if adapter.context_length and fed > adapter.context_length:
         raise InputError(

@@ -70,6 +70,10 @@ class Runner:
         """Inputs that are paired with the rows of another batch."""
         return self._opened(self.encoder.feed(as_batch(inputs), self.device, beside=beside))
 
+    def checked_opening(self) -> list[int]:
+        """A decoder's prompt. It is refused if that leaves the language unstated."""
+        return targets.checked_opening(self.adapter, self.encoder.tokenizer)
+
     def _opened(self, feed: Feed) -> Feed:
         opening = targets.opening(self.adapter, self.encoder.tokenizer)
         needed = opening[1:] or (opening and feed.values is not None)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probekit.adapters.targets import checked_opening
 from probekit.components.probes import Readout, Request
 from probekit.data.splits import Split
 from probekit.errors import InputError, ProbekitError
@@ -44,7 +43,7 @@ def want_of(model: Model, feed: Feed, examples: Split, asked: Asked) -> Want:
     if feed.main is None or feed.labels is None:
         slots = torch.zeros(len(feed), 1, dtype=torch.long, device=model.device)
         return Want(asked, slots, slots == 0, slots + IGNORED, candidates)
-    checked_opening(model.adapter, model.tokenizer)
+    model.runner.checked_opening()
     if request.token is None:
         slots, valid = feed.main.gather(request.positions)
         if request.positions == (-1,) and not request.sites:

@@ -121,7 +121,10 @@ def test_padding_that_changes_a_model_in_spite_of_its_mask_is_refused():
 
 def test_capturing_a_pattern_leaves_the_logits_of_a_capped_model_under_sdpa():
     model = tiny.model("gemma2", attn_logit_softcapping=0.01)
-    model.module.config.update({"_attn_implementation": "sdpa"})  # older releases' default
+    try:
+        model.module.set_attn_implementation("sdpa")
+    except ValueError:
+        pytest.skip("this release of transformers has no SDPA for a capped model")
     before = model.logits(tiny.TEXTS[0])
     with model.capture("blocks.0.attn.hook_pattern"):
         torch.testing.assert_close(model.logits(tiny.TEXTS[0]), before, atol=1e-4, rtol=0)
