@@ -17,6 +17,7 @@ from probekit.adapters.loading import Pretrained, find_device, find_dtype
 from probekit.adapters.peft_settings import check_adapters
 from probekit.adapters.placement import move
 from probekit.adapters.prompted import PromptedAdapter
+from probekit.adapters.quantized import keep_gradients
 from probekit.adapters.transformer_lens import LensAdapter
 from probekit.data.chat_templates import ChatTemplate
 from probekit.errors import InputError, suggest
@@ -71,6 +72,7 @@ def wrap(
     elif not isinstance(model, nn.Module):
         raise InputError(f"wrap() takes a torch module or a model's name, not {model!r}.")
     check_adapters(model)
+    keep_gradients(model)
     move(model, target, None if dtype is None else find_dtype(dtype))
     adapter = _adapter(
         getattr(model, "_orig_mod", model), _declared(anatomy)

@@ -86,7 +86,8 @@ class HuggingFace(Reads):
     offload_folder: str | None = None
     """Where weights that go to `disk` are written."""
     language: str | None = None
-    """For Whisper: the language that is spoken, such as `en`."""
+    """For Whisper: the language that is spoken, such as `en`. For a multilingual translator: the one to
+    write, by its tokenizer's code, such as `deu_Latn`."""
 
     @field_validator("name", "adapter")
     @classmethod
@@ -136,10 +137,14 @@ class HuggingFace(Reads):
 
     def load_tokenizer(self) -> Any:
         tokenizer = super().load_tokenizer() if self.tokenizer else self._source().tokenizer()
-        if self.language and not hasattr(tokenizer, "set_prefix_tokens"):
-            raise pk.InputError(f"`language` is for Whisper, and {self.name} is none.")
-        if self.language:
+        if self.language and hasattr(tokenizer, "set_prefix_tokens"):
             tokenizer.set_prefix_tokens(language=self.language, task="transcribe")
+        elif self.language and hasattr(tokenizer, "tgt_lang"):
+            if not {self.language, f"__{self.language}__"} & tokenizer.get_vocab().keys():
+                raise pk.InputError(f'The tokenizer has no language "{self.language}".')
+            tokenizer.tgt_lang = self.language
+        elif self.language:
+            raise pk.InputError(f"`language` is for Whisper and translators, and not {self.name}.")
         return tokenizer
 
     def place(self, data: pk.Data) -> pk.Model:

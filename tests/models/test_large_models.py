@@ -170,3 +170,27 @@ def test_on_smollm2_and_a_lora_copy_a_head_sweep_equals_hooks(adapted):
     expected = by_hand(model.module, model.tokenizer, *cells, data)
     assert sweep(model, *cells, data).metrics["value"].tolist() == pytest.approx(expected, abs=1e-3)
     assert len({round(each, 3) for each in expected}) > 5
+
+
+def test_gradients_pass_through_4_bit_layers_that_have_been_run(saved):
+    """In training mode bitsandbytes never takes the kernel that has no backward pass."""
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+
+    def gradient(training):
+        net = transformers.AutoModelForCausalLM.from_pretrained(
+            saved[0], quantization_config=config, device_map="cpu"
+        ).train(training)
+        with torch.no_grad():
+            net(ids := tiny.ids(tiny.TEXTS[0]))
+        if not training:
+            pk.wrap(net)
+        embeddings = net.get_input_embeddings()(ids).detach().requires_grad_()
+        return torch.autograd.grad(net(inputs_embeds=embeddings).logits[0, -1, 7], embeddings)[0]
+
+    found, expected = gradient(False), gradient(True)
+    assert (found - expected).norm() < 0.1 * expected.norm()
+
+
+def test_an_input_that_the_model_would_drop_is_refused():
+    with pytest.raises(pk.InputError, match='Did you mean "output_attentions"'):
+        tiny.model().generate(tiny.TEXTS, 1, inputs={"output_attention": True})

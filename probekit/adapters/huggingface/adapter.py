@@ -21,6 +21,7 @@ from probekit.adapters.families import FAMILIES
 from probekit.adapters.huggingface import prefixes
 from probekit.adapters.huggingface.conduct import Conduct, find_conduct
 from probekit.adapters.huggingface.generate import Follower
+from probekit.adapters.huggingface.keywords import known_keywords, require_known
 from probekit.adapters.huggingface.sequences import continued, first_given, flat_mask
 from probekit.adapters.huggingface.twin import twin
 from probekit.adapters.media import media_shape
@@ -226,9 +227,16 @@ class HuggingFaceAdapter(Adapter):
     def call(
         self, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None = None
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if inputs:
+            require_known(inputs, self._keywords)
         if feed.main is None:
             return super().call(feed, inputs)
         return self.call_by(self.conduct, feed, inputs, cache if self.conduct.caches else None)
+
+    @cached_property
+    def _keywords(self) -> frozenset[str] | None:
+        known = known_keywords(self.model)
+        return known if known is None or self.root is self.model else known | {"adapter_names"}
 
     def call_by(
         self, conduct: Conduct, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None
