@@ -49,9 +49,10 @@ def run(
     loaded = load_recipe(recipe, list((set or {}).items()), device, trust_code)
     folder = None if out is None else Path(out)
     result = execute(loaded, folder, workers, share, fresh, ray, replace=replace)
-    if failed := [cell for cell in result.run["cells"] if cell["status"] == "failed"]:
-        first = f"{failed[0]['id']}: {failed[0]['error']}"
-        warnings.warn(f"{len(failed)} of {len(loaded.cells)} cells failed. {first}", stacklevel=2)
+    if result.failures:
+        cell, (error, _) = next(iter(result.failures.items()))
+        count = f"{len(result.failures)} of {len(loaded.cells)}"
+        warnings.warn(f"{count} cells failed. {cell}: {error}", stacklevel=2)
     if any(claim["faulty"] for claim in result.run["claims"]):
         error = InputError(result.run["problems"][0])
         vars(error)["result"] = result  # the rows are not lost

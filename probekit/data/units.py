@@ -3,7 +3,11 @@
 import hashlib
 import json
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
 
 from probekit.contents import contents
 from probekit.data.columns import Column
@@ -15,17 +19,23 @@ Node = TypeVar("Node", bound=tuple[Hashable, ...])
 def input_marks(split: Split) -> Iterator[tuple[str, str | None]]:
     """Each example's id, and a short digest of what the model reads of it, if anything."""
     for example in split:
-        column = input_column(example)
-        value: Any = example.get(column)
-        if isinstance(value, str):
-            value = value.strip()
-        elif column == "ids" and hasattr(value, "tolist"):
-            value = value.tolist()
-        if value is None or (isinstance(value, str) and not value):
+        value: Any = example.get(input_column(example))
+        if value is None or (isinstance(value, str) and not value.strip()):
             yield example["id"], None
         else:
-            text = json.dumps(value, default=contents)
-            yield example["id"], hashlib.sha256(text.encode()).hexdigest()[:12]
+            yield example["id"], hashlib.sha256(_spelling(value)).hexdigest()[:12]
+
+
+def _spelling(value: Any) -> bytes:
+    """The same for equal numbers in a list, an array or a tensor, whatever their dtype."""
+    if isinstance(value, str):
+        return value.strip().encode(errors="surrogatepass")
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().float().numpy()
+    with suppress(TypeError, ValueError):  # a chat, a picture or a sound
+        numbers = np.asarray(value, np.float32)
+        return str(numbers.shape).encode() + numbers.tobytes()
+    return json.dumps(contents(value)).encode()
 
 
 def repeated_inputs(split: Split) -> dict[str, str]:

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from probekit.data.data import Data
+from probekit.data.splits import Examples
 from probekit.digests import digest
 from probekit.execution.claim_examples import ClaimExamples
 from probekit.execution.judging import scales_of, verdicts, with_recovered
@@ -51,7 +54,9 @@ def assemble(
     """The result, and its generated texts as they are stored."""
     axes = recipe.axes
     own = [course for course in courses if not course.spec.nudged]
-    cells = [_entry(course, _failure(course, axes), recipe.disclosure) for course in own]
+    failures = {course.spec: found for course in own if (found := _failure(course, axes))}
+    told = _as_stored(failures, recipe.disclosure, resources)
+    cells = [_entry(course, told.get(course.spec)) for course in own]
     finished = [
         (course.spec, stage, record)
         for course, cell in zip(own, cells, strict=True)
@@ -85,7 +90,8 @@ def assemble(
     _disclose(run, recipe.disclosure)
     artifacts, shown = _made(finished, run, files)
     result = Result(run, metrics, outputs, recipe.analyses, artifacts=artifacts)
-    result.shown = shown
+    result.shown, result.withhold = shown, recipe.disclosure.failure
+    result.failures = {spec.id: (each.message, each.traceback) for spec, each in failures.items()}
     return result, outputs
 
 
@@ -169,7 +175,26 @@ def _failure(course: Course, axes: Sequence[str]) -> Failure | None:
     return None
 
 
-def _entry(course: Course, failure: Failure | None, disclosure: Disclosure) -> dict[str, Any]:
+def _as_stored(
+    failures: Mapping[CellSpec, Failure], disclosure: Disclosure, resources: Resources
+) -> dict[CellSpec, Failure]:
+    loaded = {id(data): data for spec in failures for data in _data_of(spec, resources)}
+    tables = [
+        s for data in loaded.values() for s in data.splits.values() if isinstance(s, Examples)
+    ]
+    unnamed = disclosure.unnamed(chain(*tables))  # an error may quote a whole example
+    stored = {
+        failure: Failure(*(disclosure.failure(text, unnamed) for text in astuple(failure)))
+        for failure in set(failures.values())
+    }
+    return {spec: stored[failure] for spec, failure in failures.items()}
+
+
+def _data_of(spec: CellSpec, resources: Resources) -> list[Data]:
+    return [resources.data(spec, stage) for stage in spec.stages]
+
+
+def _entry(course: Course, failure: Failure | None) -> dict[str, Any]:
     spec, records = course.spec, course.records
     return {
         "id": spec.id,
@@ -177,8 +202,8 @@ def _entry(course: Course, failure: Failure | None, disclosure: Disclosure) -> d
         "seed": spec.seed,
         "axes": dict(spec.axes),
         "status": "failed" if failure else "ok",
-        "error": failure and disclosure.message(failure.message),
-        "traceback": failure and disclosure.traceback(failure.traceback),
+        "error": failure and failure.message,
+        "traceback": failure and failure.traceback,
         "seconds": round(sum(record.seconds for record in records.values()), 4),
         "reused": course.reused,
         "fires": {stage: record.fires for stage, record in records.items() if record.fires},

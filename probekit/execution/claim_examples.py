@@ -1,16 +1,17 @@
 """The examples behind a claim's rows: which repeat an input, and which took part in fitting."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import pandas as pd
 
 from probekit.components.artifacts import ArtifactSource, awaited, fitted_inputs
-from probekit.components.probes import Probe, Readout, artifact_name
-from probekit.data.data import Data
+from probekit.components.probes import Answering, Probe, Readout, artifact_name
+from probekit.data.overlap import overlap, with_marks
 from probekit.data.splits import Split
-from probekit.data.units import group_names, input_marks, repeated_inputs
+from probekit.data.units import repeated_inputs
 from probekit.execution.resources import Resources
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.claim_checks import probes_of
@@ -28,6 +29,8 @@ class Use:
     examples: Split | None = None
     marks: frozenset[str] = frozenset()
     """In place of `examples`, the digests of their inputs."""
+    learnt_whole: bool = False
+    """The model learnt to predict each of their tokens."""
 
 
 class ClaimExamples:
@@ -43,7 +46,8 @@ class ClaimExamples:
                 self._read.setdefault(name, set()).update(splits)
         self._cells = {spec.id: spec for spec in recipe.cells}
         self._derived = {each.name: each.metric for each in recipe.recovered}
-        self._repeated, self._shared = cache(repeated_inputs), cache(_shared)
+        self._repeated, self._with_marks = cache(repeated_inputs), cache(with_marks)
+        self._overlaps: dict[object, list[str]] = {}
         self._saved = cache(lambda path: fitted_inputs(Artifact.load(path)))
 
     def repeated(self, rows: pd.DataFrame) -> dict[str, str]:
@@ -96,12 +100,11 @@ class ClaimExamples:
         more: Sequence[Use] = (),
     ) -> str | None:
         """`judged` are the ids of the examples that count. Default: all that the stage measures."""
-        data = self._resources.data(spec, stage)
+        tokenizer = self._resources.tokenizer(spec) or self._resources.data(spec, stage).tokenizer
         for split in self.measured(spec, stage, metric):
             found: dict[str, dict[str, None]] = {}
             for use in (*self._uses(spec, stage), *more):
-                shared = self._shared(split, use.examples, use.marks, _holds(data, use.examples))
-                for name in shared:
+                for name in self._shared(split, use, tokenizer):
                     if judged is None or name in judged:
                         found.setdefault(use.purpose, {})[name] = None
             for purpose, names in found.items():
@@ -111,6 +114,14 @@ class ClaimExamples:
                     f"{next(iter(names))}. Judge on held-out examples only."
                 )
         return None
+
+    def _shared(self, measured: Split, use: Use, tokenizer: Any) -> list[str]:
+        if use.examples is None:
+            return self._with_marks(measured, use.marks)
+        key = measured, use.examples, use.learnt_whole
+        if key not in self._overlaps:
+            self._overlaps[key] = overlap(measured, use.examples, tokenizer, use.learnt_whole)
+        return self._overlaps[key]
 
     def measured(self, spec: CellSpec, stage: str, metric: str) -> list[Split]:
         """The examples on which a metric's probes run."""
@@ -129,7 +140,9 @@ class ClaimExamples:
             options = spec.stages[name]
             if isinstance(options, Train) and (options.steps or options.passes):
                 trained = options.examples(self._resources.data(spec, name))
-                yield Use(f'for training in "{name}"', trained)
+                yield Use(
+                    f'for training in "{name}"', trained, learnt_whole=_learns_inputs(options)
+                )
         for name in dict.fromkeys(name for each in stages for name in spec.acting(each)):
             yield from self._uses_of(spec, name)
 
@@ -153,24 +166,12 @@ class ClaimExamples:
                 yield Use(f"to fit the artifact of {name}", marks=marks)
 
 
+def _learns_inputs(stage: Train) -> bool:
+    """An objective that can score answers, and is given none, scores the inputs themselves."""
+    return isinstance(stage.objective, Answering) and not stage.objective.answer_columns()
+
+
 def _makers(artifact: str, probes: Sequence[Probe]) -> list[Probe]:
     """The probe that says it makes the artifact; else those that do not say what they make."""
     named = [p for p in probes if any(artifact_name(p, own) == artifact for own in p.makes or ())]
     return named or [p for p in probes if p.makes is None and not isinstance(p, Readout)]
-
-
-def _holds(data: Data, examples: Split | None) -> bool:
-    """The names of groups mean something only within one data set."""
-    return examples is not None and any(examples.whole is s for s in data.splits.values())
-
-
-def _shared(measured: Split, used: Split | None, marks: frozenset[str], groups: bool) -> list[str]:
-    """The ids of the measured examples that are used ones, or are not independent of one."""
-    own: Mapping[str, str | None] = dict(input_marks(measured))
-    if used is measured:
-        return list(own)
-    wanted = set(own.values()) - {None}
-    found = {mark for _, mark in input_marks(used) if mark in wanted} if used else wanted & marks
-    names = group_names(measured) if groups else {}
-    taken = set(group_names(used).values()) if names and used else set()
-    return [name for name, mark in own.items() if mark in found or names.get(name) in taken]

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from probekit.components.artifacts import model_name
-from probekit.components.sources import Inline
+from probekit.components.sources import Dataset, Inline
 from probekit.contents import contents
 from probekit.digests import digest_file, digest_path
 from probekit.execution.plan import Plan
@@ -128,13 +128,14 @@ class _Marks:
 
 
 def _stated(value: Any, text: Callable[[str | Path], object]) -> Any:
-    """JSON-like, without the options that were left unsaid, and with `text` of each text and path."""
+    """JSON-like, without the options that have their defaults, and with `text` of each text and path."""
     if isinstance(value, str | Path):
         return text(value)
     if isinstance(value, Inline):
         return None  # its digest stands for it
     if isinstance(value, BaseModel):
-        stated = {key: _stated(getattr(value, key), text) for key in sorted(value.model_fields_set)}
+        names = (name for name in sorted(value.model_fields_set) if _matters(value, name))
+        stated = {name: _stated(getattr(value, name), text) for name in names}
         return {"use": value.use, **stated} if isinstance(value, Component) else stated
     if isinstance(value, Mapping):
         return {str(key): _stated(value[key], text) for key in sorted(value, key=str)}
@@ -145,6 +146,14 @@ def _stated(value: Any, text: Callable[[str | Path], object]) -> Any:
     if isinstance(value, int | float | Tensor | np.ndarray | None):
         return contents(value)
     return str(getattr(value, "__name__", type(value).__name__))
+
+
+def _matters(options: BaseModel, name: str) -> bool:
+    """Neither a default that is written out nor a data set's note makes another recipe."""
+    value, default = getattr(options, name), type(options).model_fields[name].default
+    if isinstance(value, str | int | float | None) and value == default:
+        return False
+    return not (isinstance(options, Dataset) and name == "note")
 
 
 def _without(options: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.components.interventions import TIMING, Intervention
-from probekit.components.sources import Architecture, Live
+from probekit.components.sources import Architecture, Dataset, Live
 from probekit.data.codec import Codec
 from probekit.digests import digest
 from probekit.execution.resources import Resources
@@ -74,6 +74,8 @@ class Keys:
             options = {k: v for k, v in options.items() if k not in ("id", *TIMING)}
             # A model may supply what was left unsaid, so that differs from stating the default.
             options["stated"] = sorted(component.model_fields_set & set(options))
+        if isinstance(component, Dataset):  # what it loads has a digest of its own
+            options.pop("note", None)
         if isinstance(component, Architecture):
             options["device"] = str(options["device"]).partition(":")[0]
             options["loads"] = current().asked.get(digest(describe(component)), [])

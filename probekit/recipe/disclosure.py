@@ -15,11 +15,14 @@ from pydantic import BaseModel
 
 from probekit.components.analyses import Analysis
 from probekit.components.registry import is_shipped
+from probekit.components.sources import Dataset
 from probekit.options import Component
 from probekit.report.paths import Paths, is_absolute
 from probekit.report.withholding import OF_PLUGINS, holds_plugins, withheld
 
-_SHORTEST_SECRET = 6
+_SHORTEST_SECRET, _LONGEST_WORD = 6, 12
+_WORD = re.compile(rf"[A-Za-z0-9]{{{_SHORTEST_SECRET},}}")
+_ROLES = ("id", "text", "ids", "input", "label", "answer", "distractor", "reference")
 _SOURCE_LINES = re.compile(r'^( *(?:\| )?  )(File ".*\n)(?:\1  .*\n)*', re.MULTILINE)
 
 
@@ -29,13 +32,19 @@ class Disclosure:
     ) -> None:
         """`built` pairs each plugin with what was written for it. `labels` are the axes' values."""
         self._shown, private, folders = set(labels), set(), set()
+        passed_on: set[str] = set()
         for written, plugin in built:
             own = {leaf for value in _private_values(plugin) for leaf in _leaves(value)}
             self._shown |= set(_leaves(written)) - own
             private |= own
+            if not isinstance(plugin, Dataset):
+                passed_on |= {str(leaf) for leaf in own if not isinstance(leaf, float)}
             folders |= {Path(leaf).parent for leaf in _leaves(plugin) if is_absolute(leaf)}
         texts = (leaf for leaf in private - self._shown if isinstance(leaf, str))
         self._secrets = sorted((t for t in texts if len(t) >= _SHORTEST_SECRET), key=len)
+        # A credential may be quoted in part, escaped or cut short, so each of its words counts.
+        words = {word[:_LONGEST_WORD] for text in passed_on for word in _WORD.findall(text)}
+        self._words = {word for word in words if word not in self._shown}
         self.paths = Paths([folder] if folder else [], folders)
 
     def settings(self, value: Any) -> Any:
@@ -69,13 +78,25 @@ class Disclosure:
     def message(self, text: str) -> str:
         """An error or a note, which may quote what it was given."""
         for secret in reversed(self._secrets):
-            if secret in text:
-                text = text.replace(secret, "<private>")
+            text = text.replace(secret, "<private>")
         return self.paths.in_text(text)
 
-    def traceback(self, text: str) -> str:
-        """Its files, lines and functions, without the code."""
-        return self.message(_SOURCE_LINES.sub(r"\1\2", text))
+    def unnamed(self, examples: Iterable[Mapping[str, Any]]) -> list[str]:
+        """The values in the columns that the recipe does not name, the longest first."""
+        named = {*self._shown, *_ROLES}
+        cells = [value for row in examples for column, value in row.items() if column not in named]
+        texts = {str(leaf) for leaf in _leaves(cells)} - named
+        return sorted((t for t in texts if len(t) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+    def failure(self, text: str, unnamed: Iterable[str] = ()) -> str:
+        """An error or a traceback from anyone's code, without the lines of that code."""
+        text = _SOURCE_LINES.sub(r"\1\2", text)
+        for value in unnamed:
+            text = text.replace(value, "<private>")
+        return _WORD.sub(self._word, self.message(text))
+
+    def _word(self, found: re.Match[str]) -> str:
+        return "<private>" if found[0][:_LONGEST_WORD] in self._words else found[0]
 
     def _written(self, value: Any, reference: re.Pattern[str]) -> Any:
         if isinstance(value, BaseModel):

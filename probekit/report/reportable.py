@@ -11,6 +11,7 @@ class Reportable(Protocol):
     run: dict[str, Any]
     metrics: "pd.DataFrame"
     folder: Path | None
+    failures: dict[str, tuple[str, str]]
 
     @property
     def outputs(self) -> "pd.DataFrame": ...

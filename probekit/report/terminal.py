@@ -48,11 +48,12 @@ def show(result: Reportable, tracebacks: bool = False) -> None:
         if finding["kind"] == "verdict":
             say(f"{finding['title']}: {finding['verdict']}")
     failed = [cell for cell in run["cells"] if cell["status"] == "failed"]
-    for error, count in Counter(cell["error"] for cell in failed).most_common(5):
-        first = next(cell for cell in failed if cell["error"] == error)
-        say(f"Failed: {first['id']}{f' and {count - 1} more' * (count > 1)}: {error}", "red")
+    told = {c["id"]: result.failures.get(c["id"], (c["error"], c["traceback"])) for c in failed}
+    for error, count in Counter(error for error, _ in told.values()).most_common(5):
+        first = next(cell for cell in told if told[cell][0] == error)
+        say(f"Failed: {first}{f' and {count - 1} more' * (count > 1)}: {error}", "red")
         if tracebacks:
-            say(first["traceback"])
+            say(told[first][1])
     for note in run.get("notes", ()):
         say(f"Note: {note}", "yellow")
     for problem in run["problems"]:

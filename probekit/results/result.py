@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from probekit.errors import InputError, cause, suggest
 from probekit.report.findings import Finding, as_data
-from probekit.report.paths import Paths
 from probekit.report.style import Styles
 from probekit.results.artifacts import Artifact, read
 from probekit.results.manifest import FORMAT as FORMAT
@@ -60,6 +59,10 @@ class Result:
         self.folder: Path | None = None
         self.shown: list[dict[str, Any]] = []
         """The findings of its probes."""
+        self.failures: dict[str, tuple[str, str]] = {}
+        """By cell, the message and the traceback in full. They are not stored."""
+        self.withhold: Callable[[str], str] = str
+        """Takes private values out of an error."""
         self._outputs, self._analyses, self._artifacts = outputs, analyses, artifacts
 
     @cached_property
@@ -185,7 +188,7 @@ class Result:
                 yield from map(as_data, analysis.analyse(self))
             except Exception as error:  # whatever a plugin raises
                 title = f"The analysis {analysis.use} failed"
-                yield {"kind": "problem", "title": title, "caption": Paths().in_text(cause(error))}
+                yield {"kind": "problem", "title": title, "caption": self.withhold(cause(error))}
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:

@@ -140,7 +140,17 @@ class Judge:
         self._require_held_out(claim, rows)
         if found.spread:
             evidence.spread = self._with_rounding(found.spread, sides, selectors)
-            evidence.found["method"] = evidence.spread.method
+            evidence.found["method"] = evidence.spread.method + self._narrowing(claim, rows, over)
+
+    def _narrowing(self, claim: Claim, rows: Sequence[pd.DataFrame], over: str) -> str:
+        """What a claim leaves out of its error because it states another unit."""
+        said = ""
+        one_seed = all(own["seed"].nunique() == 1 for own in rows)
+        if over != "seed" and one_seed and any(cell.trains for cell in self.cells):
+            said += ", for this one seed's training"
+        if claim.over == "example" and any(own["group"].notna().any() for own in rows):
+            said += ", without regard to groups"
+        return said
 
     def _in_units(self, claim: Claim, rows: Sequence[pd.DataFrame]) -> list[Side]:
         repeated = [self.examples.repeated(own) if self.examples else {} for own in rows]

@@ -222,3 +222,16 @@ def test_an_edited_comparison_is_not_written_over(tmp_path):
     page.write_text(page.read_text().replace("<body", "<body id=mine"))
     with pytest.raises(pk.InputError, match="Name another file"):
         comparison.save(page)
+
+
+def test_writing_out_a_default_keeps_the_weights_and_the_work(tmp_path):
+    pk.run(training(), tmp_path / "out")
+    again = pk.run(training(order="replay", accumulate=1), tmp_path / "out")
+    assert all(cell["reused"] for cell in again.run["cells"])
+
+
+def test_editing_the_datas_note_makes_no_other_recipe(tmp_path):
+    for note in ("first", "second"):
+        data = {"use": "table", "rows": ["a", "b"], "note": note}
+        result = pk.run({"data": data, "stages": {"s": {"probes": [Level()]}}}, tmp_path / "out")
+    assert result.run["data"][0]["note"] == "second"

@@ -134,3 +134,32 @@ def test_a_page_rebuilt_from_an_older_folder_withholds_too_and_dates_its_verdict
     for private in (SECRET, "inline row", f"{Path.home()}/a"):
         assert private not in page + (project / "both.html").read_text()
     assert pk.load(folder).recipe == run["recipe"]
+
+
+class Leaky(pk.Probe):
+    login: dict[str, object]
+
+    def measure(self, cell):
+        if cell.seed:
+            url, pin, long = self.login.values()
+            raise ValueError(f"{url.split('/')[2]} {pin} {long[:20]} {cell.examples[0]}")
+        yield {"metric": "m", "value": 1}
+
+
+class LeakyAnalysis(pk.Analysis):
+    key: str
+
+    def analyse(self, result):
+        raise ValueError(f"bad key {self.key}")
+
+
+def test_errors_that_quote_a_part_of_a_secret_or_a_row_show_it_only_in_the_terminal(project):
+    login = {"url": "db://bob:swordfish@host/x", "pin": 987654321, "long": "x1" * 150}
+    Path("rows.csv").write_text("text,ssn\nhello there,123-45-6789\n")
+    recipe = {"data": {"use": "table", "path": "rows.csv"}, "seeds": [0, 1]}
+    recipe["stages"] = {"s": {"probes": [{"use": Leaky, "login": login}]}}
+    with pytest.warns(UserWarning) as said:
+        pk.run(recipe | {"analyses": [{"use": LeakyAnalysis, "key": SECRET}]}, "out")
+    for private in ("swordfish", "987654321", "x1x1x1x1", "123-45-6789"):
+        assert private not in sent("out") and private in str(said[0].message)
+    assert SECRET not in sent("out") and "bad key" in sent("out")

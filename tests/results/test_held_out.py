@@ -6,6 +6,7 @@ from scipy import stats
 from torch import nn
 
 import probekit as pk
+import tiny
 
 
 def net():
@@ -171,3 +172,35 @@ def test_true_and_false_are_right_or_wrong_and_ones_are_not():
 
     assert verdict(True)["low"] + 0.8 == pytest.approx(stats.binomtest(20, 20).proportion_ci().low)
     assert verdict(1.0)["verdict"] == "inconclusive"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "stored_as", [torch.Tensor.double, torch.Tensor.numpy, torch.Tensor.tolist]
+)
+def test_equal_numbers_are_one_input_whatever_holds_them(stored_as):
+    again = [row | {"input": stored_as(row["input"])} for row in rows(6)]
+    assert len(set(pk.units(pk.Examples(rows(6) + again)))) == 6
+
+
+SENTENCES = [f"the {a} sat on the {b}" for a in ("cat", "dog", "bird") for b in ("mat", "tree")]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("test", "shared"),
+    [
+        ([{"ids": tiny.ids(text)[0]} for text in SENTENCES], True),
+        ([text.rpartition(" ")[0] for text in SENTENCES[::2]], True),
+        ([f"{text} and slept" for text in SENTENCES], True),
+        ([{"text": f"a {word} ran", "group": "g"} for word in ("cat", "dog")], True),
+        ([text.replace("mat", "park").replace("tree", "home") for text in SENTENCES], False),
+        (["the cat", "the dog"], False),
+    ],
+)
+def test_trained_texts_are_known_as_ids_in_part_and_by_their_groups(test, shared):
+    train = [{"text": text, "group": "g"} for text in SENTENCES]
+    stages = {"fit": {"use": "train", "steps": 1}, "read": {"data": test, "probes": ["loss"]}}
+    recipe = {"model": tiny.model(), "data": train, "stages": stages, "analyses": []}
+    result = pk.run(recipe | {"claims": [TRUE | {"metric": "loss"}]})
+    assert ("used for training" in result.claims["reason"][0]) == shared
