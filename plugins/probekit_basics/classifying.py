@@ -40,12 +40,17 @@ class Classification(pk.Probe):
         class_numbers(cell.model, cell.examples, self.label, self.labels)
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
-        for batch in cell.examples.batches(cell.batch_size):
-            logits, labels = _scored(cell, batch, self.label, self.labels)
-            values = F.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels
-            for metric, each in zip(self.metrics, values, strict=True):
-                for example, value in zip(batch, each.tolist(), strict=True):
-                    yield {"metric": metric, "value": value, "example": example["id"]}
+        found: dict[str, tuple[float, bool]] = {}
+        for part in cell.examples.batches(cell.batch_size):
+            for batch in cell.model.batches(part):
+                logits, labels = _scored(cell, batch, self.label, self.labels)
+                losses = F.cross_entropy(logits, labels, reduction="none").tolist()
+                values = zip(losses, (logits.argmax(1) == labels).tolist(), strict=True)
+                found |= zip(batch.column("id"), values, strict=True)
+        for number, metric in enumerate(self.metrics):
+            for example in cell.examples:
+                value = found[example["id"]][number]
+                yield {"metric": metric, "value": value, "example": example["id"]}
 
 
 def class_numbers(

@@ -11,6 +11,7 @@ _UNSPACED = re.compile(
     "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u31a0-\u9fff\uf900-\ufaff\uff00-\uffef"
     "\U00020000-\U0003ffff]"
 )
+_OPERATOR = re.compile(r"\s(?:[-=<]*[=>]|[+*/×÷→⇒|])\Z")  # spaced on its left, so also on its right
 
 Join = Literal["needs space", "has space", "closed", "whole"]
 """`closed`: it reads as one word, number or piece of code. `whole`: no space could be missing."""
@@ -23,8 +24,13 @@ def fuses(prompt: str, answer: str) -> bool:
         return False
     if first.isdigit() and re.search(r"\d[.,:]?\Z", prompt[-2:]):  # one number, or a time
         return False
-    if last in ":,;?!":
-        return first.isalnum() or first in "([\"'“‘$€£"
+    if last in ":,;?!" or _OPERATOR.search(prompt[-8:]):
+        return first.isalnum() or first in "([\"'“‘$€£" or bool(re.match(r"-\d", answer))
+    closed = prompt.count('"') % 2 == 0
+    if last == "”" or (last == '"' and closed) or re.fullmatch(r"\d%", prompt[-2:]):
+        return first.isalnum()
+    if closed and last.isalpha() and re.match(r'"\w', answer):
+        return True
     if last == ".":  # the end of a sentence, and not `np.` before `array` or `nn.` before `Linear`
         return first.isupper() and bool(re.search(r"\w \w+\.\Z", prompt[-60:]))
     ends_word = last.isalnum() or last == ")" or unicodedata.category(last).startswith("M")

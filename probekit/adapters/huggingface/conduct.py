@@ -31,6 +31,9 @@ class Conduct:
 
 
 class Called(Subject, Protocol):
+    @property
+    def pad_token(self) -> int | None: ...
+
     def call_by(
         self, conduct: Conduct, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None
     ) -> tuple[tuple[Any, ...], dict[str, Any]]: ...
@@ -95,7 +98,7 @@ class _Comparison:
             return False
 
     def _feed(self, rows: list[list[int]], left: bool) -> Feed:
-        text = pad(rows, 0, left, self.device)
+        text = pad(rows, self.model.pad_token or 0, left, self.device)  # a classifier looks for it
         if not self.two_sided:
             return Feed(text)
         return Feed(pad(self.decoded[:1] * len(rows), 0, False, self.device), text)
