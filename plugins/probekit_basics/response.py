@@ -67,6 +67,10 @@ class Response(Contrasting):
                 f", and over the values of {self.over} where there are some" if self.over else ""
             )
             caption = f"Means, with 95% intervals over {spread}."
+        if (found["low"].isna() & (found["n"] > 1)).any():
+            caption += (
+                " A point without a bar has values that are all alike, or too few and skewed."
+            )
         caption += " Dashed lines are arms without this setting." * (
             numeric and bool(found["at"].isna().any())
         )

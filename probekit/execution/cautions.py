@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from probekit.components.sources import Inline
 from probekit.data.splits import Examples, Split
 from probekit.data.units import input_marks
+from probekit.execution.claim_examples import fits_of
 from probekit.execution.resources import Resources
 from probekit.options import components_in
 from probekit.recipe.cell_spec import CellSpec
@@ -57,25 +58,25 @@ def seen_in_training(spec: CellSpec, resources: Resources, done: set[object]) ->
 
 
 def fitted_and_tested(spec: CellSpec, resources: Resources, done: set[object]) -> Iterator[str]:
-    """Rows that a stage measures under an artifact that was made from them."""
+    """Rows that a stage measures under something that was fitted on them."""
     for name, stage in spec.stages.items():
-        for maker in {maker for each in spec.acting(name) for maker in spec.makers(each)}:
-            if not resources.data(spec, name).splits or not (
-                stage.probes or isinstance(stage, Generate)
-            ):
+        if not resources.data(spec, name).splits or not (
+            stage.probes or isinstance(stage, Generate)
+        ):
+            continue
+        for label, item in spec.acting(name).items():
+            cell = stage.cell_for(resources.cell(spec, name, None), *stage.probes)
+            if (key := (id(item), id(stage), id(cell.data))) in done:
                 continue
-            fitting = [probe for probe in spec.stages[maker].probes if probe.fits_artifact]
-            cell = spec.stages[maker].cell_for(resources.cell(spec, maker, None), *fitting)
-            fitted = cell.examples
-            tested = stage.cell_for(resources.cell(spec, name, None), *stage.probes).examples
-            if (key := (maker, name, id(fitted), id(tested))) not in done:
-                done.add(key)
-                if count := len(tested) if fitted is tested else len(shared_inputs(fitted, tested)):
-                    yield (
-                        f'Of the {len(tested):,} rows that the stage "{name}" measures, {count:,} were '
-                        f'also used to fit an artifact in "{maker}". Hold some out, as with a '
-                        "table's `test`."
-                    )
+            done.add(key)
+            fits = fits_of(spec, label, resources)
+            shared = {i for _, split in fits for i in shared_inputs(split, cell.examples)}
+            if shared:
+                yield (
+                    f'Of the {len(cell.examples):,} rows that the stage "{name}" measures, '
+                    f"{len(shared):,} were also used to fit {fits[0][0]}. Hold some out, as with a "
+                    "table's `test`."
+                )
 
 
 def shared_inputs(trained: Split, measured: Split) -> list[int]:

@@ -1,6 +1,6 @@
 """The examples behind a claim's rows: which repeat an input, and which took part in fitting."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -148,22 +148,34 @@ class ClaimExamples:
 
     def _uses_of(self, spec: CellSpec, name: str) -> Iterator[Use]:
         item = spec.interventions[name]
-        data = self._resources.cell(spec, spec.first_stage(name), None).data
-        fitted = item.fitted_on(data)
-        if fitted is None:
-            fitted = [s for key, s in data.splits.items() if key in self._read.get(name, ())]
-        yield from (Use(f"to fit {name}", split) for split in fitted)
-        for source in awaited(item).values():
-            stage, _, artifact = str(source.maker).rpartition(".")
-            options, cell = spec.stages[stage], self._resources.cell(spec, stage, None)
-            for probe in _makers(artifact, options.probes):
-                splits = probe.fitted_on(options.cell_for(cell, probe))
-                yield from (Use(f"to fit {source.maker}", split) for split in splits)
+        read = self._read.get(name, ())
+        for fitted, split in fits_of(spec, name, self._resources, read):
+            yield Use(f"to fit {fitted}", split)
+        for stage in spec.makers(name):
             yield from self._uses(spec, stage)
         for source in vars(item).values():
             if isinstance(source, ArtifactSource) and not source.maker:
                 marks = self._saved(source.path) if source.path else fitted_inputs(source.given)
                 yield Use(f"to fit the artifact of {name}", marks=marks)
+
+
+def fits_of(
+    spec: CellSpec, name: str, resources: Resources, read: Collection[str] = ()
+) -> list[tuple[str, Split]]:
+    """What is fitted for an intervention, and on which examples. `read` are the splits that its
+    `build` asked for."""
+    item, data = spec.interventions[name], resources.cell(spec, spec.first_stage(name), None).data
+    own = item.fitted_on(data)
+    if own is None:
+        own = [split for key, split in data.splits.items() if key in read]
+    found = [(name, split) for split in own]
+    for source in awaited(item).values():
+        stage, _, artifact = str(source.maker).rpartition(".")
+        options, cell = spec.stages[stage], resources.cell(spec, stage, None)
+        for probe in _makers(artifact, options.probes):
+            splits = probe.fitted_on(options.cell_for(cell, probe))
+            found += [(str(source.maker), split) for split in splits]
+    return found
 
 
 def _learns_inputs(stage: Train) -> bool:

@@ -84,9 +84,8 @@ class Preflight:
         if (outline := self.outlines[key]) is not None and outline.runner.remembered is None:
             self._stack.callback(assign(outline.runner, "remembered", {}))
         with located(self._recipe.places.get(id(resources.source(spec)), "")):
-            for overlaps in (cautions.seen_in_training, cautions.fitted_and_tested):
-                for message in overlaps(spec, resources, self._compared):
-                    note(message)
+            for message in cautions.seen_in_training(spec, resources, self._compared):
+                note(message)
         for name, stage in spec.stages.items():
             cell, acting = resources.cell(spec, name, model), list(spec.acting(name).values())
             context = *key, id(cell.data), id(stage)
@@ -111,6 +110,8 @@ class Preflight:
                 for each in stage.optimizers:
                     find = partial(cell.model.find_parameters, each.parameters, not each.optional)
                     self._once(each, context, find)
+        for message in cautions.fitted_and_tested(spec, resources, self._compared):
+            note(message)
 
     def _check_model(self, spec: CellSpec) -> None:
         if spec.model and self._devices:

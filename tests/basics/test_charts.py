@@ -12,7 +12,7 @@ def drawn(recipe):
 
 def test_seeds_that_changed_nothing_do_not_narrow_an_interval():
     def fixed(cell):
-        yield from ({"metric": "m", "value": v, "example": v} for v in (1, 2, 6))
+        yield from ({"metric": "m", "value": v, "example": v} for v in (-1, 2, 6))
 
     recipe = {
         "stages": {"s": {"probes": [fixed]}},
@@ -20,7 +20,7 @@ def test_seeds_that_changed_nothing_do_not_narrow_an_interval():
     }
     [point], _ = drawn(recipe | {"seeds": [0, 1, 2]})
     assert [point["low"], point["high"]] == pytest.approx(
-        stats.ttest_1samp([1, 2, 6], 0).confidence_interval()
+        stats.ttest_1samp([-1, 2, 6], 0).confidence_interval()
     )
 
 

@@ -95,7 +95,7 @@ def test_erase_says_when_it_has_one_class_or_is_measured_on_its_own_rows():
     recipe["stages"] = {"read": {"use": "forward", "probes": ["loss"]}}
     with pytest.raises(pk.InputError, match="two classes"):
         pk.run(recipe | {"data": ROWS[::3]})
-    with pytest.warns(UserWarning, match="fitted on 90 of the rows"):
+    with pytest.warns(UserWarning, match="90 were also used to fit erase"):
         pk.run(recipe | {"data": ROWS})
 
 

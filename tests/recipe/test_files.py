@@ -60,9 +60,7 @@ def test_anchors_and_merges_work():
 def test_a_recipe_as_editors_save_it_equals_a_clean_one(load, saved):
     recipe = load(saved)
     assert recipe.header.question == "罕见的上下文?"
-    assert [cell.describe() for cell in recipe.cells] == [
-        cell.describe() for cell in load(GOOD).cells
-    ]
+    assert list(map(vars, recipe.cells)) == list(map(vars, load(GOOD).cells))
 
 
 @pytest.mark.parametrize(
