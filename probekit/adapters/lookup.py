@@ -48,6 +48,24 @@ def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -
     return list(found.values())
 
 
+def common_name(adapter: Adapter, added: nn.Module, site: Site) -> str:
+    """One name for a site, under whichever it was found. The model is not run for it."""
+
+    def names() -> Iterator[str]:
+        yield from (n for n in adapter.given_sites() if adapter.site(n).tensor == site.tensor)
+        for path, module in module_paths(adapter, added).items():
+            if module is site.module:
+                suffixes = (*filter(None, TAPS), site.layout.member or 0)
+                for name in (path, *(f"{path}:{suffix}" for suffix in suffixes)):
+                    if any(s.tensor == site.tensor for s in _by_path(adapter, added, name)):
+                        yield name
+
+    if (name := next(names(), None)) is None:
+        return site.name
+    units = site.layout.units
+    return name if units is None else f"{name}[{','.join(map(str, units))}]"
+
+
 def _hint(adapter: Adapter, added: nn.Module, name: str) -> str:
     surveyed = adapter.stand_in() if adapter.weightless else adapter
     anatomical = "hook_" in name and bool(adapter.discovered(False) or not adapter.given_sites())

@@ -1,6 +1,6 @@
 """What an edit is told about the tensor in its hands."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -19,8 +19,9 @@ from probekit.tokens.positions import Position, as_positions, spread
 class Context:
     """Its tensors line up with the edit's `x`: one row for each row, one column for each position."""
 
-    def __init__(self, firing: Firing) -> None:
+    def __init__(self, firing: Firing, common_name: Callable[[], str] | None = None) -> None:
         self._firing, self._scope, self._call = firing, firing.scope, firing.call
+        self._common_name = common_name
 
     @property
     def site(self) -> str:
@@ -148,11 +149,12 @@ class Context:
     @property
     def generator(self) -> torch.Generator:
         """A seeded CPU generator. An edit that uses it is called one row at a time, so that its
-        draws depend on neither batch mates, padding nor the cache."""
+        draws depend on neither batch mates, padding, the cache nor the name given to its site."""
         firing = self._firing
         if firing.generator is None:
             start = None if firing.tokens is None else self.positions[0, 0].item()
-            firing.generator = generator(self.seeds[0], self.site, firing.index, start)
+            site = self._common_name() if self._common_name else self.site
+            firing.generator = generator(self.seeds[0], site, firing.index, start)
         return firing.generator
 
     def donor(

@@ -67,6 +67,11 @@ class Firing:
         values = self.known.visible(values, fill)
         return values if self.slots is None else values[:, self.slots]
 
+    @property
+    def _in_decoder(self) -> bool:
+        has_encoder = "source" in self.call.streams
+        return has_encoder and self.site is not None and self.site.layout.stream == "main"
+
     def pieces(self, rows: int) -> Iterator["Firing"]:
         """Each row's prompt, then each later token: the parts that any way of running shares."""
         for row in range(rows):
@@ -76,6 +81,8 @@ class Firing:
                 yield piece
                 continue
             first = tokens.select(["prefix", "prompt"])[0].nonzero()[:, 0]
-            for slots in (first, *tokens.select(["generated"])[0].nonzero()):
+            # transformers feeds a decoder its forced tokens one at a time.
+            opening = list(first[:, None]) if self._in_decoder else [first]
+            for slots in (*opening, *tokens.select(["generated"])[0].nonzero()):
                 if len(slots):
                     yield replace(piece, slots=slots)

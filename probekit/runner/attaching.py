@@ -1,11 +1,13 @@
 """From the functions that plugins write, which take a `Context`, to the manager's rules."""
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from probekit.adapters import lookup
 from probekit.errors import InputError
 from probekit.hooks.context import Context
 from probekit.hooks.firing import Firing
@@ -26,17 +28,20 @@ def edit(
     heads: Sequence[int] | None,
     copies: bool,
 ) -> None:
-    def edited(x: Tensor, firing: Firing) -> Tensor:
+    def edited(common_name: Callable[[], str], x: Tensor, firing: Firing) -> Tensor:
+        context = Context(firing, common_name)
         if (dtype := _narrow_dtype(scope.built)) is None:
-            return function(x, Context(firing))
+            return function(x, context)
         # A plugin may well hand its module float32, and the module has followed the model.
         with torch.autocast(x.device.type, dtype, cache_enabled=False):
-            return function(x, Context(firing))
+            return function(x, context)
 
     for site in runner.find_sites(names):
         if heads is not None:
             require_heads(site)
-        runner.manager.add(EditRule(scope, site, edited, True, positions, heads, copies))
+        name = cache(partial(lookup.common_name, runner.adapter, runner.added.modules, site))
+        rule = EditRule(scope, site, partial(edited, name), True, positions, heads, copies)
+        runner.manager.add(rule)
 
 
 def observe(
