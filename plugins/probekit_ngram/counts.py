@@ -155,6 +155,10 @@ def token_batches(split: pk.Split, model: pk.Model | None) -> Iterator[tuple[Ten
         raise pk.InputError(
             "Counting contexts needs a corpus here, such as {use: text, path: ...}."
         )
+    if model.adapter.decoder_start is not None:
+        raise pk.InputError(
+            "Contexts are counted in one stream of tokens, and this model has an encoder and a decoder."
+        )
     for batch in split.batches(256):
         feed = model.feed(batch)
         if feed.labels is None:

@@ -35,6 +35,9 @@ class SampleProbe(pk.Probe):
     """The size of each sample. It is drawn once for a seed, so all steps and arms share it."""
 
     def check(self, cell: pk.Cell) -> None:
+        adapter = cell.model.adapter
+        if not adapter.causal or adapter.decoder_start is not None:
+            raise pk.InputError(f"{self.use} needs a causal language model.")
         if cell.examples is cell.data.split("train"):
             raise pk.InputError(
                 f"{self.use} compares the training split with a held-out one, and is given the "
@@ -58,7 +61,7 @@ class SampleProbe(pk.Probe):
         parts = []
         for batch in sample.batches(size):
             feed = cell.model.feed(batch)
-            if feed.labels is None or feed.source:
+            if feed.labels is None:
                 raise pk.InputError(f"{self.use} needs a causal language model.")
             logits = cell.model.logits(feed, **cell.inputs).flatten(0, 1).float()
             losses = F.cross_entropy(logits, feed.labels.flatten(), reduction="none")

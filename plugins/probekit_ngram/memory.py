@@ -54,6 +54,11 @@ class NgramMemory(TableOptions, pk.Intervention):
         self._site(model)
 
     def _site(self, model: pk.Model) -> str:
+        if self.site is None and model.adapter.decoder_start is not None:
+            raise pk.InputError(
+                "ngram_memory needs `site` on a model with an encoder and a decoder. Name one in "
+                "the encoder."
+            )
         if self.site is not None:
             sites = model.find_sites(self.site)
             if len(sites) > 1:

@@ -13,7 +13,7 @@ class SourceCut(pk.Probe):
 
     def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
         room = capacity(cell.inputs.get("depth", DEFAULT_DEPTH))
-        sources = cell.model.encode(cell.examples.column("text"))
+        sources = cell.model.encode([*map(cell.model.input_of, cell.examples)])
         for example, ids in zip(cell.examples, sources, strict=True):
             about = {"example": example["id"], "group": example.get("group")}
             yield {"metric": "source_cut", "value": max(len(ids) - room, 0), **about}
