@@ -50,9 +50,9 @@ def run(
     folder = None if out is None else Path(out)
     result = execute(loaded, folder, workers, share, fresh, ray, replace=replace)
     if result.failures:
-        cell, (error, _) = next(iter(result.failures.items()))
+        cell, (message, _) = next(iter(result.failures.items()))
         count = f"{len(result.failures)} of {len(loaded.cells)}"
-        warnings.warn(f"{count} cells failed. {cell}: {error}", stacklevel=2)
+        warnings.warn(f"{count} cells failed. {cell}: {message}", stacklevel=2)
     if any(claim["faulty"] for claim in result.run["claims"]):
         error = InputError(result.run["problems"][0])
         vars(error)["result"] = result  # the rows are not lost

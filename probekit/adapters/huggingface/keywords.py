@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 from torch import nn
 
@@ -15,7 +16,7 @@ def known_keywords(model: nn.Module) -> frozenset[str] | None:
 
     if not type(model).__module__.startswith("transformers."):
         return None
-    layers = {type(layer) for layer in model.modules()}
+    layers: set[Any] = {type(layer) for layer in model.modules()}
     return frozenset({"return_dict", *TransformersKwargs.__annotations__}).union(
         *map(_parameters, layers)
     )
@@ -30,5 +31,5 @@ def require_known(names: Iterable[str], known: frozenset[str] | None) -> None:
 
 
 @cache
-def _parameters(layer: type[nn.Module]) -> list[str]:
+def _parameters(layer: Any) -> list[str]:
     return list(inspect.signature(layer.forward).parameters)[1:]
