@@ -31,7 +31,7 @@ def enlarged(result, copies):
         outputs.assign(example=outputs["example"] + f" {n}", output=outputs["output"] + f" {n}")
         for n in range(copies)
     ]
-    kept = {name: getattr(result, name) for name in ("axes", "cells", "metrics")}
+    kept = {name: getattr(result, name) for name in ("run", "axes", "cells", "metrics")}
     return SimpleNamespace(outputs=pd.concat(parts, ignore_index=True), **kept)
 
 

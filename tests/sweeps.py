@@ -18,6 +18,7 @@ def result(axes, cells, measures=()):
             row = {"stage": "decode", "example": str(example), "input": f"input {example}"}
             outputs.append(cell | row | {"tokens": tokens, "output_ids": ids, "eos": True} | output)
     return SimpleNamespace(
+        run={"shown_columns": list(pd.DataFrame(outputs))},
         axes=list(axes),
         cells=pd.DataFrame(table),
         outputs=pd.DataFrame(outputs),
