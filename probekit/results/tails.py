@@ -97,7 +97,11 @@ def _beyond_positive(values: Array, long_tailed: bool) -> float | None:
     """Positive values that differ by large factors have a tail, even if they look symmetric."""
     count, logs = len(values), logarithms(values)
     if long_tailed and values.mean() > 0:
-        return math.inf if count < FEWEST_UNITS else _beyond(values, max(10, 2000 / count))
+        if count < FEWEST_UNITS:
+            return math.inf
+        median = np.median(values)
+        unevenness = min(values.max() / median, 100) if median > 0 else math.inf
+        return _beyond(values, min(unevenness**3, max(30, 2000 / count)))
     if logs is None:
         return None
     if count < FEWEST_UNITS and logs.std(ddof=1) > _WIDE:

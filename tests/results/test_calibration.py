@@ -257,7 +257,7 @@ def real():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [16, 50])
+@pytest.mark.parametrize("size", [16, 50, 200])
 def test_real_divergences_and_perplexities_are_rarely_said_to_be_below_their_mean(real, size):
     for name, (values, scale) in real.items():
 
