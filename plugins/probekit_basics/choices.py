@@ -10,10 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import probekit as pk
-from probekit_basics.classifying import Labels, class_numbers
+from probekit_basics.classifying import answer_classes
 from probekit_basics.logits import Positions, answer_request, log_probs, only, where_it_answers
-
-_LABELS: dict[str | None, Labels] = {"ids": "numbers", "text": "names", None: None}
 
 
 class _LogProb(pk.Readout):
@@ -46,11 +44,7 @@ class _Choice(pk.Answering, pk.Combined):
     def sets(self, model: pk.Model, examples: pk.Split) -> list[list[list[list[int]]]]:
         """By column, example and answer, the answer's ids."""
         if model.adapter.classes() is not None:
-            labels, options = _LABELS[self.answers], ("answers: ids", "answers: text")
-            numbers = [
-                class_numbers(model, examples, answers.column, labels, options)
-                for answers in self.answer_columns()
-            ]
+            numbers = [answer_classes(model, examples, each) for each in self.answer_columns()]
             return [each[:, None, None].tolist() for each in numbers]
         found = (model.find_answers(examples, each) for each in self.answer_columns())
         return [[row.answers for row in column] for column in found]

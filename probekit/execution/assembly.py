@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ class Course:
     events: Sequence[Mapping[str, Any]]
     reused: bool
 
-    @property
+    @cached_property
     def records(self) -> dict[str, Record]:
         return {name: each for name, each in self.stages.items() if isinstance(each, Record)}
 

@@ -112,7 +112,7 @@ class Disclosure:
         return withheld(value, self.settings)
 
     def _may_show(self, leaf: Any, reference: re.Pattern[str]) -> bool:
-        if leaf is None or isinstance(leaf, bool) or leaf in self._shown:
+        if isinstance(leaf, bool) or leaf in self._shown:
             return True
         if not isinstance(leaf, str) or not reference.search(leaf):
             return False

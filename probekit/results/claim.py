@@ -1,6 +1,7 @@
 """A claim as a recipe states it."""
 
 import math
+from numbers import Integral
 from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import Field, PositiveFloat, StrictFloat, model_validator
@@ -110,6 +111,6 @@ def same(found: Any, wanted: Any) -> bool:
     if isinstance(found, str) or isinstance(wanted, str):
         shortened = str(found).startswith(f"{ELIDED}/") and str(wanted).endswith(str(found)[1:])
         return shortened or str(found) == str(wanted)
-    if isinstance(found, int) and isinstance(wanted, int):  # ids differ in their last digit
-        return found == wanted
+    if isinstance(found, Integral) and isinstance(wanted, Integral):
+        return int(found) == int(wanted)  # two ids may differ in only their last digit
     return math.isclose(found, wanted, rel_tol=1e-12)

@@ -1,7 +1,6 @@
 """Rows as DataFrames, and choosing among them."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 import pandas as pd
@@ -76,13 +75,6 @@ def _integers(column: "pd.Series[Any]") -> list[int | None]:
     return [None if pd.isna(value) else int(value) for value in column]
 
 
-def _is(found: Any, wanted: Any) -> bool:
-    """Two ids may differ in only their last digit."""
-    if isinstance(found, Integral) and isinstance(wanted, Integral):
-        return int(found) == int(wanted)
-    return same(found, wanted)
-
-
 def select(frame: pd.DataFrame, selector: Mapping[str, Any], last: bool) -> pd.DataFrame:
     """Rows by their columns' values; a list means any of its values. `last` keeps only each
     cell's last step of a stage, unless the selector names the step or the epoch."""
@@ -91,7 +83,7 @@ def select(frame: pd.DataFrame, selector: Mapping[str, Any], last: bool) -> pd.D
             raise InputError(f'There is no column "{column}". {suggest(column, frame.columns)}')
         choices = wanted if isinstance(wanted, list | tuple) else [wanted]
         present = frame[column].dropna().unique().tolist()
-        chosen = frame[column].isin([v for v in present if any(_is(v, c) for c in choices)])
+        chosen = frame[column].isin([v for v in present if any(same(v, c) for c in choices)])
         frame = frame[chosen | (frame[column].isna() & (None in choices))]
         if frame.empty:
             raise InputError(f"No row has {column}: {wanted}. {suggest(wanted, present)}")
