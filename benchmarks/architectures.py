@@ -16,7 +16,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as TYPES
 
 import probekit as pk
-from probekit.adapters.huggingface.twin import twin
+from probekit.adapters.huggingface.stand_in import twin
+from probekit.model import runner_of
 from probekit_circuits import score_edges
 
 ROWS = [[7, 20, 11, 42, 9, 63, 30, 17, 88], [51, 8, 23, 14], [12, 90, 33, 6, 71, 25]]
@@ -133,7 +134,7 @@ def examine(kind):
         return None
     model = pk.wrap(module)
     named = offered(model)
-    shortcuts = model.adapter.shortcuts()
+    shortcuts = runner_of(model).adapter.shortcuts()
     named += ["skips blocks"] * bool(shortcuts.blocks) + ["skips tokens"] * bool(
         shortcuts.tokenwise
     )

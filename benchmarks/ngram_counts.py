@@ -11,6 +11,8 @@ import time
 
 import numpy as np
 
+from probekit import kit
+
 VOCABULARY, LENGTH = 8192, 2048
 
 
@@ -25,13 +27,12 @@ def draw(tokens, zipf):
 
 
 def measure(way, tokens, zipf):
-    import probekit as pk
     from probekit_ngram.counts import ContextCounts
 
     rows = draw(tokens, zipf)
     start = time.perf_counter()
     if way == "probekit":
-        counts = [ContextCounts(pk.TokenRows(rows), order) for order in (2, 3)]
+        counts = [ContextCounts(kit.TokenRows(rows), order) for order in (2, 3)]
         distinct = [int(each.spectrum.contexts.sum()) for each in counts]
     else:
         distinct = []

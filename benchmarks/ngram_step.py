@@ -19,7 +19,8 @@ import torch
 import torch.nn.functional as F
 
 import probekit as pk
-from probekit_basics.corpora.files import PythonStdlib
+from probekit import kit
+from probekit_basics.data.corpora.files import PythonStdlib
 from probekit_basics.training import NextToken
 from probekit_ngram.gpt import NgramGPT
 from probekit_ngram.optimizer import RowRMSProp
@@ -133,6 +134,6 @@ if __name__ == "__main__":
         parser.error("PyTorch finds no CUDA device")
     with tempfile.TemporaryDirectory() as folder:
         if arguments.cuda:
-            full_size(pk.Cache(Path(folder)), arguments.compile)
+            full_size(kit.Cache(Path(folder)), arguments.compile)
         else:
-            laptop(pk.Cache(Path(folder)))
+            laptop(kit.Cache(Path(folder)))

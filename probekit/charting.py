@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from probekit.components.registry import Registry
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 from probekit.report.findings import as_data
 from probekit.report.style import Styles
 from probekit.results.result import Result

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from probekit import storage
-from probekit.digests import digest
-from probekit.errors import InputError, cause
-from probekit.report.wording import printable
+from probekit.claims.wording import printable
+from probekit.ground import storage
+from probekit.ground.digests import digest
+from probekit.ground.errors import InputError, cause
 from probekit.version import __version__
 
 if TYPE_CHECKING:
@@ -155,7 +155,7 @@ def run(
 @click.option("--tokens", is_flag=True, help="Show the first examples as the model is fed them.")
 def check(tokens: bool, **named: Any) -> None:
     """Validate a recipe without loading weights, and list its cells and their shared work."""
-    from probekit.execution.summary import summarise
+    from probekit.execution.checking import summarise
 
     _say(summarise(_load(**named), tokens))
 
@@ -215,7 +215,7 @@ def sites(model: str, trust_code: bool) -> None:
 
     MODEL is a Hugging Face name or folder, or a recipe, whose first cell's model is meant.
     """
-    from probekit.authoring.sites import sites_of
+    from probekit.authoring.site_list import sites_of
 
     _say([sites_of(model, trust_code)])
 

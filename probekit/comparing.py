@@ -9,13 +9,13 @@ from typing import Any
 import pandas as pd
 
 from probekit.components.registry import Registry
-from probekit.digests import digest_bytes
-from probekit.errors import InputError
+from probekit.ground.digests import digest_bytes
+from probekit.ground.errors import InputError
+from probekit.ground.storage import atomic
 from probekit.report.findings import as_data
 from probekit.report.page import Page, framed
 from probekit.results import differences
 from probekit.results.result import Result, load
-from probekit.storage import atomic
 
 _OVERLAID = "response", "curves", "heatmap"
 

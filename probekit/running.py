@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from probekit.errors import InputError
 from probekit.execution import local
 from probekit.execution.assembly import Course, assemble
 from probekit.execution.job_queue import JobQueue
@@ -21,7 +20,8 @@ from probekit.execution.provenance import events, provenance
 from probekit.execution.resources import Resources
 from probekit.execution.rounding import with_nudged_cells
 from probekit.execution.workspace import Workspace
-from probekit.notes import collected
+from probekit.ground.errors import InputError
+from probekit.ground.notes import collected
 from probekit.recipe.recipe import Recipe, load_recipe
 from probekit.results.result import Result
 

@@ -28,14 +28,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from probekit.changes import override
 from probekit.components.cell import Cell
 from probekit.components.interventions import Edit, Intervention
 from probekit.components.probes import Reading, Readout, Row
 from probekit.data.data import Data
-from probekit.errors import InputError
-from probekit.model import Model, bind
-from probekit.randomness import generator
+from probekit.ground.changes import override
+from probekit.ground.errors import InputError
+from probekit.ground.randomness import generator
+from probekit.model import Model, bind, runner_of
 from probekit.runner.building import BuiltIntervention
 from probekit.stages.measuring import measure_cells
 from probekit.stages.stage import Forward
@@ -113,15 +113,15 @@ def check_invariance(
         alone = [trial.outputs([row])[0] for row in rows]
         _require_close(alone, together, "Invariance: running each input alone")
         _require_close(trial.outputs(rows[::-1])[::-1], together, "Invariance: the order of rows")
-        if model.adapter.pads_left:
+        if runner_of(model).adapter.pads_left:
             _require_close(trial.outputs(left=True), together, "Invariance: padding on the left")
-        if model.adapter.causal and together[0].ndim == 2 and trial.feed(rows).main:
+        if model.traits.causal and together[0].ndim == 2 and trial.feed(rows).main:
             _require_close(trial.decoded(True), trial.decoded(False), "Invariance: the cache")
-        prefix = model.runner.manager.prefix()
+        prefix = runner_of(model).manager.prefix()
         cached = prefix is not None and prefix.cache is not None  # checkpointing drops any cache
-        if getattr(model.adapter.root, "supports_gradient_checkpointing", False) and not cached:
+        if getattr(model.traits.root, "supports_gradient_checkpointing", False) and not cached:
             plain = trial.gradients()
-            with _checkpointing(model.adapter.root), suppress(InputError):  # a refusal is fine
+            with _checkpointing(model.traits.root), suppress(InputError):  # a refusal is fine
                 _require_close(trial.gradients(), plain, "Invariance: gradient checkpointing")
     if isinstance(item, Edit) and trial.has_logits():
         cells: list[list[Intervention]] = [[item], [], [item], [item]]
@@ -147,7 +147,7 @@ def check_restoration(
         with suppress(stop), trial.under(item), ExitStack() as stack:
             trial.outputs()
             if ending:
-                root = trial.model.adapter.root
+                root = trial.model.traits.root
                 stack.enter_context(root.register_forward_hook(interrupt, prepend=True))
                 trial.outputs()
         after, when = _state(trial.model), f"after {ending.__name__ if ending else 'the block'}"
@@ -199,7 +199,7 @@ class _Trial:
     @contextmanager
     def under(self, item: Intervention) -> Iterator[None]:
         """A module that it builds is dropped afterwards, so that each check starts alike."""
-        with self.model.runner.added.temporary(), self.model.intervene(item, data=self.data):
+        with runner_of(self.model).added.temporary(), self.model.intervene(item, data=self.data):
             yield
 
     def feed(self, rows: list[int], left: bool = False) -> Feed:
@@ -254,7 +254,7 @@ class _Trial:
         def binder(items: list[Intervention]) -> AbstractContextManager[list[BuiltIntervention]]:
             return nullcontext([bind(self.model, each, each.use, self.data, 0) for each in items])
 
-        with self.model.runner.added.temporary():
+        with runner_of(self.model).added.temporary():
             binders = [partial(binder, each) for each in cells]
             outcomes = dict(measure_cells(stage, cell, binders, lambda _: None))
         found = []
@@ -267,7 +267,7 @@ class _Trial:
     def decoded(self, cache: bool) -> list[Tensor]:
         """The likeliest probabilities at a few steps. Sampling keeps clear of greedy near-ties."""
         longest = int(self.feed(list(range(len(self.examples)))).text.prompt.max())
-        steps = min(3, (self.model.adapter.context_length or longest + 3) - longest + 1)
+        steps = min(3, (self.model.traits.context_length or longest + 3) - longest + 1)
         settings: dict[str, Any] = {"temperature": 1, "stop_at_eos": False, "candidates": 5}
         made = self.model.generate_ids(
             self.examples, steps, inputs=self.keywords, cache=cache, **settings

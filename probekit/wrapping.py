@@ -11,17 +11,17 @@ from torch import nn
 
 from probekit.adapters.adapter import Adapter
 from probekit.adapters.discovery.survey import Declared
-from probekit.adapters.huggingface.adapter import HuggingFaceAdapter
-from probekit.adapters.inputs import InputEncoder
-from probekit.adapters.loading import Pretrained, find_device, find_dtype
-from probekit.adapters.peft_settings import check_adapters
+from probekit.adapters.huggingface.hf_adapter import HuggingFaceAdapter
 from probekit.adapters.placement import move
 from probekit.adapters.prompted import PromptedAdapter
 from probekit.adapters.quantized import keep_gradients
 from probekit.adapters.transformer_lens import LensAdapter
 from probekit.data.chat_templates import ChatTemplate
-from probekit.errors import InputError, suggest
-from probekit.model import Model
+from probekit.encoding.inputs import InputEncoder
+from probekit.ground.errors import InputError, suggest
+from probekit.loading.peft_settings import check_adapters
+from probekit.loading.pretrained import Pretrained, find_device, find_dtype
+from probekit.model import Model, runner_of
 from probekit.runner.runner import Runner
 
 
@@ -53,8 +53,8 @@ def wrap(
             each is None for each in (tokenizer, device, dtype, bos, system, anatomy, processor)
         ):
             return model
-        anatomy = model.adapter.survey.declared if anatomy is None else anatomy
-        old, added, model = model.reader, model.runner.added, model.module
+        anatomy = runner_of(model).adapter.survey.declared if anatomy is None else anatomy
+        old, added, model = runner_of(model).encoder, runner_of(model).added, model.module
         processor = old.processor if processor is None else processor
         tokenizer = old.tokenizer if tokenizer is None else tokenizer
         bos = old.bos if bos is None else bos
@@ -88,6 +88,17 @@ def wrap(
     runner = Runner(model, encoder, added)
     runner.added.follow()
     return Model(runner)
+
+
+def stand_in(model: Model) -> Model | None:
+    """What a `check` can run: the model itself, or a tiny random one of its architecture if it has
+    no weights. None if there is neither."""
+    if not model.traits.weightless:
+        return model
+    small = runner_of(model).adapter.stand_in()
+    if small is None:
+        return None
+    return model.remember(("stand-in", small), lambda: wrap(small.root))
 
 
 def _check_reading(bos: object, chat: object, system: object) -> None:

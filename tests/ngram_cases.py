@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import probekit as pk
+from probekit import kit
 from probekit_ngram.gpt import NgramGPT
 
 VOCABULARY = 12
@@ -22,7 +23,7 @@ def corpus(rows=48, length=10):
     chance = (1 / torch.arange(1, VOCABULARY + 1)).expand(2 * rows, -1)
     generator = torch.Generator().manual_seed(0)
     train, validation = chance.multinomial(length + 1, True, generator=generator).chunk(2)
-    splits = {"train": pk.TokenRows(train), "validation": pk.TokenRows(validation)}
+    splits = {"train": kit.TokenRows(train), "validation": kit.TokenRows(validation)}
     return pk.Data(splits, vocab_size=VOCABULARY)
 
 

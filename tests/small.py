@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import probekit as pk
+from probekit import kit
 
 VOCABULARY = 24
 
@@ -52,7 +53,7 @@ class Tokens(pk.Dataset):
     def load(self, tokenizer, cache):
         salt = int(self.path.read_text()) if self.path else 0
         splits = {"train": rows(self.count, salt), "validation": rows(6, salt + 100)}
-        return pk.Data({name: pk.TokenRows(each) for name, each in splits.items()})
+        return pk.Data({name: kit.TokenRows(each) for name, each in splits.items()})
 
 
 class Jitter(pk.Edit):

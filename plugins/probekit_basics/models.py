@@ -8,11 +8,12 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from torch import nn
 
 import probekit as pk
+from probekit import kit
 
 
 def folder_or_name(name: str, info: ValidationInfo) -> str:
     """A folder beside the recipe wins over a hub name."""
-    found = pk.beside_recipe(name, info)
+    found = kit.beside_recipe(name, info)
     return str(found) if found.is_dir() else name
 
 
@@ -50,12 +51,12 @@ class Reads(pk.Architecture):
     def load_tokenizer(self) -> Any:
         if self.tokenizer is None or self.tokenizer == "data":
             return None
-        return pk.Pretrained(self.tokenizer).tokenizer(required=True)
+        return kit.Pretrained(self.tokenizer).tokenizer(required=True)
 
     def with_tokenizer(self, fingerprint: str) -> str:
         if self.tokenizer is None or self.tokenizer == "data":
             return fingerprint
-        return f"{fingerprint}+{pk.Pretrained(self.tokenizer).fingerprint()}"
+        return f"{fingerprint}+{kit.Pretrained(self.tokenizer).fingerprint()}"
 
     def wrapped(
         self, module: nn.Module | pk.Model, tokenizer: Any, processor: Any = None
@@ -123,8 +124,8 @@ class HuggingFace(Reads):
                 )
         return self
 
-    def _source(self, **config: Any) -> pk.Pretrained:
-        return pk.Pretrained(
+    def _source(self, **config: Any) -> kit.Pretrained:
+        return kit.Pretrained(
             self.name, self.revision, config | self.config, self.pretrained, self.adapter
         )
 
@@ -177,7 +178,7 @@ class HuggingFace(Reads):
         vocabulary: dict[str, Any] = {}
         if not self.pretrained and (own is None or self.tokenizer):
             if tokenizer is not None:
-                codec = pk.Codec.of(tokenizer)
+                codec = kit.Codec.of(tokenizer)
                 vocabulary = {"vocab_size": codec.size, "pad_token_id": codec.pad}
                 vocabulary |= {"bos_token_id": codec.bos, "eos_token_id": codec.eos}
             elif data.vocab_size:
@@ -207,7 +208,7 @@ class Python(Reads):
     @model_validator(mode="after")
     def _locate(self, info: ValidationInfo) -> Self:
         self._function = self._function or pk.NamedFunction.locate(self.factory, info)
-        self._folder = self._folder or pk.beside_recipe("recipe", info).parent
+        self._folder = self._folder or kit.beside_recipe("recipe", info).parent
         return self
 
     def fingerprint(self) -> object:
@@ -228,7 +229,7 @@ class Python(Reads):
         self._digest_files()  # it raises if one is no longer the file that was keyed
         if not isinstance(made, nn.Module | pk.Model):
             raise pk.InputError(f"{self.factory} returned a {type(made).__name__}, not a module.")
-        if isinstance(made, pk.Model) and made.reader.chat and self._says_no_chat:
+        if isinstance(made, pk.Model) and made.traits.chat and self._says_no_chat:
             raise pk.InputError(
                 f"{self.factory} wraps its model for chats, which `chat: false` cannot undo. "
                 "Return the bare module."

@@ -9,7 +9,8 @@ from pydantic import NonNegativeFloat, model_validator
 from torch import Tensor, nn
 
 import probekit as pk
-from probekit_basics.logits import nothing_to_score
+from probekit import kit
+from probekit_basics.readouts.logits import nothing_to_score
 
 
 class NextToken(pk.Answering, pk.Objective):
@@ -26,22 +27,22 @@ class NextToken(pk.Answering, pk.Objective):
             raise ValueError("`eos` ends each target, so it needs `target`")
         return self
 
-    def answer_columns(self) -> Sequence[pk.Answers]:
+    def answer_columns(self) -> Sequence[kit.Answers]:
         return [self.answers_in(self.target, eos=self.eos or None)] if self.target else []
 
     def count_terms(self, cell: pk.Cell, batch: pk.Split) -> float:
         if self.target:
             rows = cell.model.find_answers(batch, self.answer_columns()[0])
             return sum(len(row.answers[0]) for row in rows)
-        if isinstance(batch, pk.TokenRows):
+        if isinstance(batch, kit.TokenRows):
             return len(batch) * batch.length
-        return sum(len(ids) - 1 for ids in cell.model.reader.prompts(batch) or ())
+        return sum(len(ids) - 1 for ids in cell.model.prompt_ids(batch) or ())
 
     def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
         feed = cell.model.feed(batch, target=next(iter(self.answer_columns()), None))
-        if feed.labels is None or not cell.model.adapter.causal:
+        if feed.labels is None or not cell.model.traits.causal:
             raise pk.InputError("next_token needs a model that predicts next tokens.")
-        if cell.model.adapter.decoder_start is not None and not self.target:
+        if cell.model.traits.encoder_decoder and not self.target:
             raise pk.InputError("With an encoder and a decoder, next_token needs `target`.")
         if not self.target and feed.labels.shape[1] < 2:
             raise nothing_to_score(batch, 0)
@@ -76,16 +77,16 @@ class AdamW(pk.Optimizer):
 
     def create(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
         for pattern in self.decay or ():
-            if not self.optional and not any(pk.covers(name, [pattern]) for name in parameters):
+            if not self.optional and not any(kit.covers(name, [pattern]) for name in parameters):
                 raise pk.InputError(
                     f'The pattern "{pattern}" in `decay` of adamw matches none of its parameters. '
-                    f"{pk.suggest(pattern, parameters)} If only some arms or steps have them, give "
+                    f"{kit.suggest(pattern, parameters)} If only some arms or steps have them, give "
                     "`optional: true`."
                 )
         decayed: list[nn.Parameter] = []
         others: list[nn.Parameter] = []
         for name, parameter in parameters.items():
-            decays = self.decay is None or (parameter.ndim > 1 and pk.covers(name, self.decay))
+            decays = self.decay is None or (parameter.ndim > 1 and kit.covers(name, self.decay))
             (decayed if decays else others).append(parameter)
         groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0}]
         return torch.optim.AdamW(

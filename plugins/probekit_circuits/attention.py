@@ -53,9 +53,7 @@ def draw_attention(
         model.run_to(text, sites, **inputs)
     length = seen[sites[0]].shape[2]
     ids = feed.ids[0].tolist() if feed.main else []
-    pieces = [
-        str(each) if model.tokenizer is None else model.reader.codec.piece(each) for each in ids
-    ]
+    pieces = [str(each) if model.tokenizer is None else model.codec.piece(each) for each in ids]
     pieces = [""] * (length - len(pieces)) + [each.replace("\n", "\\n") for each in pieces]
     labels = [f"{number} {piece}" for number, piece in enumerate(pieces)][-_MOST_TOKENS:]
     charts = {}

@@ -11,7 +11,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 import probekit as pk
-from probekit_basics.patching import Patch
+from probekit import kit
+from probekit_basics.edits.patching import Patch
 from probekit_circuits.names import layer_of
 from probekit_circuits.pairs import Attached, check_metric, require_slope, wide
 from probekit_circuits.verifying import Estimate, beside_real_patching
@@ -50,7 +51,7 @@ class Attribution(pk.Probe):
     """Written as a probe is. `value` picks one of several metrics that the probe gives."""
     by: pk.Many[Literal["position", "head", "unit"]] = ()
     """What gets scores of its own. The rest is summed over."""
-    positions: Annotated[pk.Many[pk.Position], Field(min_length=1)] | None = None
+    positions: Annotated[pk.Many[kit.Position], Field(min_length=1)] | None = None
     """Only these tokens of the prompt. By `position`, each entry gets one score. Default: every token."""
     verify: NonNegativeInt = 0
     """Really patch this many of the largest scores, for the rows `patching_effect` and a chart."""
@@ -69,7 +70,7 @@ class Attribution(pk.Probe):
         if {"generated", "prefix"} & set(self.positions or ()):
             raise pk.InputError("`source` has activations only for the positions of the prompt.")
         self._patch(self.site, self.positions).check(cell.model, pk.Data({"test": cell.examples}))
-        for site in cell.model.find_sites([s for s in self.site if not s.startswith("added.")]):
+        for site in cell.model.find_sites(kit.not_added(self.site)):
             if "head" in self.by and site.layout.head_axis is None:
                 raise pk.InputError(f'"{site.name}" has no heads: use attn.hook_z or hook_result.')
             if "unit" in self.by and site.pattern:

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 from torch import Tensor
 
 import probekit as pk
+from probekit import kit
 from probekit_circuits.edges import names_in, ranking
 from probekit_circuits.graph import Graph, check_graph
 from probekit_circuits.names import Receiver, Sender
@@ -96,7 +97,7 @@ class Circuit(Paired, pk.Intervention):
 def _find(graph: Graph, sender: str, receiver: str) -> tuple[int, int]:
     for name, known in ((sender, graph.senders), (receiver, graph.receivers)):
         if name not in known:
-            raise pk.InputError(f'The model has no part "{name}". {pk.suggest(name, known)}')
+            raise pk.InputError(f'The model has no part "{name}". {kit.suggest(name, known)}')
     if not graph.edges[at := (graph.senders.index(sender), graph.receivers.index(receiver))]:
         raise pk.InputError(
             f"There is no edge {sender}->{receiver}: {sender} does not come before it."

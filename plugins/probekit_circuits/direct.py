@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 import probekit as pk
-from probekit_basics.logits import Positions, one_token_answers, only, where_it_answers
+from probekit import kit
+from probekit_basics.readouts.logits import Positions, one_token_answers, only, where_it_answers
 from probekit_circuits.graph import Graph, check_graph
 from probekit_circuits.names import Part
 
@@ -34,14 +35,14 @@ class LogitAttribution(pk.Answering, pk.Readout):
     positions: Positions = None
     """The one token to read at. Default: the prompt's last."""
 
-    def answer_columns(self) -> Sequence[pk.Answers]:
+    def answer_columns(self) -> Sequence[kit.Answers]:
         return [self.answers_in(c, eos=False) for c in (self.answer, self.distractor) if c]
 
     def request(self, model: pk.Model) -> pk.Request:
         where = pk.Request(self.positions) if self.positions else where_it_answers(model)
-        if model.adapter.weightless:
+        if model.traits.weightless:
             return where
-        graph, target = Graph.of(model), self.answer_columns()[0] if model.adapter.causal else None
+        graph, target = Graph.of(model), self.answer_columns()[0] if model.traits.causal else None
         return replace(where, sites=(*graph.sending, list(graph.receiving)[-1]), target=target)
 
     def check(self, cell: pk.Cell) -> None:
@@ -55,7 +56,7 @@ class LogitAttribution(pk.Answering, pk.Readout):
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
         graph = Graph.of(reading.model)
         stream = only(reading, reading.activations[list(graph.receiving)[-1]])
-        for cap in (*reading.model.adapter.logit_caps(), None):
+        for cap in (*reading.model.traits.logit_caps, None):
             score = partial(_score, reading, stream.dtype, cap)
             if (direction := _direction(score, stream)) is not None:
                 break

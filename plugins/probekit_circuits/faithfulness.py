@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import probekit as pk
-from probekit_basics.response import Response
-from probekit_basics.series import coordinates, labelled, require_columns
+from probekit_basics.charts.response import Response
+from probekit_basics.charts.series import coordinates, labelled, require_columns
 
 if TYPE_CHECKING:
     import pandas as pd

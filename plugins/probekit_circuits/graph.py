@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import probekit as pk
+from probekit import kit
 from probekit_circuits.names import block_count, has_site
 from probekit_circuits.shares import close, head_shares, unchanged
 
@@ -41,9 +42,9 @@ class Graph:
 
     @classmethod
     def of(cls, model: pk.Model) -> "Graph":
-        parts = [(each, type(each)) for each in model.adapter.modules()][1:]
-        if (known := _KNOWN.get(model.adapter)) is None or known[0] != parts:
-            known = _KNOWN[model.adapter] = parts, _found(model)
+        parts = [(each, type(each)) for each in model.traits.root.modules()][1:]
+        if (known := _KNOWN.get(model.traits)) is None or known[0] != parts:
+            known = _KNOWN[model.traits] = parts, _found(model)
         return known[1]
 
     @cached_property
@@ -77,10 +78,8 @@ class Graph:
 
 def check_graph(model: pk.Model) -> None:
     """A model without weights is checked on its small twin, if it has one."""
-    if not model.adapter.weightless:
-        Graph.of(model)
-    elif (twin := model.adapter.stand_in()) is not None:
-        Graph.of(model.remember(("twin", twin), lambda: pk.wrap(twin.root)))
+    if runnable := kit.stand_in(model):
+        Graph.of(runnable)
 
 
 def _sites(model: pk.Model, block: str) -> Iterator[str]:
@@ -95,22 +94,21 @@ def _sites(model: pk.Model, block: str) -> Iterator[str]:
 
 
 def _found(model: pk.Model) -> Graph:
-    if hasattr(model.adapter.root, "hook_dict"):
+    if hasattr(model.traits.root, "hook_dict"):
         raise pk.InputError(
             "Edges need the model's own layers, which TransformerLens hides. Wrap the Hugging Face "
             "model instead: the site names are the same."
         )
     blocks = [f"blocks.{layer}" for layer in range(block_count(model))]
-    args, named = model.adapter.trial_call()
     try:
         sites = [site for block in blocks for site in _sites(model, block)]
-        with model.adapter.lift(), model.evaluating(), model.capture(sites) as seen:
-            model.module(*args, **named)
+        with model.trial() as run, model.capture(sites) as seen:
+            run()
     except pk.InputError as error:
         raise _no_edges(f"a site is missing. {error}") from None
     graph, stream = Graph(), seen["blocks.0.hook_resid_pre"]
     graph.add_senders("blocks.0.hook_resid_pre", ["input"])
-    with model.adapter.lift(), model.evaluating():
+    with model.trial():
         for layer, block in enumerate(blocks):
             stream = _add_block(graph, model, layer, seen, stream)
             if not close(stream, seen[f"{block}.hook_resid_post"]):

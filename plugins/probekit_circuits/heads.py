@@ -34,7 +34,7 @@ class HeadScores(pk.Probe):
 
     def check(self, cell: pk.Cell) -> None:
         cell.model.find_sites(_PATTERNS)
-        if (limit := cell.model.adapter.context_length) and 2 * self.length + 1 > limit:
+        if (limit := cell.model.traits.context_length) and 2 * self.length + 1 > limit:
             raise pk.InputError(
                 f"The model reads at most {limit} tokens, so `length` can be {(limit - 1) // 2} at most."
             )
@@ -50,8 +50,8 @@ class HeadScores(pk.Probe):
 
     def _sequences(self, cell: pk.Cell) -> pk.Examples:
         model = cell.model
-        codec = None if model.tokenizer is None else model.reader.codec
-        sizes = [each for each in (codec and codec.size, model.adapter.vocabulary) if each]
+        codec = None if model.tokenizer is None else model.codec
+        sizes = [each for each in (codec and codec.size, model.traits.vocabulary) if each]
         if not (size := min(sizes, default=cell.data.vocab_size)):
             raise pk.InputError("head_scores draws random tokens, and needs a tokenizer for that.")
         special = set(getattr(model.tokenizer, "all_special_ids", ()))

@@ -71,7 +71,7 @@ def layer_of(site: str) -> tuple[str, int | None]:
 
 
 def block_count(model: pk.Model) -> int:
-    if model.adapter.decoder_start is not None:
+    if model.traits.encoder_decoder:
         raise pk.InputError(
             "Circuits need one stream, and this model has an encoder and a decoder."
         )

@@ -26,9 +26,7 @@ class Paired(pk.Options):
         if isinstance(column := self.source, str):
             sides = model.remember(
                 ("twins", examples, column),
-                lambda: [
-                    model.reader.prompts(e) or [] for e in (examples, examples.reading(column))
-                ],
+                lambda: [model.prompt_ids(e) or [] for e in (examples, examples.reading(column))],
             )
             for index, (ours, theirs) in enumerate(zip(*sides, strict=True)):
                 _require_equal(examples.describe(index), len(ours), len(theirs))

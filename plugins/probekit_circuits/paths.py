@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 import probekit as pk
+from probekit import kit
 from probekit_circuits.names import Part, Receiver, Sender, block_count, has_site
 from probekit_circuits.pairs import Attached, Paired
 
@@ -33,7 +34,7 @@ class PathPatch(Paired, pk.Intervention):
     """Heads such as `a9.h9`, MLPs such as `m3`, or `input`."""
     receiver: Annotated[pk.Many[Receiver], Field(min_length=1)] = ("logits",)
     """`logits`, MLPs, or inputs of heads such as `a9.h9<q>`."""
-    positions: Annotated[pk.Many[pk.Position], Field(min_length=1)] = ("prompt",)
+    positions: Annotated[pk.Many[kit.Position], Field(min_length=1)] = ("prompt",)
     """The tokens of the prompt at which the sender takes the source's value."""
 
     @model_validator(mode="after")
@@ -46,7 +47,7 @@ class PathPatch(Paired, pk.Intervention):
         model.find_sites([*self._senders(), *self._receivers(model)])
         if data.splits:
             self.check_pairs(model, data.split())
-            if named := [each for each in self.positions if isinstance(each, pk.Span)]:
+            if named := [each for each in self.positions if isinstance(each, kit.Span)]:
                 model.find_positions(data.split(), named)
 
     def _senders(self) -> dict[str, list[int]]:

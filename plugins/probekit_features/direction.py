@@ -8,8 +8,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 from torch import Tensor
 
 import probekit as pk
-from probekit_basics.logits import Positions
-from probekit_basics.steering import Side, examples_of
+from probekit import kit
+from probekit_basics.edits.steering import Side, examples_of
+from probekit_basics.readouts.logits import Positions
 
 
 class Direction(pk.Probe):
@@ -53,10 +54,10 @@ class Direction(pk.Probe):
         return {"C": "the method is not `probe`"} if unused else {}
 
     def check(self, cell: pk.Cell) -> None:
-        cell.model.find_sites([site for site in self.site if not site.startswith("added.")])
+        cell.model.find_sites(kit.not_added(self.site))
         for side in self._sides(cell):
-            cell.model.reader.prompts(side)
-            if named := [each for each in self.positions or () if isinstance(each, pk.Span)]:
+            cell.model.prompt_ids(side)
+            if named := [each for each in self.positions or () if isinstance(each, kit.Span)]:
                 cell.model.find_positions(side, named)
 
     def fitted_on(self, cell: pk.Cell) -> list[pk.Split]:

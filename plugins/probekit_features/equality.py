@@ -7,6 +7,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 import probekit as pk
+from probekit import kit
 
 _OBJECT_WIDTH = 4
 
@@ -22,7 +23,7 @@ class HierarchicalEquality(pk.Dataset):
     validation: PositiveInt = 500
     test: PositiveInt = 500
 
-    def load(self, tokenizer: Any, cache: pk.Cache) -> pk.Data:
+    def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
         generator = torch.Generator().manual_seed(0)
         splits = {name: _rows(getattr(self, name), generator) for name in type(self).model_fields}
         return pk.Data({name: pk.Examples(rows) for name, rows in splits.items()})

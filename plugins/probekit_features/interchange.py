@@ -8,9 +8,10 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 import probekit as pk
-from probekit_basics.classifying import answer_classes
-from probekit_basics.logits import answer_request
-from probekit_basics.patching import Patch
+from probekit import kit
+from probekit_basics.edits.patching import Patch
+from probekit_basics.readouts.classifying import answer_classes
+from probekit_basics.readouts.logits import answer_request
 from probekit_features.removal import by_token, of_heads, refuse_patterns
 
 
@@ -43,7 +44,7 @@ class Interchange(Patch):
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         super().check(model, data)
-        if len(model.find_sites([s for s in self.site if not s.startswith("added.")])) > 1:
+        if len(model.find_sites(kit.not_added(self.site))) > 1:
             raise pk.InputError("interchange learns a subspace of one site. Write one for each.")
 
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Subspace:
@@ -85,7 +86,7 @@ class InterchangeAccuracy(pk.Answering, pk.Readout):
     answer: str = "answer"
     """The column of what the output should be under the interchange: texts, tokens or classes."""
 
-    def answer_columns(self) -> Sequence[pk.Answers]:
+    def answer_columns(self) -> Sequence[kit.Answers]:
         return [self.answers_in(self.answer, eos=False)]
 
     def request(self, model: pk.Model) -> pk.Request:
@@ -104,4 +105,4 @@ class InterchangeAccuracy(pk.Answering, pk.Readout):
 
 def _classifies(model: pk.Model) -> bool:
     reads_tokens = any(isinstance(each, nn.Embedding) for each in model.module.modules())
-    return model.adapter.classes() is not None or not reads_tokens
+    return model.traits.classes is not None or not reads_tokens

@@ -9,8 +9,8 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 import probekit as pk
-from probekit_basics.patching import prompt_positions, reference_sample
-from probekit_basics.values import Vector, by_site, check_saved
+from probekit_basics.edits.patching import prompt_positions, reference_sample
+from probekit_basics.edits.values import Vector, by_site, check_saved
 
 
 class Project(pk.Edit):
@@ -148,7 +148,7 @@ class Erase(pk.Edit):
     def _read(self, model: pk.Model, examples: pk.Split, site: str) -> tuple[Tensor, Tensor]:
         """The vectors to fit on, and how many each example gave."""
         positions = prompt_positions(self.positions)
-        if self.pool != "each" or model.reader.prompts(examples.take([0])) is None:
+        if self.pool != "each" or model.prompt_ids(examples.take([0])) is None:
             pool = "last" if self.pool == "each" else self.pool
             x = model.activations(examples, site, positions=positions, pool=pool)[site]
             return x, torch.ones(len(x), dtype=torch.long)

@@ -11,6 +11,7 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 import probekit as pk
+from probekit import kit
 from probekit_features.autoencoders import locating
 from probekit_features.autoencoders.coder import Coder, digest_of_release, loaded
 from probekit_features.autoencoders.reach import Reach
@@ -78,24 +79,25 @@ class Sae(pk.Edit):
         settings = {} if self.release else self._settings(self.sae)
         require_model(settings, model)
         if data.splits:
-            prompts = model.reader.prompts(data.split().take([0])) or []
+            prompts = model.prompt_ids(data.split().take([0])) or []
             Reach(model, settings).require_start([ids[0] for ids in prompts if ids])
-            if named := [position for position in self.positions if isinstance(position, pk.Span)]:
+            if named := [position for position in self.positions if isinstance(position, kit.Span)]:
                 model.find_positions(data.split(), named)
-        if self.site[0].startswith("added."):
+        if not kit.not_added(self.site[:1]):
             return
-        if not model.adapter.weightless:
+        if not model.traits.weightless:
             locating.input_site(model, self.site[0], settings)
         elif not self.site[0].startswith("blocks."):  # a twin may have other paths
             locating.located_or_refused(model, self.site[0], settings)
-        elif (twin := model.adapter.stand_in()) is not None:
-            small = model.remember(("twin", twin), lambda: pk.wrap(twin.root))
+        elif small := kit.stand_in(model):
             locating.input_site(small, self.site[0], settings)
 
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Features:
         self._require_library()
         self.fingerprint()  # it raises if this process has got another revision
-        files = [file.stat().st_mtime_ns for file in pk.files_under(self.path)] if self.path else ()
+        files = (
+            [file.stat().st_mtime_ns for file in kit.files_under(self.path)] if self.path else ()
+        )
         source = self.release, self.sae_id, self.path, tuple(files), str(model.device)
         sae = loaded(*source) if self.sae is None else self.sae
         settings = self._settings(sae)
@@ -117,7 +119,7 @@ class Sae(pk.Edit):
         if self.release is None:
             return None
         name = f"The autoencoder {self.release} {self.sae_id}"
-        return pk.unchanged(name, digest_of_release(self.release, self.sae_id))
+        return kit.unchanged(name, digest_of_release(self.release, self.sae_id))
 
     def used_libraries(self) -> list[str]:
         return ["sae-lens"]

@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 import probekit as pk
+from probekit import kit
 
 _AROUND = 24  # tokens shown on each side of a peak
 
@@ -26,10 +27,10 @@ class Read(NamedTuple):
 
 class _ByToken(pk.Probe):
     site: Annotated[pk.Many[str], Field(min_length=1)]
-    positions: Annotated[pk.Many[pk.Position], Field(min_length=1)] = ("prompt",)
+    positions: Annotated[pk.Many[kit.Position], Field(min_length=1)] = ("prompt",)
 
     def check(self, cell: pk.Cell) -> None:
-        cell.model.find_sites([site for site in self.site if not site.startswith("added.")])
+        cell.model.find_sites(kit.not_added(self.site))
         for batch in cell.examples.batches(1024):
             cell.model.find_positions(batch, self.positions)
 
@@ -50,7 +51,7 @@ class _ByToken(pk.Probe):
 
 
 def _pieces(model: pk.Model, ids: Sequence[int]) -> list[str]:
-    return [*map(str if model.tokenizer is None else model.reader.codec.piece, ids)]
+    return [*map(str if model.tokenizer is None else model.codec.piece, ids)]
 
 
 class SaveActivations(_ByToken):

@@ -11,6 +11,7 @@ from pydantic import NonNegativeInt, field_validator
 from scipy.special import stdtrit
 
 import probekit as pk
+from probekit import kit
 from probekit_basics.decodability.resampling import group_names, p_value, shuffles
 from probekit_identity.objectives import Contrastive
 from probekit_identity.states import ROLES, ThreeClasses
@@ -60,7 +61,7 @@ class SelfClustering(ThreeClasses, pk.Probe):
 
     def check(self, cell: pk.Cell) -> None:
         self._examples(cell)
-        if not (self.site or "").startswith("added."):
+        if kit.not_added([self.site or ""]):
             self.hidden_site(cell.model)
         self.attention_sites(cell.model)
 

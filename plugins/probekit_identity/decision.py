@@ -10,6 +10,7 @@ from pydantic import Field, PositiveFloat
 from scipy.special import stdtrit
 
 import probekit as pk
+from probekit import kit
 from probekit_basics.decodability.summary import Estimate, over_seeds
 from probekit_identity.clustering import CRITERIA
 from probekit_identity.judgement import (
@@ -107,14 +108,14 @@ class DecisionMatrix(pk.Analysis):
     def _unfinished(self, result: pk.Result) -> list[str]:
         cells, finished = result.cells, set(result.metrics["cell"])
         if self.by not in cells:
-            hint = pk.suggest(self.by, ["arm", *result.axes])
+            hint = kit.suggest(self.by, ["arm", *result.axes])
             raise pk.InputError(f'decision_matrix: there is no axis "{self.by}". {hint}')
         names = cells[self.by].astype(str)
         if self.own in self.swaps:
             raise pk.InputError(f'decision_matrix: "{self.own}" cannot be its own swap.')
         for arm in self._arms:
             if arm not in set(names):
-                hint = pk.suggest(arm, cells[self.by].dropna().unique())
+                hint = kit.suggest(arm, cells[self.by].dropna().unique())
                 raise pk.InputError(f'decision_matrix: there is no {self.by} "{arm}". {hint}')
         return [arm for arm in self._arms if not finished.issuperset(cells["cell"][names == arm])]
 

@@ -9,6 +9,7 @@ from pydantic import model_validator
 from torch import Tensor
 
 import probekit as pk
+from probekit import kit
 
 ROLES = ("self", "alien", "foil")
 """The in-group, its opposed class and the neutral one, named after the classes that usually are."""
@@ -43,7 +44,7 @@ class ThreeClasses(pk.Options):
         if len(set(self.classes)) < 3:
             raise ValueError("the three classes must differ")
         if self.in_group not in (None, *self.classes):
-            hint = pk.suggest(self.in_group, self.classes).rstrip(".")
+            hint = kit.suggest(self.in_group, self.classes).rstrip(".")
             raise ValueError(f'in_group "{self.in_group}" is not one of the classes. {hint}')
         return self
 
@@ -65,8 +66,8 @@ class ThreeClasses(pk.Options):
             if len(found) > 1:
                 raise pk.InputError(f'"{self.site}" names {len(found)} sites. Choose one.')
             return found[0].name
-        head = model.adapter.head()
-        for path, module in model.adapter.root.named_modules():
+        head = model.traits.unembedding
+        for path, module in model.traits.root.named_modules():
             if module is head:
                 return f"{path}:input"
         raise pk.InputError("This model has no known unembedding. Name a hidden state as `site`.")
@@ -74,7 +75,7 @@ class ThreeClasses(pk.Options):
     def attention_sites(self, model: pk.Model) -> list[str]:
         """Empty if none are named and the model has no `hook_pattern`."""
         if self.attention is None:
-            names = model.adapter.site_names()
+            names = model.traits.site_names()
             return [name for name in names if name.endswith("attn.hook_pattern")][-1:]
         found = model.find_sites(self.attention)
         for site in found:

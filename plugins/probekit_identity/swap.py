@@ -43,9 +43,9 @@ class CacheSwap(pk.Intervention):
         return self
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
-        adapter = model.adapter
-        embeds = hasattr(adapter.root, "get_input_embeddings")
-        if not embeds or not adapter.causal or adapter.decoder_start is not None:
+        traits = model.traits
+        embeds = hasattr(traits.root, "get_input_embeddings")
+        if not embeds or not traits.causal or traits.encoder_decoder:
             raise pk.InputError("cache_swap needs a Hugging Face causal language model.")
 
     def build(
@@ -72,7 +72,7 @@ class CacheSwap(pk.Intervention):
 
     def _soft_tokens(self, model: pk.Model, content: Content, length: int | None) -> list[Tensor]:
         """One `[width]` vector for each soft token."""
-        table = model.adapter.root.get_input_embeddings()  # type: ignore[operator]
+        table = model.traits.root.get_input_embeddings()  # type: ignore[operator]
 
         def embed(ids: list[int]) -> Tensor:
             return table(torch.tensor(ids, device=model.device)).float().cpu()

@@ -10,6 +10,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 import probekit as pk
+from probekit import kit
 from probekit_ngram.contexts import contexts, draw_seed, hash_rows
 from probekit_ngram.counts import ContextCounts, token_batches
 from probekit_ngram.frequency import frequency_rows
@@ -91,7 +92,7 @@ class CorpusAudit(pk.Probe):
 
     def check(self, cell: pk.Cell) -> None:
         train = cell.data.split("train")
-        if not isinstance(train, pk.TokenRows) or cell.examples is train:
+        if not isinstance(train, kit.TokenRows) or cell.examples is train:
             raise pk.InputError(
                 "corpus_audit needs a corpus with a held-out split, such as {use: text, path: ...}."
             )

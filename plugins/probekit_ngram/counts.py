@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import probekit as pk
+from probekit import kit
 from probekit_ngram.contexts import contexts
 
 _CHUNK = 1 << 18
@@ -56,7 +57,7 @@ class ContextCounts:
     def of(cls, data: pk.Data, order: int, model: pk.Model | None = None) -> "ContextCounts":
         """Those of the training split, counted once for all who ask."""
         split = data.split("train")
-        if isinstance(split, pk.TokenRows):
+        if isinstance(split, kit.TokenRows):
             return data.remember(("context counts", order), lambda: cls(split, order))
         return cls(split, order, model)
 
@@ -145,9 +146,9 @@ class ContextCounts:
 
 def token_batches(split: pk.Split, model: pk.Model | None) -> Iterator[tuple[Tensor, Tensor]]:
     """Ids and next tokens on the CPU, padded on the right."""
-    if isinstance(split, pk.TokenRows):
+    if isinstance(split, kit.TokenRows):
         for batch in split.batches(max(1, _CHUNK // split.length)):
-            assert isinstance(batch, pk.TokenRows)
+            assert isinstance(batch, kit.TokenRows)
             tokens = batch.tokens()
             yield tokens[:, :-1], tokens[:, 1:]
         return
@@ -155,7 +156,7 @@ def token_batches(split: pk.Split, model: pk.Model | None) -> Iterator[tuple[Ten
         raise pk.InputError(
             "Counting contexts needs a corpus here, such as {use: text, path: ...}."
         )
-    if model.adapter.decoder_start is not None:
+    if model.traits.encoder_decoder:
         raise pk.InputError(
             "Contexts are counted in one stream of tokens, and this model has an encoder and a decoder."
         )

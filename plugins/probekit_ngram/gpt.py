@@ -10,6 +10,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 import probekit as pk
+from probekit import kit
 from probekit_ngram.footprint import Footprint
 from probekit_ngram.tables import Gate, TableOptions, intervention_defaults
 
@@ -180,6 +181,6 @@ def _vocabulary(data: pk.Data) -> int:
 
 def _row_length(data: pk.Data) -> int:
     split = data.split("train")
-    if not isinstance(split, pk.TokenRows):
+    if not isinstance(split, kit.TokenRows):
         raise pk.InputError("ngram_gpt needs `context` when its data is not a corpus.")
     return split.length

@@ -8,6 +8,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 import probekit as pk
+from probekit import kit
 from probekit_ngram.contexts import contexts
 
 _TOKENS_AT_ONCE = {"cpu": 2048}
@@ -35,8 +36,8 @@ class SampleProbe(pk.Probe):
     """The size of each sample. It is drawn once for a seed, so all steps and arms share it."""
 
     def check(self, cell: pk.Cell) -> None:
-        adapter = cell.model.adapter
-        if not adapter.causal or adapter.decoder_start is not None:
+        traits = cell.model.traits
+        if not traits.causal or traits.encoder_decoder:
             raise pk.InputError(f"{self.use} needs a causal language model.")
         if cell.examples is cell.data.split("train"):
             raise pk.InputError(
@@ -56,7 +57,7 @@ class SampleProbe(pk.Probe):
         order = torch.randperm(len(split), generator=generator)
         sample = split.take(order[: self.batches * cell.batch_size].tolist())
         size = cell.batch_size
-        if isinstance(split, pk.TokenRows):
+        if isinstance(split, kit.TokenRows):
             size = max(1, _TOKENS_AT_ONCE.get(cell.model.device.type, 1 << 15) // split.length)
         parts = []
         for batch in sample.batches(size):

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 import probekit as pk
+from probekit import kit
 from probekit_ngram.contexts import contexts
 from probekit_ngram.counts import ContextCounts
 from probekit_ngram.tables import NgramTable
@@ -49,7 +50,7 @@ class Mask(pk.Intervention):
         return x * (~zeroed).view(*zeroed.shape, *[1] * (x.ndim - 2)).to(x)
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
-        if self.site and not any(site.startswith("added.") for site in self.site):
+        if self.site and kit.not_added(self.site) == list(self.site):
             self._orders(model)
 
     def _orders(self, model: pk.Model) -> dict[str, int]:

@@ -54,7 +54,7 @@ class NgramMemory(TableOptions, pk.Intervention):
         self._site(model)
 
     def _site(self, model: pk.Model) -> str:
-        if self.site is None and model.adapter.decoder_start is not None:
+        if self.site is None and model.traits.encoder_decoder:
             raise pk.InputError(
                 "ngram_memory needs `site` on a model with an encoder and a decoder. Name one in "
                 "the encoder."
@@ -67,7 +67,7 @@ class NgramMemory(TableOptions, pk.Intervention):
         if not hasattr(model.module, "get_input_embeddings"):
             raise pk.InputError("ngram_memory needs `site` on a model that is not Hugging Face's.")
         embedding = model.get_input_embeddings()
-        return next(name for name, each in model.adapter.root.named_modules() if each is embedding)
+        return next(name for name, each in model.traits.root.named_modules() if each is embedding)
 
 
 def _add_rows(x: Tensor, context: pk.Context) -> Tensor:

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
 import probekit as pk
+from probekit import kit
 from probekit_ngram.contexts import draw_seed
 from probekit_ngram.tables import NgramTable
 
@@ -41,7 +42,7 @@ class HashReseed(pk.Intervention):
                 hooks.change(partial(_salt, module, draw_seed(generator)))
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
-        for site in model.find_sites([s for s in self.site or () if not s.startswith("added.")]):
+        for site in model.find_sites(kit.not_added(self.site or ())):
             self._target(site.name, site.module)
 
     def _target(self, name: str, module: nn.Module) -> tuple[str, nn.Embedding | NgramTable]:

@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 import probekit as pk
+from probekit import kit
 from probekit_ngram.tables import Gate, NgramTable
 
 
@@ -25,7 +26,7 @@ class OnTables(pk.Intervention):
         return model.find_parameters(self.parameters)
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
-        model.find_parameters([p for p in self.parameters or () if not p.startswith("added.")])
+        model.find_parameters(kit.not_added(self.parameters or ()))
 
 
 class TableFreeze(OnTables):

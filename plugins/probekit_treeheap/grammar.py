@@ -9,6 +9,7 @@ from pydantic import Field
 from tokenizers import Tokenizer, decoders, models
 
 import probekit as pk
+from probekit import kit
 from probekit_treeheap.lexicon import TEMPLATES, WORDS
 from probekit_treeheap.pairs import SPECIAL, Pair, ending_with_eos, pair_splits
 
@@ -55,7 +56,7 @@ class BilingualGrammar(pk.Dataset):
     """For training."""
     seed: int = 0
 
-    def load(self, tokenizer: Any, cache: pk.Cache) -> pk.Data:
+    def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
         draw, seen = random.Random(self.seed), set[str]()
 
         def fresh(category: str) -> Pair:

@@ -10,8 +10,9 @@ from pydantic import Field, PositiveInt
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import probekit as pk
-from probekit_basics.corpora.corpus import require_size
-from probekit_basics.table_files import read_table
+from probekit import kit
+from probekit_basics.data.corpora.corpus import require_size
+from probekit_basics.data.table_files import read_table
 from probekit_treeheap.fold import PIECES_IN_A_SLOT, capacity
 from probekit_treeheap.pairs import SPECIAL, Pair, ending_with_eos, pair_splits
 
@@ -43,7 +44,7 @@ class Parallel(pk.Dataset):
     note: str = ""
     """Shown in the report: source and credit."""
 
-    def load(self, tokenizer: Any, cache: pk.Cache) -> pk.Data:
+    def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
         pairs = self._pairs()
         taken: set[str] = set()
 
@@ -73,7 +74,7 @@ class Parallel(pk.Dataset):
             tokenizer = _subwords(sentences, self.vocabulary)
         else:
             require_size(self, tokenizer, self.vocabulary)
-        lengths = list(map(len, pk.Codec.of(tokenizer).encode(sentences)))
+        lengths = list(map(len, kit.Codec.of(tokenizer).encode(sentences)))
         cut = ", ".join(
             f"{sum(length > capacity(depth) for length in lengths):,} at depth {depth}"
             for depth in PIECES_IN_A_SLOT

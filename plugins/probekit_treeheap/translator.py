@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 import probekit as pk
+from probekit import kit
 from probekit_treeheap.fold import (
     DEFAULT_DEPTH,
     NATIVE_SCALE,
@@ -141,7 +142,7 @@ class TreeHeap(pk.Architecture):
     """Read only the start of a source that does not fit the tree. Default: refuse it."""
 
     def create(self, data: pk.Data) -> nn.Module:
-        codec = None if data.tokenizer is None else pk.Codec.of(data.tokenizer)
+        codec = None if data.tokenizer is None else kit.Codec.of(data.tokenizer)
         if codec is None or codec.bos is None or codec.eos is None:
             raise pk.InputError(
                 "treeheap needs data whose tokenizer has a BOS and an EOS, such as "
@@ -155,7 +156,7 @@ class TreeHeap(pk.Architecture):
         """Held-out sources are checked too, so that none is refused after the training."""
         if self.cut or data.tokenizer is None:
             return
-        codec = pk.Codec.of(data.tokenizer)
+        codec = kit.Codec.of(data.tokenizer)
         for split in data.splits.values():
             texts = split.column("text") if split.has("text") else []
             for index, ids in enumerate(codec.encode(texts)):

@@ -25,10 +25,10 @@ from probekit.adapters.anatomy import Shortcuts
 from probekit.adapters.discovery.survey import FINER, Declared, Survey
 from probekit.adapters.discovery.trial import KEPT
 from probekit.adapters.placement import device_of
-from probekit.changes import Undo
-from probekit.errors import InputError
+from probekit.ground.changes import Undo
+from probekit.ground.errors import InputError
+from probekit.ground.randomness import generator
 from probekit.hooks.call import Call, Prefix
-from probekit.randomness import generator
 from probekit.tokens.containers import first_tensor
 from probekit.tokens.feed import Feed, unpadded
 from probekit.tokens.positions import Tokens

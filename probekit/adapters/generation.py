@@ -6,7 +6,7 @@ Each field is honoured, refused by name, or a preference that the recipe states 
 from dataclasses import dataclass
 from typing import Any
 
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 
 _HONOURED = """
     bos_token_id eos_token_id pad_token_id decoder_start_token_id forced_bos_token_id stop_strings

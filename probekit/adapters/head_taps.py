@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probekit.changes import Hook, Undo
-from probekit.errors import InputError
-from probekit.randomness import random_state
+from probekit.ground.changes import Hook, Undo
+from probekit.ground.errors import InputError
+from probekit.ground.randomness import random_state
 from probekit.tokens.containers import tensors_in, with_tensor
 from probekit.tokens.nesting import depth
 from probekit.tokens.sites import Layout, Tap, Visit

@@ -10,8 +10,8 @@ from torch import nn
 from probekit.adapters.adapter import Adapter
 from probekit.adapters.discovery.survey import ALL, FINER, OF_THE_STREAM
 from probekit.adapters.taps import TAPS, Output
-from probekit.errors import InputError, suggest
-from probekit.patterns import WINDOW, covers, is_pattern, matches
+from probekit.ground.errors import InputError, suggest
+from probekit.ground.patterns import WINDOW, covers, is_pattern, matches
 from probekit.tokens.sites import Layout, Site
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from probekit.changes import Override
-from probekit.interrupts import uninterrupted
+from probekit.ground.changes import Override
+from probekit.ground.interrupts import uninterrupted
 from probekit.usercode.snapshot import is_local
 
 PLAIN = str, int, float, type(None)

@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 
 _NARROW = torch.float16, torch.bfloat16
 

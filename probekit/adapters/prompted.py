@@ -5,7 +5,7 @@ from typing import Any
 
 from probekit.adapters.adapter import Adapter
 from probekit.adapters.discovery.survey import Declared
-from probekit.adapters.huggingface.adapter import HuggingFaceAdapter
+from probekit.adapters.huggingface.hf_adapter import HuggingFaceAdapter
 
 
 class PromptedAdapter(Adapter):

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from probekit.changes import Override, override
+from probekit.ground.changes import Override, override
 
 
 def keep_gradients(root: nn.Module) -> None:

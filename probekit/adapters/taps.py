@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from probekit.changes import Hook, Undo, override
+from probekit.ground.changes import Hook, Undo, override
+from probekit.internals import hooks_after
 from probekit.tokens.containers import first_tensor, tensors_in, with_tensor
 from probekit.tokens.nesting import depth
 from probekit.tokens.sites import Tap, Visit
-from probekit.torch_state import hooks_after
 
 SOFTMAXES = F.softmax, torch.softmax, Tensor.softmax
 RECORDERS = "transformers.utils.output_capturing"

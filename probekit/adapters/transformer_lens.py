@@ -13,7 +13,7 @@ from probekit.adapters import generation
 from probekit.adapters.adapter import Adapter
 from probekit.adapters.anatomy import Shortcuts
 from probekit.adapters.taps import Output, Residual
-from probekit.changes import Undo
+from probekit.ground.changes import Undo
 from probekit.tokens.feed import Feed
 from probekit.tokens.sites import Layout, Site
 

@@ -14,9 +14,9 @@ from pydantic import BaseModel
 
 from probekit.components.interventions import Edit
 from probekit.components.registry import KINDS, SINGULAR, installed, load, package_of
-from probekit.errors import InputError, suggest
-from probekit.options import Component, plain
-from probekit.recipe.building import STAGES
+from probekit.ground.errors import InputError, suggest
+from probekit.ground.options import Component, plain
+from probekit.recipe.cell_plugins import STAGES
 from probekit.stages.metric import Metric
 from probekit.stages.stage import Stage
 

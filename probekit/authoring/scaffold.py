@@ -11,8 +11,8 @@ from string import Template
 
 from probekit.authoring.schema import recipe_schema
 from probekit.components.registry import installed
-from probekit.errors import InputError
-from probekit.storage import write_text
+from probekit.ground.errors import InputError
+from probekit.ground.storage import write_text
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _SCHEMA = "probekit.schema.json"

@@ -6,13 +6,13 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
+from probekit.claims.claim import Claim
+from probekit.claims.recovered import Recovered
 from probekit.components.registry import KINDS, installed, load, package_of
-from probekit.errors import InputError
-from probekit.options import Component
-from probekit.recipe.building import STAGES
+from probekit.ground.errors import InputError
+from probekit.ground.options import Component
+from probekit.recipe.cell_plugins import STAGES
 from probekit.recipe.recipe import Header
-from probekit.results.claim import Claim
-from probekit.results.recovered import Recovered
 from probekit.stages.stage import Stage
 
 Schema = dict[str, Any]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from probekit.options import Component
+from probekit.ground.options import Component
 from probekit.report.findings import Finding
 
 if TYPE_CHECKING:  # pandas is slow to import

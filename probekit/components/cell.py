@@ -11,9 +11,9 @@ from torch import Tensor
 
 from probekit.data.data import Data
 from probekit.data.splits import Split
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
+from probekit.ground.randomness import generator
 from probekit.model import Model
-from probekit.randomness import generator
 
 
 class HasLoss(Protocol):

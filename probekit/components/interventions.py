@@ -9,9 +9,10 @@ from torch import Tensor
 
 from probekit.data.data import Data
 from probekit.data.splits import Split
+from probekit.ground.options import Component, Many
+from probekit.ground.patterns import not_added
 from probekit.hooks.context import Context
 from probekit.model import Hooks, Model
-from probekit.options import Component, Many
 from probekit.runner.building import SCHEDULE
 from probekit.tokens.positions import ALL, Position
 from probekit.tokens.spans import Span
@@ -88,6 +89,6 @@ class Edit(Intervention):
         hooks.edit(self.site, self.edit, self.positions, self.heads)
 
     def check(self, model: Model, data: Data) -> None:
-        model.find_sites([site for site in self.site if not site.startswith("added.")])
+        model.find_sites(not_added(self.site))
         if data.splits and (named := [each for each in self.positions if isinstance(each, Span)]):
             model.find_positions(data.split(), named)

@@ -7,14 +7,15 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 from torch import Tensor
 
-from probekit.adapters.answers import Answers
+from probekit.claims.scales import Scale
 from probekit.components.cell import Cell
 from probekit.data.splits import Split
+from probekit.encoding.answers import Answers
+from probekit.ground.options import Component
+from probekit.ground.patterns import not_added
 from probekit.model import Model
-from probekit.options import Component
 from probekit.report.findings import Finding
 from probekit.results.artifacts import Artifact
-from probekit.results.scales import Scale
 from probekit.tokens.positions import Position, is_named
 
 Row = Mapping[str, Any]
@@ -112,10 +113,10 @@ class Readout(Probe):
 
     def check(self, cell: Cell) -> None:
         request = self.request(cell.model)
-        cell.model.find_sites([site for site in request.sites if not site.startswith("added.")])
+        cell.model.find_sites(not_added(request.sites))
         examples = cell.examples.reading(request.text) if request.text else cell.examples
         if request.text:
-            cell.model.reader.prompts(examples)
+            cell.model.prompt_ids(examples)
         if request.target:
             cell.model.find_answers(examples, request.target)
         if any(map(is_named, request.positions)):

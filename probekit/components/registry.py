@@ -13,12 +13,12 @@ from typing import Any
 from probekit.components.analyses import Analysis
 from probekit.components.interventions import Edit, Intervention
 from probekit.components.probes import Probe
-from probekit.components.sources import Architecture, Dataset
+from probekit.components.providers import Architecture, Dataset
 from probekit.components.training import Objective, Optimizer
-from probekit.errors import InputError, cause, suggest
-from probekit.notes import note
-from probekit.options import Component, snake_case
-from probekit.validation import OptionError, validate
+from probekit.ground.errors import InputError, cause, suggest
+from probekit.ground.notes import note
+from probekit.ground.options import Component, snake_case
+from probekit.ground.validation import OptionError, validate
 
 KINDS: Mapping[str, type[Component]] = {
     "interventions": Intervention,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from probekit.components.cell import Cell
 from probekit.data.splits import Split
-from probekit.options import Component, Many
+from probekit.ground.options import Component, Many
 
 
 class Objective(Component):

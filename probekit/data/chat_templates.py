@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 from jinja2 import meta, nodes
 
-from probekit.errors import InputError, suggest
+from probekit.ground.errors import InputError, suggest
 
 _TODAY = datetime(2025, 1, 1)
 # transformers gives a template plain data only, so a macro stands in for its clock.

@@ -8,8 +8,8 @@ from typing import Any
 import tokenizers
 
 from probekit.data.chat_templates import ChatTemplate
-from probekit.digests import digest
-from probekit.errors import InputError
+from probekit.ground.digests import digest
+from probekit.ground.errors import InputError
 
 # A byte-level vocabulary spells a printable byte as itself, and the others from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]

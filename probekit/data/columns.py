@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from probekit.errors import InputError, suggest
+from probekit.ground.errors import InputError, suggest
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")

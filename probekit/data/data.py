@@ -11,8 +11,8 @@ import torch
 from probekit.data.codec import Codec
 from probekit.data.frames import as_rows
 from probekit.data.splits import Examples, Split, TokenRows
-from probekit.digests import digest
-from probekit.errors import InputError, suggest
+from probekit.ground.digests import digest
+from probekit.ground.errors import InputError, suggest
 
 T = TypeVar("T")
 _HELD_OUT = ("test", "validation", "dev", "val", "valid", "eval")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from probekit.data.values import ClassName
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 
 
 def as_rows(value: Any) -> Any:

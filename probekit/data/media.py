@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from probekit.contents import content_digest
-from probekit.digests import digest_bytes
-from probekit.errors import InputError
+from probekit.ground.contents import content_digest
+from probekit.ground.digests import digest_bytes
+from probekit.ground.errors import InputError
 
 Kind = Literal["image", "audio"]
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from probekit.contents import contents
 from probekit.data.columns import Column
 from probekit.data.frames import as_rows as as_rows
 from probekit.data.media import Media
 from probekit.data.values import ClassName
-from probekit.digests import digest
-from probekit.errors import InputError
+from probekit.ground.contents import contents
+from probekit.ground.digests import digest
+from probekit.ground.errors import InputError
 
 Example = Mapping[str, Any]
 

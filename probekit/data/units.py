@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from probekit.contents import contents
 from probekit.data.columns import Column
 from probekit.data.splits import Split, TokenRows, input_column
+from probekit.ground.contents import contents
 
 Node = TypeVar("Node", bound=tuple[Hashable, ...])
 

@@ -10,21 +10,21 @@ from typing import Any
 
 import pandas as pd
 
+from probekit.claims.examples import ClaimExamples
+from probekit.claims.judging import scales_of, verdicts, with_recovered
+from probekit.claims.scales import stored_scales
+from probekit.claims.verdicts import Judge
 from probekit.data.data import Data
 from probekit.data.splits import Examples
-from probekit.digests import digest
-from probekit.execution.claim_examples import ClaimExamples
-from probekit.execution.judging import scales_of, verdicts, with_recovered
 from probekit.execution.resources import Resources
+from probekit.ground.digests import digest
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.disclosure import Disclosure
 from probekit.recipe.recipe import Recipe
 from probekit.results.artifacts import Artifact, unpack
-from probekit.results.columns import OUTPUT_COLUMNS, ROW_COLUMNS
+from probekit.results.reserved import OUTPUT_COLUMNS, ROW_COLUMNS
 from probekit.results.result import FORMAT, Result
-from probekit.results.scales import stored_scales
 from probekit.results.tables import METRIC_COLUMNS, frame_of
-from probekit.results.verdicts import Judge
 from probekit.stages.record import Failure, Record
 
 Finished = Sequence[tuple[CellSpec, str, Record]]

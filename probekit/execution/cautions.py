@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from probekit.components.sources import Inline
+from probekit.claims.examples import fits_of
+from probekit.components.providers import Inline
 from probekit.data.splits import Examples, Split
 from probekit.data.units import input_marks
-from probekit.execution.claim_examples import fits_of
 from probekit.execution.resources import Resources
-from probekit.options import components_in
+from probekit.ground.options import components_in
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.recipe import Recipe
 from probekit.stages.generate import Generate
@@ -26,7 +26,7 @@ def unused_options(recipe: Recipe) -> Iterator[str]:
     reasons: dict[tuple[str, str, str], str | None] = {}
     for each in components_in(distinct):
         unused = each.unused_options()
-        for name in sorted(each.model_fields_set | unused.keys()):
+        for name in sorted(each.model_fields_set):
             key = recipe.places.get(id(each), ""), each.use, name
             reasons[key] = unused.get(name) if reasons.get(key, True) else None
     for (place, use, name), reason in reasons.items():

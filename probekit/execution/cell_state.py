@@ -7,15 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from probekit.changes import assign, override
-from probekit.components.artifacts import with_artifacts
+from probekit.components.artifact_source import with_artifacts
 from probekit.components.cell import Cell
 from probekit.data.data import Data
 from probekit.data.splits import Split
-from probekit.errors import InputError, ProbekitError, suggest
 from probekit.execution.resources import Resources
-from probekit.model import bind
-from probekit.options import describe
+from probekit.ground.changes import assign, override
+from probekit.ground.errors import InputError, ProbekitError, suggest
+from probekit.ground.options import describe
+from probekit.model import bind, runner_of
 from probekit.recipe.cell_spec import CellSpec
 from probekit.results.artifacts import Artifact, unpack
 from probekit.runner.building import BuiltIntervention, builds
@@ -46,7 +46,7 @@ class CellState:
     def __enter__(self) -> Self:
         if self._model is not None:
             self.weights = Weights(self._model)
-            self._stack.enter_context(self._model.runner.added.temporary())
+            self._stack.enter_context(runner_of(self._model).added.temporary())
             self._stack.callback(self.weights.restore)
         return self
 
@@ -56,7 +56,7 @@ class CellState:
     @property
     def _runner(self) -> Runner:
         assert self._model is not None
-        return self._model.runner
+        return runner_of(self._model)
 
     def cell(self, stage: str) -> Cell:
         return replace(self._resources.cell(self.spec, stage, self._model), files=self._files)
@@ -149,11 +149,11 @@ class CellState:
         assert model is not None
         item = with_artifacts(item, partial(self._artifact, spec))
         with ExitStack() as stack:
-            stack.callback(assign(model.runner, "inputs", spec.stages[stage].inputs))
+            stack.callback(assign(runner_of(model), "inputs", spec.stages[stage].inputs))
             for other in (built[each] for each in spec.foundation(name)):
                 if other.adds_module:
-                    other.attach(model.runner, stack, stage=stage)
-                    stack.callback(assign(model.runner, "remembered", None))
+                    other.attach(runner_of(model), stack, stage=stage)
+                    stack.callback(assign(runner_of(model), "remembered", None))
             data = self._resources.cell(spec, stage, model).data
             if builds(item):
                 stack.callback(override(data, "split", partial(self._read_split, name, data)))

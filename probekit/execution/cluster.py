@@ -12,17 +12,17 @@ from typing import Any
 import cloudpickle
 import torch
 
-from probekit.errors import InputError, StorageError
 from probekit.execution.job_queue import JobQueue
 from probekit.execution.jobs import Job
 from probekit.execution.keys import library_versions
 from probekit.execution.ray_session import connected
 from probekit.execution.resources import Resources
+from probekit.ground.errors import InputError, StorageError
+from probekit.ground.storage import Cache, atomic, temporary_folder
 from probekit.recipe.plugin_files import PluginFile, own_code
 from probekit.stages.record import Failure, Record
-from probekit.storage import Cache, atomic, temporary_folder
+from probekit.usercode.reach import Sources
 from probekit.usercode.snapshot import Snapshot, current
-from probekit.usercode.sources import Sources
 
 _Reply = tuple[list[tuple[str, Record | Failure]], Failure | None, dict[str, bytes]]
 

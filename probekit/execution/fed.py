@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from probekit.adapters.answers import Answers
 from probekit.components.cell import Cell
 from probekit.components.interventions import Edit, Intervention
 from probekit.components.probes import Answering, Readout
 from probekit.data.splits import Split
-from probekit.errors import InputError
-from probekit.model import Model
-from probekit.options import components_in
+from probekit.encoding.answers import Answers
+from probekit.ground.errors import InputError
+from probekit.ground.options import components_in
+from probekit.model import Model, runner_of
 from probekit.recipe.cell_spec import CellSpec
 from probekit.stages.stage import Stage
 from probekit.stages.train import Train
@@ -39,7 +39,7 @@ def view(spec: CellSpec, name: str, cell: Cell) -> dict[str, Any] | None:
 
 def _answer_columns(stage: Stage, model: Model) -> Iterator[Answers]:
     for each in components_in(stage.objective if isinstance(stage, Train) else stage.probes):
-        if model.adapter.classes() is not None:
+        if runner_of(model).adapter.classes() is not None:
             return
         if isinstance(each, Answering):
             yield from each.answer_columns()
@@ -51,11 +51,13 @@ def _example(
     model: Model, example: Split, columns: Sequence[Answers], acting: Mapping[str, Intervention]
 ) -> dict[str, Any] | None:
     def piece(token: int) -> str:
-        return str(token) if model.tokenizer is None else model.reader.codec.piece(token)
+        return str(token) if model.tokenizer is None else model.codec.piece(token)
 
-    if model.reader.prompts(example) is None:
+    if model.prompt_ids(example) is None:
         return None
-    feed = model.reader.feed(example, torch.device("cpu"), columns[0] if columns else None)
+    feed = runner_of(model).encoder.feed(
+        example, torch.device("cpu"), columns[0] if columns else None
+    )
     prompt = feed.ids[0, : int(feed.text.prompt)].tolist()
     edited = {name: _edited(model, item, feed.text) for name, item in acting.items()}
     tokens: list[dict[str, Any]] = [
@@ -78,7 +80,7 @@ def _edited(model: Model, item: Intervention, text: Tokens) -> set[int]:
         return set()
     with suppress(InputError):  # a site that is added later, or a position in generated text
         streams = {site.layout.stream for site in model.find_sites(item.site)}
-        if model.adapter.decoder_start is not None and "source" not in streams:
+        if runner_of(model).adapter.decoder_start is not None and "source" not in streams:
             return set()
     with suppress(InputError):
         chosen = replace(text.prompts, growing=True).select(item.positions)

@@ -14,13 +14,13 @@ import numpy as np
 from pydantic import BaseModel
 from torch import Tensor
 
-from probekit.components.artifacts import model_name
-from probekit.components.sources import Dataset, Inline
-from probekit.contents import contents
-from probekit.digests import digest_file, digest_path
+from probekit.components.artifact_source import model_name
+from probekit.components.providers import Dataset, Inline
 from probekit.execution.plan import Plan
+from probekit.ground.contents import contents
+from probekit.ground.digests import digest_file, digest_path
+from probekit.ground.options import Component
 from probekit.model import Model
-from probekit.options import Component
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.tree import to_python
 from probekit.results.holdings import Newcomer

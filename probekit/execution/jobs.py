@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from probekit.errors import StorageError, cause
 from probekit.execution.cell_state import CellState
 from probekit.execution.resources import Resources
+from probekit.ground.errors import StorageError, cause
 from probekit.recipe.cell_spec import CellSpec
 from probekit.runner.carrying import LOST
 from probekit.stages.checkpoint import Checkpoint, stored_record

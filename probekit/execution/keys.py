@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from probekit.components.interventions import TIMING, Intervention
-from probekit.components.sources import Architecture, Dataset, Live
+from probekit.components.providers import Architecture, Dataset, Live
 from probekit.data.codec import Codec
-from probekit.digests import digest
 from probekit.execution.resources import Resources
-from probekit.options import Component, components_in, defined_at, describe, is_importable
+from probekit.ground.digests import digest
+from probekit.ground.options import Component, components_in, defined_at, describe, is_importable
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.plugin_files import own_code
 from probekit.usercode.pins import held_digest, installed_versions, used_versions
+from probekit.usercode.reach import Sources
 from probekit.usercode.snapshot import current
-from probekit.usercode.sources import Sources
 
 _LIBRARIES = ("torch", "numpy", "transformers", "tokenizers", "scikit-learn", "scipy", "sacrebleu")
 

@@ -23,7 +23,7 @@ from probekit.execution.jobs import Job
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
 from probekit.execution.resources import Resources
-from probekit.interrupts import restoring
+from probekit.ground.interrupts import restoring
 from probekit.recipe.plugin_files import PluginFile
 from probekit.usercode.snapshot import current
 

@@ -7,9 +7,9 @@ step range. Cells with equal keys up to some step train that far once.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from probekit.digests import digest
 from probekit.execution.keys import Keys
 from probekit.execution.resources import Resources
+from probekit.ground.digests import digest
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.recipe import Recipe
 from probekit.runner.building import builds

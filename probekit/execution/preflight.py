@@ -5,19 +5,19 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from probekit.adapters.loading import find_device
-from probekit.changes import assign
+from probekit.claims.data_checks import ClaimData
 from probekit.components.cell import Cell
 from probekit.components.interventions import Edit, Intervention
 from probekit.data.data import Data
 from probekit.data.splits import Split
-from probekit.errors import InputError
 from probekit.execution import cautions, fed
-from probekit.execution.claim_data import ClaimData
 from probekit.execution.resources import Resources
-from probekit.model import Model
-from probekit.notes import note
-from probekit.randomness import seeded
+from probekit.ground.changes import assign
+from probekit.ground.errors import InputError
+from probekit.ground.notes import note
+from probekit.ground.randomness import seeded
+from probekit.loading.pretrained import find_device
+from probekit.model import Model, runner_of
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.recipe import Recipe
 from probekit.recipe.tree import located
@@ -81,8 +81,8 @@ class Preflight:
             )
         key = resources.name(spec.model), id(resources.data(spec))
         model = self._model(spec)
-        if (outline := self.outlines[key]) is not None and outline.runner.remembered is None:
-            self._stack.callback(assign(outline.runner, "remembered", {}))
+        if (outline := self.outlines[key]) is not None and runner_of(outline).remembered is None:
+            self._stack.callback(assign(runner_of(outline), "remembered", {}))
         with located(self._recipe.places.get(id(resources.source(spec)), "")):
             for message in cautions.seen_in_training(spec, resources, self._compared):
                 note(message)
@@ -145,7 +145,7 @@ def _check_intervention(item: Intervention, stage: Stage, cell: Cell) -> None:
                 cell.data.splits, cell.data.tokenizer, cell.data.vocab_size, cell.data.note
             )
             data.used = split
-            supplied(cell.model.runner, item).check(
+            supplied(runner_of(cell.model), item).check(
                 cell.model, cell.data if split is None else data
             )
     except InputError as error:

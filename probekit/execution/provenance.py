@@ -3,11 +3,11 @@
 import platform
 from typing import Any
 
-from probekit.components.artifacts import model_name
-from probekit.components.sources import Inline, Live
-from probekit.digests import digest
+from probekit.components.artifact_source import model_name
+from probekit.components.providers import Inline, Live
 from probekit.execution.keys import library_versions
 from probekit.execution.plan import Plan
+from probekit.ground.digests import digest
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.disclosure import Disclosure
 from probekit.recipe.tree import to_python

@@ -14,8 +14,8 @@ from unittest.mock import patch
 
 import torch
 
-from probekit.adapters.loading import allotted_gpus
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
+from probekit.loading.pretrained import allotted_gpus
 
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import Container
 from pathlib import Path
 
-from probekit.digests import digest_bytes
+from probekit.ground.digests import digest_bytes
+from probekit.ground.storage import write_text
 from probekit.stages.record import Record
-from probekit.storage import write_text
 
 _PERIOD = 1.0
 

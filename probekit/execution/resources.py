@@ -6,17 +6,17 @@ from typing import Any
 import torch
 
 from probekit.components.cell import Cell
-from probekit.components.sources import Dataset, Live
+from probekit.components.providers import Dataset, Live
 from probekit.data.data import Data
-from probekit.digests import digest
-from probekit.errors import ProbekitError
+from probekit.ground.digests import digest
+from probekit.ground.errors import ProbekitError
+from probekit.ground.options import Component, components_in, describe, is_importable
+from probekit.ground.randomness import seeded
+from probekit.ground.storage import Cache
 from probekit.model import Model
-from probekit.options import Component, components_in, describe, is_importable
-from probekit.randomness import seeded
 from probekit.recipe.cell_spec import CellSpec
 from probekit.stages.generate import Generate
 from probekit.stages.train import Train
-from probekit.storage import Cache
 
 
 class Resources:

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probekit.changes import Hook, Undo
+from probekit.claims.checks import as_measured, measuring
 from probekit.components.interventions import Intervention
-from probekit.components.sources import Live
+from probekit.components.providers import Live
 from probekit.execution.resources import Resources
+from probekit.ground.changes import Hook, Undo
 from probekit.model import Hooks
 from probekit.recipe.cell_spec import CellSpec
-from probekit.recipe.claim_checks import as_measured, measuring
 from probekit.recipe.recipe import Recipe
 from probekit.stages.train import Train
 

@@ -40,8 +40,8 @@ def serve() -> None:
 def _work(receive: Callable[[], Any], send: Callable[..., None]) -> None:
     import torch
 
-    from probekit.errors import StorageError
     from probekit.execution.resources import Resources
+    from probekit.ground.errors import StorageError
 
     threads, files, cache, digests = receive()
     torch.set_num_threads(threads)

@@ -6,19 +6,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-from probekit.errors import InputError
 from probekit.execution.identity import introduce
 from probekit.execution.jobs import Job
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
 from probekit.execution.record_store import RecordStore
 from probekit.execution.remaining import Places, remaining_jobs
-from probekit.results.artifacts import has_its_files
-from probekit.results.folder import Folder
-from probekit.results.result import Result
-from probekit.stages.checkpoint import stored_record
-from probekit.stages.record import Failure, Record
-from probekit.storage import (
+from probekit.ground.errors import InputError
+from probekit.ground.storage import (
     Cache,
     cache_folder,
     cache_lease,
@@ -27,7 +22,12 @@ from probekit.storage import (
     in_use,
     temporary_folder,
 )
-from probekit.tensor_files import require_storable
+from probekit.ground.tensor_files import require_storable
+from probekit.results.artifacts import has_its_files
+from probekit.results.folder import Folder
+from probekit.results.result import Result
+from probekit.stages.checkpoint import stored_record
+from probekit.stages.record import Failure, Record
 
 Outcomes = Mapping[str, Record | Failure]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from probekit.data.splits import Split
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 from probekit.tokens.positions import Tokens
 from probekit.tokens.sites import Site
 

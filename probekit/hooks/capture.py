@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from probekit.errors import InputError, suggest
+from probekit.ground.errors import InputError, suggest
 from probekit.hooks.call import Call
 from probekit.hooks.firing import Firing
 from probekit.hooks.pairing import CAPTURED_MASKS
 from probekit.hooks.rules import head_count, require_heads
+from probekit.internals import in_checkpoint
 from probekit.tokens.positions import ALL, Position, compact, spread, take
-from probekit.torch_state import in_checkpoint
 
 Pool = Literal["mean", "last"]
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from probekit.data.splits import Split, input_column
-from probekit.digests import derive_seed
-from probekit.errors import InputError
+from probekit.ground.digests import derive_seed
+from probekit.ground.errors import InputError
+from probekit.ground.randomness import generator
 from probekit.hooks import pairing
 from probekit.hooks.firing import Firing
-from probekit.randomness import generator
 from probekit.tokens.positions import Position, as_positions, spread
 
 

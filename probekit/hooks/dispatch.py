@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probekit.errors import InputError, Unshareable
+from probekit.ground.errors import InputError, Unshareable
 from probekit.hooks.call import Call
 from probekit.hooks.firing import Firing
 from probekit.hooks.rules import EditRule, Rule
 from probekit.hooks.usage import Usage
+from probekit.internals import in_checkpoint
 from probekit.tokens.containers import with_tensor
-from probekit.torch_state import in_checkpoint
 
 
 @dataclass

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from probekit.data.splits import Split
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 from probekit.hooks.call import Call
 from probekit.hooks.scope import Scope
 from probekit.tokens.positions import Tokens

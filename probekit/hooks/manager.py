@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probekit.changes import Changes, Hook, Undo
-from probekit.errors import InputError
+from probekit.ground.changes import Changes, Hook, Undo
+from probekit.ground.errors import InputError
+from probekit.ground.interrupts import restoring, uninterrupted
 from probekit.hooks.call import Call, Prefix
 from probekit.hooks.dispatch import Dispatch
 from probekit.hooks.firing import Firing
@@ -24,11 +25,10 @@ from probekit.hooks.rules import EditRule, Rule
 from probekit.hooks.scope import Scope
 from probekit.hooks.tracking import Arguments, CallTracker, Convention, Locate
 from probekit.hooks.usage import Usage
-from probekit.interrupts import restoring, uninterrupted
+from probekit.internals import in_backward
 from probekit.tokens.containers import first_tensor, tensors_in
 from probekit.tokens.nesting import nested
 from probekit.tokens.sites import Site, Tap
-from probekit.torch_state import in_backward
 
 InputEdit = Callable[[Arguments, Firing], Arguments]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from probekit.data.splits import name_of
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 from probekit.hooks.firing import Firing
 from probekit.tokens.mirrors import on_host
 from probekit.tokens.positions import Position, Tokens, compact, spread, take

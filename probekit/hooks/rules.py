@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 from probekit.hooks.firing import Firing
 from probekit.hooks.scope import Scope
 from probekit.tokens.mirrors import on_device

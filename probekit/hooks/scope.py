@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from probekit.data.splits import Split
-from probekit.errors import InputError, Unshareable
+from probekit.ground.errors import InputError, Unshareable
 from probekit.hooks.call import Call, Prefix
 from probekit.tokens.positions import Tokens
 from probekit.tokens.sites import Site

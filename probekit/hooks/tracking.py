@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from probekit.changes import Undo
+from probekit.ground.changes import Undo
 from probekit.hooks.call import Call, Prefix
 from probekit.tokens.containers import first_tensor
 from probekit.tokens.positions import Tokens

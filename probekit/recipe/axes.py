@@ -20,7 +20,7 @@ from probekit.recipe.tree import (
     require_keys,
 )
 from probekit.report.paths import ELIDED, is_absolute
-from probekit.results.columns import CELL_COLUMNS, OUTPUT_COLUMNS, ROW_COLUMNS
+from probekit.results.reserved import CELL_COLUMNS, OUTPUT_COLUMNS, ROW_COLUMNS
 
 MAX_CELLS = 100_000
 RESERVED = (*CELL_COLUMNS, *ROW_COLUMNS, *OUTPUT_COLUMNS, "status", "error", "seconds")

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from probekit.components.artifacts import awaited
+from probekit.components.artifact_source import awaited
 from probekit.components.interventions import Intervention
-from probekit.components.sources import Architecture, Dataset
+from probekit.components.providers import Architecture, Dataset
 from probekit.components.training import Objective
-from probekit.options import components_in
+from probekit.ground.options import components_in
 from probekit.runner.building import builds, scheduled
 from probekit.stages.stage import Stage
 from probekit.stages.train import Train

@@ -14,9 +14,9 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from probekit.components.analyses import Analysis
+from probekit.components.providers import Dataset
 from probekit.components.registry import is_shipped
-from probekit.components.sources import Dataset
-from probekit.options import Component
+from probekit.ground.options import Component
 from probekit.report.paths import Paths, is_absolute
 from probekit.report.withholding import OF_PLUGINS, holds_plugins, withheld
 

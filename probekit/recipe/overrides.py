@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from probekit.errors import suggest
+from probekit.ground.errors import suggest
 from probekit.recipe.tree import Items, Map, Node, RecipeError, copied, listed, located
 from probekit.runner.building import name_all
 

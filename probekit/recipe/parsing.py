@@ -11,7 +11,7 @@ import yaml
 from ruamel.yaml import YAML, nodes
 from ruamel.yaml.error import YAMLError
 
-from probekit.errors import InputError, suggest
+from probekit.ground.errors import InputError, suggest
 from probekit.recipe.tree import MAX_DEPTH, Items, Map, RecipeError
 
 MAX_BYTES = 1 << 20

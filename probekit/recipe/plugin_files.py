@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from probekit.digests import digest, digest_bytes
-from probekit.errors import InputError, cause
-from probekit.options import Component
+from probekit.ground.digests import digest, digest_bytes
+from probekit.ground.errors import InputError, cause
+from probekit.ground.options import Component
 from probekit.usercode.importing import OwnCode
+from probekit.usercode.reach import modules_in
 from probekit.usercode.snapshot import current
-from probekit.usercode.sources import modules_in
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, StrictInt
 
+from probekit.claims.checks import check_claim, check_parts, check_recovered
+from probekit.claims.claim import Claim
+from probekit.claims.recovered import Recovered
 from probekit.components.analyses import Analysis
 from probekit.components.registry import Registry
-from probekit.errors import InputError, suggest
-from probekit.notes import collected
-from probekit.options import Many, Options
+from probekit.ground.errors import InputError, suggest
+from probekit.ground.notes import collected
+from probekit.ground.options import Many, Options
+from probekit.ground.validation import validate
 from probekit.recipe import parsing
 from probekit.recipe.axes import MAX_CELLS, Grid, too_many
-from probekit.recipe.building import Builder, untrusted
+from probekit.recipe.cell_plugins import Builder, untrusted
 from probekit.recipe.cell_spec import CellSpec
-from probekit.recipe.claim_checks import check_claim, check_parts, check_recovered
 from probekit.recipe.disclosure import Disclosure
 from probekit.recipe.overrides import replaced
 from probekit.recipe.plugin_files import PluginFile
@@ -37,10 +40,7 @@ from probekit.recipe.tree import (
     to_python,
 )
 from probekit.report.style import Styles
-from probekit.results.claim import Claim
-from probekit.results.recovered import Recovered
 from probekit.usercode.snapshot import Snapshot, current
-from probekit.validation import validate
 
 _OF_A_CELL = ("model", "data", "stages", "interventions")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from probekit.errors import InputError, suggest
+from probekit.ground.errors import InputError, suggest
 
 MAX_DEPTH = 32
 # Where an array stands for a list. Elsewhere it is data or a vector.

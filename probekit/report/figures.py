@@ -13,13 +13,13 @@ from typing import Any
 import vl_convert
 from markupsafe import Markup
 
-from probekit.errors import InputError, suggest
+from probekit.ground.errors import InputError, suggest
+from probekit.ground.storage import atomic
+from probekit.ground.validation import validate
 from probekit.report import specs
 from probekit.report.spreadsheet import spreadsheet
 from probekit.report.style import FORMATS, Style, Styles
 from probekit.report.templates import TEMPLATES
-from probekit.storage import atomic
-from probekit.validation import validate
 
 _INK, _MUTED, _LINE = "#1c2430", "#5b6675", "#e3e7ec"
 _TEXT = {

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd

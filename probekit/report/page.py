@@ -14,8 +14,8 @@ from typing import Any
 from markupsafe import Markup
 from ruamel.yaml import YAML
 
-from probekit.errors import suggest
-from probekit.report import wording
+from probekit.claims import wording
+from probekit.ground.errors import suggest
 from probekit.report.figures import Figure, Figures, figure_of
 from probekit.report.findings import OutputView
 from probekit.report.outputs import link_to_changed, render_outputs

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from probekit.options import Many, Options
+from probekit.ground.options import Many, Options
 
 FORMATS = "svg", "png", "pdf", "csv"
 _POINTS = {"pt": 1, "in": 72, "cm": 72 / 2.54, "mm": 72 / 25.4}

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from probekit.claims.wording import counted, listed, number, older_method
 from probekit.report.reportable import Reportable
-from probekit.report.wording import counted, listed, number, older_method
 
 _ANSWERS = {
     "supported": "The results support",

@@ -9,9 +9,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from probekit.report import findings, wording
+from probekit.claims import wording
+from probekit.claims.wording import printable
+from probekit.report import findings
 from probekit.report.reportable import Reportable
-from probekit.report.wording import printable
 
 _COLOURS = {"supported": "green", "refuted": "red", "inconclusive": "yellow"}
 

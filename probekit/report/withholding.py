@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any
 
-from probekit.contents import content_digest
+from probekit.ground.contents import content_digest
 from probekit.report.paths import Paths
 
 OF_PLUGINS = ("model", "data", "stages", "interventions", "axes", "arms", "analyses")

@@ -13,12 +13,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors import torch as stored
 from torch import Tensor
 
-from probekit.digests import digest_file
-from probekit.errors import InputError, suggest
+from probekit.ground.digests import digest_file
+from probekit.ground.errors import InputError, suggest
+from probekit.ground.storage import atomic
+from probekit.ground.tensor_files import separate
 from probekit.results.manifest import checked_if_listed, listing, matches
 from probekit.results.tables import encodable
-from probekit.storage import atomic
-from probekit.tensor_files import separate
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probekit.report import wording
+from probekit.claims import wording
 from probekit.report.findings import Table
 from probekit.report.withholding import is_verbatim, with_names_only
 from probekit.results.result import Result

@@ -9,7 +9,9 @@ from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from probekit.digests import digest, digest_file
+from probekit.ground.digests import digest, digest_file
+from probekit.ground.storage import atomic, copy_file, write_text
+from probekit.ground.tensor_files import digest_tensors
 from probekit.report.spreadsheet import spreadsheet
 from probekit.report.style import Styles
 from probekit.results.holdings import Holdings
@@ -17,8 +19,6 @@ from probekit.results.manifest import REPORT, checked, listing, matches
 from probekit.results.result import Result
 from probekit.results.swap import KEPT, Swap
 from probekit.results.tables import long_integers, storable
-from probekit.storage import atomic, copy_file, write_text
-from probekit.tensor_files import digest_tensors
 
 # JSON leaves these as they are, and some readers of lines break at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}

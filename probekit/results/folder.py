@@ -8,7 +8,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from probekit.errors import InputError, StorageError
+from probekit.ground.errors import InputError, StorageError
+from probekit.ground.storage import unfinished, write_text
 from probekit.results.draft import Draft
 from probekit.results.holdings import (
     NOTE,
@@ -22,7 +23,6 @@ from probekit.results.manifest import FORMAT, REPORT, Damaged, read_run
 from probekit.results.result import Result, load
 from probekit.results.swap import Swap
 from probekit.results.work import Work
-from probekit.storage import unfinished, write_text
 
 
 class Folder:

@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
+from probekit.ground.storage import write_text
 from probekit.results import older
 from probekit.results.manifest import REPORT, TABLES, is_own_name, matches, read_run, weight_files
 from probekit.results.origin import Origin
-from probekit.storage import write_text
 
 NOTE = "work/origin.json"
 """A copy of what `run.json` says of its files and origin, for when that is lost or not yet there."""

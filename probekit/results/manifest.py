@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from probekit.digests import digest_file
-from probekit.errors import InputError
+from probekit.ground.digests import digest_file
+from probekit.ground.errors import InputError
 
 FORMAT = 1
 TABLES = ("metrics.parquet", "metrics.csv", "outputs.jsonl", "findings.json")

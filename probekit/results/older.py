@@ -7,8 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from probekit.digests import digest_file
-from probekit.options import plain
+from probekit.ground.digests import digest_file
+from probekit.ground.options import plain
 from probekit.results.manifest import REPORT, is_own_name, listing, weight_files
 from probekit.results.origin import intervention_mark, stage_marks
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from probekit.digests import digest
+from probekit.ground.digests import digest
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any, Protocol
 import pandas as pd
 from torch import Tensor
 
-from probekit.errors import InputError, cause, suggest
+from probekit.claims.scales import Scale
+from probekit.claims.verdicts import stored_sides
+from probekit.ground.errors import InputError, cause, suggest
+from probekit.ground.tensor_files import open_tensors
 from probekit.report.findings import Finding, as_data
 from probekit.report.style import Styles
 from probekit.results.artifacts import Artifact, read
 from probekit.results.manifest import FORMAT as FORMAT
 from probekit.results.manifest import Damaged, checked, read_run, reading
-from probekit.results.scales import Scale
 from probekit.results.tables import frame_of, partners, restored, select, varying
-from probekit.results.verdicts import stored_sides
-from probekit.tensor_files import open_tensors
 
 if TYPE_CHECKING:
     from probekit.report.figures import Figure, Figures

@@ -13,8 +13,8 @@ from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 
+from probekit.ground.storage import copy_file, remove_if_empty, write_text, writing
 from probekit.results.manifest import ARRIVING, LEAVING, SPARED, is_own_name, listing, matches
-from probekit.storage import copy_file, remove_if_empty, write_text, writing
 
 KEPT = "kept"
 

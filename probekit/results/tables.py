@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from probekit.errors import InputError, suggest
-from probekit.results.claim import same
-from probekit.results.columns import CELL_COLUMNS, ROW_COLUMNS
+from probekit.claims.claim import same
+from probekit.ground.errors import InputError, suggest
+from probekit.results.reserved import CELL_COLUMNS, ROW_COLUMNS
 
 METRIC_COLUMNS = (*CELL_COLUMNS, *ROW_COLUMNS)
 _NUMBERS = ("step", "epoch", "value", "low", "high")

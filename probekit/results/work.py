@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from probekit.storage import discard, remove_if_empty, unfinished, write_text
+from probekit.ground.storage import discard, remove_if_empty, unfinished, write_text
 
 _STORED = re.compile(r"\d+-[0-9a-f]+\.json|[0-9a-f]{32}\.(safetensors|partial)|fresh")
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from probekit.adapters.placement import device_of
-from probekit.contents import content_digest
-from probekit.interrupts import restoring, uninterrupted
+from probekit.ground.contents import content_digest
+from probekit.ground.interrupts import restoring, uninterrupted
 
 
 @dataclass(frozen=True)

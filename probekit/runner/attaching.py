@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters import lookup
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 from probekit.hooks.context import Context
 from probekit.hooks.firing import Firing
 from probekit.hooks.rules import EditRule, Rule, require_heads

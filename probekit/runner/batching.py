@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from functools import cache
 
-from probekit.adapters.media import is_media
 from probekit.data.splits import Split, TokenRows
+from probekit.encoding.processing import is_media
 from probekit.runner.runner import Runner
 
 BATCH_TOKENS = 4096

@@ -10,14 +10,14 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from probekit.contents import contents
 from probekit.data.data import Data
-from probekit.digests import digest
-from probekit.errors import InputError
+from probekit.ground.contents import contents
+from probekit.ground.digests import digest
+from probekit.ground.errors import InputError
+from probekit.ground.interrupts import interruptibly
+from probekit.ground.options import describe, with_defaults
+from probekit.ground.randomness import generator, seeded
 from probekit.hooks.scope import Scope
-from probekit.interrupts import interruptibly
-from probekit.options import describe, with_defaults
-from probekit.randomness import generator, seeded
 from probekit.runner import donors
 from probekit.runner.added import Origin
 from probekit.runner.runner import Runner

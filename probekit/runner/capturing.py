@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from probekit.data.splits import Split
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
+from probekit.ground.interrupts import restoring
 from probekit.hooks.capture import Pool, Recorder, in_one_batch
 from probekit.hooks.context import Context
 from probekit.hooks.pairing import CAPTURED_MASKS
 from probekit.hooks.rules import Rule
-from probekit.interrupts import restoring
 from probekit.runner import attaching, passes
 from probekit.runner.batching import batches
 from probekit.runner.building import require_fired

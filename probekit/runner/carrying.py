@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from probekit.adapters.module_state import ModuleState, differing, has_values, read, readable, write
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 
 _SEQUENCES: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, torch.Size)}
 _MAPPINGS: dict[str, Any] = {cls.__name__: cls for cls in (dict, OrderedDict, Counter)}

@@ -10,13 +10,14 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
-from probekit.adapters import generation, targets
-from probekit.adapters.inputs import as_batch
+from probekit.adapters import generation
 from probekit.data.splits import Split
-from probekit.errors import InputError, ProbekitError, suggest
+from probekit.encoding import targets
+from probekit.encoding.inputs import as_batch
+from probekit.ground.errors import InputError, ProbekitError, suggest
+from probekit.ground.notes import note
+from probekit.ground.options import Many
 from probekit.hooks.call import SourceCache
-from probekit.notes import note
-from probekit.options import Many
 from probekit.runner import passes
 from probekit.runner.runner import Runner
 from probekit.runner.sampling import Sampler, row_seeds

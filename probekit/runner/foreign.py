@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from torch import nn
 
 from probekit.adapters.taps import RECORDERS
-from probekit.changes import Hook, Override
+from probekit.ground.changes import Hook, Override
+from probekit.internals import hooks_after, hooks_before
 from probekit.runner.runner import Runner
-from probekit.torch_state import hooks_after, hooks_before
 
 # Hooks that only take note, as a profiler's do, and those of which a TransformerLens model is made.
 _HARMLESS = (RECORDERS, "torch.utils.module_tracker", "transformer_lens.model_bridge.")

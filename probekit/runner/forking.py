@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from probekit.errors import InputError
-from probekit.interrupts import uninterrupted
-from probekit.randomness import random_state
+from probekit.ground.errors import InputError
+from probekit.ground.interrupts import uninterrupted
+from probekit.ground.randomness import random_state
 from probekit.runner.runner import Runner
 
 Restore = Callable[[], object]

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from probekit.adapters.head_taps import HeadInputs
-from probekit.errors import InputError, ProbekitError
+from probekit.ground.errors import InputError, ProbekitError
+from probekit.ground.interrupts import restoring
 from probekit.hooks.firing import Firing
 from probekit.hooks.rules import Rule
-from probekit.interrupts import restoring
 from probekit.runner.building import require_fired
 from probekit.runner.runner import Runner
 from probekit.tokens.mirrors import on_host

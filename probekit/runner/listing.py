@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters import lookup
-from probekit.adapters.media import media_shape
 from probekit.adapters.taps import Output
-from probekit.errors import InputError
+from probekit.encoding.processing import media_shape
+from probekit.ground.errors import InputError
+from probekit.ground.interrupts import uninterrupted
 from probekit.hooks.context import Context
-from probekit.interrupts import uninterrupted
 from probekit.runner.capturing import observing
 from probekit.runner.runner import Runner
 from probekit.tokens.containers import first_tensor, members

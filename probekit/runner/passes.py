@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from probekit.adapters.anatomy import first_replaced
 from probekit.adapters.taps import Output
-from probekit.changes import override
-from probekit.errors import InputError
+from probekit.ground.changes import override
+from probekit.ground.errors import InputError
 from probekit.hooks.firing import Firing
 from probekit.hooks.rules import Rule
 from probekit.hooks.scope import Scope

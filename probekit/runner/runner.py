@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probekit.adapters import lookup, targets
-from probekit.adapters.answers import Answers
-from probekit.adapters.inputs import InputEncoder, as_batch
-from probekit.adapters.locating import Locator
+from probekit.adapters import lookup
 from probekit.adapters.module_state import ModuleState
 from probekit.adapters.placement import device_of
-from probekit.errors import InputError
+from probekit.encoding import targets
+from probekit.encoding.answers import Answers
+from probekit.encoding.inputs import InputEncoder, as_batch
+from probekit.encoding.locating import Locator
+from probekit.ground.changes import assign
+from probekit.ground.errors import InputError
+from probekit.ground.interrupts import interruptibly, restoring
 from probekit.hooks.call import Call, SourceCache
 from probekit.hooks.manager import Manager
-from probekit.interrupts import interruptibly, restoring
 from probekit.runner.added import Added
 from probekit.tokens.feed import Feed
 from probekit.tokens.mirrors import on_host
@@ -62,6 +64,20 @@ class Runner:
             return interruptibly(self.module, *args, **named)
         finally:
             calls.announced = before
+
+    @restoring
+    def training(self, compiled: Sequence[nn.Module]) -> Iterator[None]:
+        """A block of training steps, in which no site inside `compiled` can be reached."""
+        undo = assign(self.manager, "compiled", compiled)
+        try:
+            yield
+        finally:
+            self.begin_step(0)
+            undo()
+
+    def begin_step(self, step: int) -> None:
+        """The calls from now on belong to this training step, counted from 1."""
+        self.manager.calls.step = step
 
     def feed(self, inputs: Any, target: str | Answers | None = None, left: bool = False) -> Feed:
         return self._opened(self.encoder.feed(as_batch(inputs), self.device, target, left))

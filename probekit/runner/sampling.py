@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probekit.digests import derive_seed
-from probekit.errors import InputError
+from probekit.ground.digests import derive_seed
+from probekit.ground.errors import InputError
 from probekit.tokens.mirrors import on_device
 
 _NOISE_AT_ONCE = 1 << 25

@@ -20,8 +20,8 @@ from torch import Tensor, nn
 
 from probekit.adapters.anatomy import Shortcuts, first_rows, passed_on
 from probekit.adapters.discovery.attention import projections
-from probekit.changes import Hook, Undo, override
-from probekit.errors import Unshareable
+from probekit.ground.changes import Hook, Undo, override
+from probekit.ground.errors import Unshareable
 from probekit.hooks.call import SourceCache
 from probekit.runner import passes
 from probekit.runner.runner import Runner

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 from probekit.runner.runner import Runner
 
 FOR_ADDED_TOO = {

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
-from probekit.errors import StorageError
+from probekit.ground.errors import StorageError
+from probekit.ground.tensor_files import TensorFile, open_tensors, save_tensors
 from probekit.stages.record import Record
-from probekit.tensor_files import TensorFile, open_tensors, save_tensors
 
 FORMAT = 1
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from probekit.components.cell import Cell
 from probekit.components.probes import Combined, Reading, Readout, Row
 from probekit.data.splits import Split
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
+from probekit.model import runner_of
 from probekit.runner.capturing import reading_at
-from probekit.stages.batching import Batch, CellRun
+from probekit.stages.shared_batch import Batch, CellRun
 from probekit.stages.wants import Asked, Want, want_of, wanted_logits
 from probekit.tokens.feed import Feed
 
@@ -87,7 +88,10 @@ def _each(name: str, row: Row, examples: Split) -> list[Row]:
 def _cost(cell: Cell, group: Sequence[Asked]) -> tuple[float, int]:
     """What the logits add to the price of each token, and of each row."""
     model, first = cell.model, cell.examples.take([0])
-    head, positions = model.adapter.head(), [p for each in group for p in each.request.positions]
+    head, positions = (
+        runner_of(model).adapter.head(),
+        [p for each in group for p in each.request.positions],
+    )
     price = (cell.data.vocab_size or 0 if head is None else head.out_features) / _LOGITS_A_TOKEN
     few = [p for p in positions if isinstance(p, int) or getattr(p, "take", None)]
     if head is None or len(few) < len(positions):
@@ -114,7 +118,9 @@ def _readings(
         with ExitStack() as stack:
             whole = stack.enter_context(batch.attached(chunk, feed))
             if not baseline and any(want.asked.request.baseline for want in wants):
-                with model.runner.baseline():  # what declares itself part of the model is on now
+                with runner_of(
+                    model
+                ).baseline():  # what declares itself part of the model is on now
                     unedited = wanted_logits(model, feed, cell.inputs, wants, 1)
             if baseline:  # an observer must see every row, so then none joins late
                 read = torch.cat([want.slots for want in wants], 1)
@@ -122,7 +128,7 @@ def _readings(
             seen = [
                 stack.enter_context(
                     reading_at(
-                        model.runner,
+                        runner_of(model),
                         want.asked.request.sites,
                         feed,
                         want.slots.repeat(len(chunk), 1),

@@ -7,12 +7,12 @@ from typing import Any
 from probekit.components.cell import Cell
 from probekit.data.media import Media
 from probekit.data.splits import Example
-from probekit.errors import InputError
-from probekit.model import Model
-from probekit.options import as_tuple
-from probekit.results.columns import CELL_COLUMNS
+from probekit.ground.errors import InputError
+from probekit.ground.options import as_tuple
+from probekit.model import Model, runner_of
+from probekit.results.reserved import CELL_COLUMNS
 from probekit.runner import decoding
-from probekit.stages.batching import Batch, CellRun
+from probekit.stages.shared_batch import Batch, CellRun
 from probekit.stages.stage import Stage
 from probekit.tokens.positions import passes_the_prompt
 
@@ -30,10 +30,10 @@ class Generate(Stage, decoding.Decoding):
 
     def check(self, cell: Cell) -> None:
         super().check(cell)
-        prompts = cell.model.reader.openings(cell.examples)
+        prompts = runner_of(cell.model).encoder.openings(cell.examples)
         if prompts is None:
             raise InputError("Only a model that reads tokens can generate.")
-        decoding.check(cell.model.runner, max(map(len, prompts)), self)
+        decoding.check(runner_of(cell.model), max(map(len, prompts)), self)
         for name, probe in self.named_probes.items():
             stated = dict(probe)["positions"] if "positions" in probe.model_fields_set else None
             for position in as_tuple(stated) or ():
@@ -48,7 +48,7 @@ class Generate(Stage, decoding.Decoding):
         model, extra = cell.model, self.max_new_tokens
         found: dict[CellRun, dict[int, dict[str, Any]]] = {run: {} for run in batch.runs}
         for indices, examples in batch.examples(
-            extra=extra, same_length=not model.runner.decodes_padded
+            extra=extra, same_length=not runner_of(model).decodes_padded
         ):
             feed = model.feed(examples, left=True)
             feed.place = indices, len(cell.examples)
@@ -61,7 +61,7 @@ class Generate(Stage, decoding.Decoding):
                 with batch.attached(chunk, feed) as whole:
                     made = iter(
                         decoding.decode(
-                            model.runner,
+                            runner_of(model),
                             whole,
                             self,
                             seeds * len(chunk),
@@ -86,7 +86,7 @@ def _output(model: Model, example: Example, made: decoding.Generation) -> dict[s
         return model.decode(ids) if readable else " ".join(map(str, ids))
 
     def piece(token: int) -> str:
-        return model.reader.codec.piece(token) if readable else str(token)
+        return model.codec.piece(token) if readable else str(token)
 
     readable = model.tokenizer is not None
     prompt = example.get("text")
@@ -95,7 +95,7 @@ def _output(model: Model, example: Example, made: decoding.Generation) -> dict[s
     output: dict[str, Any] = {
         "example": example["id"],
         "input": prompt if isinstance(prompt, str) else text(*made.input_ids),
-        "output": decoding.continuation(model.runner, made) if readable else text(*made.ids),
+        "output": decoding.continuation(runner_of(model), made) if readable else text(*made.ids),
         "input_ids": made.input_ids,
         "output_ids": made.ids,
         "tokens": [piece(token) for token in made.ids],

@@ -10,15 +10,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 
-from probekit.changes import assign
 from probekit.components.cell import Cell
-from probekit.errors import StorageError, Unshareable, cause
-from probekit.notes import collected
-from probekit.randomness import seeded
+from probekit.ground.changes import assign
+from probekit.ground.errors import StorageError, Unshareable, cause
+from probekit.ground.notes import collected
+from probekit.ground.randomness import seeded
+from probekit.model import runner_of
 from probekit.runner.building import BuiltIntervention, builds
 from probekit.runner.foreign import obstacle_to_sharing
-from probekit.stages.batching import Batch, CellRun
 from probekit.stages.record import Record
+from probekit.stages.shared_batch import Batch, CellRun
 from probekit.stages.stage import Stage
 
 Binder = Callable[[], AbstractContextManager[Sequence[BuiltIntervention]]]
@@ -39,11 +40,11 @@ def measure_cells(
     """Each cell's index and outcome, as soon as it is known."""
     company: dict[CellRun, int] = {}
     several = len(binders) > 1 and cell.has_model and stage.shares_work
-    obstacle = obstacle_to_sharing(cell.model.runner) if several else None
+    obstacle = obstacle_to_sharing(runner_of(cell.model)) if several else None
     with ExitStack() as stack:
         if cell.has_model:
             stack.enter_context(cell.model.evaluating())
-            stack.callback(assign(cell.model.runner, "inputs", cell.inputs))
+            stack.callback(assign(runner_of(cell.model), "inputs", cell.inputs))
         reset = _resetter(cell)
         stack.callback(reset)
         for index, binder in enumerate(binders):
@@ -70,7 +71,7 @@ def measure_cells(
 def _resetter(cell: Cell) -> Reset:
     if not cell.has_model:
         return lambda: None
-    runner = cell.model.runner
+    runner = runner_of(cell.model)
     state = runner.state()
 
     def reset() -> str | None:

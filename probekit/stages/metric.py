@@ -12,9 +12,9 @@ from probekit.components.cell import Cell
 from probekit.components.probes import Combined, Reading, Readout, Row
 from probekit.components.registry import Registry
 from probekit.data.splits import Split
-from probekit.errors import InputError, suggest
-from probekit.model import Model
-from probekit.options import Options
+from probekit.ground.errors import InputError, suggest
+from probekit.ground.options import Options
+from probekit.model import Model, runner_of
 from probekit.runner.capturing import reading_at, under_each_name
 from probekit.runner.gradients import Show, each_gradient, gradients
 from probekit.stages.wants import Asked, want_of, wanted_logits
@@ -120,13 +120,15 @@ class Term:
         model, request = self.model, self.readout.request(self.model)
         examples = self.examples.reading(request.text) if request.text else self.examples
         feed = model.feed(examples, target=request.target)
-        model.runner.require_blind_to_pads(feed, self.keywords)
+        runner_of(model).require_blind_to_pads(feed, self.keywords)
         want = want_of(model, feed, examples, Asked(self.readout.use, None, self.readout, request))
         before = None
         if request.baseline:
-            with model.runner.baseline(), torch.no_grad():
+            with runner_of(model).baseline(), torch.no_grad():
                 [before] = wanted_logits(model, feed, self.keywords, [want], 1)
-        with reading_at(model.runner, request.sites, feed, want.slots, self.readout.use) as seen:
+        with reading_at(
+            runner_of(model), request.sites, feed, want.slots, self.readout.use
+        ) as seen:
             [logits] = wanted_logits(model, feed, self.keywords, [want], 1)
         parts = logits, want.valid, want.labels, want.candidates, seen, before
         rows = self.readout.read(Reading(model, examples, *parts))
@@ -136,12 +138,14 @@ class Term:
         return values * self.weight
 
     def gradients(self, sites: str | Sequence[str]) -> dict[str, Any]:
-        return gradients(self.model.runner, under_each_name(self.model.runner, sites), self)
+        return gradients(runner_of(self.model), under_each_name(runner_of(self.model), sites), self)
 
     def each_gradient(self, sites: str | Sequence[str], show: Show) -> None:
         """To save memory, `show(site, gradient, head)` is given one at a time, only to read. `head` is
         None, but that a head's input may come one head at a time."""
-        each_gradient(self.model.runner, under_each_name(self.model.runner, sites), self, show)
+        each_gradient(
+            runner_of(self.model), under_each_name(runner_of(self.model), sites), self, show
+        )
 
 
 def _pick(metric: Metric, rows: Iterable[Row]) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from probekit.components.cell import Cell
 from probekit.data.splits import Split
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 
 Ordering = Literal["replay", "file", "shuffle", "mixed"]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from probekit.components.probes import Row
-from probekit.errors import InputError, ProbekitError
-from probekit.results.columns import CELL_COLUMNS
+from probekit.ground.errors import InputError, ProbekitError
+from probekit.results.reserved import CELL_COLUMNS
 from probekit.runner.building import require_fired
 
 _PROBE = " probe"  # no probe's own column

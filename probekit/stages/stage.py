@@ -7,24 +7,24 @@ from typing import Any
 import torch
 from pydantic import PositiveInt, field_validator
 
-from probekit.components.artifacts import stamped
+from probekit.components.artifact_source import stamped
 from probekit.components.cell import Cell
 from probekit.components.probes import Probe, Readout, artifact_name
-from probekit.components.sources import Dataset
+from probekit.components.providers import Dataset
 from probekit.data.columns import Column
 from probekit.data.splits import Split
 from probekit.data.units import group_names
-from probekit.errors import InputError, ProbekitError
-from probekit.options import Component, Many
-from probekit.randomness import seeded
+from probekit.ground.errors import InputError, ProbekitError
+from probekit.ground.options import Component, Many
+from probekit.ground.randomness import seeded
 from probekit.report.findings import Finding, as_data
 from probekit.results.artifacts import Artifact, pack
-from probekit.results.columns import CELL_COLUMNS, ROW_COLUMNS
+from probekit.results.reserved import CELL_COLUMNS, ROW_COLUMNS
 from probekit.runner.batching import BATCH_TOKENS
 from probekit.runner.building import name_all
-from probekit.stages.batching import Batch
 from probekit.stages.forward import read_out
 from probekit.stages.record import Record
+from probekit.stages.shared_batch import Batch
 
 
 class Stage(Component):
@@ -70,7 +70,7 @@ class Stage(Component):
         for name in self.keep:
             self.cell_for(cell, *self.probes).examples.column(name)
         if self.readouts:
-            cell.model.reader.prompts(cell.examples)
+            cell.model.prompt_ids(cell.examples)
 
     def exercise(self, cell: Cell, batch: Batch) -> None:
         """The work that cells can share. It goes into the records of the batch's cells."""

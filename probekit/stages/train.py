@@ -10,8 +10,8 @@ from probekit.components.probes import Answering
 from probekit.components.training import Objective, Optimizer
 from probekit.data.data import Data
 from probekit.data.splits import Split
-from probekit.errors import InputError
-from probekit.options import Many
+from probekit.ground.errors import InputError
+from probekit.ground.options import Many
 from probekit.runner.building import scheduled
 from probekit.stages.order import Order, Ordering
 from probekit.stages.stage import Stage

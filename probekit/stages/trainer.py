@@ -14,17 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probekit.changes import assign
 from probekit.components.cell import Cell
 from probekit.components.training import Optimizer
-from probekit.errors import InputError, ProbekitError
-from probekit.notes import collected
-from probekit.randomness import seeded
+from probekit.ground.changes import assign
+from probekit.ground.errors import InputError, ProbekitError
+from probekit.ground.notes import collected
+from probekit.ground.randomness import seeded
+from probekit.model import runner_of
 from probekit.runner.building import BuiltIntervention
-from probekit.stages.batching import Batch, CellRun
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.precision import LOSS_SCALES, Masters
 from probekit.stages.record import Record
+from probekit.stages.shared_batch import Batch, CellRun
 from probekit.stages.train import Train
 from probekit.stages.weights import Weights
 
@@ -132,15 +133,14 @@ class Trainer:
         with ExitStack() as stack:
             stack.enter_context(model.in_mode(training=self.stage.mode == "train"))
             stack.enter_context(torch.enable_grad())
-            stack.callback(assign(model.runner, "inputs", self.cell.inputs))
+            stack.callback(assign(runner_of(model), "inputs", self.cell.inputs))
             for name, parameter in model.named_parameters():
                 stack.callback(assign(parameter, "grad", None))
                 stack.callback(assign(parameter, "requires_grad", name in self._trained))
             modules = [site.module for site in model.find_sites(self.stage.compile)]
-            stack.callback(assign(model.runner.manager, "compiled", modules))
+            stack.enter_context(runner_of(model).training(modules))
             for module in modules:
                 stack.callback(assign(module, "forward", torch.compile(module.forward)))
-            stack.callback(assign(model.runner.manager.calls, "step", 0))
             yield
 
     @contextmanager
@@ -149,7 +149,7 @@ class Trainer:
         with ExitStack() as stack:
             scopes = [
                 bound.attach(
-                    self.model.runner,
+                    runner_of(self.model),
                     stack,
                     stage=self.cell.stage,
                     write=self.weights.write if self.step == after else lambda *_: None,
@@ -163,7 +163,8 @@ class Trainer:
                 self.record.count(scope.name, scope.counts())
 
     def _take_step(self) -> None:
-        self.model.runner.manager.calls.step = step = self.step + 1
+        step = self.step + 1
+        runner_of(self.model).begin_step(step)
         cell = replace(self.cell, step=step, last_step=step == self.length)
         with seeded(cell.seed, cell.stage, step):
             self._unread.append(self._gradients(cell))
@@ -245,7 +246,7 @@ class Trainer:
 
     def _probe(self, cell: Cell) -> None:
         run = CellRun()
-        with self.model.evaluating(), self.model.runner.leaving_no_trace(), self._autocast():
+        with self.model.evaluating(), runner_of(self.model).leaving_no_trace(), self._autocast():
             with seeded(cell.seed, cell.stage, cell.step, "readouts"):
                 self.stage.exercise(cell, Batch(cell, [run], self.stage.batch_tokens))
             self.stage.measure(cell, run.record)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from probekit.components.probes import Readout, Request
 from probekit.data.splits import Split
-from probekit.errors import InputError, ProbekitError
-from probekit.model import Model
+from probekit.ground.errors import InputError, ProbekitError
+from probekit.model import Model, runner_of
 from probekit.runner import passes
 from probekit.tokens.feed import IGNORED, Feed
 from probekit.tokens.mirrors import on_host
@@ -43,7 +43,7 @@ def want_of(model: Model, feed: Feed, examples: Split, asked: Asked) -> Want:
     if feed.main is None or feed.labels is None:
         slots = torch.zeros(len(feed), 1, dtype=torch.long, device=model.device)
         return Want(asked, slots, slots == 0, slots + IGNORED, candidates)
-    model.runner.checked_opening()
+    runner_of(model).checked_opening()
     if request.token is None:
         slots, valid = feed.main.gather(request.positions)
         if request.positions == (-1,) and not request.sites:
@@ -61,9 +61,9 @@ def want_of(model: Model, feed: Feed, examples: Split, asked: Asked) -> Want:
 
 def _require_no_other_mask(model: Model, ids: Tensor, slots: Tensor, name: str) -> None:
     mask = getattr(model.tokenizer, "mask_token_id", None)
-    if mask is None or model.adapter.causal or model.adapter.decoder_start is not None:
+    if mask is None or model.traits.causal or runner_of(model).adapter.decoder_start is not None:
         return
-    if model.adapter.classes() is not None:
+    if runner_of(model).adapter.classes() is not None:
         return
     masked = on_host(ids) == mask
     if (masked.any(1) & ~masked.gather(1, on_host(slots))[:, 0]).any():
@@ -86,9 +86,9 @@ def wanted_logits(
     slots = torch.cat([want.slots for want in wants], 1).repeat(cells, 1)
     named = [want.candidates.repeat(cells, 1) for want in wants if want.candidates is not None]
     columns = torch.cat(named, 1) if len(named) == len(wants) else None
-    head = passes.private_head(model.runner)
+    head = passes.private_head(runner_of(model))
     logits, _ = passes.logits_at(
-        model.runner,
+        runner_of(model),
         head,
         feed,
         inputs,

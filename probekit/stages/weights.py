@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from probekit.errors import InputError
-from probekit.model import Model
+from probekit.ground.errors import InputError
+from probekit.model import Model, runner_of
 from probekit.runner import carrying
 
 
@@ -27,7 +27,7 @@ class Weights:
         self._originals: dict[str, Tensor] = {}
         self._watched: set[str] = set()
         """Those of them that the model may change by itself, or may not."""
-        self._state = model.runner.state()
+        self._state = runner_of(model).state()
         self._first_buffers = set(self._buffers())
 
     def include(self, name: str, module: nn.Module) -> None:
@@ -40,7 +40,7 @@ class Weights:
         return dict(self.model.named_parameters()) | self._buffers()
 
     def _buffers(self) -> dict[str, Tensor]:
-        return dict(self.model.adapter.root.named_buffers()) | dict(
+        return dict(self.model.traits.root.named_buffers()) | dict(
             self.model.added.named_buffers("added")
         )
 
@@ -59,7 +59,7 @@ class Weights:
         """A model changes buffers by itself, as batch norm does. The user's code may also write into
         its layers' parameters, as into a codebook that follows a running mean."""
         writable: set[Tensor] = set()
-        for module in self.model.runner.modules():
+        for module in runner_of(self.model).modules():
             if self._state.is_own(type(module)) or getattr(module, "max_norm", None):
                 for layer in (module, *module.children()):
                     writable.update(p for p in layer.parameters(False) if not p.is_meta)
@@ -90,7 +90,7 @@ class Weights:
     def whole(self) -> dict[str, Tensor]:
         """What `state_dict` would hold, with tied tensors once."""
         stored = {
-            *self.model.adapter.root.state_dict(),
+            *self.model.traits.root.state_dict(),
             *self.model.added.state_dict(prefix="added."),
         }
         buffers = {name: each for name, each in self._buffers().items() if name in stored}
@@ -99,7 +99,7 @@ class Weights:
     def tied(self) -> dict[str, str]:
         """The names in `state_dict` that `whole` has under another name, with that name."""
         first = {tensor: name for name, tensor in self.whole().items()}
-        stored = self.model.adapter.root.state_dict(keep_vars=True)
+        stored = self.model.traits.root.state_dict(keep_vars=True)
         stored |= self.model.added.state_dict(prefix="added.", keep_vars=True)
         return {name: first[t] for name, t in stored.items() if first.get(t, name) != name}
 

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from pydantic import BeforeValidator, Field, ValidationError
 from torch import Tensor
 
-from probekit.errors import InputError, suggest
-from probekit.options import as_tuple
+from probekit.ground.errors import InputError, suggest
+from probekit.ground.options import as_tuple
 from probekit.tokens.mirrors import mirrored, on_device, on_host
 from probekit.tokens.spans import Span
 

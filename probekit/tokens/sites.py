@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from probekit.changes import Undo
-from probekit.errors import InputError
+from probekit.ground.changes import Undo
+from probekit.ground.errors import InputError
 from probekit.tokens.containers import first_tensor, members
 
 Visit = Callable[[Any], Any]

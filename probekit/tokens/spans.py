@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from probekit.options import Options
+from probekit.ground.options import Options
 
 Name = Annotated[str, Field(min_length=1)] | None
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from pydantic import ValidationInfo
 
-from probekit.digests import digest
-from probekit.errors import InputError
-from probekit.options import beside_recipe
+from probekit.ground.digests import digest
+from probekit.ground.errors import InputError
+from probekit.ground.options import beside_recipe
 from probekit.usercode.importing import OwnCode
 from probekit.usercode.pins import held_digest
 

@@ -12,9 +12,9 @@ from importlib.machinery import ExtensionFileLoader
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from probekit.digests import digest, digest_bytes
+from probekit.ground.digests import digest, digest_bytes
+from probekit.usercode.reach import Sources, imports_of, locations, python_files
 from probekit.usercode.snapshot import Snapshot, SnapshotLoader, current, is_local
-from probekit.usercode.sources import Sources, imports_of, locations, python_files
 
 _LOADS_CODE = re.compile(
     rb"import_module|__import__|runpy|spec_from_|SourceFileLoader|(?<![\w.])exec\(|hub\.load"

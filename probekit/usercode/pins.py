@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from probekit.digests import digest, digest_path, files_under
-from probekit.errors import ProbekitError
+from probekit.ground.digests import digest, digest_path, files_under
+from probekit.ground.errors import ProbekitError
 from probekit.usercode.snapshot import current
 
 

@@ -14,9 +14,9 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from probekit.errors import InputError
-from probekit.interrupts import restoring
-from probekit.notes import note
+from probekit.ground.errors import InputError
+from probekit.ground.interrupts import restoring
+from probekit.ground.notes import note
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 EXECUTED: dict[str, set[bytes]] = {}

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import probekit as pk
 import small
 import tiny
+from probekit import kit
 from probekit.stages.checkpoint import Checkpoint, stored_record
 from probekit.stages.record import Record
 
@@ -203,7 +204,7 @@ def test_a_cut_off_cache_file_is_made_again_and_a_whole_one_is_not(tmp_path):
     made = []
 
     def file():
-        return pk.Cache(tmp_path).file("a", 0, lambda path: made.append(path.write_text("1234")))
+        return kit.Cache(tmp_path).file("a", 0, lambda path: made.append(path.write_text("1234")))
 
     halve(file())
     file().write_text("4321")
@@ -212,7 +213,7 @@ def test_a_cut_off_cache_file_is_made_again_and_a_whole_one_is_not(tmp_path):
 
 KILLED = """
 import os, pathlib, sys
-from probekit.storage import atomic, temporary_folder
+from probekit.ground.storage import atomic, temporary_folder
 with temporary_folder(), atomic(pathlib.Path(sys.argv[1])) as file:
     file.write_text("half")
     file.with_name(".tmpOfALibrary").write_text("half")

@@ -140,7 +140,7 @@ def test_cells_that_only_measure_do_not_see_each_other():
 
 def test_a_search_for_sites_leaves_no_trace():
     net = Net().eval()
-    pk.wrap(net).adapter.site_names()
+    pk.wrap(net).traits.site_names()
     assert loss_of(net).item() == by_hand(0)
 
 

@@ -11,6 +11,7 @@ import tiny
 from matrix.cases import autoencoder, cases, created, needed, refusal, written
 from matrix.subjects import EOS, KINDS, NEW_TOKENS, OPENING, ids, subject
 from matrix.ways import JOINED
+from probekit.model import runner_of
 
 GENERATORS = ["learned", "rotary", "encoder_decoder", "peft"]
 
@@ -63,7 +64,10 @@ def test_every_intervention_acts_in_generate_as_in_our_own_decoding(kind):
         if "source" in case.options:  # transformers is given no columns
             items[-1]["source"] = others
         items = [created("interventions", item) for item in items]
-        with made.model.runner.added.temporary(), made.model.intervene(*items, data=made.rows()):
+        with (
+            runner_of(made.model).added.temporary(),
+            made.model.intervene(*items, data=made.rows()),
+        ):
             ours = made.model.generate_ids(texts, NEW_TOKENS)
             if generated(made, texts) != ours:
                 differing.append(case.name)
@@ -124,7 +128,7 @@ def test_the_model_gets_the_reconstruction_of_sae_lens(kind, architecture, confi
     sae, texts = autoencoder(made.name("<branch>"), architecture, **config), made.rows()[:3]
     item = pk.intervention("sae", site=made.name("<branch>"), sae=sae, error=False, centre=False)
     model = made.in_python
-    with model.runner.added.temporary(), model.intervene(item):
+    with runner_of(model).added.temporary(), model.intervene(item):
         found = model.logits(texts)
     for row, example in zip(found, texts, strict=True):
         expected = made.hooked(example["text"], "<branch>", sae)[1][0]

@@ -15,7 +15,8 @@ import probekit as pk
 from matrix.cases import created, needed, written
 from matrix.subjects import NEW_TOKENS, Subject, ids
 from probekit.components.registry import Registry
-from probekit.errors import cause
+from probekit.ground.errors import cause
+from probekit.model import runner_of
 from probekit.report.findings import as_data
 
 RATE = 0.3
@@ -185,7 +186,7 @@ class Trial:
         read = self._python_intervention if kind == "interventions" else self._python_probe
         fork = model.fork()
         try:
-            with warnings.catch_warnings(action="ignore"), model.runner.added.temporary():
+            with warnings.catch_warnings(action="ignore"), runner_of(model).added.temporary():
                 return read(model, case)
         except Exception as error:
             return cause(error)

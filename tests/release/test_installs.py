@@ -5,14 +5,13 @@ import shutil
 import site
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import probekit as pk
+from places import ROOT
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[2]
 SMALL = ["--set", "seeds=[0]", "--set", "model.rows=512", "--set", "data.train_tokens=4096"]
 
 

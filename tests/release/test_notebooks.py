@@ -1,11 +1,11 @@
-from pathlib import Path
-
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from places import ROOT
+
 pytestmark = pytest.mark.slow
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 def executed(notebook, folder):

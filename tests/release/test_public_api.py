@@ -16,10 +16,10 @@ from torch import nn
 
 import probekit as pk
 from probekit import cli
+from probekit.claims.claim import Claim
 from probekit.components.registry import installed, load, package_of
-from probekit.recipe.building import STAGES
+from probekit.recipe.cell_plugins import STAGES
 from probekit.recipe.recipe import KEYS
-from probekit.results.claim import Claim
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MADE_BY_PROBEKIT = {

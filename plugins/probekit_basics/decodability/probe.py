@@ -11,6 +11,7 @@ from sklearn.preprocessing import MultiLabelBinarizer
 from threadpoolctl import threadpool_limits
 
 import probekit as pk
+from probekit import kit
 from probekit_basics.decodability.resampling import (
     accuracy_interval,
     group_names,
@@ -43,7 +44,7 @@ class Decodability(pk.Probe):
     """The column that holds the class."""
     pool: Literal["mean", "last"] = "last"
     """Over each example's tokens. The activations of a model without tokens are flattened."""
-    positions: Annotated[pk.Many[pk.Position], Field(min_length=1)] | None = None
+    positions: Annotated[pk.Many[kit.Position], Field(min_length=1)] | None = None
     """The tokens that are pooled. Default: the whole prompt."""
     folds: Annotated[int, Field(ge=_FEWEST_GROUPS)] = 5
     """Fewer are used if some class occurs in fewer groups."""
@@ -56,13 +57,13 @@ class Decodability(pk.Probe):
     in its first group only."""
 
     def check(self, cell: pk.Cell) -> None:
-        for site in cell.model.find_sites([s for s in self.site if not s.startswith("added.")]):
+        for site in cell.model.find_sites(kit.not_added(self.site)):
             if site.pattern:
                 raise pk.InputError(
                     f'"{site.name}" has a column for each token, so it cannot serve as features.'
                 )
         self._classes(self._distinct(cell)[0])
-        if named := [each for each in self.positions or () if isinstance(each, pk.Span)]:
+        if named := [each for each in self.positions or () if isinstance(each, kit.Span)]:
             cell.model.find_positions(cell.examples, named)
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
@@ -116,7 +117,7 @@ class Decodability(pk.Probe):
     def _distinct(self, cell: pk.Cell) -> tuple[pk.Split, list[list[int]] | None]:
         """The examples, no input being in two groups, and their token ids if they have any."""
         examples = cell.examples
-        tokens = cell.model.reader.prompts(examples)
+        tokens = cell.model.prompt_ids(examples)
         inputs: list[Hashable] = (
             [tuple(row) for row in tokens]
             if tokens

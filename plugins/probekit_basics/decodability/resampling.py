@@ -7,11 +7,12 @@ import torch
 from scipy.special import betaincinv, stdtrit
 
 import probekit as pk
+from probekit import kit
 
 
 def group_names(examples: pk.Split) -> list[str]:
     """Each example's group. One that has none is a group of its own."""
-    groups = [pk.Column("group").of(example) for example in examples]
+    groups = [kit.Column("group").of(example) for example in examples]
     own = "example " if any(group is not None for group in groups) else ""
     return [
         f"{own}{example['id']}" if group is None or not str(group).strip() else str(group)

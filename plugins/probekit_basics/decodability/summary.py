@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 import probekit as pk
-from probekit_basics.series import labelled
+from probekit import kit
+from probekit_basics.charts.series import labelled
 
 
 class Estimate(NamedTuple):
@@ -27,7 +28,7 @@ class Estimate(NamedTuple):
 def over_seeds(rows: pd.DataFrame) -> Estimate:
     """The mean of `value`, with the rows' own interval widened by the spread of the seeds."""
     low, high = rows[["low", "high"]].astype(float).mean(skipna=False)
-    return Estimate(*pk.interval(rows["value"], own=(low, high)))
+    return Estimate(*kit.interval(rows["value"], own=(low, high)))
 
 
 def with_conditions(result: pk.Result, metric: str) -> pd.DataFrame:

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from pydantic import ValidationInfo, field_validator, model_validator
 
 import probekit as pk
-from probekit_basics.classifying import class_numbers
+from probekit import kit
 from probekit_basics.models import folder_or_name
+from probekit_basics.readouts.classifying import class_numbers
 
 _AT_ONCE = 16
 
@@ -73,12 +74,12 @@ class Judge(pk.Probe):
 
     def fingerprint(self) -> object:
         if name := self.classifier or self.perplexity:
-            return pk.Pretrained(name).fingerprint()
+            return kit.Pretrained(name).fingerprint()
         return self._named and self._named.fingerprint()
 
     def used_libraries(self) -> list[str]:
         if name := self.classifier or self.perplexity:
-            return pk.Pretrained(name).used_libraries()
+            return kit.Pretrained(name).used_libraries()
         return sorted(self._named.used_libraries()) if self._named else []
 
     def unused_options(self) -> dict[str, str]:
@@ -90,10 +91,8 @@ class Judge(pk.Probe):
             raise pk.InputError("judge belongs in a `generate` stage.")
         if name := self.classifier or self.perplexity:
             with torch.device("meta"):
-                outline = pk.wrap(pk.Pretrained(name).untrained())
-            if self.perplexity and (
-                not outline.adapter.causal or outline.adapter.decoder_start is not None
-            ):
+                outline = pk.wrap(kit.Pretrained(name).untrained())
+            if self.perplexity and (not outline.traits.causal or outline.traits.encoder_decoder):
                 raise pk.InputError(f'"{name}" is not a causal language model.')
             if self.classifier:
                 self._class(outline)
@@ -121,8 +120,8 @@ class Judge(pk.Probe):
             yield from map(function, texts)
             return
         name = str(self.classifier or self.perplexity)
-        judge = _loaded(name, pk.Pretrained(name).fingerprint(), cell.model.device)
-        padded = judge.adapter.pad_token is not None or judge.adapter.causal
+        judge = _loaded(name, kit.Pretrained(name).fingerprint(), cell.model.device)
+        padded = judge.traits.pad_token is not None or judge.traits.causal
         size = _AT_ONCE if padded else 1
         for start in range(0, len(outputs), size):
             if self.classifier:
@@ -132,11 +131,11 @@ class Judge(pk.Probe):
                 p = logits.sigmoid() if several or logits.shape[1] == 1 else logits.softmax(1)
                 yield from p[:, self._class(judge)].tolist()
             else:
-                continues = cell.model.adapter.decoder_start is None
+                continues = not cell.model.traits.encoder_decoder
                 yield from _mean_losses(judge, outputs[start : start + size], continues)
 
     def _class(self, judge: pk.Model) -> int:
-        classes = judge.adapter.classes()
+        classes = judge.traits.classes
         if classes is None or "Sequence" not in type(judge.module).__name__:
             raise pk.InputError(f'"{self.classifier}" is not a text classifier.')
         # Where some class has a numeral as its name, a numeral can only be a name.
@@ -144,7 +143,9 @@ class Judge(pk.Probe):
         label = pk.Examples([{"label": self.label}])
         number = int(class_numbers(judge, label, "label", "numbers" if numbered else "names"))
         if number not in classes.values():
-            raise pk.InputError(f'The model has no class "{self.label}". {pk.suggest("", classes)}')
+            raise pk.InputError(
+                f'The model has no class "{self.label}". {kit.suggest("", classes)}'
+            )
         return number
 
 
@@ -157,7 +158,7 @@ def _readable(judge: pk.Model, text: str, special: bool) -> str:
     """The text, or the judge's end token if it has no tokens."""
     if judge.encode([text], special)[0]:
         return text
-    if (end := judge.reader.codec.eos) is None:
+    if (end := judge.codec.eos) is None:
         raise pk.InputError("judge: an output is empty, and this judge has no end token to read.")
     return judge.decode([end])
 
@@ -171,7 +172,7 @@ def _mean_losses(
         {"text": made["input"] + gap, "output": _readable(judge, made["output"], False)}
         for made in outputs
     ]
-    feed = judge.feed(rows, target=pk.Answers("output", join="none"))
+    feed = judge.feed(rows, target=kit.Answers("output", join="none"))
     assert feed.labels is not None
     scored = feed.labels != -100
     losses = F.cross_entropy(

@@ -12,6 +12,7 @@ from sacrebleu.metrics import CHRF
 from scipy.special import betaincinv
 
 import probekit as pk
+from probekit import kit
 
 
 def repetition(ids: Sequence[int]) -> float:
@@ -61,7 +62,7 @@ def accepted(reference: object) -> list[str]:
 
 
 def _check_references(examples: pk.Split, required: bool) -> None:
-    given = examples.column("reference") if required else map(pk.Column("reference").of, examples)
+    given = examples.column("reference") if required else map(kit.Column("reference").of, examples)
     for index, reference in enumerate(given):
         try:
             accepted("" if reference is None else reference)
@@ -98,7 +99,7 @@ class DecodeMeasures(pk.Probe):
                 "loop": loop(ids),
                 "formed": formed(ids, output["eos"]),
             }
-            if (reference := pk.Column("reference").of(example)) is not None:
+            if (reference := kit.Column("reference").of(example)) is not None:
                 answers = accepted(reference)
                 sizes = map(len, cell.model.encode(answers, special=False))
                 values["formed"] = any(formed(ids, output["eos"], size) for size in sizes)
@@ -145,7 +146,7 @@ class ExactMatch(pk.Probe):
                 )
         right = sum(map(exact, texts, examples.column("reference")))
         share = right / len(examples)
-        units = len(set(pk.units(examples)))
+        units = len(set(kit.units(examples)))
         hits = share * units
         low = betaincinv(hits, units - hits + 1, 0.025) if share > 0 else 0.0
         high = betaincinv(hits + 1, units - hits, 0.975) if share < 1 else 1.0

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 import probekit as pk
+from probekit import kit
 
 Value = str | int | float | bool
 
@@ -43,7 +44,7 @@ class Sweep(pk.Analysis):
         outputs = generated(result)
         stages = list(outputs["stage"].unique())
         if self.stage not in stages and (self.stage or len(stages) > 1):
-            hint = pk.suggest(self.stage or "", stages)
+            hint = kit.suggest(self.stage or "", stages)
             raise pk.InputError(f"{self.use}: `stage` must name a generate stage. {hint}")
         outputs = outputs[outputs["stage"] == (self.stage or stages[0])]
         for name in measures:
@@ -57,7 +58,7 @@ class Sweep(pk.Analysis):
 
     def natives(self, result: pk.Result, outputs: pd.DataFrame) -> pd.DataFrame:
         """For each output, under its index, the native output of its example; null if it failed."""
-        found, partner = pk.baselines(result, self.native), {}
+        found, partner = kit.baselines(result, self.native), {}
         for name in outputs["cell"].unique():
             if len(fits := found[name]) > 1:
                 raise pk.InputError(
@@ -94,14 +95,14 @@ def generated(result: pk.Result) -> pd.DataFrame:
 
 def require_axis(result: pk.Result, name: str) -> None:
     if name not in (known := [*result.axes, "arm"]):
-        raise pk.InputError(f'There is no axis "{name}". {pk.suggest(name, known)}')
+        raise pk.InputError(f'There is no axis "{name}". {kit.suggest(name, known)}')
 
 
 def require_values(result: pk.Result, values: Mapping[str, Value]) -> None:
     for name, value in values.items():
         require_axis(result, name)
         if value not in (known := result.cells[name].dropna().unique().tolist()):
-            raise pk.InputError(f"No cell has {name} {value!r}. {pk.suggest(value, known)}")
+            raise pk.InputError(f"No cell has {name} {value!r}. {kit.suggest(value, known)}")
 
 
 def changed(outputs: pd.DataFrame, natives: pd.DataFrame) -> pd.Series:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 import probekit as pk
+from probekit import kit
 from probekit_basics.decoding import sweep, zone_charts
 
 SHORTEST_ZONE = 3
@@ -131,7 +132,7 @@ class CategoryFocus(sweep.Sweep):
     def analyse(self, result: pk.Result) -> Iterable[pk.Finding]:
         outputs = self.outputs(result, [self.score])
         if self.category not in outputs:
-            hint = pk.suggest(self.category, outputs.columns)
+            hint = kit.suggest(self.category, outputs.columns)
             raise pk.InputError(f'The outputs have no column "{self.category}". {hint}')
         rows, ties, total = [], 0, 0
         for line in self.lines(result, outputs.dropna(subset=self.score), self.knob):

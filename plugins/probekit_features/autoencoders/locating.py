@@ -118,7 +118,7 @@ def find(model: pk.Model, name: str) -> list[Any]:
 
 
 def path_of(model: pk.Model, module: nn.Module) -> str:
-    return next(path for path, own in model.adapter.root.named_modules() if own is module)
+    return next(path for path, own in model.traits.root.named_modules() if own is module)
 
 
 def same_tensor(model: pk.Model, site: str, others: Sequence[str]) -> str | None:
@@ -134,12 +134,6 @@ def on_trial(
 ) -> dict[str, Tensor]:
     """The sites' values on a few tokens, with no intervention but that edit of one site."""
     edits = [pk.intervention(lambda x, _: edit[1](x), site=edit[0])] if edit else []
-    args, named = model.adapter.trial_call()
-    with (
-        model.adapter.lift(),
-        model.evaluating(),
-        model.intervene(*edits),
-        model.capture(sites) as seen,
-    ):
-        model.module(*args, **named)
+    with model.trial() as run, model.intervene(*edits), model.capture(sites) as seen:
+        run()
     return {site: seen[site].cpu() for site in sites}

@@ -14,7 +14,9 @@ _SPECIAL = "bos", "eos", "pad", "sep", "decoder_start"  # those that sae-lens le
 class Reach:
     def __init__(self, model: pk.Model, settings: Settings) -> None:
         roles = (
-            getattr(model.adapter, "config", None) if model.tokenizer is None else model.tokenizer
+            getattr(model.traits.root, "config", None)
+            if model.tokenizer is None
+            else model.tokenizer
         )
         special = {role: getattr(roles, f"{role}_token_id", None) for role in _SPECIAL}
         self._bos = special["bos"]

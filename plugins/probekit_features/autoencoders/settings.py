@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import probekit as pk
+from probekit import kit
 
 Settings = Mapping[str, Any]
 """The fields of the configuration, of its `metadata` and of `model_from_pretrained_kwargs`."""
@@ -78,7 +79,7 @@ def _checked(
         if name not in stated and name not in known:
             raise pk.InputError(
                 f'`ignore` names "{name}", which the autoencoder does not state. '
-                f"{pk.suggest(name, stated)}"
+                f"{kit.suggest(name, stated)}"
             )
         if name in _APPLIED_BY_ITS_OWN_CODE or name in ("d_in", "d_out", "architecture"):
             raise pk.InputError(f"`{name}` is part of the autoencoder, and cannot be ignored.")
@@ -118,7 +119,7 @@ def _require_finished(settings: Settings) -> None:
 
 def require_model(settings: Settings, model: pk.Model) -> None:
     """A name of the Hub says which model it is. A folder's name does not, on either side."""
-    module = getattr(model.adapter.root, "original_model", model.adapter.root)
+    module = getattr(model.traits.root, "original_model", model.traits.root)
     ours = getattr(getattr(module, "config", None), "name_or_path", "")
     theirs = settings.get("model_name")
     if not ours or not theirs or any(_is_folder(name) for name in (ours, theirs)):

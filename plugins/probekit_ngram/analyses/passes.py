@@ -9,6 +9,7 @@ import pandas as pd
 from pydantic import Field
 
 import probekit as pk
+from probekit import kit
 from probekit_ngram import fits
 from probekit_ngram.analyses.drawing import BANDS, lines
 from probekit_ngram.analyses.seeds import INTERVALS, bounds, fit_each_seed, groups, with_series
@@ -45,7 +46,7 @@ class NetGap(AgainstBaseline):
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         if self.x is not None and self.x not in result.axes:
-            raise pk.InputError(f'There is no axis "{self.x}". {pk.suggest(self.x, result.axes)}')
+            raise pk.InputError(f'There is no axis "{self.x}". {kit.suggest(self.x, result.axes)}')
         rows, title = self.net(result), f"net {self.metric}"
         last = rows[
             rows["step"].fillna(0)

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 import probekit as pk
-from probekit_basics.series import labelled
+from probekit import kit
+from probekit_basics.charts.series import labelled
 
 INTERVALS = "Fitted for each seed: the mean and its 95% t interval."
 
@@ -51,7 +52,7 @@ def fit_each_seed(
 
 
 def bounds(values: pd.Series) -> dict[str, float]:
-    return dict(zip(("estimate", "low", "high"), pk.interval(values), strict=True))
+    return dict(zip(("estimate", "low", "high"), kit.interval(values), strict=True))
 
 
 def centres(edges: pd.Series) -> pd.Series:

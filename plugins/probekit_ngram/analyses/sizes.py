@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 import probekit as pk
+from probekit import kit
 from probekit_ngram import fits
 from probekit_ngram.analyses.drawing import BANDS, lines
 from probekit_ngram.analyses.frequencies import COUNT
@@ -17,7 +18,7 @@ class OverSizes(pk.Analysis):
 
     def rows(self, result: pk.Result, metric: str) -> pd.DataFrame:
         if self.x not in result.axes:
-            raise pk.InputError(f'There is no axis "{self.x}". {pk.suggest(self.x, result.axes)}')
+            raise pk.InputError(f'There is no axis "{self.x}". {kit.suggest(self.x, result.axes)}')
         return with_series(result, result.rows(metric).dropna(subset=self.x), [self.x])
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from pydantic import Field, NonNegativeInt
 
 import probekit as pk
-from probekit_basics.corpora.documents import Documents
-from probekit_basics.corpora.files import Text
+from probekit import kit
+from probekit_basics.data.corpora.documents import Documents
+from probekit_basics.data.corpora.files import Text
 from probekit_treeheap.kernel.spans import LEAVES, TOKENS
 
 _SHORTEST = 4
@@ -40,13 +41,13 @@ class HeapWindows(pk.Dataset):
     def fingerprint(self) -> object:
         return None if self.path else platform.python_version()
 
-    def load(self, tokenizer: Any, cache: pk.Cache) -> pk.Data:
+    def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
         # The corpus gives id 0 to the end of a document, and 1 to 512 to its BPE pieces.
         options: dict[str, Any] = {"vocabulary": TOKENS, "length": LEAVES - 1, "seed": self.seed}
         source = Text(path=self.path, **options) if self.path else _PythonReference(**options)
         corpus = source.load(None, cache)
         rows = corpus.split("train")
-        assert isinstance(rows, pk.TokenRows)
+        assert isinstance(rows, kit.TokenRows)
         tokens = rows.take(range(min(len(rows), 10 * self.windows))).tokens().tolist()
         lengths = np.random.default_rng(self.seed).integers(_SHORTEST, LEAVES + 1, len(tokens))
         cut = (tuple(row[:length]) for row, length in zip(tokens, lengths, strict=True))

@@ -14,7 +14,7 @@ from probekit.adapters.discovery.attention import projections
 from probekit.adapters.discovery.blocks import Block
 from probekit.adapters.discovery.trial import Trace, Trial
 from probekit.adapters.taps import Output
-from probekit.changes import Hook, override
+from probekit.ground.changes import Hook, override
 
 
 def find_shortcuts(trial: Trial, clean: Trace, blocks: Sequence[Block]) -> Shortcuts:

@@ -17,12 +17,12 @@ from probekit.adapters.discovery.blocks import (
     keep_inputs,
     offer_stream,
 )
-from probekit.adapters.discovery.inputs import offer_inputs
+from probekit.adapters.discovery.branch_inputs import offer_inputs
 from probekit.adapters.discovery.trial import KEPT, Subject, Trace, Trial, isolated
 from probekit.adapters.taps import Output
-from probekit.errors import InputError, cause
-from probekit.interrupts import uninterrupted
-from probekit.options import Many, Options
+from probekit.ground.errors import InputError, cause
+from probekit.ground.interrupts import uninterrupted
+from probekit.ground.options import Many, Options
 from probekit.tokens.containers import first_tensor
 from probekit.tokens.sites import Layout, Site
 

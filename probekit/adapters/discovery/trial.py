@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters.module_state import ModuleState
-from probekit.changes import Hook, Undo
-from probekit.interrupts import interruptibly, restoring
-from probekit.randomness import generator, seeded
+from probekit.ground.changes import Hook, Undo
+from probekit.ground.interrupts import interruptibly, restoring
+from probekit.ground.randomness import generator, seeded
 from probekit.tokens.containers import first_tensor, tensors_in, with_tensor
 from probekit.tokens.sites import Tap
 

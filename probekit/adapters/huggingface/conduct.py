@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from probekit.adapters.discovery.trial import Subject, Trial, isolated
-from probekit.changes import override
-from probekit.interrupts import interruptibly, uninterrupted
+from probekit.ground.changes import override
+from probekit.ground.interrupts import interruptibly, uninterrupted
 from probekit.tokens.feed import Feed, pad
 from probekit.tokens.positions import Tokens
 

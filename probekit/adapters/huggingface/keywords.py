@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from probekit.errors import InputError, suggest
+from probekit.ground.errors import InputError, suggest
 
 
 def known_keywords(model: nn.Module) -> frozenset[str] | None:

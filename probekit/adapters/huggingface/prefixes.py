@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 from probekit.hooks.call import Prefix
 from probekit.tokens.positions import Tokens
 

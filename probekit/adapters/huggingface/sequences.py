@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from probekit.adapters.adapter import tokens_of
-from probekit.errors import InputError
+from probekit.ground.errors import InputError
 from probekit.tokens.positions import Tokens
 
 

@@ -1,0 +1,1 @@
+"""Analyses that draw a metric against steps or settings."""

@@ -1,0 +1,109 @@
+"""A metric over two settings."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import probekit as pk
+from probekit_basics.charts.series import (
+    Contrasting,
+    at_last_step,
+    coordinates,
+    labelled,
+    require_columns,
+    short,
+)
+
+
+class Heatmap(Contrasting):
+    """The mean of a metric, over examples and seeds, for each pair of two columns' values.
+
+    Every other column that varies gives a panel for each of its values.
+    """
+
+    metric: str
+    x: str
+    y: str
+    facet: pk.Many[str] = ()
+    """Columns to name first in the panels' titles."""
+    where: dict[str, Any] = {}
+    """Keep only the rows with these values; a list means any of its values."""
+    center: float | dict[str, Any] | None = None
+    """The value at which the two colours part, or the rows whose mean is, such as `{arm: control}`.
+    Default: zero, with `minus` or if there are values on both sides of it."""
+    title: str | None = None
+
+    def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
+        import altair as alt
+
+        last = at_last_step(self.x, self.y, *self.facet)
+        rows = self.less_control(result, result.rows(self.metric, last, **self.where), last)
+        require_columns(rows, self.x, self.y, *self.facet)
+        rows = rows.dropna(subset=[self.x, self.y])
+        if rows.empty:
+            raise pk.InputError(f"No row has both {self.x} and {self.y}.")
+        facets = list(dict.fromkeys([*self.facet, *coordinates(rows, [self.x, self.y])]))
+        rows = labelled(rows, facets) if facets else rows.assign(series="")
+        rows = rows.assign(across=rows[self.x].map(short), down=rows[self.y].map(short))
+        tiles = rows.groupby(["series", "down", "across"], sort=False)["value"].mean().reset_index()
+        orders = [self._order(rows[name]) for name in (self.x, self.y)]
+        least, most = tiles["value"].min(), tiles["value"].max()
+        center = 0.0 if self.center is None and (self.minus or least < 0 < most) else self.center
+        if isinstance(center, dict):
+            center = self._mean_of(result, center)
+        caption = "Means over examples and seeds."
+        if center is None:
+            scale = alt.Scale(scheme="blues")
+            tiles["_dark"] = tiles["value"] - least > 0.6 * (most - least)
+        else:
+            reach = max(most - center, center - least) or 1
+            scale = alt.Scale(
+                domain=[center - reach, center, center + reach],
+                range=["#b8324a", "#f7f7f7", "#1f5aa6"],
+                interpolate="lab",
+            )
+            tiles["_dark"] = (tiles["value"] - center).abs() > 0.6 * reach
+            caption += f" The colours part at {center:.3g}."
+        panels = tiles["series"].nunique()
+        side = max(8, min(46, 800 // min(panels, 2) // len(orders[0])))
+        base = alt.Chart(tiles).encode(
+            alt.X(
+                "across:O",
+                title=self.x,
+                sort=orders[0],
+                axis=alt.Axis(labelAngle=0, labelOverlap=True),
+            ),
+            alt.Y("down:O", title=self.y, sort=orders[1]),
+        )
+        layers = [
+            base.mark_rect(stroke="white").encode(
+                alt.Color("value:Q", title=self.measured(self.metric), scale=scale)
+            )
+        ]
+        if side >= 32:
+            ink = alt.condition("datum._dark", alt.value("white"), alt.value("#1c2430"))
+            digits = ".2f" if 0.1 <= max(-least, most) < 100 else ".2~g"
+            layers.append(
+                base.mark_text(fontSize=10).encode(alt.Text("value:Q", format=digits), color=ink)
+            )
+        chart = alt.layer(*layers, width=alt.Step(side), height=alt.Step(min(side, 26)))
+        if panels > 1:
+            chart = chart.facet(
+                alt.Facet("series:N", title=None, sort=list(tiles["series"].unique())), columns=2
+            )
+        title = self.title or f"{self.measured(self.metric)} by {self.y} and {self.x}"
+        yield pk.Chart(title, chart, caption, list(rows["cell"].unique()))
+
+    def _mean_of(self, result: pk.Result, chosen: dict[str, Any]) -> float:
+        """`where` holds here too, but for what picks among arms and their axes."""
+        shared = {k: v for k, v in self.where.items() if k not in ("arm", *result.axes)}
+        rows = result.rows(self.metric, **shared | chosen)
+        if mixed := coordinates(rows):
+            raise pk.InputError(f"The rows of `center` differ in {', '.join(mixed)}. Choose one.")
+        return float(rows["value"].mean())
+
+    @staticmethod
+    def _order(column: Any) -> list[str]:
+        values = column.unique().tolist()
+        return [
+            short(value) for value in (values if isinstance(values[0], str) else sorted(values))
+        ]

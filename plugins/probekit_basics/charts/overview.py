@@ -1,0 +1,89 @@
+"""What a report shows when the recipe asks for nothing else."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import probekit as pk
+from probekit_basics.charts.curves import Curves
+from probekit_basics.charts.heatmap import Heatmap
+from probekit_basics.charts.response import Response
+from probekit_basics.charts.series import coordinates, labelled, points, unit_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_METRICS, _TABLE_ROWS = 6, 120
+_MOST_NAMES, _MOST_NUMBERS, _LARGEST = 60, 400, 20
+
+
+class Overview(pk.Analysis):
+    """Training curves, each metric against what was swept, and a table of the last values."""
+
+    metrics: pk.Many[str] | None = None
+    """Default: the first six."""
+
+    def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
+        measured = result.metrics
+        metrics = self.metrics or list(measured["metric"].unique()[:_METRICS])
+        steps = measured.groupby("metric")["step"].nunique()
+        if trained := [metric for metric in metrics if steps.get(metric, 0) > 1]:
+            yield from Curves(metrics=tuple(trained)).analyse(result)
+        for metric in metrics:
+            yield from _against_settings(result, metric)
+        yield from _table(result, list(metrics))
+
+
+def _against_settings(result: pk.Result, metric: str) -> Iterator[pk.Finding]:
+    rows = result.rows(metric)
+    own = [name for name in coordinates(rows) if name not in ("arm", *result.axes)]
+    limits = (_MOST_NUMBERS if rows[name].dtype.kind in "if" else _MOST_NAMES for name in own)
+    if any(rows[name].nunique() > most for name, most in zip(own, limits, strict=True)):
+        yield _largest(rows, metric)
+        return
+    swept: dict[tuple[str, ...], list[str]] = {}
+    for arm, part in rows.groupby("arm", sort=False):
+        names = coordinates(part, but=["stage"])
+        names.sort(key=lambda name: (part[name].dtype.kind not in "if", -part[name].nunique()))
+        wide = len(names) > 1 and part[names[1]].nunique() > 3
+        swept.setdefault(tuple(names[: 1 + wide]), []).append(str(arm))
+    plain = swept.pop((), [])
+    for columns, arms in swept.items():
+        if columns[1:]:
+            heatmap = Heatmap(metric=metric, x=columns[0], y=columns[1], where={"arm": arms})
+            yield from heatmap.analyse(result)
+        else:
+            values = rows[columns[0]].dropna()
+            log = (
+                values.dtype.kind in "if" and values.min() > 0 and values.max() >= 30 * values.min()
+            )
+            response = Response(
+                metric=metric, x=columns[0], log=bool(log), where={"arm": arms + plain}
+            )
+            yield from response.analyse(result)
+    if not swept and plain[1:]:
+        yield from Response(metric=metric).analyse(result)
+
+
+def _largest(rows: "pd.DataFrame", metric: str) -> pk.Table:
+    """For a probe's edges or units, which are too many for a chart."""
+    means = rows.groupby(coordinates(rows), dropna=False, sort=False)["value"].mean()
+    top = means.iloc[(-means.abs()).argsort()[:_LARGEST]].rename(metric).reset_index()
+    return pk.Table(
+        f"The largest of {metric}", top, f"Means: the largest in size of {len(means):,}."
+    )
+
+
+def _table(result: pk.Result, metrics: list[str]) -> Iterator[pk.Finding]:
+    import pandas as pd
+
+    parts = []
+    for metric in metrics:
+        rows = result.rows(metric)
+        rows = labelled(rows, coordinates(rows))
+        if rows["series"].nunique() * len(metrics) <= _TABLE_ROWS:
+            unit = unit_of(rows)
+            found = points(rows, ["metric", "series"], unit, result.scale(metric))
+            parts.append(found.assign(over=unit))
+    if parts:
+        table = pd.concat(parts).rename(columns={"series": "arm", "value": "mean"})
+        yield pk.Table("Last values", table, "Means, with 95% intervals.")

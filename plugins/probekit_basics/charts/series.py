@@ -1,0 +1,195 @@
+"""A metric's rows reduced to the points of a chart, and the series that the points belong to."""
+
+import math
+from collections.abc import Sequence
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
+
+import probekit as pk
+from probekit import kit
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NOT_COORDINATES = "cell seed step epoch example group metric value low high".split()  # noqa: SIM905
+_ALWAYS_SAID = "arm", "stage"
+_HUES = (
+    "#2563b0",
+    "#d9631e",
+    "#23865f",
+    "#7d5bb5",
+    "#b8324a",
+    "#8c6239",
+    "#c2559b",
+    "#1f98ad",
+    "#8f8a12",
+    "#5b6675",
+    "#16356b",
+    "#e0a526",
+)
+
+
+def coordinates(rows: "pd.DataFrame", but: Sequence[str | None] = ()) -> list[str]:
+    """The columns that tell series apart: arm, stage, axes and the probe's own, where they vary."""
+    names = [name for name in rows if name not in (*_NOT_COORDINATES, *but)]
+    if (
+        not {"step", "epoch"} & set(but)
+        and rows.groupby(["cell", "stage"])["step"].nunique().max() > 1
+    ):
+        names.append("step")
+    drawn = [name for name in but if name in rows]
+    return [name for name in names if _varies(rows, name, [] if name in _ALWAYS_SAID else drawn)]
+
+
+def _varies(rows: "pd.DataFrame", name: str, drawn: Sequence[str | None]) -> bool:
+    """A column that follows from those on the chart's axes, as a zipped one does, adds nothing."""
+    if not drawn:
+        return bool(rows[name].nunique(dropna=False) > 1)
+    return bool(
+        rows.groupby(list(dict.fromkeys(drawn)), dropna=False)[name].nunique(dropna=False).max() > 1
+    )
+
+
+def at_last_step(*named: str | None) -> bool:
+    """A chart shows the last step unless it names the step as one of its columns."""
+    return not {"step", "epoch"} & set(named)
+
+
+def require_columns(rows: "pd.DataFrame", *names: str | None) -> None:
+    present = [name for name in rows if rows[name].notna().any()]
+    for name in names:
+        if name is not None and name not in present:
+            raise pk.InputError(f'These rows have no column "{name}". {kit.suggest(name, present)}')
+
+
+def short(value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return str(int(value)) if value.is_integer() else f"{value:.6g}"
+
+
+def labelled(rows: "pd.DataFrame", by: Sequence[str]) -> "pd.DataFrame":
+    """With a column `series`, such as `mask_low, threshold 8`."""
+    import pandas as pd
+
+    def label(values: tuple[Any, ...]) -> str:
+        pairs = ((name, short(v)) for name, v in zip(by, values, strict=True) if not pd.isna(v))
+        return ", ".join(text if name == "arm" else f"{name} {text}" for name, text in pairs)
+
+    labels = (
+        [label(each) for each in rows[list(by)].itertuples(index=False, name=None)] if by else ""
+    )
+    return rows.assign(series=labels).assign(
+        series=lambda r: r["series"].where(r["series"] != "", r["arm"])
+    )
+
+
+def colours(rows: "pd.DataFrame", result: pk.Result) -> Any:
+    """A hue for each arm, the same in every chart, from light to dark along its sweep."""
+    import altair as alt
+
+    arms = rows.drop_duplicates("series").groupby("arm", sort=False)["series"].agg(list)
+    names = [name for series in arms for name in series]
+    hues = dict(zip(result.cells["arm"].unique(), cycle(_HUES)))
+    shades = [
+        _lightened(hues[arm], 0.6 - 0.9 * rank / (len(series) - 1) if series[1:] else 0)
+        for arm, series in arms.items()
+        for rank in range(len(series))
+    ]
+    few = len(arms) == 1 and 1 < len(names) <= len(_HUES)
+    scale = alt.Scale(domain=names, range=list(_HUES) if few else shades)
+    legend = alt.Legend(title=None, symbolType="stroke", symbolStrokeWidth=3, symbolOpacity=1)
+    return alt.Color("series:N", scale=scale, legend=legend if names[1:] else None)
+
+
+def _lightened(colour: str, share: float) -> str:
+    """Mixed with white, or for a negative share with black."""
+    channels = (int(colour[i : i + 2], 16) for i in (1, 3, 5))
+    return "#" + "".join(f"{round(c + abs(share) * (255 * (share > 0) - c)):02x}" for c in channels)
+
+
+class Contrasting(pk.Analysis):
+    minus: str | dict[str, Any] | None = None
+    """Draw the difference from this control: an arm, or values of any columns, such as `{strength: 0}`.
+    Each row is paired with the control's of the same seed, example and other settings."""
+
+    pool: pk.Many[str] = ()
+    """Columns of the data, out of the stage's `keep`, whose values are drawn together as one."""
+
+    def paired(
+        self, result: pk.Result, rows: "pd.DataFrame", last: bool
+    ) -> tuple["pd.DataFrame", "pd.DataFrame | None"]:
+        """The rows that have a partner, and those partners. A control arm is itself left out."""
+        require_columns(rows, *self.pool)
+        for name in self.pool:
+            if (
+                rows["example"].isna().any()
+                or _varies(rows, name, ["arm", "stage", "example"])
+                or name in (*result.axes, *_ALWAYS_SAID)
+            ):
+                raise pk.InputError(f'`pool` takes columns of the data, and "{name}" is none.')
+        if self.minus is None:
+            return rows.drop(columns=list(self.pool)), None
+        control = result.partners(rows, self.minus, last).dropna(subset="value")
+        if isinstance(self.minus, str):
+            control = control[control["arm"] != self.minus]
+        if control.empty:
+            raise pk.InputError(f"No row outside the control has a partner in {self.minus}.")
+        return rows.loc[control.index].drop(columns=list(self.pool)), control
+
+    def less_control(self, result: pk.Result, rows: "pd.DataFrame", last: bool) -> "pd.DataFrame":
+        rows, control = self.paired(result, rows, last)
+        return rows if control is None else rows.assign(value=rows["value"] - control["value"])
+
+    def measured(self, metric: str) -> str:
+        if isinstance(self.minus, dict):
+            return f"{metric} − its value at " + ", ".join(
+                f"{k} {short(v)}" for k, v in self.minus.items()
+            )
+        return metric if self.minus is None else f"{metric} − {self.minus}"
+
+
+def unit_of(rows: "pd.DataFrame") -> str:
+    """What a point's interval is over. Seeds that changed nothing are not measurements."""
+    repeats = rows.groupby([*coordinates(rows), "example"], dropna=False)["value"]
+    if rows["example"].isna().any() or _differ(repeats.min(), repeats.max()).any():
+        return "seed"
+    return "group" if rows["group"].notna().all() else "example"
+
+
+def _differ(least: Any, most: Any) -> Any:
+    """By more than the rounding by which batches differ."""
+    return most - least > 1e-5 * abs(most)
+
+
+def points(
+    rows: "pd.DataFrame",
+    keys: Sequence[str],
+    unit: str,
+    scale: pk.Scale,
+    repeats: str | None = None,
+    control: "pd.DataFrame | None" = None,
+) -> "pd.DataFrame":
+    """For each value of `keys`: `value`, `n`, and the 95% `low` and `high` that a claim would get.
+
+    They are over the axis `repeats` where the rows have it, else over `unit`. With `control`,
+    which has each row's partner, they are those of the difference.
+    """
+    import pandas as pd
+
+    found, right_or_wrong = [], rows["value"].isin(scale[:2]).all()
+    for key, part in rows.groupby(list(keys), dropna=False, sort=False):
+        over = repeats if repeats and part[repeats].notna().all() else unit
+        minus = None if control is None else control.loc[part.index]
+        values = part["value"] - (0 if minus is None else minus["value"])
+        fixed = not right_or_wrong and not _differ(values.min(), values.max())
+        if part["example"].notna().any() and (fixed or part[over].nunique() < 2):
+            bounds = values.mean(), math.nan, math.nan
+        else:
+            bounds = pk.mean_interval(
+                part, None if over in ("seed", "example") else over, minus, scale
+            )
+        found.append([*key, *bounds, part[over].nunique(dropna=False)])
+    table = pd.DataFrame(found, columns=[*keys, "value", "low", "high", "n"])
+    ends = {"low": table["low"].clip(lower=scale.low), "high": table["high"].clip(upper=scale.high)}
+    return table.assign(**ends) if control is None else table

@@ -1,0 +1,1 @@
+"""Data sets: tables with one example in each row, and corpora."""

@@ -1,0 +1,89 @@
+"""Token ids in `.bin` or `.npy` files, read in place."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import PositiveInt
+
+import probekit as pk
+from probekit import kit
+from probekit_basics.data.corpora.corpus import Corpus
+from probekit_basics.data.corpora.repeats import Shard, without_repeats
+from probekit_basics.data.corpora.shard_files import files_by_side, open_shard
+
+
+class TokenShards(Corpus):
+    """Memory-mapped token ids: `.bin` files as nanoGPT, modded-nanogpt and llm.c write them, or `.npy`.
+
+    Files named like `val.bin`, `eval.bin` or `fineweb_val_000.bin` are the validation side, and files
+    named like `test.bin` are left out. Without validation files, `held_out` of the rows are held out.
+    """
+
+    path: Path
+    """One file, or a folder of them."""
+    dtype: Literal["uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] = "uint16"
+    """Of files that have no header."""
+    vocabulary: PositiveInt | None = None
+    """Default: the tokenizer's size, or without one the largest id plus one."""
+
+    def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
+        tokenizer = self.choose_tokenizer(tokenizer)
+        files = files_by_side(self.path)
+        if files["validation"] and "held_out" in self.model_fields_set:
+            raise pk.InputError(
+                f"{files['validation'][0]} is the validation split, so no share of the rows is "
+                "held out. Take `held_out` out of `data`."
+            )
+        stated = self.dtype if "dtype" in self.model_fields_set else None
+        sides = {side: [open_shard(file, stated) for file in own] for side, own in files.items()}
+        shards = sides["train"] + sides["validation"]
+        largest = max(int(shard.max()) for shard in shards)
+        size = self.vocabulary or (
+            largest + 1 if tokenizer is None else kit.Codec.of(tokenizer).size
+        )
+        if largest >= size:
+            raise pk.InputError(
+                f"{self.path} holds the token id {largest:,}, and the vocabulary has {size:,}. "
+                "Check `dtype`, and that this is the tokenizer that wrote the files."
+            )
+        note = f"{self.path.name}: {sum(map(len, shards)):,} tokens in {len(shards)} files."
+        end = None if tokenizer is None else kit.Codec.of(tokenizer).eos
+        if files["validation"]:
+            kept = without_repeats(sides["validation"], end, of=sides["train"])
+            if not any(len(shard) > 1 for shard in kept):
+                raise pk.InputError(
+                    f"All of {files['validation'][0]} is also in the training files, so nothing "
+                    "is held out. Remove the copy."
+                )
+            train = self._rows([Shard(tokens) for tokens in sides["train"]])
+            validation = self._rows(kept)
+        else:
+            kept = without_repeats(sides["train"], end)
+            rows = self._rows(kept)
+            order, held = self.shuffled(len(rows), "rows"), round(self.held_out * len(rows))
+            train, validation = rows.take(order[held:]), rows.take(order[:held])
+        if left_out := sum(shard.left_out for shard in kept):
+            note += f" Copies of a document that were left out: {left_out:,}."
+        return pk.Data(self.pools(train, validation), tokenizer, size, note)
+
+    def _rows(self, shards: Sequence[Shard]) -> kit.TokenRows:
+        return kit.TokenRows(_Rows(shards, self.length))
+
+
+class _Rows:
+    """The rows of several shards as one array, as far as `TokenRows` needs one."""
+
+    def __init__(self, shards: Sequence[Shard], length: int) -> None:
+        self._shards, self._length = shards, length
+        self._starts = np.cumsum([0, *(max(len(shard) - 1, 0) // length for shard in shards)])
+        self.shape = int(self._starts[-1]), length + 1
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        found = np.empty((len(rows), self.shape[1]), np.uint32)
+        parts = np.searchsorted(self._starts, rows, side="right") - 1
+        for part in np.unique(parts):
+            numbers = rows[parts == part] - self._starts[part]
+            found[parts == part] = self._shards[part].rows(numbers, self._length)
+        return found

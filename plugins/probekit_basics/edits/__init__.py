@@ -1,0 +1,1 @@
+"""Interventions that replace, scale, shift or skip activations."""

@@ -1,0 +1,1 @@
+"""Probes of the logits of a forward pass."""

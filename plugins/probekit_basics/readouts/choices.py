@@ -1,0 +1,189 @@
+"""Probes that compare answers, sets of answers, or whole sentences."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import probekit as pk
+from probekit import kit
+from probekit_basics.readouts.classifying import answer_classes
+from probekit_basics.readouts.logits import (
+    Positions,
+    answer_request,
+    log_probs,
+    only,
+    where_it_answers,
+)
+
+
+class _LogProb(pk.Readout):
+    """That of an answer after its prompt, or of another column's whole text."""
+
+    target: kit.Answers | None = None
+    text: str | None = None
+
+    def request(self, model: pk.Model) -> pk.Request:
+        if not model.traits.causal:
+            raise pk.InputError("Only a model that predicts next tokens can score several of them.")
+        return (
+            answer_request(self.target) if self.target else pk.Request(("prompt",), text=self.text)
+        )
+
+    def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
+        yield {"metric": "log_prob", "value": log_probs(reading)[0]}
+
+
+class _Choice(pk.Answering, pk.Combined):
+    """Answers of one token are read from one pass. Longer ones each take a pass of their own."""
+
+    positions: Positions = None
+    """The one token at which answers of one token are read. Default: the prompt's last; in a masked
+    language model, the mask token."""
+
+    def request(self, model: pk.Model) -> pk.Request:
+        return pk.Request(self.positions) if self.positions else where_it_answers(model)
+
+    def sets(self, model: pk.Model, examples: pk.Split) -> list[list[list[list[int]]]]:
+        """By column, example and answer, the answer's ids."""
+        if model.traits.classes is not None:
+            numbers = [answer_classes(model, examples, each) for each in self.answer_columns()]
+            return [each[:, None, None].tolist() for each in numbers]
+        found = (model.find_answers(examples, each) for each in self.answer_columns())
+        return [[row.answers for row in column] for column in found]
+
+    def parts(self, model: pk.Model, examples: pk.Split) -> Sequence[pk.Readout]:
+        if model.traits.classes is not None:
+            return ()
+        parts, simple = [], True
+        for answers in self.answer_columns():
+            rows = model.find_answers(examples, answers)
+            for index, row in enumerate(rows):
+                longest = max(row.answers, key=len)
+                simple &= len(longest) == 1 and (not row.trimmed or bool(self.positions))
+                if longest[1:] and (self.positions or not model.traits.causal):
+                    raise pk.InputError(
+                        f'{examples.describe(index)}: "{answers.column}" is {len(longest)} tokens, '
+                        f"{[model.decode([each]) for each in longest]}. At a mask or at `positions` "
+                        "it must be one."
+                    )
+            most = max(len(row.answers) for row in rows)
+            parts += [_LogProb(target=replace(answers, member=each)) for each in range(most)]
+        return () if simple else parts
+
+
+class LogitDiff(_Choice):
+    """The logit of the answer minus that of the distractor.
+
+    For answers of several tokens it is the difference of their summed log-probabilities.
+    """
+
+    metrics: ClassVar = ("logit_diff",)
+
+    answer: str = "answer"
+    """The column of answers: texts, token numbers, or a classifier's classes."""
+    distractor: str = "distractor"
+
+    def answer_columns(self) -> Sequence[kit.Answers]:
+        return [self.answers_in(column, eos=False) for column in (self.answer, self.distractor)]
+
+    def candidates(self, model: pk.Model, examples: pk.Split) -> Tensor:
+        return torch.tensor(self.sets(model, examples)).flatten(1).T.contiguous()
+
+    def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
+        return self.combine(reading.model, reading.examples, only(reading, reading.logits))
+
+    def combine(self, model: pk.Model, examples: pk.Split, values: Tensor) -> Iterator[pk.Row]:
+        yield {"metric": "logit_diff", "value": values[:, 0] - values[:, 1]}
+
+
+class Probability(_Choice):
+    """`prob`: the probability of an answer, or of any answer of a set.
+
+    With `distractor` there is also `prob_diff`, that of the one set minus that of the other.
+    """
+
+    metrics: ClassVar = ("prob", "prob_diff")
+    metric_scales: ClassVar = {"prob": pk.Scale(0, 1), "prob_diff": pk.Scale(-1, 1)}
+
+    answer: str = "answer"
+    """A column of answers, or of lists of them. A CSV writes a list as `["33", "34"]`."""
+    distractor: str | None = None
+
+    def answer_columns(self) -> Sequence[kit.Answers]:
+        columns = filter(None, (self.answer, self.distractor))
+        return [self.answers_in(column, eos=False, sets=True) for column in columns]
+
+    def parts(self, model: pk.Model, examples: pk.Split) -> Sequence[pk.Readout]:
+        for index, row in enumerate(zip(*self.sets(model, examples), strict=True)):
+            ordered = sorted(ids for own in row for ids in {*map(tuple, own)})
+            for short, long in pairwise(ordered):
+                if long[: len(short)] == short:
+                    raise pk.InputError(
+                        f"{examples.describe(index)}: the tokens {list(short)} are in both sets, or "
+                        "begin another answer, so their probability would count twice."
+                    )
+        return super().parts(model, examples)
+
+    def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
+        p = only(reading, reading.logits).softmax(1)
+        totals = [
+            torch.stack(
+                [
+                    row[sorted({ids[0] for ids in own})].sum()
+                    for row, own in zip(p, column, strict=True)
+                ]
+            )
+            for column in self.sets(reading.model, reading.examples)
+        ]
+        return _set_rows(totals)
+
+    def combine(self, model: pk.Model, examples: pk.Split, values: Tensor) -> Iterator[pk.Row]:
+        columns = self.sets(model, examples)
+        widths = [max(map(len, column)) for column in columns]
+        totals = []
+        for column, part in zip(columns, values.exp().split(widths, 1), strict=True):
+            firsts = ([own.index(ids) == n for n, ids in enumerate(own)] for own in column)
+            counted = [F.pad(torch.tensor(each), (0, part.shape[1] - len(each))) for each in firsts]
+            totals.append(part.where(torch.stack(counted), 0).sum(1))
+        return _set_rows(totals)
+
+
+def _set_rows(totals: Sequence[Tensor]) -> Iterator[pk.Row]:
+    yield {"metric": "prob", "value": totals[0]}
+    if totals[1:]:
+        yield {"metric": "prob_diff", "value": totals[0] - totals[1]}
+
+
+class MinimalPair(pk.Combined):
+    """`log_prob_diff`: the log-probability of a whole sentence minus that of its partner.
+
+    `prefers_good` is 1 where that is above 0, so its mean is the accuracy. The first token of a
+    text is not scored, so give the model `bos: true` unless its tokenizer adds one.
+    """
+
+    metrics: ClassVar = ("log_prob_diff", "prefers_good")
+
+    good: str = "text"
+    bad: str
+
+    def parts(self, model: pk.Model, examples: pk.Split) -> Sequence[pk.Readout]:
+        if model.traits.encoder_decoder:
+            raise pk.InputError("minimal_pair needs a model without an encoder.")
+        sides = [model.prompt_ids(examples.reading(name)) or [] for name in (self.good, self.bad)]
+        for index, (good, bad) in enumerate(zip(*sides, strict=True)):
+            if good[0] != bad[0]:
+                raise pk.InputError(
+                    f"{examples.describe(index)}: the two texts differ in their first token, which "
+                    "nothing predicts. Give the model `bos: true`."
+                )
+        return [_LogProb(text=name) for name in (self.good, self.bad)]
+
+    def combine(self, model: pk.Model, examples: pk.Split, values: Tensor) -> Iterator[pk.Row]:
+        difference = values[:, 0] - values[:, 1]
+        yield {"metric": "log_prob_diff", "value": difference}
+        yield {"metric": "prefers_good", "value": difference > 0}

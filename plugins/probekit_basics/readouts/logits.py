@@ -1,0 +1,200 @@
+"""Probes of the logits of one forward pass."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated, ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, model_validator
+from torch import Tensor
+
+import probekit as pk
+from probekit import kit
+
+Positions = Annotated[pk.Many[kit.Position], Field(min_length=1)] | None
+
+
+class Loss(pk.Answering, pk.Readout):
+    """Each example's mean next-token cross-entropy, in nats.
+
+    With `target` or `positions`, only those tokens are scored, and `log_prob` is that of all of them.
+    """
+
+    metrics: ClassVar = ("loss", "log_prob")
+    metric_scales: ClassVar = {"loss": pk.Scale(low=0), "log_prob": pk.Scale(high=0)}
+
+    target: str | None = None
+    """A column of answers, of any length, that follow the prompts."""
+    positions: Positions = None
+    """In place of `target`: the tokens of the text to score, such as `{role: assistant}`."""
+
+    @model_validator(mode="after")
+    def _one_part(self) -> Self:
+        if self.target and self.positions:
+            raise ValueError("give `target` or `positions`, not both")
+        return self
+
+    def answer_columns(self) -> Sequence[kit.Answers]:
+        return [self.answers_in(self.target)] if self.target else []
+
+    def request(self, model: pk.Model) -> pk.Request:
+        if not model.traits.causal:
+            raise pk.InputError("loss needs a model that predicts next tokens.")
+        if self.target:
+            return answer_request(self.answers_in(self.target))
+        if model.traits.encoder_decoder:
+            raise pk.InputError("With an encoder and a decoder, loss needs `target`.")
+        return pk.Request(self.positions or ("prompt",), predicted=bool(self.positions))
+
+    def check(self, cell: pk.Cell) -> None:
+        super().check(cell)
+        if not self.target and not isinstance(cell.examples, kit.TokenRows):
+            for index, ids in enumerate(cell.model.prompt_ids(cell.examples) or ()):
+                if len(ids) < 2:
+                    raise nothing_to_score(cell.examples, index)
+
+    def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
+        total, counts = log_probs(reading)
+        yield {"metric": "loss", "value": -total / counts}
+        if self.target or self.positions:
+            yield {"metric": "log_prob", "value": total}
+
+
+class Kl(pk.Readout):
+    """KL(unedited model || this cell) of the next token, in nats: how much else an edit changed."""
+
+    metrics: ClassVar = ("kl",)
+    metric_scales: ClassVar = {"kl": pk.Scale(low=0, long_tailed=True)}
+
+    positions: Positions = None
+    """Each example's value is the mean over these. Default: the prompt's last token; in a masked
+    language model, the mask tokens."""
+
+    def request(self, model: pk.Model) -> pk.Request:
+        where = pk.Request(self.positions) if self.positions else where_it_answers(model)
+        return replace(where, baseline=True)
+
+    def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
+        assert reading.baseline is not None
+        each = _divergence(reading.baseline, reading.logits).where(reading.valid, 0)
+        yield {"metric": "kl", "value": each.sum(1) / reading.valid.sum(1)}
+
+
+class LogitLens(pk.Answering, pk.Readout):
+    """What each layer would predict at one token, through the final norm and the head.
+
+    `lens_kl` is KL(the cell's output || the layer's). With `answer` there are also `lens_log_prob`
+    and `lens_rank` (1 is the top). A layer may hold what this reading cannot see.
+    """
+
+    metrics: ClassVar = ("lens_kl", "lens_log_prob", "lens_rank")
+    metric_scales: ClassVar = {
+        "lens_kl": pk.Scale(low=0),
+        "lens_log_prob": pk.Scale(high=0),
+        "lens_rank": pk.Scale(low=1, long_tailed=True),
+    }
+    columns: ClassVar = ("lens_site", "lens_layer")
+
+    sites: Annotated[pk.Many[str], Field(min_length=1)] = ("blocks.*.hook_resid_post",)
+    answer: str | None = None
+    """A column of one-token answers."""
+    positions: Positions = None
+    """The one token to read at. Default: the prompt's last; in a masked language model, the mask."""
+
+    def answer_columns(self) -> Sequence[kit.Answers]:
+        return [self.answers_in(self.answer, eos=False)] if self.answer else []
+
+    def request(self, model: pk.Model) -> pk.Request:
+        where = pk.Request(self.positions) if self.positions else where_it_answers(model)
+        target = self.answer_columns()[0] if self.answer and model.traits.causal else None
+        return replace(where, sites=self.sites, target=target)  # so that the prompt is joined alike
+
+    def check(self, cell: pk.Cell) -> None:
+        super().check(cell)
+        self._tokens(cell.model, cell.examples)
+
+    def _tokens(self, model: pk.Model, examples: pk.Split) -> Tensor | None:
+        """`[batch, 1]` ids of the answers."""
+        columns = self.answer_columns()
+        return one_token_answers(model, examples, columns[0], "logit_lens") if columns else None
+
+    def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
+        answers, final = (
+            self._tokens(reading.model, reading.examples),
+            only(reading, reading.logits),
+        )
+        for order, site in enumerate(reading.model.find_sites(self.sites)):
+            number = re.search(r"\.(\d+)(\.|:|$)", site.name)
+            row = {"lens_site": site.name, "lens_layer": int(number[1]) if number else order}
+            logits = reading.model.unembed(only(reading, reading.activations[site.name]))
+            yield row | {"metric": "lens_kl", "value": _divergence(final, logits)}
+            if answers is not None:
+                scores = logits.log_softmax(1)
+                own = scores.gather(1, answers.to(scores.device))
+                yield row | {"metric": "lens_log_prob", "value": own[:, 0]}
+                rank = ((scores > own).sum(1) + 1.0).where(~own[:, 0].isnan(), torch.nan)
+                yield row | {"metric": "lens_rank", "value": rank}
+
+
+def one_token_answers(
+    model: pk.Model, examples: pk.Split, answers: kit.Answers, reader: str
+) -> Tensor:
+    """`[batch, 1]` ids."""
+    rows = model.find_answers(examples, answers)
+    for index, ([ids], _) in enumerate(rows):
+        if len(ids) > 1:
+            raise pk.InputError(
+                f'{examples.describe(index)}: "{answers.column}" is {len(ids)} tokens, '
+                f"{[model.decode([each]) for each in ids]}, and {reader} reads one."
+            )
+    return torch.tensor([row.answers[0] for row in rows])
+
+
+def _divergence(reference: Tensor, other: Tensor) -> Tensor:
+    p, q = reference.log_softmax(-1), other.log_softmax(-1)
+    return (p.exp() * (p - q)).where(p != -torch.inf, 0).sum(-1)
+
+
+def where_it_answers(model: pk.Model) -> pk.Request:
+    masked = not model.traits.causal and model.traits.classes is None
+    if masked and model.tokenizer is not None:
+        return pk.Request(token=kit.Codec.of(model.tokenizer).mask)
+    return pk.Request()
+
+
+def answer_request(answers: kit.Answers) -> pk.Request:
+    """The places at which an answer's tokens are predicted."""
+    return pk.Request(positions=(-1, "generated"), target=answers)
+
+
+def log_probs(reading: pk.Reading) -> tuple[Tensor, Tensor]:
+    """`[batch]`: the summed log-probability of the tokens that follow, and how many they are."""
+    labels = reading.labels.where(reading.valid, -100)
+    counts = (labels != -100).sum(1)
+    if not counts.all():
+        raise nothing_to_score(reading.examples, int(counts.argmin()))
+    losses = F.cross_entropy(reading.logits.flatten(0, 1), labels.flatten(), reduction="none")
+    return -losses.view_as(labels).sum(1), counts
+
+
+def nothing_to_score(examples: pk.Split, index: int) -> pk.InputError:
+    return pk.InputError(
+        f"{examples.describe(index)} is one token, so it has no next token to score. Give the model "
+        "`bos: true`, or leave the row out."
+    )
+
+
+def only(reading: pk.Reading, values: Tensor) -> Tensor:
+    """`[batch, ...]` from `[batch, n, ...]`, where each row has one position to read."""
+    if reading.valid.shape[1] == 1:  # every row has some position
+        return values[:, 0]
+    counts = pk.on_host(reading.valid).sum(1)
+    if (counts != 1).any():
+        row = int((counts != 1).nonzero()[0])
+        raise pk.InputError(
+            f"{reading.examples.describe(row)} needs one mask token or position to be read at, and "
+            f"has {counts[row]}."
+        )
+    return values[reading.valid]

@@ -1,0 +1,1 @@
+"""Describing, checking, judging and wording a claim."""

@@ -1,0 +1,86 @@
+"""The fraction of a gap between two arms that each cell recovers, as a metric of its own."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+from probekit.claims.claim import Selector
+from probekit.ground.errors import InputError
+from probekit.ground.options import Many, Options
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Recovered(Options):
+    """0 where a metric's mean is that of `from`, and 1 where it is that of `to`."""
+
+    metric: str
+    start: str | Selector = Field(alias="from")
+    """An arm, or values of any columns."""
+    to: str | Selector
+    name: str = "recovered"
+    """Of the new metric."""
+    by: Many[str] = ()
+    """Columns that a stage keeps. Each of their values gets a fraction of its own."""
+
+    @property
+    def ends(self) -> list[dict[str, Any]]:
+        sides = (self.start, self.to)
+        return [{"metric": self.metric} | ({"arm": s} if isinstance(s, str) else s) for s in sides]
+
+    def rows(self, metrics: "pd.DataFrame", kept: Collection[str]) -> "pd.DataFrame":
+        """One for each example, or each group, that has a partner at both ends. `kept` are columns
+        of the data, which describe an example and not a setting.
+
+        The fraction is a ratio of means, since one example's gap may be zero. So an example's value
+        is its first-order share of that ratio: the values' mean is the ratio, and their spread
+        holds the error of both the effect and the gap.
+        """
+        from probekit.claims.independence import in_units
+        from probekit.results.tables import partners, select
+
+        if (metrics["metric"] == self.name).any():
+            raise InputError(f'There is a metric "{self.name}" already. Give this one a `name`.')
+        rows = select(metrics, {"metric": self.metric}, last=False)
+        if absent := [name for name in self.by if name not in kept]:
+            raise InputError(f'To take fractions by "{absent[0]}", name it in the stage\'s `keep`.')
+        own = [c for c in rows if c not in ("cell", "arm", "value", "low", "high")]
+        ends = {
+            end: partners(
+                rows, select(metrics, at, last=False), ["arm", *at.keys() - {"metric"}], at
+            )["value"]
+            for at, end in zip(self.ends, (" start", " to"), strict=True)
+        }
+        rows = rows.assign(**ends).dropna(subset=list(ends))
+        if rows.empty:
+            raise InputError(f"No row of {self.metric} has a partner at both `from` and `to`.")
+        pooled = [name for name in kept if name not in self.by]
+        rows = rows.assign(**dict.fromkeys(pooled))  # a part of the examples has another ratio
+        if rows["group"].notna().any():
+            [rows] = in_units([rows], [{}], by_group=True)
+            numbers = ["value", " start", " to"]
+            rows = rows.assign(example=rows["group"])
+            units = rows.groupby([c for c in rows if c not in numbers], dropna=False, sort=False)
+            rows = units[numbers].mean().reset_index()
+        settings = [rows[c] for c in ("cell", *own) if c not in ("example", "group", *pooled)]
+        effect, gap = rows["value"] - rows[" start"], rows[" to"] - rows[" start"]
+        gaps = gap.groupby(settings, dropna=False)
+        self._require_gap(gaps, rows["value"].abs().mean())
+        ratio = effect.groupby(settings, dropna=False).transform("mean") / gaps.transform("mean")
+        value = ratio + (effect - ratio * gap) / gaps.transform("mean")
+        made = rows.assign(metric=self.name, value=value, low=float("nan"), high=float("nan"))
+        return made[[name for name in metrics if name not in pooled]]
+
+    def _require_gap(self, gaps: Any, scale: float) -> None:
+        from probekit.claims.statistics import interval
+
+        for _, each in gaps:
+            mean, low, high = interval(each)
+            if low <= 0 <= high or abs(mean) <= 1e-5 * scale:
+                bounds = f" [{low:.3g}, {high:.3g}]" * (len(each) > 1)
+                raise InputError(
+                    f"The gap in {self.metric} between `from` and `to` is {mean:.3g}{bounds}, which "
+                    "is too near zero to take a fraction of."
+                )

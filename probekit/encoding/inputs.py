@@ -1,0 +1,192 @@
+"""From texts, chats, token ids or tensors to a `Feed`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from probekit.adapters.adapter import Adapter
+from probekit.data.chat_templates import ChatTemplate
+from probekit.data.splits import Examples, Split, TokenRows, as_rows, input_column, name_of
+from probekit.encoding.answers import Answers, Joined, Joiner
+from probekit.encoding.locating import Locator
+from probekit.encoding.processing import is_media, processed
+from probekit.encoding.prompts import PromptEncoder, fault_of
+from probekit.ground.errors import InputError
+from probekit.tokens.feed import IGNORED, Feed, pad, unpadded
+
+
+def as_batch(inputs: Any) -> Any:
+    """One text or one chat is a batch of one, and mappings are examples."""
+    inputs = as_rows(inputs)
+    if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
+        return [inputs] if "role" in inputs[0] else Examples(inputs)
+    return [inputs] if isinstance(inputs, str) else inputs
+
+
+def as_examples(inputs: Any) -> Split:
+    """Whatever a model can be called on, as a split."""
+
+    def example(value: Any) -> Any:
+        if is_media(value):
+            return {"input": value}
+        if isinstance(value, str) or not len(value) or isinstance(value[0], Mapping):
+            return {"text": value}
+        return {"input" if torch.as_tensor(value).is_floating_point() else "ids": value}
+
+    batch = as_batch(inputs)
+    return batch if isinstance(batch, Split) else Examples(map(example, batch))
+
+
+@dataclass(eq=False, kw_only=True)
+class InputEncoder(PromptEncoder):
+    adapter: Adapter
+    processor: Any = None
+    """Turns pictures or sound into the model's input."""
+
+    def openings(self, inputs: Split | Sequence[Any]) -> list[list[int]] | None:
+        """As `prompts`, but a decoder that follows a picture or a sound has its first tokens."""
+        if (rows := self.prompts(inputs)) is not None or self.adapter.decoder_start is None:
+            return rows
+        return [
+            getattr(self.tokenizer, "prefix_tokens", None) or [self.adapter.decoder_start]
+        ] * len(inputs)
+
+    def _values(self, inputs: Any, device: torch.device) -> Tensor:
+        if self.chat or self.bos:
+            raise InputError(
+                "`chat`, `system` and `bos` change how a text is read, and these inputs are "
+                "pictures, sound or tensors. Remove the option."
+            )
+        values = inputs.column("input") if isinstance(inputs, Split) else inputs
+        if is_media(values[0]):
+            stacked = processed(self.processor, values, partial(name_of, inputs))
+        else:
+            stacked = torch.stack([torch.as_tensor(value) for value in values])
+        floats = (each.dtype for each in self.adapter.root.parameters() if each.is_floating_point())
+        return stacked.to(next(floats, torch.float32)).to(device)
+
+    def prompts(self, inputs: Split | Sequence[Any], trim: bool = False) -> list[list[int]] | None:
+        """Checked ids for each input; None if the inputs are tensors for a model without tokens."""
+        if (given := _given(inputs)) is None:
+            return None
+        if isinstance(inputs, Split) and self.messages(given[0]) is not None:
+            self._refuse_row_settings(inputs)
+        rows, limit, size = (
+            self.encode(given, trim),
+            self.adapter.context_length,
+            self.adapter.vocabulary,
+        )
+        for index, row in enumerate(rows):
+            _check_length(len(row), limit, inputs, index)
+            if size and max(row) >= size:
+                raise InputError(
+                    f"{name_of(inputs, index)} has the token {max(row)}, and the model knows {size} "
+                    "tokens. Is the tokenizer the model's own?"
+                )
+        return rows
+
+    def _refuse_row_settings(self, examples: Split) -> None:
+        """Data sets of chats keep what else the template needs in columns beside the messages."""
+        unset = ChatTemplate.of(self.tokenizer, self.template_options).variables.difference(
+            self.template_options
+        )
+        for index, example in enumerate(examples):
+            stated = {name: example.get(name) for name in ("tools", "documents")}
+            if isinstance(more := example.get("chat_template_kwargs"), Mapping):
+                stated |= more
+            for name, value in stated.items():
+                if name in unset and value not in (None, "", []):
+                    raise InputError(
+                        f'{name_of(examples, index)} has its own "{name}" for the chat template, '
+                        "which takes options only from the model. Set it there for all rows, as "
+                        f"`chat: {{{name}: ...}}`."
+                    )
+
+    def joined(self, examples: Split, answers: str | Answers) -> list[Joined]:
+        answers = Answers(answers) if isinstance(answers, str) else answers
+        return Joiner(self, self.adapter, answers).join(examples)
+
+    def feed(
+        self,
+        inputs: Any,
+        device: torch.device,
+        target: str | Answers | None = None,
+        left: bool = False,
+        beside: Feed | None = None,
+    ) -> Feed:
+        """`target` is a column whose text follows each prompt, and is all that `labels` score.
+
+        `beside` is the batch whose rows these inputs are paired with. They are read as its prompts
+        were, and take its examples if they have none.
+        """
+        examples = (
+            inputs if isinstance(inputs, Split) else beside.examples if beside is not None else None
+        )
+        if isinstance(inputs, TokenRows) and not target and self.adapter.decoder_start is None:
+            _check_length(inputs.length, self.adapter.context_length, inputs, 0)
+            tokens = inputs.tokens().to(device)
+            text = unpadded(tokens[:, :-1])
+            text = replace(text, spans=Locator.of(self, text, examples))
+            return Feed(text, labels=tokens[:, 1:], examples=inputs)
+        joined = self.joined(as_examples(inputs), target) if target else []
+        trim = beside.trimmed if beside is not None else any(each.trimmed for each in joined)
+        rows, values = self.prompts(inputs, trim), None
+        if rows is None:
+            values = self._values(inputs, device)
+            if (rows := self.openings(inputs)) is None:
+                return Feed(values=values, examples=examples)
+        spans = Locator(self, rows.copy, _given(inputs), examples, trim)
+        fill = self.adapter.pad_token
+        if fill is None:
+            fill = (self.codec.pad or 0) if self.tokenizer is not None else 0
+        start, source = self.adapter.decoder_start, None
+        if start is not None and values is None:
+            source = replace(pad(rows, fill, False, device), spans=spans)
+            rows = [[start]] * len(rows)
+        whole = rows
+        if target:
+            member = 0 if isinstance(target, str) else target.member
+            answers = [each.answers[: member + 1][-1] for each in joined]
+            whole = [row + answer for row, answer in zip(rows, answers, strict=True)]
+            for index, row in enumerate(whole):
+                _check_length(len(row), self.adapter.context_length, inputs, index)
+        main = pad(whole, fill, left, device, [len(row) for row in rows])
+        main = replace(main, spans=spans if start is None else None)
+        assert main.ids is not None
+        scored = main.select(["generated"]) if target else main.numbers > 0
+        labels = F.pad(main.ids.where(scored, IGNORED)[:, 1:], (0, 1), value=IGNORED)
+        return Feed(main, source, values, labels=labels, examples=examples, trimmed=trim)
+
+
+def _given(inputs: Split | Sequence[Any]) -> Sequence[Any] | None:
+    """Each input's prompt; None for tensors."""
+    if not len(inputs):
+        raise InputError("There are no inputs to run.")
+    if not isinstance(inputs, Split):
+        if is_media(inputs[0]):
+            return None
+        plain = isinstance(inputs[0], str | list | float | None)
+        return inputs if plain or not torch.as_tensor(inputs[0]).is_floating_point() else None
+    if (column := input_column(inputs[0])) == "input":
+        return None
+    prompts = inputs.column(column)
+    for index, prompt in enumerate(prompts):
+        if problem := fault_of(prompt):
+            raise InputError(f'{name_of(inputs, index)}: "{column}" {problem}')
+    return prompts
+
+
+def _check_length(
+    length: int, limit: int | None, inputs: Split | Sequence[Any], index: int
+) -> None:
+    if not length:
+        raise InputError(f"{name_of(inputs, index)} is empty: it has no tokens.")
+    if limit is not None and length > limit:
+        raise InputError(
+            f"{name_of(inputs, index)} has {length} tokens, and the model reads at most {limit}."
+        )

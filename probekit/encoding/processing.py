@@ -1,0 +1,63 @@
+"""Pictures and sound as a model's input."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probekit.data.media import Media
+from probekit.ground.errors import InputError
+
+_INPUTS = "pixel_values", "input_features", "input_values"
+
+
+def media_shape(model: Any) -> tuple[int, ...] | None:
+    """Of one input of a Hugging Face model, if that is a picture or sound."""
+    config, reads = model.config, model.main_input_name
+    if reads == "pixel_values":
+        config = getattr(config, "encoder", config)
+        size = getattr(config, "image_size", 224)
+        return getattr(config, "num_channels", 3), *(
+            (size, size) if isinstance(size, int) else size
+        )
+    if reads == "input_features" and hasattr(config, "max_source_positions"):
+        return getattr(config, "num_mel_bins", 80), 2 * config.max_source_positions
+    return (8000,) if reads == "input_values" else None
+
+
+def processed(processor: Any, values: Sequence[Any], name: Callable[[int], str]) -> Tensor:
+    """A batch, through the model's own processor. `name` says which example a value is."""
+    if processor is None:
+        raise InputError(
+            "This model has no processor to read pictures or sound. Give it `processor`."
+        )
+    sound = getattr(processor, "feature_extractor", processor)
+    hears, parts = hasattr(sound, "sampling_rate"), []
+    for index, value in enumerate(values):
+        media = Media.of("audio" if hears else "image", value)
+        if (media.kind == "audio") != hears:
+            raise InputError(
+                f"{name(index)} is an {media.kind} file, which this model cannot read."
+            )
+        if hears:
+            samples, rate = media.samples(sound.sampling_rate), sound.sampling_rate
+            if len(samples) > (most := getattr(sound, "n_samples", len(samples))):
+                raise InputError(
+                    f"{name(index)} lasts {len(samples) / rate:.1f} s, and the model hears "
+                    f"{most / rate:g} s. Cut it into shorter clips."
+                )
+            made = sound(samples, sampling_rate=rate, return_tensors="pt")
+        else:
+            sight = getattr(processor, "image_processor", processor)
+            made = sight(media.picture(), return_tensors="pt")
+        parts.append(next(made[key] for key in _INPUTS if key in made))
+    if len({part.shape for part in parts}) > 1:
+        raise InputError(
+            "The model's processor gives these inputs different sizes. Make them equal."
+        )
+    return torch.cat(parts)
+
+
+def is_media(value: Any) -> bool:
+    return isinstance(value, Media) or hasattr(value, "getbands")

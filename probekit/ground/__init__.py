@@ -1,0 +1,1 @@
+"""What every layer stands on. Nothing here knows of models, recipes or results."""

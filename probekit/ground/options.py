@@ -1,0 +1,173 @@
+"""Typed, immutable options: the base of every plugin."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+from weakref import WeakKeyDictionary
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+T = TypeVar("T")
+
+
+def as_tuple(value: object) -> Any:
+    """Options that take one value or a list hold a tuple."""
+    many = isinstance(value, Iterable) and not isinstance(value, str | Mapping | BaseModel)
+    return tuple(value) if many else value if value is None else (value,)  # type: ignore[arg-type]
+
+
+Many = Annotated[
+    tuple[T, ...], BeforeValidator(as_tuple), Field(json_schema_extra={"x-many": True})
+]
+"""An option that takes one value or a list, and holds a tuple: `Many[int]`."""
+
+
+class Options(BaseModel):
+    """Fields are options, and the string under a field documents it. An unknown key is an error.
+
+    A `Path` option must exist. It is found from the recipe's folder, and its contents become part
+    of the key of stored work.
+    """
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        arbitrary_types_allowed=True,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+    @field_validator("*")
+    @classmethod
+    def _find_files(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, tuple | list) and value and isinstance(value[0], Path):
+            return type(value)(cls._find_files(each, info) for each in value)
+        if not isinstance(value, Path):
+            return value
+        found = beside_recipe(value, info)
+        if not found.exists():
+            raise ValueError(f"there is no file or folder {found}")
+        return found
+
+
+def beside_recipe(name: str | Path, info: ValidationInfo) -> Path:
+    """In an option's validator, where a path that the recipe gives leads. It need not exist."""
+    found: Path = (info.context or {}).get("locate", Path.resolve)(Path(name).expanduser())
+    return found
+
+
+_DEFINED_AT: WeakKeyDictionary[type, int] = WeakKeyDictionary()
+_IMPORTED_AT = time.time_ns()
+
+
+class Component(Options):
+    """A plugin of any kind."""
+
+    runs_code: ClassVar[bool] = False
+    """It runs code that the recipe names, so it needs `--trust-code`."""
+    shown_options: ClassVar[tuple[str, ...]] = ()
+    """Its options of text, or of any type, that a report may show. The others may be credentials."""
+    _use: str | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _DEFINED_AT[cls] = time.time_ns()
+
+    @property
+    def use(self) -> str:
+        """The name that it goes by."""
+        return self._use or snake_case(type(self).__name__)
+
+    def fingerprint(self) -> object:
+        """Anything JSON-like that decides its results beyond its options, files and source."""
+        return None
+
+    def used_libraries(self) -> Iterable[str]:
+        """Optional packages, by their names for pip, whose versions decide its results."""
+        return ()
+
+    def unused_options(self) -> dict[str, str]:
+        """The options that can have no effect, each with the reason. A user who gave one is told."""
+        return {}
+
+    @model_validator(mode="after")
+    def _take_name(self, info: ValidationInfo) -> Self:
+        self._use = self._use or (info.context or {}).get("names", {}).get(type(self))
+        return self
+
+
+C = TypeVar("C", bound=Component)
+
+
+def describe(component: Component, leaf: Callable[[Any], object] | None = None) -> dict[str, Any]:
+    """Its name and options as JSON-like data. `leaf` stands in for paths and live objects."""
+    return plain(component, leaf or _identify)
+
+
+def with_defaults(component: C, supplied: Mapping[str, Any]) -> C:
+    """A copy in which `supplied` fills the options that were left unsaid."""
+    missing = {k: v for k, v in supplied.items() if k not in component.model_fields_set}
+    if not missing:
+        return component.model_copy()
+    given = {name: getattr(component, name) for name in component.model_fields_set}
+    names = {type(component): component.use}
+    return component.model_validate(given | missing, context={"names": names})
+
+
+def defined_at(cls: type) -> int:
+    """Source that was edited after this moment, in nanoseconds, is not the code that runs."""
+    return _DEFINED_AT.get(cls, _IMPORTED_AT)
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
+def plain(value: Any, leaf: Callable[[Any], object]) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, BaseModel):
+        name = {"use": value.use} if isinstance(value, Component) else {}
+        return name | {key: plain(each, leaf) for key, each in value}
+    if isinstance(value, Mapping):
+        return {str(key): plain(each, leaf) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each, leaf) for each in value]
+    return leaf(value)
+
+
+def components_in(value: Any) -> Iterator[Component]:
+    """`value` if it is a plugin, and every plugin among its options."""
+    if isinstance(value, Component):
+        yield value
+    if isinstance(value, BaseModel):
+        value = [each for _, each in value]
+    if isinstance(value, list | tuple):
+        for each in value:
+            if isinstance(each, BaseModel | list | tuple):
+                yield from components_in(each)
+
+
+def is_importable(cls: type) -> bool:
+    """False for a class from a notebook, a script or a function, whose source cannot be keyed."""
+    module = sys.modules.get(cls.__module__)
+    found = getattr(module, cls.__qualname__, None) is cls
+    return found and cls.__module__ != "__main__" and bool(getattr(module, "__file__", None))
+
+
+def _identify(value: Any) -> object:
+    return str(value) if isinstance(value, Path) else f"<{type(value).__name__} at {id(value):x}>"

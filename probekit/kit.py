@@ -1,0 +1,53 @@
+"""Helpers for those who write plugins. The manual's page on plugins says what each is for."""
+
+from probekit.claims.statistics import interval
+from probekit.data.codec import Codec
+from probekit.data.columns import Column, whole_numbers
+from probekit.data.frames import as_rows
+from probekit.data.splits import TokenRows
+from probekit.data.units import units
+from probekit.data.values import ClassName, Untyped
+from probekit.encoding.answers import Answers
+from probekit.ground.digests import files_under
+from probekit.ground.errors import suggest
+from probekit.ground.options import beside_recipe
+from probekit.ground.patterns import covers, not_added
+from probekit.ground.randomness import nth_draw
+from probekit.ground.storage import Cache
+from probekit.ground.tensor_files import read_tensors
+from probekit.loading.pretrained import Pretrained
+from probekit.report.baselines import baselines
+from probekit.runner.traits import Traits
+from probekit.tokens.positions import Position
+from probekit.tokens.spans import Span
+from probekit.usercode.pins import pinned, unchanged
+from probekit.wrapping import stand_in
+
+__all__ = [
+    "Answers",
+    "Cache",
+    "ClassName",
+    "Codec",
+    "Column",
+    "Position",
+    "Pretrained",
+    "Span",
+    "TokenRows",
+    "Traits",
+    "Untyped",
+    "as_rows",
+    "baselines",
+    "beside_recipe",
+    "covers",
+    "files_under",
+    "interval",
+    "not_added",
+    "nth_draw",
+    "pinned",
+    "read_tensors",
+    "stand_in",
+    "suggest",
+    "unchanged",
+    "units",
+    "whole_numbers",
+]

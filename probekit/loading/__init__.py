@@ -1,0 +1,1 @@
+"""Pretrained models and tokenizers, from the Hugging Face hub or a folder."""

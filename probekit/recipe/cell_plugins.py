@@ -1,0 +1,236 @@
+"""From the filled-in tree of one cell to validated plugins."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from probekit.components.artifact_source import awaited
+from probekit.components.interventions import Intervention
+from probekit.components.probes import Readout, artifact_name
+from probekit.components.providers import Architecture, Dataset, Factory, Inline, Live
+from probekit.components.registry import KINDS, SINGULAR, Registry
+from probekit.ground.errors import InputError, suggest
+from probekit.ground.options import Component
+from probekit.ground.validation import validate
+from probekit.model import Model
+from probekit.recipe.cell_spec import CellSpec
+from probekit.recipe.tree import (
+    Items,
+    Map,
+    Node,
+    RecipeError,
+    from_python,
+    listed,
+    located,
+    mapping,
+    place_of,
+    to_python,
+)
+from probekit.runner.building import name_all, scheduled
+from probekit.stages.generate import Generate
+from probekit.stages.stage import Forward, Stage
+from probekit.stages.train import Train
+from probekit.wrapping import wrap
+
+STAGES: Mapping[str, type[Stage]] = {"train": Train, "forward": Forward, "generate": Generate}
+_TRAINING = {"objective": "next_token", "optimizers": ["adamw"]}
+
+
+@dataclass
+class Builder:
+    registry: Registry
+    locate: Callable[[Path], Path]
+    trusted: bool
+    device: str | None = None
+    places: dict[int, str] = field(default_factory=dict)
+    """Where each plugin was written, by its identity."""
+    built: list[tuple[Any, Component]] = field(default_factory=list)
+    """Each plugin and stage, after what was written for it."""
+    _made: dict[object, tuple[Any, Any]] = field(default_factory=dict)
+
+    def spec(self, arm: str, axes: Mapping[str, Any], tree: Map) -> CellSpec:
+        """The cell with seed 0."""
+        model = self._model(tree)
+        written = mapping(tree, "stages")
+        if not written:
+            raise RecipeError(
+                place_of(tree, "stages"), "A recipe needs at least one entry in `stages`."
+            )
+        stages = self._once(
+            ("stages", id(model)),
+            written,
+            lambda: {n: self._stage(written, n, model) for n in written},
+        )
+        items = listed(tree, "interventions")
+        made = list(self._interventions(items))
+        with located(items.place):
+            names = name_all([(item.id, item.use) for item in made])
+        enabled = {name: item for name, item in zip(names, made, strict=True) if item.enabled}
+        for name, item in enabled.items():
+            with located(place := self.places[id(item)]):
+                if awaited(item):
+                    timed = partial(_after_its_makers, name, item, stages)
+                    item = self._once(("timed", id(stages)), item, timed)
+                    enabled[name] = self._placed(item, place)
+                _check_timing(name, item, stages, model)
+        return CellSpec(arm, axes, 0, model, self._data(tree), stages, enabled)
+
+    def _interventions(self, items: Items) -> Iterator[Intervention]:
+        """A sweep in the place of one may give a list of them, or none."""
+        for index, item in enumerate(items):
+            if isinstance(item, Items):
+                yield from self._interventions(item)
+            elif item is not None:
+                yield self.plugin("interventions", items, index)
+
+    def plugin(self, kind: str, parent: Node, key: Any) -> Any:
+        value = parent[key]
+        return self._once(kind, value, lambda: self._plugin(kind, value, place_of(parent, key)))
+
+    def _once(self, role: object, value: Any, make: Callable[[], Any]) -> Any:
+        key = role, value if isinstance(value, str) else id(value)
+        if key not in self._made:
+            self._made[key] = make(), value  # holding `value` keeps its identity its own
+        return self._made[key][0]
+
+    def _plugin(self, kind: str, value: Any, place: str) -> Component:
+        if isinstance(value, KINDS[kind]):
+            return self._placed(value, place, value)
+        options = to_python(value) if isinstance(value, Map) else {"use": value}
+        if "use" not in options:
+            raise RecipeError(place, f"This {SINGULAR[kind]} needs `use`, which names its plugin.")
+        use = options.pop("use")
+        if kind == "models" and self.device:
+            options["device"] = self.device
+        with located(place, value):
+            if self.registry.find(kind, use).runs_code and not self.trusted:
+                raise untrusted(f"`use: {use}`")
+            context = {"locate": self.locate, "trusted": self.trusted, "registry": self.registry}
+            made = self.registry.create(kind, use, options, context)
+        return self._placed(made, place, value)
+
+    def _placed(self, made: Any, place: str, written: Any = None) -> Any:
+        self.places[id(made)] = place
+        if written is not None:
+            self.built.append((written, made))
+        return made
+
+    def _model(self, tree: Map) -> Architecture | None:
+        value, place = tree.get("model"), place_of(tree, "model")
+        device: dict[str, Any] = {"device": self.device} if self.device else {}
+        if isinstance(value, nn.Module | Model):
+            return self._once(
+                "live", value, lambda: self._placed(Live(model=wrap(value), **device), place)
+            )
+        if callable(value) and not (isinstance(value, type) and issubclass(value, Architecture)):
+            return self._once(
+                "factory", value, lambda: self._placed(Factory(make=value, **device), place)
+            )
+        if isinstance(value, Architecture) and device:
+            return self._once(
+                "moved", value, lambda: self._placed(value.model_copy(update=device), place)
+            )
+        return None if value is None else self.plugin("models", tree, "model")
+
+    def _data(self, parent: Map) -> Any:
+        value = parent.get("data")
+        if value is None:
+            return None
+        if isinstance(value, Map | str | type | Dataset) and not _holds_splits(value):
+            return self.plugin("datasets", parent, "data")
+        place = place_of(parent, "data")
+        return self._once(
+            "inline", value, lambda: self._placed(Inline(examples=to_python(value)), place, value)
+        )
+
+    def _stage(self, stages: Map, name: str, model: Architecture | None) -> Stage:
+        place, value = place_of(stages, name), stages[name]
+        node = Map({"use": value}, place) if isinstance(value, str) else mapping(stages, name)
+        use = node.get("use")
+        if use is not None and not (isinstance(use, str) and use in STAGES):
+            raise RecipeError(
+                place_of(node, "use"), f'There is no stage "{use}". {suggest(use, STAGES)}'
+            )
+        if use and model is None:
+            raise RecipeError(place, f"A {use} stage needs a `model` in the recipe.")
+        cls = STAGES[use] if use else Stage
+        if cls is Train and model:
+            defaults = from_python(_TRAINING | dict(model.training()), f"{place} (default)")
+            stated = {*node, *(("passes", "steps") if {"passes", "steps"} & set(node) else ())}
+            kept = {key: each for key, each in defaults.items() if key not in stated}
+            node = Map(kept | node, node.place, dict.fromkeys(kept, place) | node.places)
+        options = {key: to_python(each) for key, each in node.items() if key != "use"}
+        for kind in ("probes", "optimizers"):
+            if kind in node and kind in cls.model_fields:
+                items = listed(node, kind)
+                options[kind] = [self.plugin(kind, items, index) for index in range(len(items))]
+        if cls is Train:
+            options["objective"] = self.plugin("objectives", node, "objective")
+        with located(place, node):
+            stage = validate(cls, use or name, options | {"data": self._data(node)})
+        if cls in (Stage, Forward) and not stage.probes:
+            raise RecipeError(place, f'The stage "{name}" would measure nothing. Give it `probes`.')
+        return self._placed(stage, place, node)
+
+
+def _holds_splits(data: Any) -> bool:
+    """`{train: [...], test: [...]}`, as opposed to a plugin whose `use` was forgotten."""
+    if not isinstance(data, Map) or not data or "use" in data:
+        return False
+    return not any(isinstance(each, str | int | float | None) for each in data.values())
+
+
+def untrusted(what: str) -> InputError:
+    return InputError(
+        f"{what} runs code that the recipe names. If you trust that code, pass --trust-code "
+        "(in Python, trust_code=True)."
+    )
+
+
+def _after_its_makers(name: str, item: Intervention, stages: Mapping[str, Stage]) -> Intervention:
+    """Without `during`, the user of an artifact acts in the stages after the one that makes it."""
+    order, last = list(stages), 0
+    for source in awaited(item).values():
+        stage, _, wanted = str(source.maker).rpartition(".")
+        if stage not in stages:
+            raise InputError(f'{name}: from: there is no stage "{stage}". {suggest(stage, stages)}')
+        probes = stages[stage].probes
+        made = [artifact_name(probe, each) for probe in probes for each in probe.makes or ()]
+        known = all(each.makes is not None or isinstance(each, Readout) for each in probes)
+        if known and wanted not in made:
+            raise InputError(
+                f'{name}: the stage "{stage}" makes no "{wanted}". {suggest(wanted, made)}'
+            )
+        last = max(last, order.index(stage))
+    later = order[last + 1 :]
+    if not later or set(item.during or ()) & set(order[: last + 1]):
+        raise InputError(
+            f'{name} can act only after the stage "{order[last]}", which makes its artifact.'
+        )
+    return item if item.during is not None else item.model_copy(update={"during": tuple(later)})
+
+
+def _check_timing(
+    name: str, item: Intervention, stages: Mapping[str, Stage], model: Architecture | None
+) -> None:
+    training = [stage for stage in stages if isinstance(stages[stage], Train)]
+    if model is None:
+        raise InputError(f"{name} needs a `model` in the recipe.")
+    if item.during is None and training and len(stages) > 1:
+        raise InputError(
+            f"Say in which stages {name} acts, for this recipe both trains and has other stages: "
+            f"`during` takes any of {', '.join(stages)}."
+        )
+    if item.during == ():
+        raise InputError(f"{name} acts in no stage. To turn it off, write `enabled: false`.")
+    for stage in item.during or ():
+        if stage not in stages:
+            raise InputError(
+                f'{name}: during: there is no stage "{stage}". {suggest(stage, stages)}'
+            )
+    if scheduled(item) and not set(training) & set(item.during or stages):
+        raise InputError(f"{name} has a schedule, and acts in no `train` stage.")

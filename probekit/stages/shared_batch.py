@@ -1,0 +1,115 @@
+"""Cells that pass through the model together, each with rows of its own in one batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from probekit.components.cell import Cell
+from probekit.data.splits import Split
+from probekit.ground.errors import Unshareable
+from probekit.model import runner_of
+from probekit.runner.batching import batches
+from probekit.runner.building import BuiltIntervention
+from probekit.runner.sharing import PassCache, Sharing
+from probekit.stages.record import Record
+from probekit.tokens.feed import Feed
+from probekit.tokens.sites import Site
+
+# The unedited pass is kept whole while a batch of examples is worked on, so with many cells the
+# examples get only this part of the token budget, and the cells fill the rest.
+_PARTS = 8
+
+
+@dataclass(eq=False)
+class CellRun:
+    bound: Sequence[BuiltIntervention] = ()
+    record: Record = field(default_factory=Record)
+    sites: Sequence[Site] = ()
+
+    @contextmanager
+    def attached(self, cell: Cell, rows: slice | None = None) -> Iterator[None]:
+        with ExitStack() as stack:
+            scopes = [
+                b.attach(runner_of(cell.model), stack, stage=cell.stage, rows=rows)
+                for b in self.bound
+            ]
+            yield
+            for scope in scopes:
+                scope.require_heeded()
+                self.record.count(scope.name, scope.counts())
+
+    def require_shareable(self, cell: Cell) -> None:
+        """Raise `Unshareable` unless it only edits sites. Finding that out also finds the sites."""
+        with ExitStack() as stack:
+            scopes = [b.attach(runner_of(cell.model), stack, rows=slice(0)) for b in self.bound]
+        for bound, scope in zip(self.bound, scopes, strict=True):
+            if bound.adds_module or scope.structural:
+                raise Unshareable(f"{scope.name} adds a part to the model")
+        self.sites = [site for scope in scopes for site in scope.sites]
+
+
+class Batch:
+    """A cell that is alone runs the plain way, with its interventions on every row."""
+
+    def __init__(
+        self,
+        cell: Cell,
+        runs: Sequence[CellRun],
+        tokens: int,
+        advance: Callable[[float], object] = lambda cells: None,
+    ) -> None:
+        self.cell, self.tokens, self.advance = cell, tokens, advance
+        self._heaviest = max((b.item.memory_per_token for r in runs for b in r.bound), default=1)
+        self.shared = len(runs) > 1
+        self.runs, self._joins = list(runs), {}
+        if cell.has_model:
+            sites = list({site.name: site for run in runs for site in run.sites}.values())
+            # Shortcuts that were found by trial hold for the call that was tried.
+            as_tried = not cell.inputs or bool(runner_of(cell.model).adapter.given_sites())
+            self.sharing = Sharing(runner_of(cell.model), sites, len(runs) > 2 and as_tried)
+            self._joins = {run: self.sharing.first_block(run.sites) for run in runs}
+            self.runs.sort(key=self._joins.__getitem__)
+
+    def examples(
+        self,
+        weight: float = 1,
+        extra: int = 0,
+        same_length: bool = False,
+        split: Split | None = None,
+    ) -> Iterator[tuple[list[int], Split]]:
+        """Batches of examples. A token costs `weight`, and each row `extra` more."""
+        model, examples = self.cell.model, self.cell.examples if split is None else split
+        tokens = int(self.tokens / weight / max(self._heaviest, min(len(self.runs), _PARTS)))
+        for indices in batches(runner_of(model), examples, tokens, same_length, extra):
+            yield indices, examples.take(indices)
+
+    def baseline(self, feed: Feed, observed: Sequence[Site] = ()) -> PassCache | None:
+        """The unedited pass, not yet recorded, if enough cells would draw on it."""
+        if self.shared and feed.values is not None:
+            raise Unshareable("the model reads no tokens")
+        return self.sharing.unedited_pass(feed, observed) if len(self.runs) > 2 else None
+
+    def chunks(self, feed: Feed, weight: float = 1, extra: int = 0) -> Iterator[list[CellRun]]:
+        """As many cells at a time as the token budget holds."""
+        width = sum(tokens.mask.shape[1] for tokens in feed.streams.values()) or 1
+        most = max(1, int(self.tokens / self._heaviest / weight / len(feed) / (width + extra)))
+        count = -(-len(self.runs) // most)
+        size = -(-len(self.runs) // count)
+        for start in range(0, len(self.runs), size):
+            yield self.runs[start : start + size]
+
+    def joins(self, chunk: Sequence[CellRun]) -> list[int]:
+        return [self._joins[run] for run in chunk]
+
+    @contextmanager
+    def attached(self, chunk: Sequence[CellRun], feed: Feed) -> Iterator[Feed]:
+        """Give each cell its rows, and yield the feed that has them all."""
+        size = len(feed)
+        with ExitStack() as stack:
+            for index, run in enumerate(chunk):
+                rows = slice(index * size, (index + 1) * size) if self.shared else None
+                stack.enter_context(run.attached(self.cell, rows))
+            yield feed.repeat(len(chunk)) if len(chunk) > 1 else feed
+
+    def done(self, chunk: Sequence[CellRun], feed: Feed, rounds: int = 1) -> None:
+        self.advance(len(chunk) * len(feed) / len(self.cell.examples) / rounds)

@@ -1,0 +1,5 @@
+"""Where the files of the repository lie."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
