@@ -1,5 +1,5 @@
 # The content-swap control: train the same way with the persona's cache, an opposed persona's and
-# noise, and see whether the cluster of "self" prompts stays. See docs/cache-swap.md.
+# noise, and see whether the cluster of "self" prompts stays. See docs/studies/cache-swap.md.
 version: 1
 question: Does the self cluster come from what the cache holds, or from the loss?
 seeds: [0, 1, 2]

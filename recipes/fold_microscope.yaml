@@ -1,5 +1,5 @@
 # Train a small TreeHeap translator once, freeze it, and read 20 sentences at 54 settings.
-# docs/treeheap.md explains the knobs, and how to use a parallel file of your own.
+# docs/studies/treeheap.md explains the knobs, and how to use a parallel file of your own.
 version: 1
 question: What does a frozen TreeHeap say when its FOLD scale is turned, with and without K_up?
 model: {use: treeheap}
