@@ -17,7 +17,6 @@ from probekit.ground.options import components_in
 from probekit.model import Model, runner_of
 from probekit.recipe.cell_spec import CellSpec
 from probekit.stages.stage import Stage
-from probekit.stages.train import Train
 from probekit.tokens.positions import Tokens
 
 _EXAMPLES, _EACH_END = 3, 60
@@ -29,7 +28,7 @@ def view(spec: CellSpec, name: str, cell: Cell) -> dict[str, Any] | None:
     stage, acting = spec.stages[name], spec.acting(name)
     with suppress(InputError):  # that fails the cell, with its own message
         cell = stage.cell_for(cell, *stage.probes)
-        split = stage.examples(cell.data) if isinstance(stage, Train) else cell.examples
+        split = cell.data.split("train") if stage.trains else cell.examples
         columns = list(dict.fromkeys(_answer_columns(stage, cell.model)))
         first = (split.take([index]) for index in range(min(_EXAMPLES, len(split))))
         examples = [each for one in first if (each := _example(cell.model, one, columns, acting))]
@@ -38,7 +37,7 @@ def view(spec: CellSpec, name: str, cell: Cell) -> dict[str, Any] | None:
 
 
 def _answer_columns(stage: Stage, model: Model) -> Iterator[Answers]:
-    for each in components_in(stage.objective if isinstance(stage, Train) else stage.probes):
+    for each in components_in(stage.training_objective or stage.probes):
         if runner_of(model).adapter.classes() is not None:
             return
         if isinstance(each, Answering):

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from probekit.execution.cell_state import CellState
 from probekit.execution.resources import Resources
@@ -124,7 +124,7 @@ class Alone(Job):
         spec, made = self.cells[0], dict[str, Record]()
         with CellState(resources, spec, lambda _, stage: made[stage], self.files) as state:
             for key, (name, stage) in zip(self.record_keys, spec.stages.items(), strict=True):
-                if isinstance(stage, Train):
+                if stage.trains:
                     trainer = _trainer(state, name)
                     share = 1 / (trainer.length or 1) / len(self.record_keys)
                     trainer.run(trainer.length, partial(advance, share))
@@ -146,10 +146,11 @@ class Alone(Job):
 def _trainer(state: CellState, name: str, stop: int | None = None) -> Trainer:
     """What starts only after `stop` is left out: other cells share these steps and not its faults."""
     stage, cell = state.spec.stages[name], state.cell(name)
-    assert isinstance(stage, Train)
     acting = state.spec.acting(name).items()
     names = [n for n, item in acting if not stop or stage.window(item, cell.data)[0] < stop]
-    return Trainer(stage, cell, state.bound(names), state.weights, len(names) < len(acting))
+    return Trainer(
+        cast(Train, stage), cell, state.bound(names), state.weights, len(names) < len(acting)
+    )
 
 
 def _failure(error: Exception) -> Failure:

@@ -13,7 +13,6 @@ from probekit.ground.digests import digest
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.recipe import Recipe
 from probekit.runner.building import builds
-from probekit.stages.train import Train
 
 History = tuple[tuple[int, str], ...]
 """Each step after which the acting interventions change, with a key of those that act next."""
@@ -63,7 +62,7 @@ class Plan:
             early = [
                 key for each, key in acting.items() if entered[spec.first_stage(each)] != state
             ]
-            if isinstance(stage, Train):
+            if stage.trains:
                 data = self.resources.data(spec, name)
                 length = stage.length(data)
                 windows = {each: stage.window(spec.interventions[each], data) for each in acting}
@@ -89,7 +88,7 @@ class Plan:
             key += [
                 entered[first],
                 self.keys.data(spec, first),
-                stage.use == "train" and stage.split,
+                stage.trains and stage.split,
                 bool(stage.inputs) and self.keys.component(stage),
             ]
             key += [self._key_acting(spec, each, entered) for each in spec.foundation(name)]
@@ -135,7 +134,7 @@ class Plan:
         """The stages whose weights go into the result folder."""
         for spec in self.record_keys:
             for name, stage in spec.stages.items():
-                if isinstance(stage, Train) and stage.save_weights and not spec.nudged:
+                if stage.saves_weights and not spec.nudged:
                     yield spec, name
 
 

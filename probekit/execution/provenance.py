@@ -11,7 +11,6 @@ from probekit.ground.digests import digest
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.disclosure import Disclosure
 from probekit.recipe.tree import to_python
-from probekit.stages.train import Train
 from probekit.version import __version__
 
 
@@ -19,7 +18,7 @@ def events(plan: Plan, spec: CellSpec) -> list[dict[str, Any]]:
     """The steps after which interventions start and stop in mid-training."""
     found = []
     for name, stage in spec.stages.items():
-        if not isinstance(stage, Train):
+        if not stage.trains:
             continue
         for label, item in spec.acting(name).items():
             data = plan.resources.data(spec, name)

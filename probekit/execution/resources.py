@@ -15,8 +15,6 @@ from probekit.ground.randomness import seeded
 from probekit.ground.storage import Cache
 from probekit.model import Model
 from probekit.recipe.cell_spec import CellSpec
-from probekit.stages.generate import Generate
-from probekit.stages.train import Train
 
 
 class Resources:
@@ -97,13 +95,9 @@ class Resources:
         self._model = None
 
     def cell(self, spec: CellSpec, name: str, model: Model | None) -> Cell:
-        stage, data = spec.stages[name], self.data(spec, name)
-        known: dict[str, Any] = {"split": stage.split, "objective": spec.objective(name)}
-        known["generates"] = isinstance(stage, Generate)
-        if isinstance(stage, Train):
-            data = stage.view(data)
-            known |= {"split": stage.eval_split, "batch_size": stage.batch_size}
-        return Cell(model, data, seed=spec.seed, stage=name, inputs=stage.inputs, **known)
+        data, objective = self.data(spec, name), spec.objective(name)
+        cell = Cell(model, data, seed=spec.seed, stage=name, objective=objective)
+        return spec.stages[name].prepare(cell)
 
 
 def _class_name(component: Component) -> str:

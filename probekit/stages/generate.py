@@ -2,7 +2,7 @@
 
 import math
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 from probekit.components.cell import Cell
 from probekit.data.media import Media
@@ -20,6 +20,8 @@ from probekit.tokens.positions import passes_the_prompt
 class Generate(Stage, decoding.Decoding):
     """Continue each example's text. Of the model's generation config, only its forced, banned and
     end tokens count."""
+
+    generates: ClassVar[bool] = True
 
     @property
     def shares_work(self) -> bool:

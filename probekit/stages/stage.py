@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveInt, field_validator
 
 from probekit.components.artifact_source import stamped
 from probekit.components.cell import Cell
+from probekit.components.interventions import Intervention
 from probekit.components.probes import Probe, Readout, artifact_name
-from probekit.components.providers import Dataset
+from probekit.components.providers import Architecture, Dataset
+from probekit.components.training import Objective, Optimizer
 from probekit.data.columns import Column
+from probekit.data.data import Data
 from probekit.data.splits import Split
 from probekit.data.units import group_names
 from probekit.ground.errors import InputError, ProbekitError
@@ -30,6 +33,11 @@ from probekit.stages.shared_batch import Batch
 class Stage(Component):
     """Run the probes, and nothing else."""
 
+    trains: ClassVar[bool] = False
+    """It runs the training loop, if only for no steps: see `changes_weights`."""
+    generates: ClassVar[bool] = False
+    """It writes an output for each example."""
+
     data: Dataset | None = None
     """In place of the recipe's."""
     split: str | None = None
@@ -42,6 +50,62 @@ class Stage(Component):
     """Keywords for every call of the model."""
     batch_tokens: PositiveInt = BATCH_TOKENS
     """The most tokens in one measuring pass, over all the cells that share it. It bounds memory."""
+
+    @property
+    def changes_weights(self) -> bool:
+        """Whether it takes at least one training step."""
+        return False
+
+    @property
+    def saves_weights(self) -> bool:
+        """Whether the weights at its end go into the result folder."""
+        return False
+
+    @property
+    def autocasts(self) -> bool:
+        """Whether it computes in 16 bits, whatever the model's dtype."""
+        return False
+
+    @property
+    def measures(self) -> bool:
+        """Whether it runs on the examples of `measured_split`."""
+        return self.generates or bool(self.probes)
+
+    @property
+    def measured_split(self) -> str | None:
+        """None stands for the default one."""
+        return self.split
+
+    @property
+    def splits_read(self) -> list[str | None]:
+        """The splits of its cell's data that the model is run on."""
+        return [self.measured_split]
+
+    @property
+    def training_objective(self) -> Objective | None:
+        return None
+
+    @property
+    def training_optimizers(self) -> tuple[Optimizer, ...]:
+        return ()
+
+    def trained_on(self, data: Data) -> Split | None:
+        """The examples that it changes the weights by. None if it changes none."""
+        return None
+
+    def length(self, data: Data) -> int:
+        """The number of its training steps."""
+        return 0
+
+    def window(self, item: Intervention, data: Data) -> tuple[int, int]:
+        """`item` acts in the steps after the first number, up to and including the second."""
+        return 0, 1
+
+    def prepare(self, cell: Cell) -> Cell:
+        """The cell, with all that this stage settles about it."""
+        return replace(
+            cell, split=self.measured_split, inputs=self.inputs, generates=self.generates
+        )
 
     @property
     def readouts(self) -> list[Readout]:
@@ -64,6 +128,12 @@ class Stage(Component):
         if fits and cell.split is None and "train" in cell.data.splits and not cell.generates:
             return replace(cell, split="train")
         return cell
+
+    def check_data(self, cell: Cell) -> None:
+        """Raise `InputError` for data that it cannot go through. The cell may lack its model."""
+
+    def check_fits(self, architecture: Architecture, data: Data) -> None:
+        """Raise `InputError` if the model would not fit on its device in this stage."""
 
     def check(self, cell: Cell) -> None:
         """Raise `InputError` for what is bound to fail. The model has no weights yet."""

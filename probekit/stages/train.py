@@ -1,12 +1,14 @@
 """The options of the `train` stage, and the timetable that follows from them."""
 
-from typing import Literal, Self
+from dataclasses import replace
+from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from probekit.components.cell import Cell
 from probekit.components.interventions import Intervention
 from probekit.components.probes import Answering
+from probekit.components.providers import Architecture
 from probekit.components.training import Objective, Optimizer
 from probekit.data.data import Data
 from probekit.data.splits import Split
@@ -19,6 +21,8 @@ from probekit.stages.stage import Stage
 
 class Train(Stage):
     """Train the model. A model may bring its own defaults for these options."""
+
+    trains: ClassVar[bool] = True
 
     passes: NonNegativeInt | None = None
     """How often each example is seen. Give this or `steps`."""
@@ -60,10 +64,46 @@ class Train(Stage):
             raise ValueError("`balance` cannot be used with the order `mixed`")
         return self
 
+    @property
+    def changes_weights(self) -> bool:
+        return bool(self.steps or self.passes)
+
+    @property
+    def saves_weights(self) -> bool:
+        return bool(self.save_weights)
+
+    @property
+    def autocasts(self) -> bool:
+        return self.autocast is not None
+
+    @property
+    def measured_split(self) -> str | None:
+        return self.eval_split
+
+    @property
+    def splits_read(self) -> list[str | None]:
+        return ["train", self.eval_split] if self.probes else ["train"]
+
+    @property
+    def training_objective(self) -> Objective:
+        return self.objective
+
+    @property
+    def training_optimizers(self) -> tuple[Optimizer, ...]:
+        return self.optimizers
+
+    def trained_on(self, data: Data) -> Split | None:
+        return self.examples(data) if self.changes_weights else None
+
+    def prepare(self, cell: Cell) -> Cell:
+        return replace(
+            super().prepare(cell), data=self._view(cell.data), batch_size=self.batch_size
+        )
+
     def examples(self, data: Data) -> Split:
         return data.split(self.split or "train")
 
-    def view(self, data: Data) -> Data:
+    def _view(self, data: Data) -> Data:
         """The data in which `train` means what this stage trains on."""
         if self.split in (None, "train"):
             return data
@@ -78,7 +118,6 @@ class Train(Stage):
         return self.steps or (self.passes or 0) * self.steps_a_pass(data)
 
     def window(self, item: Intervention, data: Data) -> tuple[int, int]:
-        """It acts in the steps after the first number, up to and including the second."""
         a_pass, length = self.steps_a_pass(data), self.length(data)
         if not scheduled(item):
             return 0, max(length, 1)
@@ -103,6 +142,12 @@ class Train(Stage):
     def unused_options(self) -> dict[str, str]:
         stated = () if self.probes else sorted({"eval_split", "keep"} & self.model_fields_set)
         return dict.fromkeys(stated, "the stage has no probes")
+
+    def check_data(self, cell: Cell) -> None:
+        self.batches(cell)
+
+    def check_fits(self, architecture: Architecture, data: Data) -> None:
+        architecture.check_training(data, self.batch_size, self.accumulate, self.autocasts)
 
     def check(self, cell: Cell) -> None:
         super().check(cell)
