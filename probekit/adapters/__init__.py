@@ -1,1 +1,1 @@
-"""How each kind of model is loaded, called and taken apart, and how inputs become tensors."""
+"""How each kind of model is called, and where its parts lie."""

@@ -12,20 +12,6 @@ from probekit.ground.errors import InputError
 _INPUTS = "pixel_values", "input_features", "input_values"
 
 
-def media_shape(model: Any) -> tuple[int, ...] | None:
-    """Of one input of a Hugging Face model, if that is a picture or sound."""
-    config, reads = model.config, model.main_input_name
-    if reads == "pixel_values":
-        config = getattr(config, "encoder", config)
-        size = getattr(config, "image_size", 224)
-        return getattr(config, "num_channels", 3), *(
-            (size, size) if isinstance(size, int) else size
-        )
-    if reads == "input_features" and hasattr(config, "max_source_positions"):
-        return getattr(config, "num_mel_bins", 80), 2 * config.max_source_positions
-    return (8000,) if reads == "input_values" else None
-
-
 def processed(processor: Any, values: Sequence[Any], name: Callable[[int], str]) -> Tensor:
     """A batch, through the model's own processor. `name` says which example a value is."""
     if processor is None:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters import lookup
+from probekit.adapters.huggingface.input_shapes import media_shape
 from probekit.adapters.taps import Output
-from probekit.encoding.processing import media_shape
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import uninterrupted
 from probekit.hooks.context import Context

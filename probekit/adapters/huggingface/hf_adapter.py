@@ -21,12 +21,12 @@ from probekit.adapters.families import FAMILIES
 from probekit.adapters.huggingface import prefixes
 from probekit.adapters.huggingface.conduct import Conduct, find_conduct
 from probekit.adapters.huggingface.following import Follower
+from probekit.adapters.huggingface.input_shapes import media_shape
 from probekit.adapters.huggingface.keywords import known_keywords, require_known
 from probekit.adapters.huggingface.sequences import continued, first_given, flat_mask
 from probekit.adapters.huggingface.stand_in import twin
 from probekit.adapters.placement import device_of
 from probekit.adapters.taps import Softmax
-from probekit.encoding.processing import media_shape
 from probekit.ground.changes import Undo, assign
 from probekit.ground.randomness import generator, seeded
 from probekit.hooks.call import Call, Lost, Prefix
