@@ -16,17 +16,27 @@ from torch import Tensor
 from probekit.ground.digests import digest_file
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.storage import atomic
-from probekit.ground.tensor_files import separate
+from probekit.ground.tensor_files import read_tensors, separate
 from probekit.results.manifest import checked_if_listed, listing, matches
 from probekit.results.tables import encodable
 
 
 @dataclass(frozen=True, eq=False)
 class Artifact(Mapping[str, Tensor]):
-    """A mapping from names to tensors. With several sites, name each tensor by its site."""
+    """Named tensors that a probe yields, and that an intervention takes.
+
+        artifact = pk.Artifact("direction", {"vector": vector}, about={"method": "means"})
+        artifact["vector"]
+        artifact.save("direction.safetensors")
+
+    Yield it from a probe's `measure`, and a later stage takes it as `{from: STAGE.direction}`. A saved
+    one is taken as `{path: direction.safetensors}`. In Python, give the option the artifact itself.
+    """
 
     name: str
+    """What `from` and `result.artifact` call it."""
     tensors: Mapping[str, Tensor]
+    """A single tensor serves every site, whatever its name. Name each of several by its site."""
     about: Mapping[str, Any] = field(default_factory=dict)
     """JSON-like facts, such as its site and method. A run adds the model."""
     folder: Path | None = None
@@ -58,8 +68,14 @@ class Artifact(Mapping[str, Tensor]):
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Artifact":
-        """Any safetensors file. One of a result folder must be as its run wrote it."""
-        return read(checked_if_listed(Path(path).expanduser()))
+        """From anyone's .safetensors, .npy or .pt file. A tensor without a name gets the file's.
+
+        No code in the file is run. A file of a result folder must be as its run wrote it.
+        """
+        file = Path(path).expanduser()
+        if file.suffix.lower() in (".npy", ".pt", ".pth"):
+            return Artifact(file.stem, read_tensors(file))
+        return read(checked_if_listed(file))
 
 
 def read(path: Path) -> Artifact:

@@ -2,7 +2,9 @@
 
 import shutil
 
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 import probekit as pk
@@ -123,6 +125,28 @@ def test_a_saved_one_works_in_another_recipe_and_in_python_but_not_on_another_mo
             (model := tiny.model("gpt_neox")).intervene(wide),
         ):
             model("a cat")
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("v.npy", lambda vector, path: np.save(path, vector.numpy())),
+        ("v.pt", torch.save),
+        ("v.pth", lambda vector, path: torch.save({"v": vector}, path)),
+        ("v.safetensors", lambda vector, path: safetensors.torch.save_file({"v": vector}, path)),
+    ],
+)
+def test_a_path_may_name_anyones_file_of_tensors(tmp_path, name, write):
+    vector, expected = by_hand()
+    write(vector, tmp_path / name)
+    assert torch.equal(pk.Artifact.load(tmp_path / name)["v"], vector)
+    add = pk.intervention("add", site=SITE, vector={"path": tmp_path / name})
+    with (model := tiny.model()).intervene(add):
+        logits = model.logits([row["text"] for row in ROWS[14:]])[:, -1]
+    assert (logits[:, 7] - logits[:, 8]).tolist() == expected
+    (tmp_path / name).write_text("no tensor")
+    with pytest.raises(pk.InputError, match=name):
+        pk.Artifact.load(tmp_path / name)
 
 
 def test_training_can_use_an_artifact_and_make_one(recipe):
