@@ -1,5 +1,6 @@
 """The JSON Schema of recipes, for completion in editors. `probekit check` is the stricter judge."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -37,16 +38,8 @@ class _Lenient(GenerateJsonSchema):
 def recipe_schema() -> Schema:
     definitions: Schema = {"axis": {"anyOf": [_SWEEP, {"type": "string", "pattern": r"^\$\w+$"}]}}
     for kind in KINDS:
-        classes: dict[str, type[Component]] = {}
-        for name, points in installed()[kind].items():
-            for point in points:
-                with suppress(InputError):  # a broken plugin spoils nothing else
-                    classes[f"{package_of(point)}:{name}" if points[1:] else name] = load(
-                        kind, point
-                    )
-        definitions[kind] = _choice(
-            {name: _options(cls, name, definitions) for name, cls in classes.items()}
-        )
+        plugins = {name: _options(cls, name, definitions) for name, cls in _working_plugins(kind)}
+        definitions[kind] = _choice(plugins)
     data = {
         "anyOf": [
             _ref("datasets"),
@@ -54,12 +47,14 @@ def recipe_schema() -> Schema:
             {"type": "object", "not": {"required": ["use"]}},
         ]
     }
-    own = {"data": data, "probes": _many(_ref("probes"))}
-    training = {"objective": _ref("objectives"), "optimizers": _many(_ref("optimizers"))}
-    classes = {"": Stage, **STAGES}
-    stages = {name: _options(cls, name, definitions) for name, cls in classes.items()}
-    for name, stage in stages.items():
-        stage["properties"] |= own | (training if name == "train" else {})
+    stage_classes = {"": Stage, **STAGES}
+    stages = {name: _options(cls, name, definitions) for name, cls in stage_classes.items()}
+    for stage in stages.values():
+        stage["properties"] |= {"data": data, "probes": _many(_ref("probes"))}
+    stages["train"]["properties"] |= {
+        "objective": _ref("objectives"),
+        "optimizers": _many(_ref("optimizers")),
+    }
     bare = stages.pop("")
     definitions["stages"] = {"if": {"required": ["use"]}, "then": _choice(stages), "else": bare}
     interventions = _many(_ref("interventions"))
@@ -68,7 +63,7 @@ def recipe_schema() -> Schema:
         "interventions": interventions,
     }
     claim = Claim.model_json_schema(ref_template="#/definitions/{model}", schema_generator=_Lenient)
-    definitions |= {key: _widened(each, False) for key, each in claim.pop("$defs").items()}
+    definitions |= {key: _widened(part, False) for key, part in claim.pop("$defs").items()}
     header = _options(Header, "recipe", definitions, swept=False)
     header["properties"] |= {
         "model": _ref("models"),
@@ -88,6 +83,14 @@ def recipe_schema() -> Schema:
     return about | header | {"description": "", "required": ["stages"], "definitions": definitions}
 
 
+def _working_plugins(kind: str) -> Iterator[tuple[str, type[Component]]]:
+    for name, points in installed()[kind].items():
+        for point in points:
+            use = f"{package_of(point)}:{name}" if len(points) > 1 else name
+            with suppress(InputError):  # a broken plugin spoils nothing else
+                yield use, load(kind, point)
+
+
 def _ref(name: str) -> Schema:
     return {"$ref": f"#/definitions/{name}"}
 
@@ -99,16 +102,16 @@ def _many(one: Schema) -> Schema:
 def _choice(plugins: dict[str, Schema]) -> Schema:
     """`use` picks the options. Any other name may come from a recipe's own `plugins` file."""
     known = [
-        {"const": name, "description": each.get("description", "")}
-        for name, each in plugins.items()
+        {"const": name, "description": options.get("description", "")}
+        for name, options in plugins.items()
     ]
     use = {"anyOf": [*known, {"type": "string"}, _ref("axis")]}
     cases = [
         {
             "if": {"type": "object", "properties": {"use": {"const": name}}, "required": ["use"]},
-            "then": each | {"properties": {"use": True} | each["properties"]},
+            "then": options | {"properties": {"use": True} | options["properties"]},
         }
-        for name, each in plugins.items()
+        for name, options in plugins.items()
     ]
     return {
         "anyOf": [use, {"type": "object", "properties": {"use": use}, "required": ["use"]}],
@@ -118,17 +121,14 @@ def _choice(plugins: dict[str, Schema]) -> Schema:
 
 def _options(cls: type[BaseModel], name: str, definitions: Schema, swept: bool = True) -> Schema:
     prefix = f"{cls.__name__}."
-    made = cls.model_json_schema(
+    schema = cls.model_json_schema(
         ref_template=f"#/definitions/{prefix}{{model}}", schema_generator=_Lenient
     )
-    definitions |= {
-        prefix + key: _widened(each, swept) for key, each in made.pop("$defs", {}).items()
-    }
-    made.pop("required", None)  # a model's defaults or an arm's `set` may supply it
-    return _widened(made, swept) | {
-        "title": name,
-        "properties": _widened(made, swept).get("properties", {}),
-    }
+    for key, part in schema.pop("$defs", {}).items():
+        definitions[prefix + key] = _widened(part, swept)
+    schema.pop("required", None)  # a model's defaults or an arm's `set` may supply it
+    schema.setdefault("properties", {})
+    return _widened(schema, swept) | {"title": name}
 
 
 def _widened(schema: Any, swept: bool) -> Any:
@@ -136,15 +136,18 @@ def _widened(schema: Any, swept: bool) -> Any:
     if not isinstance(schema, dict):
         return schema
 
-    def option(each: Any) -> Any:
-        words = {key: each[key] for key in ("description", "default") if key in each}
-        return {"anyOf": [_widened(each, swept), *[_ref("axis")] * swept], **words}
+    def option(part: Any) -> Any:
+        choices = [_widened(part, swept)]
+        if swept:
+            choices.append(_ref("axis"))
+        words = {key: part[key] for key in ("description", "default") if key in part}
+        return {"anyOf": choices, **words}
 
     schema = dict(schema)
     if "properties" in schema:
-        schema["properties"] = {key: option(each) for key, each in schema["properties"].items()}
+        schema["properties"] = {key: option(part) for key, part in schema["properties"].items()}
     if "anyOf" in schema:
-        schema["anyOf"] = [_widened(each, swept) for each in schema["anyOf"]]
+        schema["anyOf"] = [_widened(part, swept) for part in schema["anyOf"]]
     if "items" in schema:
         schema["items"] = option(schema["items"])
     if schema.pop("x-many", False) and "items" in schema:

@@ -12,11 +12,12 @@ from probekit.wrapping import wrap
 
 
 def sites_of(name: str, trust_code: bool) -> SiteList:
-    if Path(name).is_file() or name in shipped():
-        spec = load_recipe(name, trust_code=trust_code).cells[0]
-        resources, stage = Resources(Cache(cache_folder())), next(iter(spec.stages))
-        if (model := resources.model(spec)) is None:
-            raise InputError(f"The recipe {name} has no model.")
-        cell = resources.cell(spec, stage, model)
-        return model.sites(cell.examples.take([0]), **cell.inputs)
-    return wrap(name).sites()
+    if not Path(name).is_file() and name not in shipped():
+        return wrap(name).sites()
+    spec = load_recipe(name, trust_code=trust_code).cells[0]
+    resources = Resources(Cache(cache_folder()))
+    model = resources.model(spec)
+    if model is None:
+        raise InputError(f"The recipe {name} has no model.")
+    cell = resources.cell(spec, next(iter(spec.stages)), model)
+    return model.sites(cell.examples.take([0]), **cell.inputs)
