@@ -19,9 +19,9 @@ class Attention(pk.Probe):
     makes: ClassVar = ()
 
     heads: Annotated[pk.Many[Head], Field(min_length=1, max_length=_MOST_CHARTS)]
-    """Such as `a9.h9`."""
+    """The heads to draw, such as `a9.h9`."""
     count: PositiveInt = 1
-    """How many examples."""
+    """How many examples to draw."""
 
     def check(self, cell: pk.Cell) -> None:
         cell.model.find_sites([_site(head) for head in self.heads])
@@ -45,7 +45,8 @@ def draw_attention(
     inputs: Mapping[str, Any] = {},
 ) -> pk.Charts:
     """The patterns of `heads` on one text, under what is attached. It shows itself in a notebook."""
-    heads, feed = Attention(heads=heads).heads, model.feed(text)  # type: ignore[arg-type]
+    heads = Attention(heads=heads).heads  # type: ignore[arg-type]
+    feed = model.feed(text)
     if len(feed) != 1:
         raise pk.InputError(f"Attention is drawn for one text, and these are {len(feed)}.")
     sites = [_site(head) for head in heads]
@@ -53,17 +54,19 @@ def draw_attention(
         model.run_to(text, sites, **inputs)
     length = seen[sites[0]].shape[2]
     ids = feed.ids[0].tolist() if feed.main else []
-    pieces = [str(each) if model.tokenizer is None else model.codec.piece(each) for each in ids]
-    pieces = [""] * (length - len(pieces)) + [each.replace("\n", "\\n") for each in pieces]
+    pieces = [str(token) if model.tokenizer is None else model.codec.piece(token) for token in ids]
+    pieces = [""] * (length - len(pieces)) + [piece.replace("\n", "\\n") for piece in pieces]
     labels = [f"{number} {piece}" for number, piece in enumerate(pieces)][-_MOST_TOKENS:]
     charts = {}
     for head, site in zip(heads, sites, strict=True):
-        if (number := Part.of(head).head or 0) >= (count := seen[site].shape[1]):
+        number, count = Part.of(head).head or 0, seen[site].shape[1]
+        if number >= count:
             raise pk.InputError(f"There is no head {head}: that layer has heads 0 to {count - 1}.")
         pattern = seen[site][0, number, -len(labels) :, -len(labels) :]
         charts[head] = _chart(pattern, labels).properties(title=head)
     caption = "Each row is a token, and shows how its attention is spread over the columns."
-    caption += f" Only the last {_MOST_TOKENS} of {length} are drawn." * (length > _MOST_TOKENS)
+    if length > _MOST_TOKENS:
+        caption += f" Only the last {_MOST_TOKENS} of {length} are drawn."
     return pk.Charts(title, "Head", charts, caption)
 
 

@@ -1,9 +1,9 @@
 """Attribution patching: the effect of every patch, estimated from one backward pass."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from itertools import compress
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,22 +14,22 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.edits.patching import Patch
 from probekit_circuits.names import layer_of
-from probekit_circuits.pairs import Attached, check_metric, require_slope, wide
+from probekit_circuits.pairs import check_metric, require_slope, wide
 from probekit_circuits.verifying import Estimate, beside_real_patching
 
 _AXES = "position", "head", "unit"
 
 
-@dataclass
-class _Scores:
-    """Of one site. Its axes are those of `_AXES`, of length 1 where they are summed over."""
+class _Scores(NamedTuple):
+    """Of one site. An axis of `_AXES` that is summed over has length 1."""
 
-    units: Sequence[int] | None
-    names: list[str] = field(default_factory=list)
-    parts: list[Tensor] = field(default_factory=list)
-    """Each `[example, position, head, unit]`; by unit, one part that sums the examples."""
-    present: list[Tensor] = field(default_factory=list)
-    """Each `[example, position]`, false where an example is too short for a position."""
+    values: Tensor
+    """`[example, position, head, unit]`; by unit, one row that sums the examples."""
+    present: Tensor
+    """`[example, position]`, false where an example is too short for a position."""
+
+    def mean(self) -> Tensor:
+        return self.values.sum(0) / self.present.sum(0).clamp(min=1)[:, None, None]
 
 
 class Attribution(pk.Probe):
@@ -45,10 +45,12 @@ class Attribution(pk.Probe):
     makes: ClassVar = ("attribution",)
 
     site: Annotated[pk.Many[str], Field(min_length=1)]
+    """The sites to score, named as for `patch`."""
     source: str
     """The column of paired inputs."""
     metric: pk.Metric = Field(default="logit_diff", validate_default=True)
-    """Written as a probe is. `value` picks one of several metrics that the probe gives."""
+    """The readout whose change is estimated, written as a probe is. `value` picks one of
+    several metrics that the probe gives."""
     by: pk.Many[Literal["position", "head", "unit"]] = ()
     """What gets scores of its own. The rest is summed over."""
     positions: Annotated[pk.Many[kit.Position], Field(min_length=1)] | None = None
@@ -82,62 +84,62 @@ class Attribution(pk.Probe):
         fix = "Use another metric, or measure it under `patch`."
         require_slope(self.metric, cell.model, cell.examples, cell.inputs, fix)
         sites = {site.name: site for site in cell.model.find_sites(self.site)}
-        found = {name: _Scores(site.layout.units) for name, site in sites.items()}
-        for batch in cell.model.batches(cell.examples, self.batch_tokens):
-            for name, (values, present) in self._batch(cell, batch, sites).items():
-                own = found[name]
-                own.names += batch.column("id")
-                own.present.append(present)
-                own.parts.append(values)
-                if "unit" in self.by:
-                    own.parts[:] = [_joined(own.parts).sum(0, keepdim=True)]
-        tables = {name: (_joined(s.parts), _joined(s.present)) for name, s in found.items()}
-        means = {
-            name: x.sum(0) / n.sum(0).clamp(min=1)[:, None, None] for name, (x, n) in tables.items()
-        }
+        examples, scores = self._scores(cell, sites)
+        means = {name: table.mean() for name, table in scores.items()}
         summed = [axis for axis, name in enumerate(_AXES) if name not in self.by]
         about = {"by": [name for name in _AXES if name in self.by], "metric": self.metric.name}
         yield pk.Artifact("attribution", {n: x.squeeze(summed) for n, x in means.items()}, about)
         places = [
             (name, at) for name, x in means.items() for at in torch.ones_like(x).nonzero().tolist()
         ]
-        order = (
-            torch.cat([x.flatten() for x in means.values()])
-            .abs()
-            .argsort(descending=True, stable=True)
-        )
+        sizes = torch.cat([x.flatten() for x in means.values()]).abs()
+        order = sizes.argsort(descending=True, stable=True)
         for index in sorted(order[: self.rows].tolist()):
             name, at = places[index]
-            row = {"metric": "attribution"} | self._columns(name, found[name], *at)
+            row = {"metric": "attribution"} | self._columns(sites[name], *at)
             if "unit" in self.by:
                 yield row | {"value": means[name][tuple(at)]}
                 continue
-            sides = tables[name][0][:, *at].tolist(), tables[name][1][:, at[0]].tolist()
-            for example, value, has in zip(found[name].names, *sides, strict=True):
+            values, present = scores[name].values[:, *at], scores[name].present[:, at[0]]
+            for example, value, has in zip(
+                examples, values.tolist(), present.tolist(), strict=True
+            ):
                 if has:
                     yield row | {"example": example, "value": value}
         estimates = []
-        for name, at in (places[index] for index in order[: self.verify].tolist()):
-            columns, has = self._columns(name, found[name], *at), tables[name][1][:, at[0]]
-            examples = {each for each, kept in zip(found[name].names, has, strict=True) if kept}
+        for index in order[: self.verify].tolist():
+            name, at = places[index]
+            columns = self._columns(sites[name], *at)
             patch = self._real_patch(name, columns, at[0])
-            estimates.append(Estimate(columns, float(means[name][tuple(at)]), patch, examples))
+            having = set(compress(examples, scores[name].present[:, at[0]]))
+            estimates.append(Estimate(columns, float(means[name][tuple(at)]), patch, having))
         if estimates:
             yield from beside_real_patching(cell, self.metric, estimates, self.batch_tokens)
 
-    def _columns(
-        self, site: str, scores: _Scores, position: int, head: int, unit: int
-    ) -> dict[str, Any]:
+    def _scores(self, cell: pk.Cell, sites: dict[str, Any]) -> tuple[list[str], dict[str, _Scores]]:
+        """The examples' ids in the order of their batches, and each site's scores."""
+        examples: list[str] = []
+        values: dict[str, list[Tensor]] = {name: [] for name in sites}
+        present: dict[str, list[Tensor]] = {name: [] for name in sites}
+        for batch in cell.model.batches(cell.examples, self.batch_tokens):
+            examples += batch.column("id")
+            for name, part in self._batch(cell, batch, sites).items():
+                values[name].append(part.values)
+                present[name].append(part.present)
+                if "unit" in self.by:
+                    values[name] = [_joined(values[name]).sum(0, keepdim=True)]
+        return examples, {n: _Scores(_joined(values[n]), _joined(present[n])) for n in sites}
+
+    def _columns(self, site: Any, position: int, head: int, unit: int) -> dict[str, Any]:
         written = self.positions[position] if self.positions else position
         at = {
             "position": written if isinstance(written, int) else str(written),
             "head": head,
-            "unit": scores.units[unit] if scores.units else unit,
+            "unit": site.layout.units[unit] if site.layout.units else unit,
         }
-        pattern, layer = layer_of(site)
-        return {"at_site": pattern, "at_layer": layer} | {
-            f"at_{n}": at[n] for n in _AXES if n in self.by
-        }
+        pattern, layer = layer_of(site.name)
+        chosen = {f"at_{axis}": at[axis] for axis in _AXES if axis in self.by}
+        return {"at_site": pattern, "at_layer": layer} | chosen
 
     def _real_patch(self, site: str, columns: dict[str, Any], position: int) -> Patch:
         if "unit" in self.by:
@@ -147,22 +149,21 @@ class Attribution(pk.Probe):
             positions = (self.positions[position] if self.positions else position,)
         return self._patch([site], positions, heads=columns.get("at_head"))
 
-    def _batch(
-        self, cell: pk.Cell, batch: pk.Split, sites: dict[str, Any]
-    ) -> dict[str, tuple[Tensor, Tensor]]:
-        found: dict[str, tuple[Tensor, Tensor]] = {}
+    def _batch(self, cell: pk.Cell, batch: pk.Split, sites: dict[str, Any]) -> dict[str, _Scores]:
+        scores: dict[str, _Scores] = {}
         for term in self.metric.terms(cell.model, batch, **cell.inputs):
             seen: dict[str, tuple[list[Tensor], Tensor | None]] = {}
-            watch = partial(pk.Hooks.observe, site=self.site, function=partial(self._note, seen))
-            with cell.model.intervene(Attached(id="attribution_probe", fill=watch)):
+            with cell.model.attaching("attribution_probe") as hooks:
+                hooks.observe(self.site, partial(self._note, seen))
                 gradients = term.gradients(list(sites))
             for name, (changes, numbers) in seen.items():
-                products = [
-                    _by_axis(wide(each) * gradients[name], sites[name], numbers) for each in changes
-                ]
+                products = [wide(change) * gradients[name] for change in changes]
+                products = [_by_axis(x, sites[name], numbers) for x in products]
                 values, present = self._reduced(products, numbers)
-                found[name] = values + found[name][0] if name in found else values, present
-        return found
+                if name in scores:
+                    values = values + scores[name].values
+                scores[name] = _Scores(values, present)
+        return scores
 
     def _note(self, seen: dict[str, Any], x: Tensor, context: pk.Context) -> None:
         """The change that a patch would make: one for each position that gets a score."""
@@ -171,12 +172,14 @@ class Attribution(pk.Probe):
         if not context.has_positions and (self.positions or "position" in self.by):
             raise pk.InputError(f'"{context.site}" is not laid out as [batch, position, ...].')
         x, changes = x.detach(), []
-        apart = self.positions and "position" in self.by
-        for positions in [(each,) for each in self.positions or ()] if apart else [self.positions]:
+        groups = [self.positions]
+        if self.positions and "position" in self.by:
+            groups = [(position,) for position in self.positions]
+        for positions in groups:
             patched = self._patch([context.site], positions).edit(x, context)
-            changes.append(
-                (context.where(context.chosen(positions), patched, x) if positions else patched) - x
-            )
+            if positions:
+                patched = context.where(context.chosen(positions), patched, x)
+            changes.append(patched - x)
         numbers = None
         if context.has_positions:
             numbers = context.positions.where(context.chosen("prompt"), -1).to(x.device)
@@ -184,9 +187,10 @@ class Attribution(pk.Probe):
 
     def _reduced(self, products: list[Tensor], numbers: Tensor | None) -> tuple[Tensor, Tensor]:
         summed = [axis for axis, name in ((2, "head"), (3, "unit")) if name not in self.by]
-        products = [each.sum(summed, keepdim=True) if summed else each for each in products]
+        if summed:
+            products = [x.sum(summed, keepdim=True) for x in products]
         if "position" not in self.by or self.positions or numbers is None:
-            values = torch.cat([each.sum(1, keepdim=True) for each in products], 1).cpu()
+            values = torch.cat([x.sum(1, keepdim=True) for x in products], 1).cpu()
             return values, torch.ones(values.shape[:2], dtype=torch.bool)
         slots = F.one_hot(numbers + 1)[..., 1:].to(products[0])
         return torch.einsum("bsp,bshu->bphu", slots, products[0]).cpu(), slots.any(1).cpu()
@@ -203,5 +207,5 @@ def _by_axis(x: Tensor, site: Any, numbers: Tensor | None) -> Tensor:
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
     """Batches of unequal numbers of positions."""
-    most = max(each.shape[1] for each in parts)
+    most = max(x.shape[1] for x in parts)
     return torch.cat([F.pad(x, (0, 0) * (x.ndim - 2) + (0, most - x.shape[1])) for x in parts])

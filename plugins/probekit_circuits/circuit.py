@@ -16,9 +16,11 @@ from probekit_circuits.receiving import Receiving
 
 
 def _split(edge: Any) -> Any:
-    if isinstance(edge, str) and edge.count("->") != 1:
+    if not isinstance(edge, str):
+        return edge
+    if edge.count("->") != 1:
         raise ValueError(f'write an edge as "a9.h9->logits", not "{edge}"')
-    return [name.strip() for name in edge.split("->")] if isinstance(edge, str) else edge
+    return [name.strip() for name in edge.split("->")]
 
 
 Edge = Annotated[tuple[Sender, Receiver], BeforeValidator(_split)]
@@ -49,7 +51,7 @@ class Circuit(Paired, pk.Intervention):
 
     @model_validator(mode="after")
     def _one_choice(self) -> Self:
-        if sum(each is not None for each in (self.top, self.share, self.edges)) != 1:
+        if [self.top, self.share, self.edges].count(None) != 2:
             raise ValueError("give one of `top`, `share` and `edges`")
         if self.edges is not None and self.scores is not None:
             raise ValueError("give `scores` or `edges`, not both")
@@ -59,8 +61,6 @@ class Circuit(Paired, pk.Intervention):
         return self
 
     def unused_options(self) -> dict[str, str]:
-        if "rank" not in self.model_fields_set:
-            return {}
         if self.random is not None:
             return {"rank": "the edges are drawn at random"}
         return {"rank": "there are no `scores`"} if self.scores is None else {}
@@ -80,10 +80,10 @@ class Circuit(Paired, pk.Intervention):
             kept = torch.tensor([_find(graph, *edge) for edge in dict.fromkeys(self.edges)])
             count = len(kept)
         if self.random is not None:
-            drawn = torch.Generator().manual_seed(generator.initial_seed() ^ self.random)
-            kept = every[torch.randperm(len(every), generator=drawn)]
+            kept = every[torch.randperm(len(every), generator=kit.nth_draw(generator, self.random))]
         elif self.scores is not None:
-            if names_in(artifact := self.scores.load(model)) != (graph.senders, graph.receivers):
+            artifact = self.scores.load(model)
+            if names_in(artifact) != (graph.senders, graph.receivers):
                 raise pk.InputError("The `scores` are those of a model with other heads or layers.")
             kept = ranking(artifact, self.rank == "helpful")
         cut = graph.edges.clone()
@@ -98,7 +98,8 @@ def _find(graph: Graph, sender: str, receiver: str) -> tuple[int, int]:
     for name, known in ((sender, graph.senders), (receiver, graph.receivers)):
         if name not in known:
             raise pk.InputError(f'The model has no part "{name}". {kit.suggest(name, known)}')
-    if not graph.edges[at := (graph.senders.index(sender), graph.receivers.index(receiver))]:
+    at = graph.senders.index(sender), graph.receivers.index(receiver)
+    if not graph.edges[at]:
         raise pk.InputError(
             f"There is no edge {sender}->{receiver}: {sender} does not come before it."
         )

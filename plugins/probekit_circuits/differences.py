@@ -29,7 +29,8 @@ class Differences:
         followed, edited = [], hooks.edited(list(self._graph.sending))
         for site, (rows, shares) in self._graph.sending.items():
             of_heads = site.endswith("hook_result")
-            followed += [site.replace("attn.hook_result", "hook_attn_out")] * of_heads
+            if of_heads:
+                followed.append(site.replace("attn.hook_result", "hook_attn_out"))
             if of_heads and shares is unchanged and site not in edited:
                 # The projection is linear, so it need only be applied to the difference.
                 followed.append(site)

@@ -31,7 +31,7 @@ class LogitAttribution(pk.Answering, pk.Readout):
     answer: str = "answer"
     """A column of one-token answers."""
     distractor: str | None = "distractor"
-    """With null, the answer's logit alone."""
+    """A column of one-token wrong answers. With null, the answer's logit alone is split up."""
     positions: Positions = None
     """The one token to read at. Default: the prompt's last."""
 
@@ -42,7 +42,8 @@ class LogitAttribution(pk.Answering, pk.Readout):
         where = pk.Request(self.positions) if self.positions else where_it_answers(model)
         if model.traits.weightless:
             return where
-        graph, target = Graph.of(model), self.answer_columns()[0] if model.traits.causal else None
+        graph = Graph.of(model)
+        target = self.answer_columns()[0] if model.traits.causal else None
         return replace(where, sites=(*graph.sending, list(graph.receiving)[-1]), target=target)
 
     def check(self, cell: pk.Cell) -> None:
@@ -94,15 +95,17 @@ def _direction(score: Score, stream: Tensor) -> Tensor | None:
     rounding = max(1e-3, 4 * torch.finfo(stream.dtype).eps)
     with torch.inference_mode(False), torch.enable_grad():
         x = stream.detach().float().clone().requires_grad_()
-        [gradient] = torch.autograd.grad((own := score(x)).sum(), x)
-    x, own = x.detach(), own.detach()
+        value = score(x)
+        [gradient] = torch.autograd.grad(value.sum(), x)
+    x, value = x.detach(), value.detach()
     bias, other = score(x * 0), x.roll(1, 1)
-    expected, size = score(other) - bias, gradient.norm(dim=1) * x.norm(dim=1) / x.shape[1] ** 0.5
+    expected = score(other) - bias
+    size = gradient.norm(dim=1) * x.norm(dim=1) / x.shape[1] ** 0.5
     tried = []
     for along in (x, x - x.mean(1, keepdim=True)):  # an RMS norm, or one that centres
-        missing = (own - bias - (gradient * x).sum(1)) / (along * x).sum(1)
+        missing = (value - bias - (gradient * x).sum(1)) / (along * x).sum(1)
         direction = gradient + missing[:, None] * along
-        errors = ((direction * other).sum(1) - expected).abs() / (size + own.abs() + 1e-12)
+        errors = ((direction * other).sum(1) - expected).abs() / (size + value.abs() + 1e-12)
         tried.append((float(errors.max().nan_to_num(torch.inf)), direction))
-    error, direction = min(tried, key=lambda each: each[0])
+    error, direction = min(tried, key=lambda trial: trial[0])
     return direction if error <= rounding else None

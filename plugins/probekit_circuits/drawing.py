@@ -20,7 +20,7 @@ class CircuitGraph(pk.Analysis):
     """Draw the best edges of `edge_attribution`, and say which of some known heads they touch."""
 
     scores: str = "edges"
-    """The artifact's name."""
+    """The name of the artifact that holds the scores."""
     where: dict[str, Any] = {}
     """Where cells differ in that artifact, the `stage`, `arm`, `seed` or axes of the one to draw."""
     sizes: Annotated[pk.Many[Annotated[int, Field(ge=1, le=500)]], Field(min_length=1)] = _SIZES
@@ -39,7 +39,8 @@ class CircuitGraph(pk.Analysis):
         for rank, (sender, receiver, _) in enumerate(ranked(artifact), 1):
             for name in (sender, _node(artifact, receiver)):
                 first.setdefault(name, rank)
-        most, heads = max(self.sizes), [(r, h) for r, own in self.known.items() for h in own]
+        most = max(self.sizes)
+        heads = [(role, head) for role, members in self.known.items() for head in members]
         if absent := [head for _, head in heads if head not in first]:
             raise pk.InputError(f"The model has no head {absent[0]}.")
         found = {head for _, head in heads if first[head] <= most}
@@ -59,12 +60,15 @@ def draw_circuit(
     scores: pk.Artifact, sizes: Sequence[int] = _SIZES, known: Mapping[str, Sequence[str]] = {}
 ) -> pk.Charts:
     """The best edges of `scores`, for each of `sizes`. It shows itself in a notebook."""
-    edges, roles = ranked(scores, max(sizes)), {h: r for r, own in known.items() for h in own}
+    edges = ranked(scores, max(sizes))
+    roles = {head: role for role, heads in known.items() for head in heads}
     counts = sorted({min(size, len(edges)) for size in sizes})
     caption = (
         "Information flows upward. A thicker edge has a larger score. Giving a solid edge the "
         f"source's value lowers {scores.about['metric']}, and a dashed one raises it."
-    ) + " Shaded heads are known ones." * bool(known)
+    )
+    if known:
+        caption += " Shaded heads are known ones."
     charts = {str(count): _chart(scores, edges[:count], roles) for count in counts}
     return pk.Charts("The circuit", "Edges", charts, caption, str(counts[(len(counts) - 1) // 2]))
 
@@ -74,8 +78,8 @@ def _node(scores: pk.Artifact, receiver: str) -> str:
     part, (senders, receivers) = Part.of(receiver), names_in(scores)
     if part.role in ("k", "v"):
         prefix = f"a{part.layer}.h"
-        shared = sum(each.startswith(prefix) and each.endswith("<k>") for each in receivers)
-        if shared < sum(each.startswith(prefix) for each in senders):
+        shared = sum(name.startswith(prefix) and name.endswith("<k>") for name in receivers)
+        if shared < sum(name.startswith(prefix) for name in senders):
             return f"a{part.layer}.kv{part.head}"
     return receiver.partition("<")[0]
 
@@ -106,7 +110,7 @@ def _laid_out(edges: Sequence[tuple[str, str]]) -> Any:
 
 
 def _points(written: str) -> list[complex]:
-    return [complex(*map(float, each.split(","))) for each in written.split()]
+    return [complex(*map(float, point.split(","))) for point in written.split()]
 
 
 def _curve(controls: Sequence[complex]) -> Iterator[complex]:
@@ -125,7 +129,8 @@ def _chart(
     import pandas as pd
 
     ends = [(sender, _node(scores, receiver)) for sender, receiver, _ in edges]
-    graph, largest, lines = _laid_out(ends), max(abs(each[2]) for each in edges) or 1, []
+    graph, lines = _laid_out(ends), []
+    largest = max(abs(score) for _, _, score in edges) or 1
     for number, (sender, receiver, score) in enumerate(edges):
         about = {"sender": sender, "receiver": receiver, "score": score, "rank": number + 1}
         about |= {"into": _READS[Part.of(receiver).role], "_raises": score > 0}

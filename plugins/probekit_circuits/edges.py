@@ -13,7 +13,7 @@ import probekit as pk
 from probekit_circuits.differences import Differences
 from probekit_circuits.graph import Graph, check_graph
 from probekit_circuits.names import Part
-from probekit_circuits.pairs import Attached, Paired, check_metric, is_distance, require_slope
+from probekit_circuits.pairs import Paired, check_metric, is_distance, require_slope
 
 _STEPS_FOR_A_DISTANCE = 5
 
@@ -27,9 +27,10 @@ class EdgeAttribution(Paired, pk.Probe):
     makes: ClassVar = ("edges",)
 
     source: str
-    """The column of corrupted twins, each as long as its text."""
+    """The column of corrupted inputs, each as long as its text."""
     metric: pk.Metric = Field(default="logit_diff", validate_default=True)
-    """Written as a probe is. `value` picks one of several metrics that the probe gives."""
+    """The readout whose change is estimated, written as a probe is. `value` picks one of
+    several metrics that the probe gives."""
     steps: PositiveInt | None = None
     """1 is EAP. More is EAP-IG, which averages the gradient over that many embeddings on the way from
     the source's to the text's. Default: 1, but 5 for `kl`, which has no gradient at the text."""
@@ -44,7 +45,8 @@ class EdgeAttribution(Paired, pk.Probe):
         self.check_pairs(cell.model, cell.examples)
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact]:
-        yield (artifact := self.score(cell.model, cell.examples, cell.inputs))
+        artifact = self.score(cell.model, cell.examples, cell.inputs)
+        yield artifact
         for sender, receiver, value in ranked(artifact, self.rows):
             yield {"metric": "edge_score", "value": value, "sender": sender, "receiver": receiver}
 
@@ -79,16 +81,25 @@ class EdgeAttribution(Paired, pk.Probe):
         steps: int,
     ) -> Tensor:
         differences = Differences(graph, self, with_graph=False)
-        sites, [first, *others] = list(graph.receiving), self.metric.terms(model, batch, **keywords)
-        products = _Products(graph, differences, one_pass=steps == 1 and not others)
-        with model.intervene(Attached(id="edge_attribution_probe", fill=differences.attach)):
-            first.each_gradient(sites, products.add) if products.one_pass else first()
+        sites = list(graph.receiving)
+        first, *others = self.metric.terms(model, batch, **keywords)
+        one_pass = steps == 1 and not others
+        products = _Products(graph, differences, one_pass)
+        with model.attaching("edge_attribution_probe") as hooks:
+            differences.attach(hooks)
+            if one_pass:
+                first.each_gradient(sites, products.add)
+            else:
+                first()
         assert differences.values is not None
-        for step in range(0 if products.one_pass else steps):
-            shift = partial(_shift, (1 - step / steps) * differences.values[0])
-            with model.intervene(Attached(id="integration", fill=shift, enabled=steps > 1)):
-                for term in self.metric.terms(model, batch, **keywords):
-                    term.each_gradient(sites, products.add)
+        if not one_pass:
+            for step in range(steps):
+                with model.attaching("integration") as hooks:
+                    if steps > 1:
+                        by = (1 - step / steps) * differences.values[0]
+                        hooks.edit("blocks.0.hook_resid_pre", partial(_shifted, by))
+                    for term in self.metric.terms(model, batch, **keywords):
+                        term.each_gradient(sites, products.add)
         scores = products.finished()
         differences.release()
         return scores
@@ -101,7 +112,7 @@ class _Products:
     """
 
     def __init__(self, graph: Graph, differences: Differences, one_pass: bool) -> None:
-        self._graph, self._differences, self.one_pass = graph, differences, one_pass
+        self._graph, self._differences, self._one_pass = graph, differences, one_pass
         self._scores = torch.zeros(graph.edges.shape, dtype=torch.float64)
         self._sums: dict[range, Tensor] = {}
         self._seen: set[tuple[str, int | None]] = set()
@@ -110,14 +121,17 @@ class _Products:
         moved, block = self._differences.values, self._graph.blocks[site]
         assert moved is not None
         if block not in self._sums:
-            if self.one_pass:
+            if self._one_pass:
                 self._multiply()
             self._sums[block] = moved.new_empty(len(block), *moved.shape[1:])
         first = self._graph.receiving[site].columns.start - block.start + (head or 0)
         gradient = _as_wide_as(gradient, moved.shape[2]).to(moved.device)
         gradient = gradient.movedim(2, 0) if gradient.ndim == 4 else gradient[None]
-        own = self._sums[block][first : first + len(gradient)]
-        own.add_(gradient) if (site, head) in self._seen else own.copy_(gradient)
+        sums = self._sums[block][first : first + len(gradient)]
+        if (site, head) in self._seen:
+            sums.add_(gradient)
+        else:
+            sums.copy_(gradient)
         self._seen.add((site, head))
 
     def finished(self) -> Tensor:
@@ -134,8 +148,8 @@ class _Products:
             self._scores[:feeding, block.start : block.stop] = product.cpu()
 
 
-def _shift(by: Tensor, hooks: pk.Hooks) -> None:
-    hooks.edit("blocks.0.hook_resid_pre", lambda x, _: x + _as_wide_as(by, x.shape[1]))
+def _shifted(by: Tensor, x: Tensor, context: pk.Context) -> Tensor:
+    return x + _as_wide_as(by, x.shape[1])
 
 
 def _as_wide_as(x: Tensor, positions: int) -> Tensor:
@@ -144,18 +158,16 @@ def _as_wide_as(x: Tensor, positions: int) -> Tensor:
     return F.pad(x, (0, 0) * (x.ndim - 2) + (0, more)) if more else x
 
 
-def ranked(
-    artifact: pk.Artifact, most: int | None = None, helpful: bool = False
-) -> list[tuple[str, str, float]]:
-    """Each edge's sender, receiver and score: the largest in size first, or the most negative."""
+def ranked(artifact: pk.Artifact, most: int | None = None) -> list[tuple[str, str, float]]:
+    """Each edge's sender, receiver and score, the largest in size first."""
     senders, receivers = names_in(artifact)
-    pairs = ranking(artifact, helpful)[:most]
+    pairs = ranking(artifact, helpful=False)[:most]
     values = artifact["scores"][pairs[:, 0], pairs[:, 1]].tolist()
     return [(senders[s], receivers[r], v) for (s, r), v in zip(pairs.tolist(), values, strict=True)]
 
 
 def ranking(artifact: pk.Artifact, helpful: bool) -> Tensor:
-    """As `ranked`, giving `[edge, 2]` indices."""
+    """`[edge, 2]` indices: the largest in size first, or if `helpful` the most negative."""
     scores = artifact["scores"][artifact["exists"]]
     return artifact["exists"].nonzero()[(scores if helpful else -scores.abs()).argsort(stable=True)]
 

@@ -51,9 +51,8 @@ class Faithfulness(pk.Analysis):
         for series, part in rows.groupby("series", sort=False):
             means = part.groupby("_share")["value"].mean()
             shares, values = means.index.to_numpy(), means.to_numpy()
-            heights = (values, abs(1 - values))
-            found = [np.diff(shares) @ (each[1:] + each[:-1]) / 2 for each in heights]
-            areas.append([series, *found, shares[0], shares[-1]])
+            cpr, cmd = (np.diff(shares) @ (y[1:] + y[:-1]) / 2 for y in (values, abs(1 - values)))
+            areas.append([series, cpr, cmd, shares[0], shares[-1]])
         table = pd.DataFrame(areas, columns=["circuits", "CPR", "CMD", "from share", "to share"])
         yield pk.Table(
             "Areas of the faithfulness curves",
@@ -72,7 +71,8 @@ class Faithfulness(pk.Analysis):
         if not counts.any():
             return sizes
         totals = rows["cell"].map(_edge_counts(result))
-        if (unknown := counts & totals.isna()).any():
+        unknown = counts & totals.isna()
+        if unknown.any():
             raise pk.InputError(
                 f'No stage scored the edges in the cell "{rows["cell"][unknown].iloc[0]}", so their '
                 "number is unknown. Sweep `share`."
@@ -84,6 +84,7 @@ def _edge_counts(result: pk.Result) -> dict[str, int]:
     """By cell."""
     counts: dict[str, int] = {}
     for entry in result.run.get("artifacts", ()):
-        if "senders" in (artifact := result.read_artifact(entry)).about:
+        artifact = result.read_artifact(entry)
+        if "senders" in artifact.about:
             counts |= dict.fromkeys(entry["cells"], int(artifact["exists"].sum()))
     return counts

@@ -15,6 +15,7 @@ from probekit import kit
 from probekit_circuits.names import block_count, has_site
 from probekit_circuits.shares import close, head_shares, unchanged
 
+_OF_HEADS = "attn.hook_result", "attn.hook_z", "hook_q_input", "hook_k_input", "hook_v_input"
 _KNOWN: WeakKeyDictionary[object, tuple[object, "Graph"]] = WeakKeyDictionary()
 
 
@@ -42,9 +43,9 @@ class Graph:
 
     @classmethod
     def of(cls, model: pk.Model) -> "Graph":
-        parts = [(each, type(each)) for each in model.traits.root.modules()][1:]
+        parts = [(module, type(module)) for module in model.traits.root.modules()][1:]
         if (known := _KNOWN.get(model.traits)) is None or known[0] != parts:
-            known = _KNOWN[model.traits] = parts, _found(model)
+            known = _KNOWN[model.traits] = parts, _discovered(model)
         return known[1]
 
     @cached_property
@@ -58,12 +59,12 @@ class Graph:
     @cached_property
     def blocks(self) -> dict[str, range]:
         """For each receiving site, the columns of all the receivers in its block."""
-        found: dict[str, range] = {}
-        for _, sites in groupby(self.receiving, lambda site: site.rpartition(".")[0]):
-            own = {site: self.receiving[site].columns for site in sites}
-            spans = list(own.values())
-            found |= dict.fromkeys(own, range(spans[0].start, spans[-1].stop))
-        return found
+        blocks: dict[str, range] = {}
+        for _, group in groupby(self.receiving, lambda site: site.rpartition(".")[0]):
+            sites = list(group)
+            first, last = self.receiving[sites[0]], self.receiving[sites[-1]]
+            blocks |= dict.fromkeys(sites, range(first.columns.start, last.columns.stop))
+        return blocks
 
     def add_senders(self, site: str, names: list[str], *shares: Callable[[Tensor], Tensor]) -> None:
         start = len(self.senders)
@@ -77,7 +78,7 @@ class Graph:
 
 
 def check_graph(model: pk.Model) -> None:
-    """A model without weights is checked on its small twin, if it has one."""
+    """A model without weights is checked on its stand-in, if it has one."""
     if runnable := kit.stand_in(model):
         Graph.of(runnable)
 
@@ -86,14 +87,14 @@ def _sites(model: pk.Model, block: str) -> Iterator[str]:
     yield from (f"{block}.hook_resid_{end}" for end in ("pre", "post"))
     if has_site(model, f"{block}.hook_attn_out") or not has_site(model, f"{block}.hook_mlp_out"):
         yield f"{block}.hook_attn_out"
-        heads = [f"{block}.attn.hook_result", *(f"{block}.hook_{role}_input" for role in "qkv")]
+        heads = [f"{block}.{name}" for name in _OF_HEADS]
         apart = all(has_site(model, site) for site in heads)
         yield from heads if apart else [f"{block}.hook_attn_branch_in"]
     if has_site(model, f"{block}.hook_mlp_out"):
         yield from (f"{block}.hook_mlp_{end}" for end in ("in", "out"))
 
 
-def _found(model: pk.Model) -> Graph:
+def _discovered(model: pk.Model) -> Graph:
     if hasattr(model.traits.root, "hook_dict"):
         raise pk.InputError(
             "Edges need the model's own layers, which TransformerLens hides. Wrap the Hugging Face "
@@ -123,18 +124,18 @@ def _add_block(graph: Graph, model: pk.Model, layer: int, seen: Any, entering: T
     block, stream, earlier = f"blocks.{layer}", entering, len(graph.senders)
     if (results := f"{block}.attn.hook_result") in seen:
         for role in "qkv":
-            heads = range(seen[site := f"{block}.hook_{role}_input"].shape[2])
+            site = f"{block}.hook_{role}_input"
+            heads = range(seen[site].shape[2])
             graph.add_receivers(site, [f"a{layer}.h{head}<{role}>" for head in heads], earlier)
-        added = seen[f"{block}.hook_attn_out"]
-        if (shares := head_shares(model, block, seen[results], added)) is None:
+        if (shares := head_shares(model, block, seen)) is None:
             raise _no_edges(f"the heads of {block} do not add up to its attention's output.")
         heads = range(seen[results].shape[2])
         graph.add_senders(results, [f"a{layer}.h{head}" for head in heads], shares)
-        stream = stream + added.to(stream.device)
     elif (site := f"{block}.hook_attn_branch_in") in seen:
         graph.add_receivers(site, [f"a{layer}"], earlier)
         graph.add_senders(f"{block}.hook_attn_out", [f"a{layer}"])
-        stream = stream + seen[f"{block}.hook_attn_out"].to(stream.device)
+    if (site := f"{block}.hook_attn_out") in seen:
+        stream = stream + seen[site].to(stream.device)
     if (site := f"{block}.hook_mlp_in") in seen:
         parallel = close(seen[site], entering) and not has_site(model, f"{block}.hook_resid_mid")
         graph.add_receivers(site, [f"m{layer}"], earlier if parallel else len(graph.senders))

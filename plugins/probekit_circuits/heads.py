@@ -10,7 +10,6 @@ from torch import Tensor
 
 import probekit as pk
 from probekit_circuits.names import layer_of
-from probekit_circuits.pairs import Attached
 
 _PATTERNS = "blocks.*.attn.hook_pattern"
 
@@ -28,13 +27,14 @@ class HeadScores(pk.Probe):
     makes: ClassVar = ()
 
     length: Annotated[int, Field(ge=3)] = 50
-    """Of the random part. A sequence has it twice, after the BOS token if there is one."""
+    """Tokens in the random part. A sequence has it twice, after the BOS token if there is one."""
     count: PositiveInt = 8
-    """How many sequences. Each counts as an example."""
+    """How many sequences to draw. Each counts as an example."""
 
     def check(self, cell: pk.Cell) -> None:
         cell.model.find_sites(_PATTERNS)
-        if (limit := cell.model.traits.context_length) and 2 * self.length + 1 > limit:
+        limit = cell.model.traits.context_length
+        if limit and 2 * self.length + 1 > limit:
             raise pk.InputError(
                 f"The model reads at most {limit} tokens, so `length` can be {(limit - 1) // 2} at most."
             )
@@ -42,24 +42,22 @@ class HeadScores(pk.Probe):
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
         model, rows = cell.model, list[pk.Row]()
         for batch in model.batches(self._sequences(cell), 1024):
-            read = partial(self._read, batch.column("id"), rows)
-            watch = partial(pk.Hooks.observe, site=_PATTERNS, function=read)
-            with model.intervene(Attached(id="head_scores_probe", fill=watch)):
+            with model.attaching("head_scores_probe") as hooks:
+                hooks.observe(_PATTERNS, partial(self._read, batch.column("id"), rows))
                 model.run_to(batch, _PATTERNS, **cell.inputs)
         yield from rows
 
     def _sequences(self, cell: pk.Cell) -> pk.Examples:
         model = cell.model
-        codec = None if model.tokenizer is None else model.codec
-        sizes = [each for each in (codec and codec.size, model.traits.vocabulary) if each]
-        if not (size := min(sizes, default=cell.data.vocab_size)):
+        size, start = model.traits.vocabulary or cell.data.vocab_size, []
+        if model.tokenizer is not None:
+            size = min(model.codec.size, model.traits.vocabulary or model.codec.size)
+            start = [] if model.codec.bos is None else [model.codec.bos]
+        if not size:
             raise pk.InputError("head_scores draws random tokens, and needs a tokenizer for that.")
         special = set(getattr(model.tokenizer, "all_special_ids", ()))
-        tokens = torch.tensor([each for each in range(size) if each not in special])
-        generator, start = (
-            cell.generator("head_scores"),
-            [codec.bos] if codec and codec.bos is not None else [],
-        )
+        tokens = torch.tensor([token for token in range(size) if token not in special])
+        generator = cell.generator("head_scores")
         if len(tokens) < self.length:
             raise pk.InputError(f"The model has only {len(tokens)} tokens. Lower `length` to that.")
         drawn = (torch.randperm(len(tokens), generator=generator) for _ in range(self.count))

@@ -25,20 +25,21 @@ class Part(NamedTuple):
     def of(cls, name: str) -> "Part":
         if name in ("input", "logits"):
             return cls(name)
-        if (found := _NAME.fullmatch(name)) is None:
+        if (match := _NAME.fullmatch(name)) is None:
             raise pk.InputError(
                 f'"{name}" names no part of a circuit. Write input, a5.h5 for head 5 of layer 5, '
                 "a5.h5<q>, <k> or <v> for its inputs, m3 for an MLP, or logits"
             )
-        if found["mlp"]:
-            return cls("mlp", int(found["mlp"]))
-        if not found["head"]:
-            return cls("attention", int(found["layer"]))
-        return cls("head", int(found["layer"]), int(found["head"]), found["role"])
+        if match["mlp"]:
+            return cls("mlp", int(match["mlp"]))
+        if not match["head"]:
+            return cls("attention", int(match["layer"]))
+        return cls("head", int(match["layer"]), int(match["head"]), match["role"])
 
 
 def _sender(name: str) -> str:
-    if (part := Part.of(name)).kind == "logits" or part.role:
+    part = Part.of(name)
+    if part.kind == "logits" or part.role:
         raise ValueError(
             f'"{name}" only receives. A sender is input, a head such as a5.h5, or an MLP'
         )
@@ -46,7 +47,8 @@ def _sender(name: str) -> str:
 
 
 def _receiver(name: str) -> str:
-    if (part := Part.of(name)).kind == "input" or (part.kind == "head" and not part.role):
+    part = Part.of(name)
+    if part.kind == "input" or (part.kind == "head" and not part.role):
         raise ValueError(f'"{name}" is no receiver. Write logits, an MLP, or such as a8.h6<q>')
     return name
 
@@ -64,10 +66,10 @@ Head = Annotated[str, AfterValidator(_head)]
 
 def layer_of(site: str) -> tuple[str, int | None]:
     """A site's name with `*` for its first number, and that number."""
-    found = re.search(r"(?<=\.)\d+(?=\.|:|\[|$)", site)
-    if found is None:
+    match = re.search(r"(?<=\.)\d+(?=\.|:|\[|$)", site)
+    if match is None:
         return site, None
-    return f"{site[: found.start()]}*{site[found.end() :]}", int(found[0])
+    return f"{site[: match.start()]}*{site[match.end() :]}", int(match[0])
 
 
 def block_count(model: pk.Model) -> int:
@@ -75,8 +77,7 @@ def block_count(model: pk.Model) -> int:
         raise pk.InputError(
             "Circuits need one stream, and this model has an encoder and a decoder."
         )
-    sites = model.find_sites("blocks.*.hook_resid_pre")
-    return len(sites)
+    return len(model.find_sites("blocks.*.hook_resid_pre"))
 
 
 def has_site(model: pk.Model, name: str) -> bool:

@@ -1,6 +1,6 @@
-"""What the methods share: each input has a `source`, its corrupted twin."""
+"""What the methods share: each input has a `source`, its corrupted copy."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,27 +9,21 @@ from torch import Tensor
 import probekit as pk
 
 
-class Attached(pk.Intervention):
-    """Hooks that a probe holds for its own passes."""
-
-    fill: Callable[[pk.Hooks], object]
-
-    def attach(self, hooks: pk.Hooks) -> None:
-        self.fill(hooks)
-
-
 class Paired(pk.Options):
     source: str | tuple[Any, ...]
-    """The column of corrupted twins, each as long as its text. In Python also a list."""
+    """The column of corrupted inputs, each as long as its text. In Python also a list."""
 
     def check_pairs(self, model: pk.Model, examples: pk.Split) -> None:
-        if isinstance(column := self.source, str):
-            sides = model.remember(
-                ("twins", examples, column),
-                lambda: [model.prompt_ids(e) or [] for e in (examples, examples.reading(column))],
-            )
-            for index, (ours, theirs) in enumerate(zip(*sides, strict=True)):
-                _require_equal(examples.describe(index), len(ours), len(theirs))
+        column = self.source
+        if not isinstance(column, str):
+            return
+        texts, sources = model.remember(
+            ("prompts and sources", examples, column),
+            lambda: [model.prompt_ids(side) or [] for side in (examples, examples.reading(column))],
+        )
+        for index, (text, source) in enumerate(zip(texts, sources, strict=True)):
+            if len(text) != len(source):
+                raise _unequal(examples.describe(index), len(text), len(source))
 
     def on_source(self, context: pk.Context) -> Tensor:
         """The site's value when the unedited model reads the sources."""
@@ -44,19 +38,19 @@ class Paired(pk.Options):
         else:
             sources = examples.column(self.source)
         values, lengths = context.donor(sources)
-        sides = (pk.on_host(each).tolist() for each in (context.prompt_lengths, lengths))
-        for row, (ours, theirs) in enumerate(zip(*sides, strict=True)):
+        own_lengths = pk.on_host(context.prompt_lengths).tolist()
+        source_lengths = pk.on_host(lengths).tolist()
+        for row, (ours, theirs) in enumerate(zip(own_lengths, source_lengths, strict=True)):
             if ours != theirs:
-                _require_equal(examples.describe(row) if examples else f"input {row}", ours, theirs)
+                raise _unequal(examples.describe(row) if examples else f"input {row}", ours, theirs)
         return values
 
 
-def _require_equal(name: str, ours: int, theirs: int) -> None:
-    if ours != theirs:
-        raise pk.InputError(
-            f"{name} has {ours} tokens and its source {theirs}, so it is unclear which tokens pair "
-            "up. Make them equally long, or leave the row out."
-        )
+def _unequal(name: str, ours: int, theirs: int) -> pk.InputError:
+    return pk.InputError(
+        f"{name} has {ours} tokens and its source {theirs}, so it is unclear which tokens pair "
+        "up. Make them equally long, or leave the row out."
+    )
 
 
 def _requests(metric: pk.Metric, model: pk.Model, examples: pk.Split) -> list[pk.Request]:

@@ -1,5 +1,6 @@
 """Path patching, as in Wang et al. (arXiv:2211.00593)."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Annotated, Self
 
@@ -10,7 +11,7 @@ from torch import Tensor
 import probekit as pk
 from probekit import kit
 from probekit_circuits.names import Part, Receiver, Sender, block_count, has_site
-from probekit_circuits.pairs import Attached, Paired
+from probekit_circuits.pairs import Paired
 
 _SENDING = {
     "input": "hook_resid_pre",
@@ -31,9 +32,9 @@ class PathPatch(Paired, pk.Intervention):
     """
 
     sender: Annotated[pk.Many[Sender], Field(min_length=1)]
-    """Heads such as `a9.h9`, MLPs such as `m3`, or `input`."""
+    """Where the path starts: heads such as `a9.h9`, MLPs such as `m3`, or `input`."""
     receiver: Annotated[pk.Many[Receiver], Field(min_length=1)] = ("logits",)
-    """`logits`, MLPs, or inputs of heads such as `a9.h9<q>`."""
+    """Where it ends: `logits`, MLPs, or inputs of heads such as `a9.h9<q>`."""
     positions: Annotated[pk.Many[kit.Position], Field(min_length=1)] = ("prompt",)
     """The tokens of the prompt at which the sender takes the source's value."""
 
@@ -47,14 +48,11 @@ class PathPatch(Paired, pk.Intervention):
         model.find_sites([*self._senders(), *self._receivers(model)])
         if data.splits:
             self.check_pairs(model, data.split())
-            if named := [each for each in self.positions if isinstance(each, kit.Span)]:
+            if named := [at for at in self.positions if isinstance(at, kit.Span)]:
                 model.find_positions(data.split(), named)
 
     def _senders(self) -> dict[str, list[int]]:
-        """The heads at each site."""
-        return _by_site(
-            [(f"blocks.{p.layer}.{_SENDING[p.kind]}", p) for p in map(Part.of, self.sender)]
-        )
+        return _by_site(self.sender, lambda part: f"blocks.{part.layer}.{_SENDING[part.kind]}")
 
     def _receivers(self, model: pk.Model) -> dict[str, list[int]]:
         def site(part: Part) -> str:
@@ -64,7 +62,7 @@ class PathPatch(Paired, pk.Intervention):
                 return f"blocks.{part.layer}.hook_q_input"
             return f"blocks.{part.layer}.{_RECEIVING.get(part.kind, f'attn.hook_{part.role}')}"
 
-        return _by_site([(site(part), part) for part in map(Part.of, self.receiver)])
+        return _by_site(self.receiver, site)
 
     def attach(self, hooks: pk.Hooks) -> None:
         model, senders, held = hooks.model, self._senders(), Held()
@@ -81,7 +79,8 @@ class PathPatch(Paired, pk.Intervention):
     def _hold(
         self, senders: dict[str, list[int]], held: Held, x: Tensor, context: pk.Context
     ) -> None:
-        if not (prompt := context.chosen("prompt")).any():
+        prompt = context.chosen("prompt")
+        if not prompt.any():
             return
         if context.site not in senders:
             held[context.site] = _packed(context.donor(context.inputs)[0], prompt), None
@@ -97,8 +96,8 @@ class PathPatch(Paired, pk.Intervention):
         if numbers := senders[context.site]:
             heads = torch.tensor([head in numbers for head in range(x.shape[2])], device=x.device)
             chosen = chosen[..., None] & heads
-        own = context.donor(context.inputs)[0]
-        held[context.site] = _packed(values.where(chosen[..., None], own), prompt), None
+        on_text = context.donor(context.inputs)[0]
+        held[context.site] = _packed(values.where(chosen[..., None], on_text), prompt), None
 
 
 def _has_gates(model: pk.Model, layer: int) -> bool:
@@ -112,18 +111,22 @@ def _has_gates(model: pk.Model, layer: int) -> bool:
 
 def _holding(model: pk.Model, layer: int) -> list[str]:
     """The site that holds a layer's heads, if it has any."""
-    sites = (f"blocks.{layer}.{name}" for name in ("attn.hook_z", "hook_attn_out"))
-    found = [site for site in sites if has_site(model, site)]
-    if not found and not has_site(model, f"blocks.{layer}.hook_mlp_out"):
+    for site in (f"blocks.{layer}.attn.hook_z", f"blocks.{layer}.hook_attn_out"):
+        if has_site(model, site):
+            return [site]
+    if not has_site(model, f"blocks.{layer}.hook_mlp_out"):
         raise pk.InputError(f"Path patching holds every head, and none is known in blocks.{layer}.")
-    return found[:1]
+    return []
 
 
-def _by_site(parts: list[tuple[str, Part]]) -> dict[str, list[int]]:
-    return {
-        site: [p.head for own, p in parts if own == site and p.head is not None]
-        for site, _ in parts
-    }
+def _by_site(names: Iterable[str], site_of: Callable[[Part], str]) -> dict[str, list[int]]:
+    """The heads at each site."""
+    heads: dict[str, list[int]] = {}
+    for part in map(Part.of, names):
+        numbers = heads.setdefault(site_of(part), [])
+        if part.head is not None:
+            numbers.append(part.head)
+    return heads
 
 
 def _packed(x: Tensor, prompt: Tensor) -> Tensor:
@@ -137,18 +140,13 @@ def _at(x: Tensor, slots: Tensor) -> Tensor:
 
 
 def _arriving(model: pk.Model, held: Held, x: Tensor, context: pk.Context) -> Tensor:
-    def fill(hooks: pk.Hooks) -> None:
-        for site, (values, chosen) in held.items():
-            hooks.edit(site, partial(_replaced, values, chosen))
-
     site, prompts, keywords = context.site, context.inputs, context.keywords
     numbers = context.positions
-    with (
-        model.unedited(),
-        model.intervene(Attached(id="held_heads", fill=fill)),
-        model.capture(site) as seen,
-    ):
-        model.run_to(prompts, site, **keywords)
+    with model.unedited(), model.attaching("held_heads") as hooks:
+        for held_site, (values, chosen) in held.items():
+            hooks.edit(held_site, partial(_replaced, values, chosen))
+        with model.capture(site) as seen:
+            model.run_to(prompts, site, **keywords)
     return _at(seen[site], numbers.clamp(0, seen[site].shape[1] - 1))
 
 

@@ -36,8 +36,10 @@ class Receiving:
         if (moved := self._differences.values) is None:
             return x
         one_stream = x.ndim == 3 or x.stride(2) == 0  # no other edit has told the heads apart
-        few = self._few and one_stream and not torch.is_grad_enabled()
-        received = (self._but_kept if few else self._all_cut)(x, context.site, moved)
+        if self._few and one_stream and not torch.is_grad_enabled():
+            received = self._but_kept(x, context.site, moved)
+        else:
+            received = self._all_cut(x, context.site, moved)
         if context.site == next(reversed(self._graph.receiving)) and not torch.is_grad_enabled():
             self._differences.release()
             self._scratch.release()
@@ -70,7 +72,11 @@ class Receiving:
         """Receivers that the same senders feed, as a block's q, k and v, share one product."""
         if site not in self._waiting:
             feeding = self._graph.receiving[site].feeding
-            alike = {s: own for s, (own, n) in self._graph.receiving.items() if n == feeding}
+            alike = {
+                name: receivers.columns
+                for name, receivers in self._graph.receiving.items()
+                if receivers.feeding == feeding
+            }
             start, stop = min(c.start for c in alike.values()), max(c.stop for c in alike.values())
             by_token = moved[:feeding].flatten(1, 2).transpose(0, 1)
             cut = self._cut[start:stop, :feeding].to(moved).expand(len(by_token), -1, -1)

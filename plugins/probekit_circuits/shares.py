@@ -4,7 +4,7 @@ That is its `hook_result`, unless a norm stands before the addition, as in Gemma
 result passed through that norm at the scale of the whole.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -26,12 +26,13 @@ def close(one: Tensor, other: Tensor, least: float = 1e-3) -> bool:
 
 
 def head_shares(
-    model: pk.Model, block: str, results: Tensor, added: Tensor
+    model: pk.Model, block: str, seen: Mapping[str, Tensor]
 ) -> Callable[[Tensor], Tensor] | None:
-    """From a trial's `hook_result` and `hook_attn_out`. None if the one does not give the other."""
+    """From what a trial has `seen`. None if its `hook_result` does not give its `hook_attn_out`."""
     z, branch = model.find_sites([f"{block}.attn.hook_z", f"{block}.hook_attn_out"])
-    heads, width = results.shape[2], z.layout.head_width or 0
-    bias = z.module.forward(results.new_zeros(1, 1, heads * width))
+    results, added = seen[f"{block}.attn.hook_result"], seen[f"{block}.hook_attn_out"]
+    inputs = seen[f"{block}.attn.hook_z"].shape[2:].numel()
+    bias = z.module.forward(results.new_zeros(1, 1, inputs))
     # A quantized layer may round its input too, so it is linear only to that rounding.
     least = 1e-3 if all(weight.is_floating_point() for weight in z.module.parameters()) else 0.05
     if close(results.sum(2) + bias, added, least):
@@ -39,7 +40,7 @@ def head_shares(
     if next(branch.module.children(), None) is not None:
         return None
     for centres in (False, True):
-        through = _ThroughNorm(branch.module, z.module, heads * width, centres)
+        through = _ThroughNorm(branch.module, z.module, inputs, centres)
         constant = through(results, bias_alone=True)
         if close(through(results).sum(2) + constant, added, least):
             return through

@@ -23,17 +23,15 @@ def beside_real_patching(
     cell: pk.Cell, metric: pk.Metric, estimates: Sequence[Estimate], batch_tokens: int
 ) -> Iterator[pk.Row | pk.Finding]:
     def measured(examples: pk.Split) -> dict[str, float]:
-        found: dict[str, float] = {}
+        by_id: dict[str, float] = {}
         for batch in cell.model.batches(examples, batch_tokens):
             values = metric(cell.model, batch, **cell.inputs).tolist()
-            found |= zip(batch.column("id"), values, strict=True)
-        return found
+            by_id |= zip(batch.column("id"), values, strict=True)
+        return by_id
 
-    before, pairs = measured(cell.examples), []
+    ids, before, pairs = cell.examples.column("id"), measured(cell.examples), []
     for estimate in estimates:
-        having = (
-            n for n, name in enumerate(cell.examples.column("id")) if name in estimate.examples
-        )
+        having = [index for index, name in enumerate(ids) if name in estimate.examples]
         with cell.model.intervene(estimate.patch):
             after = measured(cell.examples.take(having))
         effects = {name: value - before[name] for name, value in after.items()}
@@ -50,7 +48,7 @@ def _chart(pairs: Sequence[tuple[str, float, float]], metric: str) -> pk.Chart:
     kinds = ["attribution", "real patching"]
     table = pd.DataFrame(pairs, columns=["patch", *kinds])
     y = alt.Y("patch:N", title=None, sort=None, axis=alt.Axis(grid=True))
-    title, colours = f"change in {metric}", alt.Scale(domain=kinds, range=["#2563b0", "#d9631e"])
+    title, methods = f"change in {metric}", alt.Scale(domain=kinds)
     ticks = alt.Axis(tickCount=6, labelFlush=False)
     gaps = alt.Chart(table).mark_rule(color="#7a8594", strokeWidth=2)
     dots = alt.Chart(table.melt("patch", var_name="method")).mark_point(
@@ -61,12 +59,12 @@ def _chart(pairs: Sequence[tuple[str, float, float]], metric: str) -> pk.Chart:
         dots.encode(
             y,
             alt.X("value:Q", title=title, axis=ticks),
-            alt.Color("method:N", scale=colours, title=None),
-            alt.Shape("method:N", scale=alt.Scale(domain=kinds), title=None),
+            alt.Color("method:N", scale=methods, title=None),
+            alt.Shape("method:N", scale=methods, title=None),
         ),
         width=480,
         height=alt.Step(22),
     )
-    label, estimated, real = max(pairs, key=lambda each: abs(each[1] - each[2]))
+    label, estimated, real = max(pairs, key=lambda pair: abs(pair[1] - pair[2]))
     caption = f"Means over examples. The estimate is furthest off at {label}: {estimated:.3g} for {real:.3g}."
     return pk.Chart("Attribution beside real patching", chart, caption)
