@@ -59,8 +59,8 @@ class Collisions(pk.Probe):
                 yield from _collision_rows(counts, partial(_rows_in, table))
 
 
-def _rows_in(table: NgramTable, found: Tensor) -> Tensor:
-    return table.rows_of(found.to(table.seed.device))
+def _rows_in(table: NgramTable, ngrams: Tensor) -> Tensor:
+    return table.rows_of(ngrams.to(table.seed.device))
 
 
 class CorpusAudit(pk.Probe):
@@ -78,6 +78,7 @@ class CorpusAudit(pk.Probe):
     columns: ClassVar = ("order", "frequency", "rows")
 
     orders: Annotated[pk.Many[PositiveInt], Field(min_length=1)] = (2, 3)
+    """The lengths of the contexts that are counted, in tokens."""
     rows: pk.Many[PositiveInt] = tuple(1 << bits for bits in range(10, 25, 2))
     """Table sizes. The seed draws the hash."""
 
@@ -87,8 +88,8 @@ class CorpusAudit(pk.Probe):
             yield from ({**row, "order": order} for row in _spectrum_rows(counts, cell.examples))
             seed = draw_seed(cell.generator("hash", order))
             for size in self.rows:
-                found = _collision_rows(counts, partial(hash_rows, rows=size, seed=seed))
-                yield from ({**row, "rows": size} for row in found)
+                rows = _collision_rows(counts, partial(hash_rows, rows=size, seed=seed))
+                yield from ({**row, "rows": size} for row in rows)
 
     def check(self, cell: pk.Cell) -> None:
         train = cell.data.split("train")

@@ -23,10 +23,10 @@ def contexts(ids: Tensor, order: int, mask: Tensor | None = None) -> Tensor:
     return F.pad(ids, (order - 1, 0), value=START).unfold(1, order, 1)
 
 
-def hash_rows(found: Tensor, rows: int, seed: int | Tensor) -> Tensor:
+def hash_rows(ngrams: Tensor, rows: int, seed: int | Tensor) -> Tensor:
     """The row of each context `[..., order]`. Every bit of every token reaches every bit of it."""
     state = seed
-    for tokens in found.unbind(-1):
+    for tokens in ngrams.unbind(-1):
         state = _mix(tokens * _STRIDE + state)
     assert isinstance(state, Tensor)
     return state % rows

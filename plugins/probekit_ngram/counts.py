@@ -40,7 +40,7 @@ class Spectrum:
 
 
 class ContextCounts:
-    """How often each context of one order occurs in a split. `counts(found)` looks contexts up."""
+    """How often each context of one order occurs in a split. `counts(ngrams)` looks contexts up."""
 
     def __init__(self, split: pk.Split, order: int, model: pk.Model | None = None) -> None:
         """`model` is needed only to tokenize a split of texts."""
@@ -64,27 +64,27 @@ class ContextCounts:
     def __len__(self) -> int:
         return len(self._keys)
 
-    def __call__(self, found: Tensor) -> Tensor:
+    def __call__(self, ngrams: Tensor) -> Tensor:
         """The count `[...]` of each context `[..., order]`, on its device."""
-        index = self.index(found)
-        return self._on(self.frequencies, found)[index].where(index >= 0, 0)
+        index = self.index(ngrams)
+        return self._on(self.frequencies, ngrams)[index].where(index >= 0, 0)
 
-    def at_least(self, found: Tensor, f: int) -> Tensor:
+    def at_least(self, ngrams: Tensor, f: int) -> Tensor:
         """Whether each context's count is `f` or more. Few are, so few keys are searched."""
         if f not in self._frequent:
             self._frequent[f] = self._keys[self.frequencies >= min(f, self.tokens + 1)]
-        if not f or not len(self._frequent[f]):
-            return found.new_full(found.shape[:-1], not f, dtype=torch.bool)
-        return self._among(self._frequent[f], found) >= 0
+        if f == 0 or len(self._frequent[f]) == 0:  # all contexts, or none
+            return ngrams.new_full(ngrams.shape[:-1], f == 0, dtype=torch.bool)
+        return self._among(self._frequent[f], ngrams) >= 0
 
-    def index(self, found: Tensor) -> Tensor:
+    def index(self, ngrams: Tensor) -> Tensor:
         """Each context's number among the distinct ones, or -1 if it was never seen."""
-        return self._among(self._keys, found)
+        return self._among(self._keys, ngrams)
 
-    def _among(self, ordered: Tensor, found: Tensor) -> Tensor:
-        keys = self._rank(self._pack(found), self.order)
-        known = (found < self._base - 1).all(-1)
-        return _find(self._on(ordered, found), keys).where(known, -1)
+    def _among(self, ordered: Tensor, ngrams: Tensor) -> Tensor:
+        keys = self._rank(self._pack(ngrams), self.order)
+        known = (ngrams < self._base - 1).all(-1)
+        return _find(self._on(ordered, ngrams), keys).where(known, -1)
 
     def distinct(self, numbers: slice | Tensor = slice(None)) -> Tensor:
         """`[contexts, order]`: the contexts of those numbers."""
@@ -124,11 +124,11 @@ class ContextCounts:
         fill(digits)
         return keys
 
-    def _pack(self, found: Tensor) -> Tensor:
+    def _pack(self, ngrams: Tensor) -> Tensor:
         """Negative for a context whose beginning was never seen."""
-        keys = found[..., 0] + 1
-        for place in range(1, found.shape[-1]):
-            keys = self._rank(keys, place) * self._base + (found[..., place] + 1)
+        keys = ngrams[..., 0] + 1
+        for place in range(1, ngrams.shape[-1]):
+            keys = self._rank(keys, place) * self._base + (ngrams[..., place] + 1)
         return keys
 
     def _rank(self, keys: Tensor, place: int) -> Tensor:
@@ -202,4 +202,4 @@ def _runs(keys: np.ndarray, base: int) -> tuple[Tensor, Tensor, Spectrum]:
 def _by_frequency(f: np.ndarray, *columns: np.ndarray) -> np.ndarray:
     """The counts that occur, and beneath them each column's sum for that count."""
     (occurring,) = np.bincount(f).nonzero()
-    return np.array([occurring, *(np.bincount(f, each)[occurring] for each in columns)], np.int64)
+    return np.array([occurring, *(np.bincount(f, x)[occurring] for x in columns)], np.int64)

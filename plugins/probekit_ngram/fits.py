@@ -174,7 +174,7 @@ def collapse(passes: ArrayLike, frequency: ArrayLike, gaps: ArrayLike) -> Collap
     grid = np.linspace(x[:, 0].max(), x[:, -1].min(), len(kept))
     shifted = np.array([np.interp(grid, *curve) for curve in zip(x, y, strict=True)])
     scaled = y - y.mean(1, keepdims=True)
-    vertical, horizontal = (float(np.sqrt(each.var(0).mean())) for each in (scaled, shifted))
+    vertical, horizontal = (float(np.sqrt(z.var(0).mean())) for z in (scaled, shifted))
     return Collapse(vertical, horizontal, np.exp(y.mean(1)))
 
 
@@ -247,6 +247,6 @@ def _columns(*arrays: ArrayLike) -> list[np.ndarray]:
     return columns
 
 
-def _require(found: int, least: int, fit: str, what: str) -> None:
-    if found < least:
-        raise pk.InputError(f"{fit} needs at least {least} {what}, and has {found}.")
+def _require(count: int, least: int, fit: str, what: str) -> None:
+    if count < least:
+        raise pk.InputError(f"{fit} needs at least {least} {what}, and has {count}.")

@@ -1,6 +1,5 @@
-"""How much memory training `ngram_gpt` takes, estimated before anything is allocated."""
+"""How much memory training `ngram_gpt` takes, and whether the device has that much."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import psutil
@@ -18,32 +17,6 @@ class Footprint:
     backbone: int
     tables: int
     activations: int
-
-    @classmethod
-    def of(
-        cls,
-        backbone_parameters: int,
-        tables: Sequence[tuple[int, int]],
-        layers: int,
-        width: int,
-        vocabulary: int,
-        step_tokens: int,
-        accumulate: int,
-        autocast: bool,
-    ) -> "Footprint":
-        """`tables` are the tables' shapes."""
-        # A block keeps two float32 inputs of its norms, and 14 widths in the working precision.
-        # The loss has the logits, their log-softmax, and a gradient of each.
-        working = 2 if autocast else 4
-        token = layers * width * (8 + 14 * working) + vocabulary * (8 + working) + 16 * width
-        # Each table has weights, v and a sparse gradient. One at a time has three working copies.
-        read = [4 * min(rows, step_tokens) * row_width for rows, row_width in tables]
-        held = sum((8 * rows + 4 * step_tokens) * row_width for rows, row_width in tables)
-        return cls(
-            16 * backbone_parameters,
-            held + 3 * max(read, default=0),
-            token * -(-step_tokens // accumulate),
-        )
 
     @property
     def total(self) -> int:

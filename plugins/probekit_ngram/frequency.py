@@ -6,7 +6,6 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
-from torch import Tensor
 
 import probekit as pk
 from probekit_ngram.contexts import START
@@ -31,8 +30,9 @@ class GapByFrequency(SampleProbe):
     columns: ClassVar = ("order", "frequency", "context")
 
     batches: PositiveInt = 32
-    """The size of each sample. It is drawn once for a seed, so all steps and arms share it."""
+    """The batches in each sample. It is drawn once for a seed, so all steps and arms share it."""
     orders: Annotated[pk.Many[PositiveInt], Field(min_length=1)] = (2, 3)
+    """The lengths of the contexts that are counted, in tokens."""
     exact: bool = True
     """Also yield the rows for each exact f, which `kernel_test` reads. They are many."""
     top: NonNegativeInt = 10
@@ -44,10 +44,12 @@ class GapByFrequency(SampleProbe):
         losses = [side.losses.numpy() for side in sides]
         for order in self.orders:
             counts = ContextCounts.of(cell.data, order, cell.model)
-            found = [side.contexts(order) for side in sides]
-            f = [counts(each).numpy() for each in found]
+            ngrams = [side.contexts(order) for side in sides]
+            f = [counts(side).numpy() for side in ngrams]
             rows = list(_bins(f, losses))
-            shared, _, val_tokens, gaps = _compare([counts.index(x).numpy() for x in found], losses)
+            shared, _, val_tokens, gaps = _compare(
+                [counts.index(x).numpy() for x in ngrams], losses
+            )
             shared_f = counts.frequencies.numpy()[shared]
             if self.exact:
                 rows += _exact(f, losses, counts)
@@ -55,10 +57,11 @@ class GapByFrequency(SampleProbe):
                 matched = np.bincount(groups, gaps) / sizes
                 rows += frequency_rows(values, matched_gap=matched, matched_contexts=sizes)
             excess = gaps * val_tokens / len(losses[1])
-            for i in (-excess).argsort(kind="stable")[: self.top if cell.last_step else 0]:
+            named = self.top if cell.last_step else 0
+            for i in (-excess).argsort(kind="stable")[:named]:
                 (row,) = frequency_rows(shared_f[[i]], context_excess=excess[[i]])
-                tokens = counts.distinct(torch.tensor(shared[i]))
-                rows.append({**row, "context": _spell(cell.model, tokens)})
+                tokens = counts.distinct(torch.tensor(shared[i])).tolist()
+                rows.append({**row, "context": " ".join(_spell(cell.model, t) for t in tokens)})
             yield from ({**row, "order": order} for row in rows)
 
 
@@ -86,7 +89,7 @@ def _group(keys: np.ndarray, losses: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def _bins(f: list[np.ndarray], losses: list[np.ndarray]) -> Iterator[pk.Row]:
-    bins = [octaves(each) for each in f]
+    bins = [octaves(side) for side in f]
     both, _, _, gaps = _compare(bins, losses)
     yield from frequency_rows(both, bin_gap=gaps)
     every = np.union1d(*bins)
@@ -105,10 +108,7 @@ def _exact(
     )
 
 
-def _spell(model: pk.Model, tokens: Tensor) -> str:
-    def one(token: int) -> str:
-        return (
-            str(token) if model.tokenizer is None else repr(model.decode([token]).replace(" ", "·"))
-        )
-
-    return " ".join("start" if token == START else one(token) for token in tokens.tolist())
+def _spell(model: pk.Model, token: int) -> str:
+    if token == START:
+        return "start"
+    return str(token) if model.tokenizer is None else repr(model.decode([token]).replace(" ", "·"))

@@ -1,5 +1,6 @@
 """The study's model: a pre-LayerNorm GPT that also reads hashed n-gram tables."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self
@@ -61,8 +62,8 @@ class Memory(nn.Module):
         super().__init__()
         self.tables, self.gates = tables, nn.ModuleDict()
         self.channels = min(GATE_CHANNELS, width // max(1, len(tables)))
-        for order in tables if gated else ():
-            self.gates[order] = Gate(self.channels, heads)
+        if gated:
+            self.gates.update({order: Gate(self.channels, heads) for order in tables})
 
     def gated(self, vectors: Sequence[Tensor], h: Tensor) -> Tensor:
         slices = h.split(self.channels, -1)
@@ -90,7 +91,8 @@ class GPT(nn.Module):
         for name, parameter in self.named_parameters():
             if parameter.ndim == 2:
                 residual = name.endswith(("attn.out.weight", "mlp.2.weight"))
-                nn.init.normal_(parameter, std=0.02 / (2 * options.layers) ** (residual / 2))
+                shrink = (2 * options.layers) ** 0.5 if residual else 1
+                nn.init.normal_(parameter, std=0.02 / shrink)
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
         # Drawn last, so that a seed gives the same backbone with any tables or none.
@@ -120,15 +122,18 @@ class NgramGPT(TableOptions, pk.Architecture):
     """
 
     layers: PositiveInt = 2
+    """How many blocks it has."""
     heads: PositiveInt = 2
+    """Attention heads in each block."""
     width: PositiveInt = 64
+    """The width of the residual stream."""
     context: PositiveInt | None = None
     """The most tokens that it reads. Default: the corpus's row length."""
     inject: Inject = "input"
     """Where rows are added: to the embedding, or, gated, to one block's values (`v`) or to its
     attention result before the output projection (`y`)."""
     block: NonNegativeInt = 1
-    """For `v` and `y`, counted from 0."""
+    """The block that `v` and `y` add to, counted from 0."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -147,15 +152,20 @@ class NgramGPT(TableOptions, pk.Architecture):
         with torch.device("meta"):
             model = GPT(self, data)
         backbone = (p for name, p in model.named_parameters() if not name.startswith("memory."))
-        return Footprint.of(
-            sum(parameter.numel() for parameter in backbone),
-            [(len(table), table.shape[1]) for table in model.memory.tables.parameters()],
-            self.layers,
-            self.width,
-            _vocabulary(data),
-            min(batch_size, len(data.split("train"))) * model.context_length,
-            accumulate,
-            autocast,
+        tables = [table.shape for table in model.memory.tables.parameters()]
+        step_tokens = min(batch_size, len(data.split("train"))) * model.context_length
+        # A block keeps two float32 inputs of its norms, and 14 widths in the working precision.
+        # The loss has the logits, their log-softmax, and a gradient of each.
+        working = 2 if autocast else 4
+        token = self.layers * self.width * (8 + 14 * working) + 16 * self.width
+        token += _vocabulary(data) * (8 + working)
+        # Each table has weights, v and a sparse gradient. One at a time has three working copies.
+        read = [4 * min(rows, step_tokens) * row_width for rows, row_width in tables]
+        held = sum((8 * rows + 4 * step_tokens) * row_width for rows, row_width in tables)
+        return Footprint(
+            backbone=16 * sum(parameter.numel() for parameter in backbone),
+            tables=held + 3 * max(read, default=0),
+            activations=token * math.ceil(step_tokens / accumulate),
         )
 
     def check_training(

@@ -33,7 +33,7 @@ class Scored:
 
 class SampleProbe(pk.Probe):
     batches: PositiveInt = 4
-    """The size of each sample. It is drawn once for a seed, so all steps and arms share it."""
+    """The batches in each sample. It is drawn once for a seed, so all steps and arms share it."""
 
     def check(self, cell: pk.Cell) -> None:
         traits = cell.model.traits

@@ -16,14 +16,14 @@ from probekit_ngram.tables import NgramTable
 
 class Mask(pk.Intervention):
     threshold: NonNegativeInt
-    """On f, the exact count of a context in one pass over the training data."""
+    """The limit on f, the exact count of a context in one pass over the training data."""
     site: Annotated[pk.Many[str], Field(min_length=1)] | None = None
     """The tables' vectors, `[batch, position, width]`. `ngram_gpt` and `ngram_memory` supply them."""
     order: Annotated[pk.Many[PositiveInt], Field(min_length=1)] | None = None
     """Tokens in a context: one for all sites, or one for each. probekit's tables know their order,
     and there it chooses which of them to mask."""
 
-    def masked(self, counts: ContextCounts, found: Tensor) -> Tensor:
+    def masked(self, counts: ContextCounts, ngrams: Tensor) -> Tensor:
         """Which of the contexts `[..., order]` lose their vector."""
         raise NotImplementedError
 
@@ -60,11 +60,11 @@ class Mask(pk.Intervention):
                 "`order`, or add tables with ngram_memory."
             )
         sites = model.find_sites(self.site)
-        own = {s.name: s.module.order for s in sites if isinstance(s.module, NgramTable)}
-        if len(own) == len(sites):
-            if missing := set(self.order or ()) - set(own.values()):
+        known = {s.name: s.module.order for s in sites if isinstance(s.module, NgramTable)}
+        if len(known) == len(sites):
+            if missing := set(self.order or ()) - set(known.values()):
                 raise pk.InputError(f"{self.use}: there is no table of order {min(missing)}.")
-            return {name: n for name, n in own.items() if self.order is None or n in self.order}
+            return {name: n for name, n in known.items() if self.order is None or n in self.order}
         if self.order is None or len(self.order) not in (1, len(sites)):
             raise pk.InputError(
                 f"{self.use} needs `order`, the number of tokens in a context: one for all of "
@@ -79,8 +79,8 @@ class MaskLow(Mask):
     Nothing is rescaled. A masked position sends the table no gradient, and still counts in the loss.
     """
 
-    def masked(self, counts: ContextCounts, found: Tensor) -> Tensor:
-        return ~counts.at_least(found, self.threshold + 1)
+    def masked(self, counts: ContextCounts, ngrams: Tensor) -> Tensor:
+        return ~counts.at_least(ngrams, self.threshold + 1)
 
 
 class MaskHigh(Mask):
@@ -89,5 +89,5 @@ class MaskHigh(Mask):
     Unseen contexts keep their vector unless `threshold` is 0, which masks everything.
     """
 
-    def masked(self, counts: ContextCounts, found: Tensor) -> Tensor:
-        return counts.at_least(found, self.threshold)
+    def masked(self, counts: ContextCounts, ngrams: Tensor) -> Tensor:
+        return counts.at_least(ngrams, self.threshold)

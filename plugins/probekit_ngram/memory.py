@@ -36,9 +36,9 @@ class NgramMemory(TableOptions, pk.Intervention):
 
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> AddedTables:
         site = self._site(model)
-        with model.capture(site) as found:
+        with model.capture(site) as seen:
             model([[0, 0, 0]])
-        x = found[site]
+        x = seen[site]
         if isinstance(x, list) or x.ndim != 3 or x.shape[:2] != (1, 3):
             raise pk.InputError(
                 f'ngram_memory adds to a [batch, position, width] that passes once, unlike "{site}".'
@@ -66,8 +66,8 @@ class NgramMemory(TableOptions, pk.Intervention):
             return sites[0].name
         if not hasattr(model.module, "get_input_embeddings"):
             raise pk.InputError("ngram_memory needs `site` on a model that is not Hugging Face's.")
-        embedding = model.get_input_embeddings()
-        return next(name for name, each in model.traits.root.named_modules() if each is embedding)
+        embedding = model.module.get_input_embeddings()
+        return next(name for name, part in model.traits.root.named_modules() if part is embedding)
 
 
 def _add_rows(x: Tensor, context: pk.Context) -> Tensor:

@@ -78,8 +78,11 @@ class TableRMSProp(pk.Optimizer):
     sparse: ClassVar[bool] = True
 
     lr: NonNegativeFloat = 0.0768
+    """The learning rate."""
     beta2: Annotated[float, Field(ge=0, lt=1)] = 0.99
+    """The decay, at each step, of the mean squared gradient."""
     eps: PositiveFloat = 1e-10
+    """Added to the root of that mean, so that nothing is divided by zero."""
 
     def create(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
         return RowRMSProp(parameters.values(), self.lr, self.beta2, self.eps)

@@ -32,8 +32,7 @@ class HashReseed(pk.Intervention):
                 "hash_reseed finds no tables in this model. Name their nn.Embedding with `site`, "
                 "or add tables with ngram_memory."
             )
-        generator = hooks.generator()
-        generator.manual_seed(generator.initial_seed() + self.draw)
+        generator = kit.nth_draw(hooks.generator(), self.draw)
         for site in hooks.model.find_sites(self.site):
             name, module = self._target(site.name.removesuffix(":input"), site.module)
             if isinstance(module, nn.Embedding):

@@ -33,7 +33,8 @@ class NgramTable(nn.Module):
         super().__init__()
         self.order, self.width = order, width
         self.counts = None if isinstance(rows, int) else rows
-        self.shape = rows if isinstance(rows, int) else len(rows) + 1, row_width or width
+        count = rows if isinstance(rows, int) else len(rows) + 1
+        self.shape = count, row_width or width
         self.bound = 0 if zero_init else (3 / width) ** 0.5
         self.register_buffer("seed", torch.tensor(seed))
         self.salt = 0
@@ -45,16 +46,16 @@ class NgramTable(nn.Module):
         generator = torch.Generator().manual_seed(seed)
         return torch.empty(self.shape).uniform_(-self.bound, self.bound, generator=generator)
 
-    def rows_of(self, found: Tensor) -> Tensor:
+    def rows_of(self, ngrams: Tensor) -> Tensor:
         """The row `[...]` of each context `[..., order]`."""
         if self.counts is not None:
-            return self.counts.index(found) + 1
-        return hash_rows(found, self.embedding.num_embeddings, self.seed + self.salt)
+            return self.counts.index(ngrams) + 1
+        return hash_rows(ngrams, self.embedding.num_embeddings, self.seed + self.salt)
 
     def forward(self, ids: Tensor, mask: Tensor | None = None, last: int | None = None) -> Tensor:
         """`last` keeps only that many positions at the end, as cached decoding needs."""
-        found = contexts(ids, self.order, mask)
-        vectors: Tensor = self.embedding(self.rows_of(found[:, -last:] if last else found))
+        ngrams = contexts(ids, self.order, mask)
+        vectors: Tensor = self.embedding(self.rows_of(ngrams[:, -last:] if last else ngrams))
         missing = self.width - vectors.shape[-1]
         return F.pad(vectors, (0, missing)) if missing else vectors
 
@@ -74,9 +75,9 @@ class TableOptions(pk.Options):
     orders: pk.Many[PositiveInt] = (2, 3)
     """Tokens in a context, with one table for each order. `[]` gives no tables."""
     rows: PositiveInt = 1 << 18
-    """In each table."""
+    """How many rows each table has."""
     row_width: PositiveInt | None = None
-    """For rows narrower than the model. They are padded with zeros."""
+    """The width of a row, if less than the model's. Rows are padded with zeros."""
     collision_free: bool = False
     """In place of the hash and `rows`: one row for each training context, and one for all others."""
 
@@ -105,8 +106,10 @@ class TableOptions(pk.Options):
 def intervention_defaults(parameters: str, sites: str, hashed: bool) -> Mapping[str, Any]:
     """What the named interventions need to know of a module that holds `NgramTable`s."""
     return {
-        **{use: {"parameters": parameters} for use in ("table_freeze", "table_reset")},
+        "table_freeze": {"parameters": parameters},
+        "table_reset": {"parameters": parameters},
         "backbone_freeze": {"parameters": parameters},
         "hash_reseed": {"site": sites, "method": "rehash" if hashed else "permute"},
-        **{use: {"site": sites} for use in ("mask_low", "mask_high")},
+        "mask_low": {"site": sites},
+        "mask_high": {"site": sites},
     }

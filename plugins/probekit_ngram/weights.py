@@ -41,7 +41,7 @@ class BackboneFreeze(OnTables):
 
     def attach(self, hooks: pk.Hooks) -> None:
         tables = set(self.tables(hooks.model).values())
-        hooks.freeze([each for each in hooks.model.parameters() if each not in tables])
+        hooks.freeze([weight for weight in hooks.model.parameters() if weight not in tables])
 
 
 class TableReset(OnTables):
@@ -55,8 +55,8 @@ class TableReset(OnTables):
         self, model: pk.Model, data: pk.Data, generator: torch.Generator
     ) -> dict[str, Tensor]:
         ours = _redrawn(model)
-        others = {name: each for name, each in self.tables(model).items() if each not in ours}
-        return {name: each.detach().to("cpu", copy=True) for name, each in others.items()}
+        others = {name: x for name, x in self.tables(model).items() if x not in ours}
+        return {name: x.detach().to("cpu", copy=True) for name, x in others.items()}
 
     def attach(self, hooks: pk.Hooks) -> None:
         ours = _redrawn(hooks.model)
@@ -71,10 +71,10 @@ class TableReset(OnTables):
 
 
 def _redrawn(model: pk.Model) -> dict[Tensor, Callable[[], Tensor]]:
-    found: dict[Tensor, Callable[[], Tensor]] = {}
+    draws: dict[Tensor, Callable[[], Tensor]] = {}
     for module in (*model.module.modules(), *model.added.modules()):
         if isinstance(module, NgramTable):
-            found[module.embedding.weight] = partial(module.draw, int(module.seed))
+            draws[module.embedding.weight] = partial(module.draw, int(module.seed))
         elif isinstance(module, Gate):
-            found[module.weight] = partial(torch.zeros_like, module.weight)
-    return found
+            draws[module.weight] = partial(torch.zeros_like, module.weight)
+    return draws

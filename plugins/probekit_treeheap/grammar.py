@@ -53,8 +53,9 @@ class BilingualGrammar(pk.Dataset):
     """
 
     pairs: Annotated[int, Field(ge=5, le=50_000)] = 10_000
-    """For training."""
+    """How many pairs to generate for training."""
     seed: int = 0
+    """The seed from which the sentences are drawn."""
 
     def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
         draw, seen = random.Random(self.seed), set[str]()

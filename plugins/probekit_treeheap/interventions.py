@@ -11,7 +11,7 @@ import probekit as pk
 
 class _ModelSited(pk.Edit):
     site: pk.Many[str] = ()
-    """Default: the one that the model names, as a TreeHeap does."""
+    """The site to change. Default: the one that the model names, as a TreeHeap does."""
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         self._require_site()
@@ -30,6 +30,7 @@ class FoldScale(_ModelSited):
     """Set FOLD's scale s in `s (left + right)`. On any model: multiply a site by `scale / native`."""
 
     scale: float
+    """The scale to set."""
     native: float | str = 1.0
     """The scale that the site already has, or a site whose value it is. A TreeHeap supplies its own."""
 
@@ -45,14 +46,11 @@ class FoldScale(_ModelSited):
 
         def rescale(x: Tensor, context: pk.Context) -> Tensor:
             if not seen or seen["native"].numel() != 1:
-                raise pk.InputError(
-                    f'"{self.native}" must give one number before "{context.site}".'
-                )
+                message = f'"{self.native}" must give one number before "{context.site}".'
+                raise pk.InputError(message)
             return x * (self.scale / seen["native"])
 
-        hooks.observe(
-            self.native, lambda value, _: seen.update(native=value.clone()), replayed=True
-        )
+        hooks.observe(self.native, lambda x, _: seen.update(native=x.clone()), replayed=True)
         hooks.edit(self.site, rescale, self.positions, self.heads)
 
     @model_validator(mode="after")

@@ -42,7 +42,7 @@ def pair_splits(
 
     def both_ways(name: str, pairs: Sequence[Pair]) -> pk.Split:
         return pk.Examples(
-            example(name, *each, side) for each in enumerate(pairs) for side in (0, 1)
+            example(name, index, pair, side) for index, pair in enumerate(pairs) for side in (0, 1)
         )
 
     one_way = (example("specimen", i, pair, i % 2) for i, pair in enumerate(specimens))

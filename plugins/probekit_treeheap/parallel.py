@@ -27,6 +27,7 @@ class Parallel(pk.Dataset):
     """
 
     path: Path
+    """The file of sentence pairs."""
     languages: tuple[str, str]
     """The two columns that hold the sentences."""
     columns: pk.Many[str] | None = None
@@ -34,15 +35,15 @@ class Parallel(pk.Dataset):
     quoted: bool | None = None
     """Whether double quotes around a cell of a TSV only wrap it, or are part of its text."""
     vocabulary: Annotated[int, Field(ge=256 + len(SPECIAL))] = 4000
-    """Of the byte-level BPE that is trained on both languages' training sentences."""
+    """The size of the byte-level BPE that is trained on both languages' training sentences."""
     test: PositiveInt = 200
     """Pairs held out as `test`."""
     specimens: PositiveInt = 20
     """Pairs held out as `specimens`, from each category in turn."""
     seed: int = 0
-    """Of the split."""
+    """The seed that chooses the held-out pairs."""
     note: str = ""
-    """Shown in the report: source and credit."""
+    """Shown in the report: origin and credit."""
 
     def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
         pairs = self._pairs()
@@ -90,14 +91,14 @@ class Parallel(pk.Dataset):
         """Each distinct pair once, by rising length."""
         if self.languages[0] == self.languages[1]:
             raise pk.InputError("parallel: `languages` must name two different columns.")
-        found: dict[tuple[str, str], Any] = {}
+        categories: dict[tuple[str, str], Any] = {}
         records = read_table(self.path, self.languages, ["category"], self.columns, self.quoted)
         for record in records:
             first, second = (normalize("NFC", str(record[name]).strip()) for name in self.languages)
-            found.setdefault((first, second), record.get("category"))
-        texts = sorted(found, key=lambda pair: (len(pair[0]) + len(pair[1]), pair))
-        if any(found.values()):
-            return [Pair(*pair, str(found[pair] or "none").strip()) for pair in texts]
+            categories.setdefault((first, second), record.get("category"))
+        texts = sorted(categories, key=lambda pair: (len(pair[0]) + len(pair[1]), pair))
+        if any(categories.values()):
+            return [Pair(*pair, str(categories[pair] or "none").strip()) for pair in texts]
         return [Pair(*pair, _LENGTHS[5 * rank // len(texts)]) for rank, pair in enumerate(texts)]
 
 

@@ -36,6 +36,6 @@ class NativeScale(pk.Probe):
             )
 
     def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
-        with cell.model.capture("encoder.scale") as found:
+        with cell.model.capture("encoder.scale") as seen:
             cell.model(cell.examples.take([0]), **cell.inputs)
-        yield {"metric": "native_scale", "value": found["encoder.scale"].item()}
+        yield {"metric": "native_scale", "value": seen["encoder.scale"].item()}

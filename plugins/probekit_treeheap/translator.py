@@ -132,6 +132,7 @@ class TreeHeap(pk.Architecture):
     """
 
     width: Annotated[int, Field(gt=0, multiple_of=2)] = 64
+    """The width of the embeddings and of the tree's nodes."""
     hidden: PositiveInt = 96
     """The width of the decoder's GRU."""
     read: Literal["levels", "stop"] = "levels"

@@ -28,7 +28,7 @@ class CorpusSummary(pk.Analysis):
             "unseen_share": "unseen share of validation",
             "missing_share": "Q",
         }
-        table = pd.DataFrame([names | self._exponents(each) for names, each in groups(rows, *keys)])
+        table = pd.DataFrame([names | self._exponents(part) for names, part in groups(rows, *keys)])
         for place, (metric, title) in enumerate(totals.items()):
             values = with_series(result, result.rows(metric)).groupby(keys)["value"].first()
             table.insert(2 + place, title, table.join(values, on=keys)["value"])
@@ -45,11 +45,8 @@ class CorpusSummary(pk.Analysis):
             tokens=tokens,
             new=tokens * rows["missing_mass"],
         )
-        bins = (
-            rows.groupby([*keys, "bin"], sort=False)[["contexts", "tokens", "new"]]
-            .sum()
-            .reset_index()
-        )
+        bins = rows.groupby([*keys, "bin"], sort=False)[["contexts", "tokens", "new"]].sum()
+        bins = bins.reset_index()
         bins = bins.assign(
             f=centres(bins["bin"]),
             n=bins["contexts"] / bins["bin"],
@@ -67,10 +64,8 @@ class CorpusSummary(pk.Analysis):
         yield pk.Chart("Missing mass", chart, meaning)
 
         if "rows" in result.metrics:
-            sizes = pd.concat(result.rows(metric) for metric in COLLISION_METRICS).dropna(
-                subset="rows"
-            )
-            sizes = with_series(result, sizes).astype({"order": int})
+            sizes = pd.concat(result.rows(metric) for metric in COLLISION_METRICS)
+            sizes = with_series(result, sizes.dropna(subset="rows")).astype({"order": int})
             chart = lines(
                 sizes, ("rows", "table rows"), ("value", "share"), "x", "order", "metric", panel
             )
@@ -84,7 +79,6 @@ class CorpusSummary(pk.Analysis):
         usable = rows[(rows["frequency"] <= self.up_to) & (rows["missing_mass"] > 0)]
         if len(usable) < 2:
             return {"beta": None, "alpha": None}
-        beta = -fits.power_law(
-            usable["frequency"], usable["missing_mass"], usable["contexts"]
-        ).slope
+        law = fits.power_law(usable["frequency"], usable["missing_mass"], usable["contexts"])
+        beta = -law.slope
         return {"beta": beta, "alpha": fits.zipf_exponent(beta) if beta < 1 else None}

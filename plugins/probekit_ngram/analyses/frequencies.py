@@ -54,11 +54,8 @@ class FrequencyProfile(OverCounts):
                 "seeds that listed it. Rare contexts weigh little singly, however much together. "
                 "A dot is a space."
             )
-            yield pk.Table(
-                "The single contexts that add most",
-                _worst(with_series(result, result.rows("context_excess", **self.where))),
-                caption,
-            )
+            rows = with_series(result, result.rows("context_excess", **self.where))
+            yield pk.Table("The single contexts that add most", _worst(rows), caption)
 
 
 def _classes(rows: pd.DataFrame) -> pd.DataFrame:
@@ -70,7 +67,7 @@ def _classes(rows: pd.DataFrame) -> pd.DataFrame:
         measured=measured,
         excess=measured * rows["bin_gap"],
     )
-    found = []
+    tables = []
     for names, group in groups(rows, "series", "order"):
         columns = ["bin_train_mass", "bin_val_mass", "measured", "excess"]
         sums = group.groupby("f")[columns].sum(min_count=1) / group["seed"].nunique()
@@ -79,8 +76,8 @@ def _classes(rows: pd.DataFrame) -> pd.DataFrame:
             "validation tokens": sums["bin_val_mass"],
         }
         gaps = {"gap": sums["excess"] / sums["measured"], "gap x validation tokens": sums["excess"]}
-        found.append(pd.DataFrame(names | {"f": sums.index.astype(str)} | shares | gaps))
-    return pd.concat(found, ignore_index=True)
+        tables.append(pd.DataFrame(names | {"f": sums.index.astype(str)} | shares | gaps))
+    return pd.concat(tables, ignore_index=True)
 
 
 def _worst(rows: pd.DataFrame) -> pd.DataFrame:
@@ -122,20 +119,20 @@ class KernelTest(OverCounts):
         metrics = "exact_gap", "missing_mass", "exact_val_tokens", "exact_train_tokens"
         rows, curves = wide(result, *metrics, **self.where), []
 
-        def bins(each: pd.DataFrame) -> fits.KernelBins:
-            columns = (each[name] for name in ("frequency", *metrics))
+        def bins(part: pd.DataFrame) -> fits.KernelBins:
+            columns = (part[name] for name in ("frequency", *metrics))
             return fits.kernel_bins(*columns, least=self.least)  # type: ignore[misc]
 
-        def fit(each: pd.DataFrame) -> dict[str, float]:
-            found = fits.kernel_test(*bins(each), split=self.split)
+        def fit(part: pd.DataFrame) -> dict[str, float]:
+            kernel = fits.kernel_test(*bins(part), split=self.split)
             return {
-                "C": found.c,
-                "R^2": found.r2,
-                "multiplicative RMSE": found.rmse,
-                "beta of the gap": found.beta_gap,
-                "beta of M": found.beta_mass,
-                "hold-out C": found.holdout_c,
-                "hold-out R^2": found.holdout_r2,
+                "C": kernel.c,
+                "R^2": kernel.r2,
+                "multiplicative RMSE": kernel.rmse,
+                "beta of the gap": kernel.beta_gap,
+                "beta of M": kernel.beta_mass,
+                "hold-out C": kernel.holdout_c,
+                "hold-out R^2": kernel.holdout_r2,
             }
 
         table = fit_each_seed(rows, ["series", "order"], fit)
@@ -144,9 +141,8 @@ class KernelTest(OverCounts):
             if (c := constants.get(tuple(names.values()))) is not None:
                 pooled = bins(group.groupby("frequency", as_index=False)[list(metrics)].mean())
                 for kind, gap in {"gap": pooled.gap, "C M(f)": c * pooled.missing_mass}.items():
-                    curves.append(
-                        pd.DataFrame(names | {"f": pooled.frequency, "gap": gap, "kind": kind})
-                    )
+                    curve = {"f": pooled.frequency, "gap": gap, "kind": kind}
+                    curves.append(pd.DataFrame(names | curve))
         if curves:
             chart = lines(
                 pd.concat(curves), ("f", COUNT), ("gap", "gap"), "xy", panel="order", dash="kind"
@@ -172,10 +168,10 @@ class Rescaling(OverCounts):
             )
         rows = rows.astype({"order": int}).assign(f=centres(rows["frequency"]))
 
-        def fit(each: pd.DataFrame) -> dict[str, float]:
-            table = each.pivot(index="epoch", columns="f", values="value")
-            found = fits.collapse(table.index, table.columns, table.fillna(0))
-            return {"vertical": found.vertical, "horizontal": found.horizontal}
+        def fit(part: pd.DataFrame) -> dict[str, float]:
+            table = part.pivot(index="epoch", columns="f", values="value")
+            collapse = fits.collapse(table.index, table.columns, table.fillna(0))
+            return {"vertical": collapse.vertical, "horizontal": collapse.horizontal}
 
         for names, group in groups(rows, "series", "order"):
             mean = group.pivot_table("value", "epoch", "f").dropna(axis=1)
@@ -187,20 +183,15 @@ class Rescaling(OverCounts):
             "RMS distance of the curves from their mean, in ln(gap): less is a better collapse. The "
             f"vertical rule fits a number for each pass, and the horizontal rule none. {INTERVALS}"
         )
-        yield pk.Table(
-            "Collapse across passes", fit_each_seed(rows, ["series", "order"], fit), caption
-        )
+        table = fit_each_seed(rows, ["series", "order"], fit)
+        yield pk.Table("Collapse across passes", table, caption)
 
 
 def _three_views(mean: pd.DataFrame) -> object:
     """`mean` is passes by frequency."""
     amplitudes = mean.prod(axis=1) ** (1 / mean.shape[1])
-    raw = (
-        mean.stack()
-        .rename("gap")
-        .reset_index()
-        .assign(**{"pass": lambda f: f["epoch"].astype(int)})
-    )
+    raw = mean.stack().rename("gap").reset_index()
+    raw["pass"] = raw["epoch"].astype(int)
     views = [
         raw.assign(view="gap against f"),
         raw.assign(view="gap / A_e against f", gap=raw["gap"] / raw["epoch"].map(amplitudes)),

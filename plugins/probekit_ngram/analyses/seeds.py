@@ -38,17 +38,17 @@ def fit_each_seed(
     rows: pd.DataFrame, keys: Sequence[str], fit: Callable[[pd.DataFrame], Mapping[str, float]]
 ) -> pd.DataFrame:
     """A row for each group and quantity. Where a seed gives no fit, the row says why instead."""
-    found = []
+    table = []
     for names, group in groups(rows, *keys):
         try:
-            fits = pd.DataFrame([fit(each) for _, each in group.groupby("seed")])
+            fits = pd.DataFrame([fit(part) for _, part in group.groupby("seed")])
         except pk.InputError as error:
-            found.append({**names, "quantity": f"No fit. {error}"})
+            table.append({**names, "quantity": f"No fit. {error}"})
             continue
         for quantity, values in fits.items():
             finite = np.isfinite(values).all()
-            found.append({**names, "quantity": quantity, **(bounds(values) if finite else {})})
-    return pd.DataFrame(found, columns=[*keys, "quantity", "estimate", "low", "high"])
+            table.append({**names, "quantity": quantity, **(bounds(values) if finite else {})})
+    return pd.DataFrame(table, columns=[*keys, "quantity", "estimate", "low", "high"])
 
 
 def bounds(values: pd.Series) -> dict[str, float]:

@@ -28,11 +28,13 @@ class TableSizeFit(OverSizes):
     window: tuple[float, float]
     """The least and the most rows that are fitted. The gap is a power law only in the middle."""
     floor: float = 0
+    """A gap that is subtracted before the fit, such as that of the model without tables."""
     metric: str = "gap_fixed"
+    """The metric that holds the gap."""
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
-        def fit(each: pd.DataFrame) -> dict[str, float]:
-            law = fits.power_law(each[self.x], each["value"], window=self.window, floor=self.floor)
+        def fit(part: pd.DataFrame) -> dict[str, float]:
+            law = fits.power_law(part[self.x], part["value"], window=self.window, floor=self.floor)
             return {"exponent": law.slope, "scale": law.scale, "points": law.points}
 
         rows = self.rows(result, self.metric)
@@ -75,8 +77,8 @@ class Dilution(OverSizes):
         )
         yield pk.Chart("Dilution", chart, f"A flat line means that all counts lose alike. {BANDS}")
 
-        def fit(each: pd.DataFrame) -> dict[str, float]:
-            return {"slope in f": fits.power_law(each["f"], each["ratio"]).slope}
+        def fit(part: pd.DataFrame) -> dict[str, float]:
+            return {"slope in f": fits.power_law(part["f"], part["ratio"]).slope}
 
         table = fit_each_seed(rows, ["series", "order", self.x], fit)
         yield pk.Table("Is dilution flat?", table, f"The log-log slope; 0 is flat. {INTERVALS}")

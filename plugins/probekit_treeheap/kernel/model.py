@@ -58,10 +58,10 @@ class KernelReader(WindowReader):
         self.kernel = readers.Kernel(options.width, options.hidden)
         # Row i: the nodes on the way to node i, and the move at each.
         routes = [route(max(node, 1)) for node in range(NODES + 1)]
-        moves = [each + [_NO_MOVE] * (_LONGEST_ROUTE - len(each)) for each in routes]
+        moves = [steps + [_NO_MOVE] * (_LONGEST_ROUTE - len(steps)) for steps in routes]
         ways = [
-            [node >> max(len(each) - 1 - step, 0) for step in range(_LONGEST_ROUTE)]
-            for node, each in enumerate(routes)
+            [node >> max(len(steps) - 1 - step, 0) for step in range(_LONGEST_ROUTE)]
+            for node, steps in enumerate(routes)
         ]
         self.moves = nn.Buffer(torch.tensor(moves), persistent=False)
         self.ways = nn.Buffer(torch.tensor(ways), persistent=False)
@@ -122,7 +122,9 @@ class ReadKernel(pk.Architecture):
     buckets: Annotated[int, Field(ge=LEAVES)] = 128
     """The modulus of the checksums, and the width of the phrase vector."""
     width: Annotated[int, Field(gt=0, multiple_of=readers.HEADS)] = 128
+    """The width of the embeddings and of each node's state."""
     hidden: PositiveInt = 256
+    """The hidden width of the MLPs."""
 
     def create(self, data: pk.Data) -> nn.Module:
         return KernelReader(self) if self.reader == "kernel" else BaselineReader(self)

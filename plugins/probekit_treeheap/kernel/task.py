@@ -1,7 +1,7 @@
 """Asking a window for its nodes: the training loss, and accuracy on held-out windows."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -27,28 +27,28 @@ def windows(cell: pk.Cell, batch: pk.Split) -> Tensor:
     return torch.tensor(padded, device=cell.model.device)
 
 
-def judge(model: pk.Model, logits: Tensor, under: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
+def judge(reader: Any, logits: Tensor, under: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
     """The loss of each answer `[batch, n]`, and whether it is right. `under` is from `spans`."""
-    wanted = labels(under, model.target, model.buckets).gather(1, nodes - 1)
+    wanted = labels(under, reader.target, reader.buckets).gather(1, nodes - 1)
     logits = logits.float()
-    classes = logits[..., :TOKENS] if model.target == "phrase" else logits
+    classes = logits[..., :TOKENS] if reader.target == "phrase" else logits
     loss = F.cross_entropy(classes.mT, wanted, reduction="none")
     right = classes.argmax(-1) == wanted
-    if model.target != "phrase":
+    if reader.target != "phrase":
         return loss, right
     # The candidates are the same node's spans in all the batch's windows. Equal spans are one answer.
     inner = nodes.clamp(max=LEAVES - 1) - 1
     by_node = under[:, : LEAVES - 1].transpose(0, 1)
     candidates = by_node[inner]  # [batch, n, candidate, 8]
-    own = under[torch.arange(len(under), device=under.device)[:, None], inner]
-    same = (candidates == own[:, :, None]).all(-1)
+    asked = under[torch.arange(len(under), device=under.device)[:, None], inner]
+    same = (candidates == asked[:, :, None]).all(-1)
     vectors = F.normalize(logits[..., TOKENS:], dim=-1)
-    cosines = torch.einsum("bnw,icw->bnic", vectors, model.phrases(by_node).float())
+    cosines = torch.einsum("bnw,icw->bnic", vectors, reader.phrases(by_node).float())
     scores = cosines.take_along_dim(inner[..., None, None], 2)[:, :, 0] / _PHRASE_TEMPERATURE
     scores = scores.where((candidates[..., 0] > 0) | same, -torch.inf)
     missed = scores.logsumexp(-1) - scores.where(same, -torch.inf).logsumexp(-1)
-    found = same.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
-    return loss.where(nodes >= LEAVES, missed), right.where(nodes >= LEAVES, found)
+    retrieved = same.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
+    return loss.where(nodes >= LEAVES, missed), right.where(nodes >= LEAVES, retrieved)
 
 
 class NodeRead(pk.Objective):
@@ -58,7 +58,7 @@ class NodeRead(pk.Objective):
     """`target`: the kernel is shown the right node, and taught the route to it. `soft`: it gets a soft
     read and no route, so it must find the way from the answers alone."""
     route_weight: NonNegativeFloat = 0.5
-    """Of the route's cross-entropy, when the true node is read."""
+    """The weight of the route's cross-entropy, when the true node is read."""
 
     def count_terms(self, cell: pk.Cell, batch: pk.Split) -> float:
         raise pk.InputError(
@@ -73,7 +73,7 @@ class NodeRead(pk.Objective):
         nodes = 1 + filled.multinomial(1, generator=cell.generator("node", cell.step))
         nodes = nodes.to(tokens.device)
         answer = cell.model(tokens, nodes, read=self.read)
-        loss = judge(cell.model, answer.logits, under, nodes)[0].mean()
+        loss = judge(cell.model.module, answer.logits, under, nodes)[0].mean()
         return loss if answer.route_loss is None else loss + self.route_weight * answer.route_loss
 
 
@@ -105,15 +105,18 @@ class NodeAccuracy(pk.Probe):
             "leaf_": filled & (nodes >= LEAVES),
         }
         scored: dict[str, tuple[Tensor, Tensor]] = {}
-        reads = {"": "hard"} | ({"soft_": "soft"} if isinstance(model.module, KernelReader) else {})
+        reads = {"": "hard"}
+        if isinstance(model.module, KernelReader):
+            reads["soft_"] = "soft"
         for prefix, read in reads.items():
             right, reached = [], []
             for rows in torch.arange(len(tokens)).split(_RETRIEVAL_BATCH):
                 answer = model(tokens[rows], nodes[rows], read=read)
                 if answer.logits.isnan().any():  # argmax would read them as class 0
                     raise pk.ProbekitError("The read kernel's logits are NaN.")
-                right.append(judge(model, answer.logits, under[rows], nodes[rows])[1])
-                reached += [] if answer.reached is None else [answer.reached]
+                right.append(judge(model.module, answer.logits, under[rows], nodes[rows])[1])
+                if answer.reached is not None:
+                    reached.append(answer.reached)
             scored |= {f"{prefix}{p}accuracy": (torch.cat(right), at) for p, at in parts.items()}
             if reached:
                 scored["route_accuracy"] = torch.cat(reached) == nodes, filled

@@ -36,7 +36,9 @@ class HeapWindows(pk.Dataset):
     path: Path | None = None
     """A UTF-8 text file or a folder of them. Default: the language reference that comes with Python."""
     windows: Annotated[int, Field(ge=10)] = 3000
+    """How many windows the three splits have together."""
     seed: NonNegativeInt = 0
+    """The seed that shuffles the windows and draws their lengths."""
 
     def fingerprint(self) -> object:
         return None if self.path else platform.python_version()
