@@ -29,7 +29,7 @@ MARKUP = re.compile(r"(\s*(?:<[^<>\s]+>|\[/?[A-Z_]+\]|(?<!\S)/\w+)\s*)")
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    source: str
+    code: str
     variables: frozenset[str]
     """The names that it reads from outside."""
     texts: frozenset[str]
@@ -60,7 +60,7 @@ class ChatTemplate:
                 "for a switch. Write true or false, without quotes."
             )
 
-    def check_role(self, role: Any) -> None:
+    def _check_role(self, role: Any) -> None:
         misspelt = str(role).strip().lower() in _ROLES
         if role not in _ROLES and (misspelt or str(role) not in self.texts):
             raise InputError(
@@ -72,10 +72,10 @@ class ChatTemplate:
         self, tokenizer: Any, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
     ) -> str:
         for message in messages:
-            self.check_role(message["role"])
-        source, clock = self.source, {}
+            self._check_role(message["role"])
+        code, clock = self.code, {}
         if "strftime_now" in self.variables:
-            source = _CLOCK + source
+            code = _CLOCK + code
             clock["fixed_dates"] = {
                 text: _TODAY.strftime(text) for text in self.texts if re.search("%-?[A-Za-z]", text)
             }
@@ -92,7 +92,7 @@ class ChatTemplate:
         try:
             text = tokenizer.apply_chat_template(
                 given,
-                chat_template=source,
+                chat_template=code,
                 tokenize=False,
                 add_generation_prompt=not answered,
                 continue_final_message=continues and not by_hand,
@@ -119,8 +119,8 @@ def _left_open(text: str, content: str) -> str:
 
 
 @lru_cache(maxsize=32)
-def _parsed(source: str) -> ChatTemplate:
-    plain = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", source)  # transformers' own tag
+def _parsed(code: str) -> ChatTemplate:
+    plain = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", code)  # transformers' own tag
     tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
     texts = (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
-    return ChatTemplate(source, frozenset(meta.find_undeclared_variables(tree)), frozenset(texts))
+    return ChatTemplate(code, frozenset(meta.find_undeclared_variables(tree)), frozenset(texts))

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import tokenizers
@@ -19,7 +20,10 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Codec:
-    """Text to token ids and back. `Codec.of` takes a Hugging Face or a `tokenizers` tokenizer."""
+    """Text to token ids and back, as `model.codec` or `Codec.of(tokenizer)`.
+
+    `bos`, `eos`, `pad`, `mask` and `unknown` are the ids of its special tokens, or None.
+    """
 
     bos: int | None = None
     eos: int | None = None
@@ -28,10 +32,11 @@ class Codec:
     unknown: int | None = None
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+        self._tokenizer = tokenizer
 
     @staticmethod
     def of(tokenizer: Any) -> "Codec":
+        """The codec of a Hugging Face tokenizer or of a `tokenizers.Tokenizer`."""
         if isinstance(tokenizer, tokenizers.Tokenizer):
             return _Bare(tokenizer)
         from transformers import PreTrainedTokenizerBase
@@ -45,10 +50,12 @@ class Codec:
 
     @property
     def size(self) -> int:
+        """How many tokens it has."""
         raise NotImplementedError
 
     @property
     def pads_left(self) -> bool:
+        """Whether the tokenizer is set to pad on the left."""
         return False
 
     def encode(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
@@ -56,19 +63,21 @@ class Codec:
         raise NotImplementedError
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(list(ids), skip_special_tokens=False))
+        """The text of `ids`, with their special tokens."""
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def ranges(self, text: str, special: bool) -> tuple[list[int], list[tuple[int, int]]]:
-        """Its ids, and each one's characters. Both are empty if the tokenizer does not tell."""
+        """A text's ids, and each one's range of characters. Both are empty if the tokenizer does not tell."""
         return [], []
 
     def piece(self, token: int) -> str:
         """One token as it reads inside a text. One that is part of a character shows its bytes."""
         text, name = self.decode([token]), self._name(token) or ""
         if "\ufffd" not in text:
-            return " " * (name.startswith("▁") and not text.startswith(" ")) + text
-        if found := re.fullmatch("<0x(..)>", name):
-            return bytes.fromhex(found[1]).decode(errors="backslashreplace")
+            lost_its_space = name.startswith("▁") and not text.startswith(" ")
+            return f" {text}" if lost_its_space else text
+        if byte := re.fullmatch("<0x(..)>", name):
+            return bytes.fromhex(byte[1]).decode(errors="backslashreplace")
         if all(letter in _BYTES for letter in name):
             return bytes(_BYTES[letter] for letter in name).decode(errors="backslashreplace")
         return text
@@ -80,14 +89,15 @@ class Codec:
     def chat(
         self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] | None = None
     ) -> str:
-        """The assistant's turn is opened, or continued if the chat ends in its text.
+        """A chat as one text. The assistant's turn is opened, or continued if the chat ends in its text.
 
         `options` go to the template, such as `enable_thinking`.
         """
         options = options or {}
-        return ChatTemplate.of(self.tokenizer, options).render(self.tokenizer, messages, options)
+        return ChatTemplate.of(self._tokenizer, options).render(self._tokenizer, messages, options)
 
     def digest(self) -> str:
+        """A hash of its vocabulary and rules, for the key of what is made with it."""
         raise NotImplementedError
 
 
@@ -107,63 +117,63 @@ class _Bare(Codec):
         self.unknown = self._find("<unk>", "[UNK]")
 
     def _name(self, token: int) -> str | None:
-        return self.tokenizer.id_to_token(token)
+        return self._tokenizer.id_to_token(token)
 
     def ranges(self, text: str, special: bool) -> tuple[list[int], list[tuple[int, int]]]:
-        encoded = self.tokenizer.encode(text, add_special_tokens=special)
+        encoded = self._tokenizer.encode(text, add_special_tokens=special)
         return encoded.ids, encoded.offsets
 
     def _find(self, *names: str) -> int | None:
-        return next((i for i in map(self.tokenizer.token_to_id, names) if i is not None), None)
+        return next((i for i in map(self._tokenizer.token_to_id, names) if i is not None), None)
 
     @property
     def size(self) -> int:
-        return int(self.tokenizer.get_vocab_size())
+        return int(self._tokenizer.get_vocab_size())
 
     def encode(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
-        encoded = self.tokenizer.encode_batch_fast(list(texts), add_special_tokens=special)
-        return [each.ids for each in encoded]
+        encoded = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=special)
+        return [row.ids for row in encoded]
 
     def digest(self) -> str:
-        return digest(self.tokenizer.to_str())
+        return digest(self._tokenizer.to_str())
 
 
 def _role(name: str) -> Any:
     """Read at each use, as people set `pad_token` whenever they first need it."""
-    return property(lambda codec: getattr(codec.tokenizer, f"{name}_token_id"))
+    return property(attrgetter(f"_tokenizer.{name}_token_id"))
 
 
 class _HuggingFace(Codec):
     bos, eos, pad, mask, unknown = map(_role, ("bos", "eos", "pad", "mask", "unk"))
 
     def _name(self, token: int) -> str | None:
-        return self.tokenizer.convert_ids_to_tokens(token)
+        return self._tokenizer.convert_ids_to_tokens(token)
 
     def ranges(self, text: str, special: bool) -> tuple[list[int], list[tuple[int, int]]]:
-        if not self.tokenizer.is_fast:
+        if not self._tokenizer.is_fast:
             return super().ranges(text, special)
-        encoded = self.tokenizer(
+        encoded = self._tokenizer(
             text, add_special_tokens=special, return_offsets_mapping=True, verbose=False
         )
         return encoded["input_ids"], encoded["offset_mapping"]
 
     @property
     def size(self) -> int:
-        return len(self.tokenizer)
+        return len(self._tokenizer)
 
     @property
     def pads_left(self) -> bool:
-        return bool(self.tokenizer.padding_side == "left")
+        return bool(self._tokenizer.padding_side == "left")
 
     def encode(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
-        encoded = self.tokenizer(list(texts), add_special_tokens=special, verbose=False)
+        encoded = self._tokenizer(list(texts), add_special_tokens=special, verbose=False)
         return list(encoded["input_ids"])
 
     def digest(self) -> str:
-        if self.tokenizer.is_fast:
+        if self._tokenizer.is_fast:
             # The backend remembers the padding and truncation of its latest call.
-            rules = json.loads(self.tokenizer.backend_tokenizer.to_str())
+            rules = json.loads(self._tokenizer.backend_tokenizer.to_str())
             rules |= {"padding": None, "truncation": None}
         else:
-            rules = sorted(self.tokenizer.get_vocab().items())
-        return digest(rules, self.tokenizer.chat_template, self.bos, self.eos)
+            rules = sorted(self._tokenizer.get_vocab().items())
+        return digest(rules, self._tokenizer.chat_template, self.bos, self.eos)

@@ -27,14 +27,15 @@ class Column:
     @property
     def fields(self) -> list[str]:
         """The columns or paths that it reads."""
-        return [found[1] for found in _FIELD.finditer(self.name) if found[1]] or [self.name]
+        return [match[1] for match in _FIELD.finditer(self.name) if match[1]] or [self.name]
 
     def exists(self, row: Row) -> bool:
+        """Whether the row has all that it reads, even if a value there is None."""
         whole = _reach(row, self.name) is not _ABSENT
         return whole or all(_reach(row, field) is not _ABSENT for field in self.fields)
 
     def of(self, row: Row) -> Any:
-        """None if a value is missing."""
+        """Its value in one row. None if a value is missing."""
         if (value := _reach(row, self.name)) is not _ABSENT:
             return None if _missing(value) else value
         values = {field: _reach(row, field) for field in self.fields}
@@ -48,9 +49,7 @@ class Column:
                 raise InputError(
                     f'"{field}" holds several values, and a template takes one, such as {{{inside}}}.'
                 )
-        return _FIELD.sub(
-            lambda found: str(values[found[1]]) if found[1] else found[0][0], self.name
-        )
+        return _FIELD.sub(lambda m: str(values[m[1]]) if m[1] else m[0][0], self.name)
 
     def values(
         self, rows: Sequence[Row], place: Callable[[int], str], owner: str = "The data"
@@ -62,25 +61,28 @@ class Column:
                 continue
             row = rows[index]
             fields = [self.name] if _reach(row, self.name) is not _ABSENT else self.fields
-            field = next(each for each in fields if _missing(_reach(row, each)))
-            if any(_reach(each, field) is not _ABSENT for each in rows):
+            field = next(name for name in fields if _missing(_reach(row, name)))
+            if any(_reach(other, field) is not _ABSENT for other in rows):
                 raise InputError(f'{place(index)}: there is no value in "{field}".')
             hint = suggest(field, [*row, *_paths(row, "")])
-            other = " A model that reads no text reads `ids` or `input`." * (field == "text")
-            raise InputError(f'{owner} has no column "{field}". {hint}{other}')
+            if field == "text":
+                hint += " A model that reads no text reads `ids` or `input`."
+            raise InputError(f'{owner} has no column "{field}". {hint}')
         return values
 
 
 def _reach(value: Any, path: str) -> Any:
     """A key may hold dots itself. Nothing but mappings and lists is entered."""
-    if isinstance(value, Mapping) and path in value:
-        return value[path]
     if isinstance(value, list | tuple):
         index, dot, rest = path.partition(".")
         if not re.fullmatch(r"-?\d+", index) or not -len(value) <= int(index) < len(value):
             return _ABSENT
         return _reach(value[int(index)], rest) if dot else value[int(index)]
-    for cut in re.finditer(r"\.", path) if isinstance(value, Mapping) else ():
+    if not isinstance(value, Mapping):
+        return _ABSENT
+    if path in value:
+        return value[path]
+    for cut in re.finditer(r"\.", path):
         inner = _reach(value.get(path[: cut.start()]), path[cut.end() :])
         if inner is not _ABSENT:
             return inner
@@ -93,9 +95,10 @@ def _missing(value: Any) -> bool:
 
 def _paths(value: Any, prefix: str) -> Iterator[str]:
     """The dotted paths of its leaves; of a list, those in its first member."""
-    for key, each in value.items() if isinstance(value, Mapping) else enumerate(value[:1]):
-        if isinstance(each, Mapping | list | tuple):
-            yield from _paths(each, f"{prefix}{key}.")
+    members = value.items() if isinstance(value, Mapping) else enumerate(value[:1])
+    for key, member in members:
+        if isinstance(member, Mapping | list | tuple):
+            yield from _paths(member, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}"
 
@@ -120,6 +123,6 @@ def whole_numbers(value: Any) -> list[int] | None:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, str):
         value = value.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
-    texts = [str(each) for each in (value if isinstance(value, list | tuple) else [value])]
-    found = [re.fullmatch(r"(-?[0-9]+)(\.0*)?", text) for text in texts]  # 3.0, as pandas saves it
-    return [int(each[1]) for each in found if each] if found and all(found) else None
+    members = value if isinstance(value, list | tuple) else [value]
+    matches = [re.fullmatch(r"(-?[0-9]+)(\.0*)?", str(x)) for x in members]  # pandas saves 3.0
+    return [int(match[1]) for match in matches if match] if matches and all(matches) else None

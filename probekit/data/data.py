@@ -25,10 +25,11 @@ class Data:
     splits: Mapping[str, Any]
     """Each becomes a `Split`; it may be given as texts, mappings, a DataFrame or token rows."""
     tokenizer: Any = None
+    """The tokenizer that goes with the data, for a model that is made from it."""
     vocab_size: int | None = None
-    """Taken from the tokenizer when there is one."""
+    """How many token ids there are. It is taken from the tokenizer when there is one."""
     note: str = ""
-    """What a reader of the report should know: source, credit, who wrote and labelled it."""
+    """What a reader of the report should know: origin, credit, who wrote and labelled it."""
     _remembered: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -50,7 +51,7 @@ class Data:
         elif name == "train" and list(self.splits) == ["all"]:
             name = "all"
             whole = self.splits[name]
-            if whole.has("split") and len({each.get("split") for each in whole}) > 1:
+            if whole.has("split") and len({example.get("split") for example in whole}) > 1:
                 raise InputError(
                     'The data has a column "split", and is not divided by it, so all of it would '
                     "be trained on. Give a table `split: split`, or give {train: ..., test: ...}."
@@ -68,7 +69,7 @@ class Data:
         if known := [spelt[name] for name in _HELD_OUT if name in spelt]:
             return known[0]
         others = [name for name in self.splits if name.casefold() != "train"]
-        if "train" in spelt and others[1:]:
+        if "train" in spelt and len(others) > 1:
             raise InputError(
                 f"It is unclear which split is held out: {', '.join(others)}. Name it in the "
                 "stage's `split`, or `eval_split` in training."
@@ -83,6 +84,7 @@ class Data:
 
     @cached_property
     def digest(self) -> str:
+        """A hash of all its examples, by which stored work notices a change."""
         splits = {name: split.digest() for name, split in self.splits.items()}
         return digest(splits, self.vocab_size)
 

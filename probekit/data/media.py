@@ -4,6 +4,7 @@ import importlib
 import io
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,8 +19,12 @@ Kind = Literal["image", "audio"]
 
 @dataclass(frozen=True, repr=False)
 class Media:
+    """A picture or a sound, made by `Media.of`."""
+
     kind: Kind
+    """`image` or `audio`."""
     source: Path | bytes
+    """The path of its file, or the file's contents."""
 
     @classmethod
     def of(cls, kind: Kind, value: Any, folder: Path = Path()) -> "Media":
@@ -36,35 +41,37 @@ class Media:
             _library("PIL.ImageOps").exif_transpose(value).convert("RGB").save(stream, "PNG")
         elif isinstance(value, Mapping):
             value = value.get("bytes") or value.get("path")
-        source = stream.getvalue() or value
-        if isinstance(source, str | Path):
-            source = (folder / Path(str(source).strip().replace("\\", "/")).expanduser()).resolve()
-        elif not isinstance(source, bytes):
+        file = stream.getvalue() or value
+        if isinstance(file, str | Path):
+            file = (folder / Path(str(file).strip().replace("\\", "/")).expanduser()).resolve()
+        elif not isinstance(file, bytes):
             raise InputError(f"{value!r:.60} is not the path of an {kind} file.")
-        made = cls(kind, source)
-        made.read_with(
-            _library("PIL.Image").open if kind == "image" else _library("soundfile").info
-        )
-        return made
+        media = cls(kind, file)
+        reader = _library("PIL.Image").open if kind == "image" else _library("soundfile").info
+        media._read_with(reader)
+        return media
 
     def picture(self) -> Any:
-        """In RGB, and upright as its camera meant it."""
+        """As a PIL image in RGB, upright as its camera meant it."""
         opened, upright = _library("PIL.Image").open, _library("PIL.ImageOps").exif_transpose
-        return self.read_with(lambda file: upright(opened(file)).convert("RGB"))
+        return self._read_with(lambda file: upright(opened(file)).convert("RGB"))
 
     def samples(self, rate: int) -> Any:
-        """One channel, at `rate` samples a second."""
+        """As an array of one channel, at `rate` samples a second."""
         from scipy.signal import resample_poly
 
-        sound, own = self.read_with(lambda file: _library("soundfile").read(file, always_2d=True))
+        sound, recorded = self._read_with(partial(_library("soundfile").read, always_2d=True))
         mono = sound.mean(1)
-        return (mono if own == rate else resample_poly(mono, rate, own)).astype(np.float32)
+        if recorded != rate:
+            mono = resample_poly(mono, rate, recorded)
+        return mono.astype(np.float32)
 
-    def read_with(self, reader: Any) -> Any:
+    def _read_with(self, reader: Any) -> Any:
         """What `reader` makes of it, as an open file."""
         name = self.source if isinstance(self.source, Path) else "This"
         try:
-            return reader(io.BytesIO(name.read_bytes() if isinstance(name, Path) else self.source))  # type: ignore[arg-type]
+            stored = self.source.read_bytes() if isinstance(self.source, Path) else self.source
+            return reader(io.BytesIO(stored))
         except FileNotFoundError:
             raise InputError(f"There is no file {name}.") from None
         except (OSError, RuntimeError) as error:
@@ -73,8 +80,9 @@ class Media:
 
     def __repr__(self) -> str:
         """By its contents, so that the data's digest follows them."""
-        digest = digest_bytes if isinstance(self.source, bytes) else content_digest
-        return f"Media({self.kind}, {digest(self.source)[:32]})"  # type: ignore[arg-type]
+        file = self.source
+        digest = digest_bytes(file) if isinstance(file, bytes) else content_digest(file)
+        return f"Media({self.kind}, {digest[:32]})"
 
 
 def _library(name: str) -> Any:

@@ -24,29 +24,30 @@ def overlap(measured: Split, used: Split, tokenizer: Any, starts: bool) -> list[
     With `starts`, every token of the used ones was learnt. An input then also counts if it is the
     beginning of a used one, as a prompt is of the text that it was cut from, or the reverse.
     """
-    own = dict(input_marks(measured))
+    inputs = dict(input_marks(measured))
     if used is measured:
-        return list(own)
-    wanted = set(own.values()) - {None}
+        return list(inputs)
+    wanted = set(inputs.values()) - {None}
     marks = {mark for _, mark in input_marks(used) if mark in wanted}
     groups = group_names(measured)
     taken = set(group_names(used).values()) if groups else set()
-    found = {name for name, mark in own.items() if mark in marks or groups.get(name) in taken}
+    shared = {name for name, mark in inputs.items() if mark in marks or groups.get(name) in taken}
     if len(used) and (starts or input_column(used[0]) != input_column(measured[0])):
-        found |= _same_tokens(measured, used, tokenizer and Codec.of(tokenizer), starts)
-    return [name for name in own if name in found]
+        codec = Codec.of(tokenizer) if tokenizer else None
+        shared |= _same_tokens(measured, used, codec, starts)
+    return [name for name in inputs if name in shared]
 
 
 def _same_tokens(measured: Split, used: Split, codec: Codec | None, starts: bool) -> set[str]:
     by_start: dict[_Tokens, list[tuple[str, _Tokens]]] = {}
     for name, tokens in _tokens(measured, codec):
         by_start.setdefault(tokens[:_SHORTEST_START], []).append((name, tokens))
-    found = set()
+    shared = set()
     for _, other in _tokens(used, codec):
         for name, tokens in by_start.get(other[:_SHORTEST_START], ()):
             if tokens == other or (starts and tokens[: len(other)] == other[: len(tokens)]):
-                found.add(name)
-    return found
+                shared.add(name)
+    return shared
 
 
 def _tokens(split: Split, codec: Codec | None) -> Iterator[tuple[str, _Tokens]]:

@@ -21,11 +21,13 @@ Example = Mapping[str, Any]
 
 
 def input_column(example: Example) -> str:
+    return next(_fed_columns(example), "text")
+
+
+def _fed_columns(example: Example) -> Iterator[str]:
     """A table may well have columns of text that are called `ids` or `input`; those are not read."""
     other = (str, Mapping, type(None))
-    return next(
-        (key for key in ("ids", "input") if not isinstance(example.get(key), other)), "text"
-    )
+    return (key for key in ("ids", "input") if not isinstance(example.get(key), other))
 
 
 class Split:
@@ -45,9 +47,11 @@ class Split:
         raise NotImplementedError
 
     def digest(self) -> str:
+        """A hash of its examples and their order."""
         raise NotImplementedError
 
     def batches(self, size: int) -> Iterator["Split"]:
+        """Its examples in order, `size` at a time. `model.batches` groups them by length instead."""
         for start in range(0, len(self), size):
             yield self.take(range(start, min(start + size, len(self))))
 
@@ -61,6 +65,7 @@ class Split:
         return f"Example {self[index]['id']}"
 
     def has(self, name: str) -> bool:
+        """Whether its first example has this column, dotted path or template."""
         return len(self) > 0 and Column(name).exists(self[0])
 
     def column(self, name: str) -> list[Any]:
@@ -71,11 +76,7 @@ class Split:
         """The same examples, with another column as what the model reads."""
         rows: list[Example] = []
         for example, value in zip(self, self.column(name), strict=True):
-            unread: dict[str, Any] = {
-                key: None
-                for key in ("ids", "input")
-                if input_column({key: example.get(key)}) == key
-            }
+            unread: dict[str, Any] = dict.fromkeys(_fed_columns(example))
             rows.append({**example, **unread, "input" if _is_tensor(value) else "text": value})
         return _Taken(rows, self.describe, None)
 
@@ -134,12 +135,12 @@ class Examples(Split):
         """A batch is read as its first example is, which must not change what the others give."""
         columns = [input_column(row) for row in self._rows]
         kinds = set(columns)
-        for index, own in enumerate(columns):
-            for other in kinds - {own}:
+        for index, read in enumerate(columns):
+            for other in kinds - {read}:
                 if self._rows[index].get(other) is not None:
                     raise InputError(
-                        f'{self.describe(index)} has both "{own}" and "{other}", and other examples '
-                        f'have no "{own}". Give all of them the same columns.'
+                        f'{self.describe(index)} has both "{read}" and "{other}", and other examples '
+                        f'have no "{read}". Give all of them the same columns.'
                     )
 
     def __len__(self) -> int:
@@ -169,8 +170,8 @@ def _class_numbers(rows: Iterable[Example]) -> Iterator[int]:
                 yield from _class_numbers([value])
 
 
-def _describe_taken(source: Split, indices: list[int], index: int) -> str:
-    return source.describe(indices[index])
+def _describe_taken(split: Split, indices: list[int], index: int) -> str:
+    return split.describe(indices[index])
 
 
 class _Taken(Examples):
@@ -192,34 +193,35 @@ class _Taken(Examples):
 class TokenRows(Split):
     """A corpus as `[rows, length + 1]` token ids: the model reads all but a row's last token.
 
-    `source` is an integer array, or anything with its `shape` and its indexing by an array of
+    `array` is an integer array, or anything with its `shape` and its indexing by an array of
     row numbers, such as memory-mapped shards. `rows` picks and orders rows of it without a copy.
     """
 
-    def __init__(self, source: Any, rows: Sequence[int] | np.ndarray | None = None) -> None:
-        self._source = source.cpu().numpy() if isinstance(source, torch.Tensor) else source
-        if len(self._source.shape) != 2 or self._source.shape[1] < 2:
-            shape = list(self._source.shape)
+    def __init__(self, array: Any, rows: Sequence[int] | np.ndarray | None = None) -> None:
+        self._array = array.cpu().numpy() if isinstance(array, torch.Tensor) else array
+        if len(self._array.shape) != 2 or self._array.shape[1] < 2:
+            shape = list(self._array.shape)
             raise InputError(f"Token rows must be [rows, length + 1] ids, not of shape {shape}.")
-        self._rows = np.arange(self._source.shape[0]) if rows is None else np.asarray(rows)
+        self._rows = np.arange(self._array.shape[0]) if rows is None else np.asarray(rows)
 
     @property
     def length(self) -> int:
-        return int(self._source.shape[1]) - 1
+        """How many tokens of a row the model reads."""
+        return int(self._array.shape[1]) - 1
 
     def tokens(self) -> torch.Tensor:
         """All of the split as `[rows, length + 1]` int64. Take `batches` of a large one first."""
-        return torch.from_numpy(self._source[self._rows].astype(np.int64))
+        return torch.from_numpy(self._array[self._rows].astype(np.int64))
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Example:
         row = self._rows[index]
-        return {"id": str(row), "ids": self._source[np.array([row])][0, :-1].tolist()}
+        return {"id": str(row), "ids": self._array[np.array([row])][0, :-1].tolist()}
 
     def take(self, indices: Iterable[int]) -> "TokenRows":
-        return TokenRows(self._source, self._rows[np.fromiter(indices, np.int64)])
+        return TokenRows(self._array, self._rows[np.fromiter(indices, np.int64)])
 
     def digest(self) -> str:
         total = hashlib.sha256(self._rows.tobytes())

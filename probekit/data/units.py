@@ -41,8 +41,8 @@ def _spelling(value: Any) -> bytes:
 def repeated_inputs(split: Split) -> dict[str, str]:
     """For each example whose input came before, the id of the first that has it."""
     firsts: dict[str, str] = {}
-    found = {name: firsts.setdefault(mark, name) for name, mark in input_marks(split) if mark}
-    return {name: first for name, first in found.items() if name != first}
+    earliest = {name: firsts.setdefault(mark, name) for name, mark in input_marks(split) if mark}
+    return {name: first for name, first in earliest.items() if name != first}
 
 
 def group_names(split: Split) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Texts that remember what their source said of them, so that nobody has to guess it later."""
+"""Texts that remember what their file said of them, so that nobody has to guess it later."""
 
 from typing import Self
 
@@ -15,9 +15,9 @@ class ClassName(str):
     number: int
 
     def __new__(cls, name: str, number: int) -> Self:
-        made = super().__new__(cls, name)
-        made.number = number
-        return made
+        text = super().__new__(cls, name)
+        text.number = number
+        return text
 
     def __reduce__(self) -> tuple[type[Self], tuple[str, int]]:
         return type(self), (str(self), self.number)

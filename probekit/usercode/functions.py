@@ -26,24 +26,27 @@ class NamedFunction:
     """Call it as the function itself, and return its `fingerprint` from your plugin's."""
 
     written: str
+    """Its name as the recipe gives it."""
     module: str
+    """The dotted name of its module."""
     folder: Path | None
     """Where its module lies, unless that is installed."""
 
     @classmethod
     def locate(cls, written: str, info: ValidationInfo) -> "NamedFunction":
-        """For a validator of an option."""
+        """In an option's validator, the function that `written` names. Nothing is imported yet."""
         module, _, function = written.rpartition(":")
         if not module or not function:
             raise ValueError(f'write file.py:function or package.module:function, not "{written}"')
         if module.endswith(".py"):
-            if not (file := beside_recipe(module, info)).is_file():
+            file = beside_recipe(module, info)
+            if not file.is_file():
                 raise ValueError(f"there is no file {file}")
             return cls(written, file.stem, file.parent)
         stem = module.replace(".", "/")
         for name in (f"{stem}/__init__.py", f"{stem}.py"):
-            if (found := beside_recipe(name, info)).is_file():
-                return cls(written, module, found.parents[name.count("/")])
+            if (file := beside_recipe(name, info)).is_file():
+                return cls(written, module, file.parents[name.count("/")])
         return cls(written, module, None)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -51,6 +54,7 @@ class NamedFunction:
             return self.load()(*arguments, **keywords)
 
     def load(self) -> Any:
+        """Import the function. Call this in `check`, so that a wrong name is reported early."""
         with self._code.running():
             try:
                 module = importlib.import_module(self.module)
@@ -59,16 +63,14 @@ class NamedFunction:
                 raise InputError(f'Could not import "{self.written}": {error}.') from error
 
     def digest_files(self, arguments: Any, folder: Path) -> str:
-        """Of the files and folders that `arguments` name, from here, from `folder` or from its own.
-        It is an error if one has changed since it was first asked for in this run."""
+        """A hash of the files and folders that `arguments` name, from here, from `folder` or from
+        its own. It is an error if one has changed since it was first asked for in this run."""
         bases = [Path.cwd(), folder, self.folder or folder]
-        found = [
-            [held_digest(path) for path in _files_named(text, bases)] for text in _texts(arguments)
-        ]
-        return digest(found)
+        named = (_files_named(text, bases) for text in _texts(arguments))
+        return digest([[held_digest(path) for path in paths] for paths in named])
 
     def fingerprint(self) -> str:
-        """Of its module, and of every local module that this imports."""
+        """A hash of its module, and of every local module that this imports."""
         self.load()
         return self._code.fingerprint()
 
@@ -98,12 +100,12 @@ def _texts(value: Any, key: str = "") -> Iterator[str]:
 
 def _files_named(text: str, bases: Sequence[Path]) -> list[Path]:
     """What a path, or a pattern with `*`, leads to from any of `bases`."""
-    found: list[Path] = []
+    named: list[Path] = []
     with suppress(OSError, ValueError, RuntimeError):  # a text that can be no path
         for base in bases:
             path = base / Path(text).expanduser()
             paths = [path]
             if "*" in text:
                 paths += sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
-            found += [one.resolve() for one in paths if one.is_file() or one.is_dir()]
-    return list(dict.fromkeys(found))
+            named += [one.resolve() for one in paths if one.is_file() or one.is_dir()]
+    return list(dict.fromkeys(named))

@@ -59,14 +59,14 @@ class OwnCode:
             sources = self._used(sources)
         held = (_fixed(sources.files) & sources.files.keys()) - {"probekit"}
         stale = any(map(sources.outdated, held))
-        return digest(sources.digest, beside, stale and uuid.uuid4().hex)
+        return digest(sources.digest, beside, uuid.uuid4().hex if stale else False)
 
     def _used(self, sources: Sources) -> Sources:
         modules = {*self.roots, *self.imports, *_IMPORTED.get(self, ())}
         return sources.narrowed(modules, _fixed(sources.files))
 
     def _texts(self, sources: Sources) -> list[bytes]:
-        """The source of what it runs, without probekit, plugin packages and libraries."""
+        """The text of what it runs, without probekit, plugin packages and libraries."""
         used = self._used(sources).files
         files = [file for top in used.keys() - _fixed(used) for file in used[top]]
         return [self.source, *map(sources.snapshot.read, files)]
@@ -82,7 +82,8 @@ class OwnCode:
             snapshot.folders.append(str(self.folder))
         self._forget_other_versions(snapshot)
         snapshot.imported = _IMPORTED.setdefault(self, set())
-        sys.path[:0] = [str(self.folder)] * self.first
+        if self.first:
+            sys.path.insert(0, str(self.folder))
         try:
             with snapshot.active():
                 yield
@@ -101,16 +102,17 @@ class OwnCode:
         if self.folder is None:
             return []
         packages = {file.parent for file in self.folder.glob("*/*.py")}
-        places = [each for each in packages if each.name.isidentifier() and each.name != "probekit"]
-        return [
-            f for each in sorted([*self.folder.glob("*.py"), *places]) for f in python_files(each)
+        places = [*self.folder.glob("*.py")]
+        places += [
+            path for path in packages if path.name.isidentifier() and path.name != "probekit"
         ]
+        return [file for place in sorted(places) for file in python_files(place)]
 
     def _forget_other_versions(self, snapshot: Snapshot) -> None:
         """A file may have been edited, or another recipe's may have had its name."""
         loaders = {name: _loader(module) for name, module in list(sys.modules.items())}
-        pinned = {n: each for n, each in loaders.items() if isinstance(each, SnapshotLoader)}
-        _forget(name for name, each in pinned.items() if each.own and each.snapshot != snapshot.id)
+        pinned = {name: x for name, x in loaders.items() if isinstance(x, SnapshotLoader)}
+        _forget(name for name, x in pinned.items() if x.own and x.snapshot != snapshot.id)
         sources = self._sources(snapshot)
         loaded = (sources.files.keys() & sys.modules.keys()) - _fixed(sources.files)
 
@@ -120,7 +122,7 @@ class OwnCode:
                 return True
             if name in pinned and pinned[name].snapshot == snapshot.id:
                 return False
-            return sources.outdated(name) or any(each.parent == self.folder for each in places)
+            return sources.outdated(name) or any(path.parent == self.folder for path in places)
 
         if any(map(doubtful, loaded)):
             _forget(loaded)  # all, since one may hold parts of another
@@ -141,7 +143,9 @@ def _fixed(tops: Iterable[str]) -> set[str]:
     """Those that must not be imported twice: libraries, plugin packages and compiled code."""
     wanted = set(tops)
     fixed = wanted & {"probekit", "__main__", *sys.stdlib_module_names, *_plugin_packages()}
-    for name, module in list(sys.modules.items()) if wanted - fixed else ():
+    if fixed == wanted:
+        return fixed
+    for name, module in list(sys.modules.items()):
         if (top := name.partition(".")[0]) in wanted:
             file = getattr(module, "__dict__", {}).get("__file__")
             if isinstance(_loader(module), ExtensionFileLoader) or (file and not is_local(file)):
@@ -153,4 +157,4 @@ def _fixed(tops: Iterable[str]) -> set[str]:
 def _plugin_packages() -> set[str]:
     points = entry_points()
     groups = (group for group in points.groups if group.startswith("probekit."))
-    return {each.module.partition(".")[0] for g in groups for each in points.select(group=g)}
+    return {point.module.partition(".")[0] for g in groups for point in points.select(group=g)}

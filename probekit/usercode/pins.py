@@ -55,16 +55,16 @@ def held_digest(path: Path) -> str:
 
 def used_versions(libraries: Iterable[str]) -> dict[str, str]:
     """Of those that are installed. The run records them, and requires them of its nodes."""
-    found = installed_versions(libraries)
-    current().libraries.update(found)
-    return found
+    versions = installed_versions(libraries)
+    current().libraries.update(versions)
+    return versions
 
 
 def installed_versions(libraries: Iterable[str]) -> dict[str, str]:
-    found = {}
+    versions = {}
     for name in sorted(libraries):
         try:
-            found[name.replace("_", "-")] = version(name.replace("_", "-"))
+            versions[name.replace("_", "-")] = version(name.replace("_", "-"))
         except PackageNotFoundError:
             continue
-    return found
+    return versions

@@ -1,10 +1,10 @@
-"""Which local modules some code reaches, at any depth, and whether their source is what runs."""
+"""Which local modules some code reaches, at any depth, and whether their code is what runs."""
 
 import ast
 import sys
 from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
@@ -35,21 +35,23 @@ class Sources:
     ) -> "Sources":
         """`roots` count even if they are installed; of the rest, only what is local. A module in
         `folder` wins over any other of its name."""
-        roots, found = list(roots), dict[str, list[Path]]()
+        roots, packages = list(roots), dict[str, list[Path]]()
         waiting, seen, names = [*roots, *imported], set[str](), dict[Path, str]()
         while waiting:
-            if (name := waiting.pop()) in seen or name == "__main__":
+            name = waiting.pop()
+            if name in seen or name == "__main__":
                 continue
             seen.add(name)
             places = locations(snapshot, name, folder)
-            places = [each for each in places if name in roots or is_local(str(each))]
+            places = [place for place in places if name in roots or is_local(str(place))]
             files = {f: _dotted(name, place, f) for place in places for f in python_files(place)}
             if files:
-                found[name] = list(files)
+                packages[name] = list(files)
                 names |= files
-            for file in files if name != "probekit" else ():
-                waiting += imports_of(snapshot.read(file)) if is_local(str(file)) else ()
-        return cls(snapshot, dict(sorted(found.items())), names)
+            for file in files:
+                if name != "probekit" and is_local(str(file)):
+                    waiting += imports_of(snapshot.read(file))
+        return cls(snapshot, dict(sorted(packages.items())), names)
 
     @property
     def digest(self) -> str:
@@ -61,20 +63,22 @@ class Sources:
         known = {name: file for file, name in self.names.items()}
         waiting, seen = list(modules), set[str]()
         while waiting:
-            if not (name := waiting.pop()) or name in seen:
+            name = waiting.pop()
+            if not name or name in seen:
                 continue
             seen.add(name)
-            top, (parent, _, last) = name.partition(".")[0], name.rpartition(".")
+            parent, _, last = name.rpartition(".")
             waiting.append(parent)
             if last == "*" or name in whole:
                 waiting += [other for other in known if other.startswith(f"{parent or name}.")]
-            if (file := known.get(name)) and is_local(str(file)) and top != "probekit":
+            file = known.get(name)
+            if file and is_local(str(file)) and name.partition(".")[0] != "probekit":
                 package = name if file.stem == "__init__" else parent
                 waiting += modules_in(self.snapshot.read(file), package)
-        files = {top: [f for f in own if self.names[f] in seen] for top, own in self.files.items()}
-        return Sources(
-            self.snapshot, {top: found for top, found in files.items() if found}, self.names
-        )
+        kept = {
+            top: [f for f in files if self.names[f] in seen] for top, files in self.files.items()
+        }
+        return replace(self, files={top: files for top, files in kept.items() if files})
 
     def edited_at(self, name: str) -> int:
         return max((file.stat().st_mtime_ns for file in self.files.get(name, ())), default=0)
@@ -103,7 +107,7 @@ def locations(snapshot: Snapshot, name: str, folder: Path | None = None) -> list
     if spec is None:
         return []
     if spec.submodule_search_locations is not None:
-        return [Path(each) for each in spec.submodule_search_locations]
+        return [Path(place) for place in spec.submodule_search_locations]
     return [Path(spec.origin)] if spec.has_location and spec.origin else []
 
 
@@ -112,16 +116,16 @@ def python_files(place: Path) -> list[Path]:
     return [file for file in files if file.suffix == ".py" and file.is_file()]
 
 
-def imports_of(source: bytes) -> frozenset[str]:
+def imports_of(code: bytes) -> frozenset[str]:
     """The top-level names in its import statements, wherever they stand."""
-    return frozenset(name.partition(".")[0] for name in modules_in(source))
+    return frozenset(name.partition(".")[0] for name in modules_in(code))
 
 
 @lru_cache(maxsize=4096)
-def modules_in(source: bytes, package: str = "") -> frozenset[str]:
+def modules_in(code: bytes, package: str = "") -> frozenset[str]:
     """The dotted names that its import statements may stand for. `package` is the one it lies in."""
     try:
-        nodes = list(ast.walk(ast.parse(source)))
+        nodes = list(ast.walk(ast.parse(code)))
     except (SyntaxError, ValueError):  # it is reported if it is ever imported
         return frozenset()
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
@@ -145,8 +149,10 @@ def _known(snapshot: Snapshot, name: str) -> ModuleSpec | None:
 
 
 def _loaded_files(top: str) -> set[str | None]:
-    modules = (each for name, each in list(sys.modules.items()) if name.partition(".")[0] == top)
-    return {getattr(each, "__dict__", {}).get("__file__") for each in modules}
+    modules = (
+        module for name, module in list(sys.modules.items()) if name.partition(".")[0] == top
+    )
+    return {getattr(module, "__dict__", {}).get("__file__") for module in modules}
 
 
 @lru_cache(maxsize=1 << 16)

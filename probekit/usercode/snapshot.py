@@ -1,4 +1,4 @@
-"""Local source files as one run first saw them.
+"""Local Python files as one run first saw them.
 
 While a snapshot is active, Python imports local modules from it and not from the disk. So a file
 that is saved in mid-run changes nothing, here or in a worker, and what is keyed is what runs.
@@ -30,16 +30,16 @@ def is_local(path: str) -> bool:
 
 
 class SnapshotLoader(SourceFileLoader):
-    def __init__(self, name: str, path: str, source: bytes, snapshot: str, own: bool) -> None:
+    def __init__(self, name: str, path: str, code: bytes, snapshot: str, own: bool) -> None:
         super().__init__(name, path)
-        self.source, self.snapshot = source, snapshot
+        self.code, self.snapshot = code, snapshot
         self.own = own
         """A recipe's own code asked for it, so another run imports it anew."""
 
     def get_code(self, fullname: str) -> CodeType:
         """No bytecode is read, since that misses an edit of equal length within one second."""
-        EXECUTED.setdefault(self.path, set()).add(self.source)
-        return compile(self.source, self.path, "exec", dont_inherit=True)
+        EXECUTED.setdefault(self.path, set()).add(self.code)
+        return compile(self.code, self.path, "exec", dont_inherit=True)
 
 
 class Snapshot:
@@ -115,7 +115,10 @@ class Snapshot:
 
 def current() -> Snapshot:
     """That of the run in progress; outside a run, a new one."""
-    return next((each for each in sys.meta_path if isinstance(each, Snapshot)), None) or Snapshot()
+    for finder in sys.meta_path:
+        if isinstance(finder, Snapshot):
+            return finder
+    return Snapshot()
 
 
 def in_run() -> bool:
