@@ -64,6 +64,10 @@ def run(tmp_path, **options):
     return set(result.rows("m")["value"]), all(cell["reused"] for cell in result.run["cells"])
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 ROUTES = {
     "a deep folder": ("study/a/b/c/knob.py", net("from a.b.c.knob import K")),
     "Python's path": ("library/knob.py", net("from middle import K")),
@@ -80,7 +84,9 @@ ROUTES = {
 }
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    "route", [r if r in ("Python's path", "a computed name") else slow(r) for r in ROUTES]
+)
 def test_an_edit_of_any_module_that_the_model_imports_is_noticed(tmp_path, write, route):
     knob, source = ROUTES[route]
     write({"study/net.py": source, "library/middle.py": "from knob import K", knob: "K = 1"})
@@ -89,7 +95,7 @@ def test_an_edit_of_any_module_that_the_model_imports_is_noticed(tmp_path, write
     assert run(tmp_path) == ({2}, False) and run(tmp_path) == ({2}, True)
 
 
-@pytest.mark.parametrize("knob", ["study/knob.py", "library/knob.py"])
+@pytest.mark.parametrize("knob", [slow("study/knob.py"), "library/knob.py"])
 def test_so_is_one_of_a_module_that_a_plugin_file_imports(tmp_path, write, knob):
     probes = "from knob import K\n" + PROBES.replace("cell.model(cell.examples).mean()", "K")
     recipe = RECIPE.replace('model: {use: python, factory: "net.py:Net"}', "")
@@ -115,7 +121,7 @@ def test_a_plugin_class_that_holds_an_older_helper_stores_nothing(tmp_path, writ
     assert not list((tmp_path / "out").glob("work/records/*"))
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", [1, slow(2)])
 def test_a_file_saved_in_mid_run_changes_no_cell(tmp_path, write, workers):
     """The model itself saves it, before any process has imported it."""
     saves = f"open({str(tmp_path / 'library/knob.py')!r}, 'w').write('K = 9')"
@@ -154,7 +160,12 @@ def test_a_script_that_nothing_imports_discards_no_work(tmp_path, write):
 
 @pytest.mark.parametrize(
     ("given", "file"),
-    [("w/k.txt", "w/k.txt"), ("w", "w/deep/k.txt"), ("w/*.txt", "w/k.txt"), ("k", "study/k")],
+    [
+        ("w", "w/deep/k.txt"),
+        slow("w/k.txt", "w/k.txt"),
+        slow("w/*.txt", "w/k.txt"),
+        slow("k", "study/k"),
+    ],
 )
 def test_a_file_named_at_any_depth_of_the_arguments_is_in_the_key(
     tmp_path, write, monkeypatch, given, file

@@ -56,8 +56,8 @@ def output_of(model, sender, texts):
     return gain * seen[site][:, :, int(head)] / scale
 
 
-def along(model, sender, receiver, step, metric=METRIC):
-    """The metric when that one edge has gone `step` of the way to the source."""
+def along(model, sender, receiver, steps):
+    """The metric when that one edge has gone each of `steps` of the way to the source."""
     moved = output_of(model, sender, tiny.PAIRED) - output_of(model, sender, tiny.TEXTS)
     moved = moved * model.feed(tiny.TEXTS).mask[..., None]
     layer, _, head = receiver[1:].partition(".h")
@@ -69,19 +69,26 @@ def along(model, sender, receiver, step, metric=METRIC):
     if head:
         where = {"site": f"blocks.{layer}.hook_{head[2]}_input", "heads": int(head[0])}
 
-    def edit(x, context):
-        x[:, : moved.shape[1]] += step * (moved[:, :, None] if head else moved)
-        return x
+    def metric_at(step):
+        def edit(x, context):
+            x[:, : moved.shape[1]] += step * (moved[:, :, None] if head else moved)
+            return x
 
-    with model.intervene(pk.intervention(edit, **where)):
-        return metric(model, EXAMPLES).mean().item()
+        with model.intervene(pk.intervention(edit, **where)):
+            return METRIC(model, EXAMPLES).mean().item()
+
+    return [metric_at(step) for step in steps]
 
 
 EDGES = [("input", "a0.h1<k>"), ("a0.h3", "a2.h2<q>"), ("a0.h1", "a1.h1<v>"), ("m0", "a2.h0<k>")]
 EDGES += [("a0.h2", "m1"), ("m0", "m2"), ("a2.h1", "logits")]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name",
+    ["gemma2", "parallel"]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "llama", "opt")],
+)
 @torch.no_grad()
 def test_scores_equal_finite_differences_and_a_circuit_equals_edits_by_hand(name):
     model = shaken(name)
@@ -90,11 +97,11 @@ def test_scores_equal_finite_differences_and_a_circuit_equals_edits_by_hand(name
     assert (("a1.h0", "m1") in found) == (name != "parallel")
     assert (("input", "a1.h3<k>") in found) == (name not in ("llama", "gemma2"))
     for edge in EDGES:
-        expected = (along(model, *edge, 0.01) - along(model, *edge, -0.01)) / 0.02
-        assert found[edge] == pytest.approx(expected, rel=5e-3, abs=1e-4)
+        ahead, behind, whole = along(model, *edge, [0.01, -0.01, 1])
+        assert found[edge] == pytest.approx((ahead - behind) / 0.02, rel=5e-3, abs=1e-4)
         with model.intervene(circuit(edges=[each for each in found if each != edge])):
             cut = METRIC(model, EXAMPLES).mean().item()
-        assert cut == pytest.approx(along(model, *edge, 1), abs=1e-4)
+        assert cut == pytest.approx(whole, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -126,14 +133,17 @@ def test_a_small_circuit_gives_one_result_alone_in_a_sweep_and_with_gradients():
         )
 
 
+@pytest.mark.parametrize(
+    ("steps", "error"), [(20, 0.3), pytest.param(200, 0.03, marks=pytest.mark.slow)]
+)
 @torch.inference_mode()
-def test_with_many_steps_the_edges_from_the_input_add_up_to_the_whole_change():
+def test_with_many_steps_the_edges_from_the_input_add_up_to_the_whole_change(steps, error):
     with torch.inference_mode(False):
         model, metric = shaken("gpt2"), pk.Metric(use="logit_diff", answer="long")
-    scores = score_edges(model, EXAMPLES, source="twin", steps=200, metric=metric)
-    twins = [each | {"text": each["twin"]} for each in EXAMPLES]
-    change = (metric(model, twins) - metric(model, EXAMPLES)).mean()
-    assert scores["scores"][0].sum().item() == pytest.approx(change.item(), abs=0.03)
+    scores = score_edges(model, EXAMPLES, source="twin", steps=steps, metric=metric)
+    sources = [each | {"text": each["twin"]} for each in EXAMPLES]
+    change = (metric(model, sources) - metric(model, EXAMPLES)).mean()
+    assert scores["scores"][0].sum().item() == pytest.approx(change.item(), abs=error)
 
 
 def test_models_and_pairs_without_edges_are_refused_with_the_reason():

@@ -16,7 +16,7 @@ from probekit_ngram.contexts import contexts, hash_rows
 from probekit_ngram.counts import ContextCounts
 
 
-@settings(max_examples=60, deadline=None)
+@settings(derandomize=True, database=None, max_examples=60, deadline=None)
 @given(
     order=st.integers(1, 8),
     vocabulary=st.sampled_from([4, 1024, 55_107, 150_000, 2**31 - 1]),

@@ -203,6 +203,7 @@ def test_a_mask_on_a_users_own_table_equals_a_hand_written_hook():
     pk.testing.check_oracle(module, HELD_OUT, item, oracle, data=TOKENS)
 
 
+@pytest.mark.slow
 def test_the_example_finds_the_gap_in_rare_contexts(capsys):
     with torch.random.fork_rng():
         EXAMPLE["main"](Path(torch.nn.functional.__file__))

@@ -41,7 +41,12 @@ def findings_of(result):
     return result.findings
 
 
-@pytest.mark.parametrize("name", CHANGES)
+SAMPLE = "mask_low", "frequency", "table_size", "epoch_length"
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in SAMPLE else pytest.param(n, marks=pytest.mark.slow) for n in CHANGES]
+)
 def test_a_recipe_runs_and_judges_its_claims(name):
     result = pk.run(RECIPES / f"{name}.yaml", set=SMALL | CHANGES[name], workers=1)
     assert any(each["kind"] == "chart" for each in findings_of(result))

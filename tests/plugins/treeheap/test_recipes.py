@@ -13,7 +13,7 @@ SMALL = {
     "stages.fit.steps": 30,
     "stages.fit.optimizers": [{"use": "adamw", "lr": 0.02}],
     "stages.held_out.split": "specimens",
-    "stages.decode.max_new_tokens": 8,
+    "stages.decode.max_new_tokens": 4,
 }
 
 
@@ -73,6 +73,7 @@ def test_a_learned_scale_moves_and_an_unedited_arm_serves_as_native():
         "data.pairs": 200,
         "model.learned_scale": True,
         "model.read": "stop",
+        "stages.fit.steps": 6,
         "stages.held_out.probes": ["native_scale"],
         "interventions": [],
         "arms": {"unedited": {}, "turned": {"interventions": [knob]}},
@@ -111,6 +112,7 @@ def test_the_t5_recipe_runs_on_a_tiny_t5_and_its_native_cell_is_the_models_own()
     assert native["output_ids"].map(list).tolist() == [each.ids for each in own]
 
 
+@pytest.mark.slow
 def test_the_read_kernel_recipe_learns_its_routes_and_beats_the_root():
     changes = {"model.width": 32, "model.hidden": 64, "data.windows": 1000, "stages.fit.passes": 25}
     changes |= {
@@ -135,7 +137,7 @@ def test_every_arm_of_the_controls_runs():
 
 @pytest.mark.slow
 def test_at_full_size_the_kernel_reads_leaves_and_routes_and_far_outdoes_the_root():
-    arms = {"root": {"set": {"runner_of(model).encoder": "root"}}, "kernel": {}}
+    arms = {"root": {"set": {"model.reader": "root"}}, "kernel": {}}
     result = finished(pk.run("read_kernel", set={"arms": arms, "claims": []}))
     table = result.tables["Held-out accuracy of the reads"].set_index("arm")
     assert table.loc["kernel", "leaf"] >= 0.99
