@@ -1,6 +1,6 @@
 """`ngram_memory`: hashed n-gram tables for a model that has none."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field, PositiveInt
@@ -64,9 +64,10 @@ class NgramMemory(TableOptions, pk.Intervention):
             if len(sites) > 1:
                 raise pk.InputError(f'ngram_memory adds to one site, and "{self.site}" is several.')
             return sites[0].name
-        if not hasattr(model.module, "get_input_embeddings"):
+        module: Any = model.module
+        if not hasattr(module, "get_input_embeddings"):
             raise pk.InputError("ngram_memory needs `site` on a model that is not Hugging Face's.")
-        embedding = model.module.get_input_embeddings()
+        embedding = module.get_input_embeddings()
         return next(name for name, part in model.traits.root.named_modules() if part is embedding)
 
 
