@@ -9,12 +9,7 @@ from torch import nn
 
 import probekit as pk
 from probekit import kit
-
-
-def folder_or_name(name: str, info: ValidationInfo) -> str:
-    """A folder beside the recipe wins over a hub name."""
-    found = kit.beside_recipe(name, info)
-    return str(found) if found.is_dir() else name
+from probekit_basics.hub_names import HubName, folder_or_name
 
 
 class Reads(pk.Architecture):
@@ -36,7 +31,7 @@ class Reads(pk.Architecture):
     @field_validator("tokenizer")
     @classmethod
     def _local_tokenizer(cls, name: str | None, info: ValidationInfo) -> str | None:
-        return name if name in (None, "data") else folder_or_name(str(name), info)
+        return name if name is None or name == "data" else folder_or_name(name, info)
 
     @model_validator(mode="after")
     def _system_needs_chat(self) -> Self:
@@ -68,15 +63,16 @@ class Reads(pk.Architecture):
 class HuggingFace(Reads):
     """A Hugging Face model with the head that it was saved with. Remote code is never run."""
 
-    name: str
+    name: HubName
     """A hub name or a folder. With `pretrained: false`, also a model type such as `gpt2` or
     `llama`, which downloads nothing and takes the data's tokenizer."""
     revision: str | None = None
+    """A branch, tag or commit on the hub."""
     pretrained: bool = True
     """False draws the weights from the cell's seed, with the tokenizer's vocabulary."""
     config: dict[str, Any] = {}
     """Values that replace those of its configuration: `{n_layer: 2, n_embd: 64}`."""
-    adapter: str | None = None
+    adapter: HubName | None = None
     """A PEFT adapter, such as LoRA, by hub name or folder. Training then changes only its weights."""
     quantize: Literal["4bit", "8bit"] | None = None
     """Load the weights through bitsandbytes: NF4, or LLM.int8."""
@@ -89,11 +85,6 @@ class HuggingFace(Reads):
     language: str | None = None
     """For Whisper: the language that is spoken, such as `en`. For a multilingual translator: the one to
     write, by its tokenizer's code, such as `deu_Latn`."""
-
-    @field_validator("name", "adapter")
-    @classmethod
-    def _local(cls, name: str | None, info: ValidationInfo) -> str | None:
-        return name and folder_or_name(name, info)
 
     @model_validator(mode="after")
     def _weights_need_their_tokens(self) -> Self:
@@ -124,20 +115,20 @@ class HuggingFace(Reads):
                 )
         return self
 
-    def _source(self, **config: Any) -> kit.Pretrained:
+    def _pretrained(self, **config: Any) -> kit.Pretrained:
         return kit.Pretrained(
             self.name, self.revision, config | self.config, self.pretrained, self.adapter
         )
 
     def fingerprint(self) -> object:
-        return self.with_tokenizer(self._source().fingerprint())
+        return self.with_tokenizer(self._pretrained().fingerprint())
 
     def used_libraries(self) -> list[str]:
-        found = self._source().used_libraries()
-        return [*found, "bitsandbytes"] if self.quantize else found
+        libraries = self._pretrained().used_libraries()
+        return [*libraries, "bitsandbytes"] if self.quantize else libraries
 
     def load_tokenizer(self) -> Any:
-        tokenizer = super().load_tokenizer() if self.tokenizer else self._source().tokenizer()
+        tokenizer = super().load_tokenizer() if self.tokenizer else self._pretrained().tokenizer()
         if self.language and hasattr(tokenizer, "set_prefix_tokens"):
             tokenizer.set_prefix_tokens(language=self.language, task="transcribe")
         elif self.language and hasattr(tokenizer, "tgt_lang"):
@@ -156,39 +147,46 @@ class HuggingFace(Reads):
         return model if self.device_map else pk.wrap(model, device=self.device)
 
     def _placement(self) -> dict[str, Any]:
-        placed = self.quantize or hasattr(self._source().config, "quantization_config")
+        device_map: Any = self.device_map
+        quantized = self.quantize or hasattr(self._pretrained().config, "quantization_config")
+        if quantized and not device_map:
+            device_map = {"": self.device}
         limits = {int(k) if k.isdecimal() else k: v for k, v in (self.max_memory or {}).items()}
-        options: dict[str, Any] = {
-            "device_map": self.device_map or (placed and {"": self.device}),
+        options = {
+            "device_map": device_map,
             "max_memory": limits,
             "offload_folder": self.offload_folder,
         }
         return {name: value for name, value in options.items() if value}
 
     def create(self, data: pk.Data) -> pk.Model:
-        return self._make(data, self.pretrained)
+        return self._make(data, weights=self.pretrained)
 
     def outline(self, data: pk.Data) -> pk.Model:
         with torch.device("meta"):
-            return self._make(data, False)
+            return self._make(data, weights=False)
 
     def _make(self, data: pk.Data, weights: bool) -> pk.Model:
-        own = self.load_tokenizer()
-        tokenizer = data.tokenizer if own is None else own
-        vocabulary: dict[str, Any] = {}
-        if not self.pretrained and (own is None or self.tokenizer):
-            if tokenizer is not None:
-                codec = kit.Codec.of(tokenizer)
-                vocabulary = {"vocab_size": codec.size, "pad_token_id": codec.pad}
-                vocabulary |= {"bos_token_id": codec.bos, "eos_token_id": codec.eos}
-            elif data.vocab_size:
-                vocabulary = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
-                vocabulary["vocab_size"] = data.vocab_size
-        source = self._source(**vocabulary)
-        if not weights:
-            return self.wrapped(source.untrained(), tokenizer, source.processor())
-        module = source.module(self.dtype, self.quantize, **self._placement())
-        return self.wrapped(module, tokenizer, source.processor())
+        loaded = self.load_tokenizer()
+        tokenizer = data.tokenizer if loaded is None else loaded
+        vocabulary = {}
+        if not self.pretrained and (loaded is None or self.tokenizer):
+            vocabulary = _vocabulary(tokenizer, data)
+        pretrained = self._pretrained(**vocabulary)
+        if weights:
+            module = pretrained.module(self.dtype, self.quantize, **self._placement())
+        else:
+            module = pretrained.untrained()
+        return self.wrapped(module, tokenizer, pretrained.processor())
+
+
+def _vocabulary(tokenizer: Any, data: pk.Data) -> dict[str, Any]:
+    """The values of a configuration that fit a new model to its tokens."""
+    names = "vocab_size", "pad_token_id", "bos_token_id", "eos_token_id"
+    if tokenizer is not None:
+        codec = kit.Codec.of(tokenizer)
+        return dict(zip(names, (codec.size, codec.pad, codec.bos, codec.eos), strict=True))
+    return dict.fromkeys(names) | {"vocab_size": data.vocab_size} if data.vocab_size else {}
 
 
 class Python(Reads):
@@ -225,11 +223,11 @@ class Python(Reads):
 
     def create(self, data: pk.Data) -> pk.Model:
         assert self._function is not None
-        made = self._function(**_copied(self.arguments))
+        model = self._function(**_copied(self.arguments))
         self._digest_files()  # it raises if one is no longer the file that was keyed
-        if not isinstance(made, nn.Module | pk.Model):
-            raise pk.InputError(f"{self.factory} returned a {type(made).__name__}, not a module.")
-        if isinstance(made, pk.Model) and made.traits.chat and self._says_no_chat:
+        if not isinstance(model, nn.Module | pk.Model):
+            raise pk.InputError(f"{self.factory} returned a {type(model).__name__}, not a module.")
+        if isinstance(model, pk.Model) and model.traits.chat and self._says_no_chat:
             raise pk.InputError(
                 f"{self.factory} wraps its model for chats, which `chat: false` cannot undo. "
                 "Return the bare module."
@@ -239,9 +237,9 @@ class Python(Reads):
                 "The model has `tokenizer: data`, and the data brings no tokenizer."
             )
         tokenizer = self.load_tokenizer()
-        if tokenizer is None and (self.tokenizer or getattr(made, "tokenizer", None) is None):
+        if tokenizer is None and (self.tokenizer or getattr(model, "tokenizer", None) is None):
             tokenizer = data.tokenizer
-        return self.wrapped(made, tokenizer)
+        return self.wrapped(model, tokenizer)
 
     def outline(self, data: pk.Data) -> None:
         """None: the function may load weights, which cannot be done without memory for them."""

@@ -12,6 +12,8 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.readouts.logits import nothing_to_score
 
+__all__ = ["NextToken"]
+
 
 class NextToken(pk.Answering, pk.Objective):
     """Cross-entropy of each next token, averaged over the batch's tokens, in float32."""
@@ -54,6 +56,7 @@ class Minimise(pk.Objective):
     """The mean of a metric over the batch, such as `kl`, or a readout of your own."""
 
     metric: pk.Metric
+    """A readout that gives one number for each example."""
 
     def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
         return self.metric(cell.model, batch, **cell.inputs).float().mean()
@@ -70,8 +73,11 @@ class AdamW(pk.Optimizer):
     """Adam with decoupled weight decay: `torch.optim.AdamW(fused=True)`."""
 
     betas: tuple[NonNegativeFloat, NonNegativeFloat] = (0.9, 0.999)
+    """The decay rates of the moving averages of the gradient and of its square."""
     eps: NonNegativeFloat = 1e-8
+    """Added to the denominator of each step."""
     weight_decay: NonNegativeFloat = 0.01
+    """Each step shrinks the weights by this times the learning rate."""
     decay: pk.Many[str] | None = None
     """Patterns: only the matrices among these parameters decay. Default: every parameter."""
 
@@ -86,8 +92,10 @@ class AdamW(pk.Optimizer):
         decayed: list[nn.Parameter] = []
         others: list[nn.Parameter] = []
         for name, parameter in parameters.items():
-            decays = self.decay is None or (parameter.ndim > 1 and kit.covers(name, self.decay))
-            (decayed if decays else others).append(parameter)
+            if self.decay is None or (parameter.ndim > 1 and kit.covers(name, self.decay)):
+                decayed.append(parameter)
+            else:
+                others.append(parameter)
         groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0}]
         return torch.optim.AdamW(
             groups, self.lr, self.betas, self.eps, self.weight_decay, fused=True
@@ -98,7 +106,9 @@ class SGD(pk.Optimizer):
     """Stochastic gradient descent."""
 
     momentum: NonNegativeFloat = 0
+    """The share of the last step that is carried into the next."""
     weight_decay: NonNegativeFloat = 0
+    """This times each weight is added to its gradient."""
 
     def create(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.SGD(

@@ -23,15 +23,16 @@ def save_control_vector(
         raise pk.InputError(
             'That needs gguf. In the checkout, run: pip install ".[gguf]"'
         ) from None
-    found = direction if isinstance(direction, pk.Artifact) else pk.Artifact.load(direction)
+    artifact = direction if isinstance(direction, pk.Artifact) else pk.Artifact.load(direction)
     layers: dict[int, Tensor] = {}
-    for name, vector in found.items():
-        site = str(found.about.get("site")) if name == "vector" else name
+    for name, vector in artifact.items():
+        site = str(artifact.about.get("site")) if name == "vector" else name
         if not (parts := re.fullmatch(r"blocks\.(\d+)\.hook_resid_(pre|post)", site)):
             raise pk.InputError(
                 f'A control vector is added between blocks, and "{site}" is not there.'
             )
-        if (block := int(parts[1]) - (parts[2] == "pre")) > 0:
+        block = int(parts[1]) - 1 if parts[2] == "pre" else int(parts[1])
+        if block > 0:
             layers[block] = layers.get(block, 0) + vector.detach().float().cpu()
         else:
             pk.note(
@@ -42,7 +43,7 @@ def save_control_vector(
             "The direction lies before the end of block 1, where llama.cpp adds none."
         )
     writer = gguf.GGUFWriter(Path(path).expanduser(), "controlvector")
-    writer.add_string("controlvector.model_hint", found.about.get("model_type") or "unknown")
+    writer.add_string("controlvector.model_hint", artifact.about.get("model_type") or "unknown")
     writer.add_uint32("controlvector.layer_count", len(layers))
     for block, values in sorted(layers.items()):
         writer.add_tensor(f"direction.{block}", values.numpy())

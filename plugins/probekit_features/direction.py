@@ -10,6 +10,7 @@ from torch import Tensor
 import probekit as pk
 from probekit import kit
 from probekit_basics.edits.steering import Side, examples_of
+from probekit_basics.positions import check_spans
 from probekit_basics.readouts.logits import Positions
 
 
@@ -25,16 +26,18 @@ class Direction(pk.Probe):
     makes: ClassVar = ("direction",)
 
     site: Annotated[pk.Many[str], Field(min_length=1)]
+    """The sites at which to find it."""
     toward: Side
     """A column of the data; the values that pick examples from it, `{label: 1}`; or several texts."""
     away: Side
+    """The other side of the contrast, written like `toward`."""
     method: Literal["means", "pca", "probe"] = "means"
     """`means`: the difference of the means. `pca`: the first component of the paired differences,
     not centred, of length 1. `probe`: the weights of `decodability`'s classifier, in the site's own units."""
     pool: Literal["mean", "last"] = "last"
     """Over each example's tokens at `positions`."""
     positions: Positions = None
-    """Default: the whole prompt."""
+    """The tokens that are pooled. Default: the whole prompt."""
     shuffled: NonNegativeInt | None = None
     """The control: first shuffle which side each example is on, by the draw of this number."""
     C: PositiveFloat = 1
@@ -50,15 +53,13 @@ class Direction(pk.Probe):
         return self
 
     def unused_options(self) -> dict[str, str]:
-        unused = "C" in self.model_fields_set and self.method != "probe"
-        return {"C": "the method is not `probe`"} if unused else {}
+        return {} if self.method == "probe" else {"C": "the method is not `probe`"}
 
     def check(self, cell: pk.Cell) -> None:
         cell.model.find_sites(kit.not_added(self.site))
         for side in self._sides(cell):
             cell.model.prompt_ids(side)
-            if named := [each for each in self.positions or () if isinstance(each, kit.Span)]:
-                cell.model.find_positions(side, named)
+            check_spans(cell.model, side, self.positions or ())
 
     def fitted_on(self, cell: pk.Cell) -> list[pk.Split]:
         columns = [s for s in (self.toward, self.away) if not isinstance(s, dict) and len(s) == 1]
@@ -72,18 +73,16 @@ class Direction(pk.Probe):
             for side in self._sides(cell)
         )
         vectors = {}
-        for site, own in toward.items():
-            sides = self._shuffled(own.flatten(1).double(), away[site].flatten(1).double(), cell)
-            vectors[site] = self._fit(*sides).float().view(own.shape[1:])
-            yield {
-                "metric": "direction_norm",
-                "value": vectors[site].norm(),
-                "direction_site": site,
-            }
-        about = {"site": list(vectors) if len(vectors) > 1 else site, "method": self.method}
-        yield pk.Artifact(
-            "direction", vectors if len(vectors) > 1 else {"vector": vectors[site]}, about
-        )
+        for site, x in toward.items():
+            sides = self._shuffled(x.flatten(1).double(), away[site].flatten(1).double(), cell)
+            vectors[site] = vector = self._fit(*sides).float().view(x.shape[1:])
+            yield {"metric": "direction_norm", "value": vector.norm(), "direction_site": site}
+        if len(vectors) > 1:
+            yield pk.Artifact("direction", vectors, {"site": list(vectors), "method": self.method})
+        else:
+            yield pk.Artifact(
+                "direction", {"vector": vector}, {"site": site, "method": self.method}
+            )
 
     @property
     def _paired(self) -> bool:
@@ -107,7 +106,7 @@ class Direction(pk.Probe):
         """A pair stays a pair, and half of them change sides."""
         if self.shuffled is None:
             return toward, away
-        generator = cell.generator("shuffled", self.shuffled)
+        generator = kit.nth_draw(cell.generator("shuffled"), self.shuffled)
         if len(toward) == len(away) and self._paired:
             stays = torch.randperm(len(toward), generator=generator)[:, None] % 2 == 0
             return toward.where(stays, away), away.where(stays, toward)
@@ -122,10 +121,11 @@ class Direction(pk.Probe):
         if self.method == "pca":
             first: Tensor = torch.linalg.svd(toward - away, full_matrices=False).Vh[0]
             return first if first @ difference >= 0 else -first
-        from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler
+
+        from probekit_basics.decodability.validation import logistic_fit
 
         x, labels = torch.cat([toward, away]).numpy(), [1] * len(toward) + [0] * len(away)
         scaler = StandardScaler().fit(x)
-        classifier = LogisticRegression(C=self.C, max_iter=1000).fit(scaler.transform(x), labels)
+        classifier = logistic_fit(scaler.transform(x), labels, self.C)
         return torch.from_numpy(classifier.coef_[0] / scaler.scale_)

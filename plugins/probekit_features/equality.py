@@ -20,8 +20,11 @@ class HierarchicalEquality(pk.Dataset):
     """
 
     train: PositiveInt = 8000
+    """How many rows to train on."""
     validation: PositiveInt = 500
+    """How many rows to validate on."""
     test: PositiveInt = 500
+    """How many rows to test on."""
 
     def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
         generator = torch.Generator().manual_seed(0)
@@ -36,14 +39,14 @@ def _rows(count: int, generator: torch.Generator) -> list[dict[str, Any]]:
         pairs[:, :, 1] = pairs[:, :, 0].where(equal[..., None], pairs[:, :, 1])
         return pairs.flatten(1), equal.tolist()
 
-    (bases, own), (sources, other) = inputs(), inputs()
+    (bases, equal), (sources, equal_in_source) = inputs(), inputs()
     arbitrary = torch.randint(2, (count,), generator=generator).tolist()
     return [
         {
             "input": bases[n].clone(),
             "source": sources[n].clone(),
-            "label": int(own[n][0] == own[n][1]),
-            "counterfactual": int(other[n][0] == own[n][1]),
+            "label": int(equal[n][0] == equal[n][1]),
+            "counterfactual": int(equal_in_source[n][0] == equal[n][1]),
             "arbitrary": arbitrary[n],
         }
         for n in range(count)
@@ -54,8 +57,9 @@ class EqualityNet(pk.Architecture):
     """Three hidden layers for `hierarchical_equality`. Their outputs are the sites `0`, `1` and `2`."""
 
     width: PositiveInt = 16
+    """The units in each hidden layer."""
 
     def create(self, data: pk.Data) -> nn.Module:
         widths = 4 * _OBJECT_WIDTH, self.width, self.width
-        hidden = (nn.Sequential(nn.Linear(each, self.width), nn.ReLU()) for each in widths)
+        hidden = (nn.Sequential(nn.Linear(width, self.width), nn.ReLU()) for width in widths)
         return nn.Sequential(*hidden, nn.Linear(self.width, 2))

@@ -28,8 +28,8 @@ class Subspace(nn.Module):
     @property
     def basis(self) -> Tensor:
         """Orthonormal columns."""
-        found: Tensor = torch.linalg.qr(self.span.float() * self.chosen).Q
-        return found
+        basis: Tensor = torch.linalg.qr(self.span.float() * self.chosen).Q
+        return basis
 
 
 class Interchange(Patch):
@@ -41,6 +41,7 @@ class Interchange(Patch):
     """
 
     rank: PositiveInt
+    """How many dimensions the subspace has."""
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         super().check(model, data)
@@ -97,12 +98,10 @@ class InterchangeAccuracy(pk.Answering, pk.Readout):
         if _classifies(reading.model):
             numbers = answer_classes(reading.model, reading.examples, self.answer_columns()[0])
             wanted = numbers.to(chosen)[:, None]
-        yield {
-            "metric": "interchange_accuracy",
-            "value": ((chosen == wanted) | (wanted < 0)).all(1),
-        }
+        right = ((chosen == wanted) | (wanted < 0)).all(1)
+        yield {"metric": "interchange_accuracy", "value": right}
 
 
 def _classifies(model: pk.Model) -> bool:
-    reads_tokens = any(isinstance(each, nn.Embedding) for each in model.module.modules())
+    reads_tokens = any(isinstance(part, nn.Embedding) for part in model.module.modules())
     return model.traits.classes is not None or not reads_tokens

@@ -9,8 +9,10 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 import probekit as pk
-from probekit_basics.edits.patching import prompt_positions, reference_sample
+from probekit import kit
+from probekit_basics.edits.patching import reference_sample
 from probekit_basics.edits.values import Vector, by_site, check_saved
+from probekit_basics.positions import prompt_positions
 
 
 class Project(pk.Edit):
@@ -32,8 +34,7 @@ class Project(pk.Edit):
             raise pk.InputError("The direction of project is zero, so there is nothing to remove.")
         if self.random is None:
             return given, given, {}
-        generator.manual_seed(generator.initial_seed() + self.random)
-        return given, _controls(given, generator), {}
+        return given, _controls(given, kit.nth_draw(generator, self.random)), {}
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
         (given, removed, bases), site = context.built, context.site
@@ -62,8 +63,8 @@ def _controls(given: Mapping[str, Tensor], generator: torch.Generator) -> dict[s
     """Sites that have equal directions get one and the same random one."""
     drawn: dict[str, Tensor] = {}
     for site, vectors in given.items():
-        twin = next((s for s in drawn if torch.equal(given[s].cpu(), vectors.cpu())), None)
-        drawn[site] = drawn[twin] if twin else torch.randn(vectors.shape, generator=generator)
+        same = next((s for s in drawn if torch.equal(given[s].cpu(), vectors.cpu())), None)
+        drawn[site] = drawn[same] if same else torch.randn(vectors.shape, generator=generator)
     return drawn
 
 
@@ -71,8 +72,8 @@ def _orthonormal(rows: Tensor) -> Tensor:
     if len(rows) == 1:  # this way keeps the graph, so that a direction can be trained
         return F.normalize(rows.float())
     _, sizes, basis = torch.linalg.svd(F.normalize(rows.cpu().double()), full_matrices=False)
-    found: Tensor = basis[sizes > 1e-6 * sizes[0]].float()
-    return found
+    spanning: Tensor = basis[sizes > 1e-6 * sizes[0]].float()
+    return spanning
 
 
 def of_heads(part: torch.Size, heads: Sequence[int] | None) -> Tensor:
@@ -133,9 +134,10 @@ class Erase(pk.Edit):
         def so_far(x: Tensor, context: pk.Context) -> Tensor:
             return _erased(x, context, erasers)
 
-        for site in (each.name for each in model.find_sites(self.site)):
+        for site in [site.name for site in model.find_sites(self.site)]:
             where = {"site": list(erasers), "positions": self.positions, "heads": self.heads}
-            with model.intervene(*[pk.intervention(so_far, **where)] if erasers else []):
+            earlier = [pk.intervention(so_far, **where)] if erasers else []
+            with model.intervene(*earlier):
                 x, repeats = self._read(model, examples, site)
             chosen = of_heads(x.shape[1:], self.heads)
             parts = _fitted(site, x.flatten(1), classes.repeat_interleave(repeats, 0), chosen)
@@ -157,7 +159,7 @@ class Erase(pk.Edit):
         return x[torch.arange(x.shape[1]) < counts[:, None]], counts
 
     def _classes(self, examples: pk.Split) -> Tensor:
-        labels = [str(each) for each in examples.column(self.label)]
+        labels = [str(label) for label in examples.column(self.label)]
         if len(names := sorted(set(labels))) < 2:
             raise pk.InputError(
                 f'erase needs two classes, and "{self.label}" is always "{names[0]}".'
@@ -174,20 +176,20 @@ def _fitted(site: str, x: Tensor, classes: Tensor, chosen: Tensor) -> tuple[Tens
     """
     from concept_erasure import LeaceEraser
 
-    own, z = x[:, chosen].double(), classes[:, classes.any(0)].double()
-    eraser = LeaceEraser.fit(own, z / z.mean(0).sqrt(), svd_tol=1e-6, constrain_cov_trace=False)
-    left = z.T @ (eraser(own) - eraser.bias) / z.sum(0)[:, None]
-    if not left.norm(dim=1).max() <= 1e-3 * own.norm(dim=1).mean():
+    part, z = x[:, chosen].double(), classes[:, classes.any(0)].double()
+    eraser = LeaceEraser.fit(part, z / z.mean(0).sqrt(), svd_tol=1e-6, constrain_cov_trace=False)
+    left = z.T @ (eraser(part) - eraser.bias) / z.sum(0)[:, None]
+    if not left.norm(dim=1).max() <= 1e-3 * part.norm(dim=1).mean():
         raise pk.InputError(
             f'At "{site}" no eraser makes the means of {z.shape[1]:,} classes equal. Fit it on more '
             "examples, or merge classes."
         )
-    if z.shape[1] > own.shape[1]:
+    if z.shape[1] > part.shape[1]:
         pk.note(
             f'The {z.shape[1]:,} classes outnumber the units of "{site}", so erase may take all.'
         )
-    mean = own.new_zeros(len(chosen))
-    reading, writing = own.new_zeros(2, len(eraser.proj_right), len(chosen))
+    mean = part.new_zeros(len(chosen))
+    reading, writing = part.new_zeros(2, len(eraser.proj_right), len(chosen))
     mean[chosen], reading[:, chosen] = eraser.bias, eraser.proj_right
     writing[:, chosen] = eraser.proj_left.T
     return mean, reading, writing.T

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import probekit as pk
 from probekit import kit
+from probekit_basics.positions import check_spans
 from probekit_features.autoencoders import locating
 from probekit_features.autoencoders.coder import Coder, digest_of_release, loaded
 from probekit_features.autoencoders.reach import Reach
@@ -46,6 +47,7 @@ class Sae(pk.Edit):
     release: str | None = None
     """With `sae_id`: a pretrained one, as sae-lens names it."""
     sae_id: str | None = None
+    """Which autoencoder of that release."""
     path: Path | None = None
     """A folder that sae-lens saved."""
     sae: Any = None
@@ -59,13 +61,12 @@ class Sae(pk.Edit):
     """Fields of its configuration to disregard, such as `hook_name` to try it at another site."""
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        sources = sum(each is not None for each in (self.release, self.path, self.sae))
-        if sources != 1 or (self.release is None) != (self.sae_id is None):
+    def _one_autoencoder(self) -> Self:
+        given = sum(option is not None for option in (self.release, self.path, self.sae))
+        if given != 1 or (self.release is None) != (self.sae_id is None):
             raise ValueError("give `release` and `sae_id`, or `path`, or `sae`")
-        if self.sae is not None and not all(
-            hasattr(self.sae, each) for each in ("encode", "decode")
-        ):
+        is_coder = hasattr(self.sae, "encode") and hasattr(self.sae, "decode")
+        if self.sae is not None and not is_coder:
             raise ValueError(
                 "`sae` needs the methods `encode` and `decode`. For a folder, use `path`"
             )
@@ -81,13 +82,12 @@ class Sae(pk.Edit):
         if data.splits:
             prompts = model.prompt_ids(data.split().take([0])) or []
             Reach(model, settings).require_start([ids[0] for ids in prompts if ids])
-            if named := [position for position in self.positions if isinstance(position, kit.Span)]:
-                model.find_positions(data.split(), named)
+            check_spans(model, data.split(), self.positions)
         if not kit.not_added(self.site[:1]):
             return
         if not model.traits.weightless:
             locating.input_site(model, self.site[0], settings)
-        elif not self.site[0].startswith("blocks."):  # a twin may have other paths
+        elif not self.site[0].startswith("blocks."):  # a stand-in may have other paths
             locating.located_or_refused(model, self.site[0], settings)
         elif small := kit.stand_in(model):
             locating.input_site(small, self.site[0], settings)
@@ -95,11 +95,11 @@ class Sae(pk.Edit):
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Features:
         self._require_library()
         self.fingerprint()  # it raises if this process has got another revision
-        files = (
-            [file.stat().st_mtime_ns for file in kit.files_under(self.path)] if self.path else ()
-        )
-        source = self.release, self.sae_id, self.path, tuple(files), str(model.device)
-        sae = loaded(*source) if self.sae is None else self.sae
+        sae = self.sae
+        if sae is None:
+            files = kit.files_under(self.path) if self.path else ()
+            version = tuple(file.stat().st_mtime_ns for file in files)
+            sae = loaded(self.release, self.sae_id, self.path, version, str(model.device))
         settings = self._settings(sae)
         require_model(settings, model)
         where = locating.input_site(model, self.site[0], settings)
@@ -143,9 +143,13 @@ class Sae(pk.Edit):
         def keep(x: Tensor, context: pk.Context) -> None:
             waiting.append(reads.read(x, context).clone())
 
+        def drop(x: Tensor, context: pk.Context) -> None:
+            if waiting:
+                waiting.pop()
+
         hooks.observe(reads.site, keep, replayed=True)
         hooks.edit(writes.site, partial(self._transcode, waiting), self.positions, self.heads)
-        hooks.observe(writes.site, lambda x, _: waiting and waiting.pop(), replayed=True)
+        hooks.observe(writes.site, drop, replayed=True)
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
         return self._through_features(context.built.reads.read(x, context), x, context)

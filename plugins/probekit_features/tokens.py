@@ -27,7 +27,9 @@ class Read(NamedTuple):
 
 class _ByToken(pk.Probe):
     site: Annotated[pk.Many[str], Field(min_length=1)]
+    """The sites to read."""
     positions: Annotated[pk.Many[kit.Position], Field(min_length=1)] = ("prompt",)
+    """The tokens to read."""
 
     def check(self, cell: pk.Cell) -> None:
         cell.model.find_sites(kit.not_added(self.site))
@@ -37,21 +39,19 @@ class _ByToken(pk.Probe):
     def batches(self, cell: pk.Cell) -> Iterator[list[Read]]:
         model = cell.model
         for batch in cell.examples.batches(cell.batch_size):
-            found = model.activations(
+            activations = model.activations(
                 batch, self.site, positions=self.positions, pool=None, inputs=cell.inputs
             )
-            feed, numbers = model.feed(batch), model.find_positions(batch, self.positions)
-            rows = zip(
-                batch.column("id"), feed.ids.tolist(), feed.mask.sum(1).tolist(), strict=True
-            )
-            yield [
-                Read(name, ids[:length], at, {site: x[row, : len(at)] for site, x in found.items()})
-                for row, ((name, ids, length), at) in enumerate(zip(rows, numbers, strict=True))
-            ]
+            feed, reads = model.feed(batch), []
+            names, ids, lengths = batch.column("id"), feed.ids.tolist(), feed.mask.sum(1).tolist()
+            for row, at in enumerate(model.find_positions(batch, self.positions)):
+                values = {site: x[row, : len(at)] for site, x in activations.items()}
+                reads.append(Read(names[row], ids[row][: lengths[row]], at, values))
+            yield reads
 
 
 def _pieces(model: pk.Model, ids: Sequence[int]) -> list[str]:
-    return [*map(str if model.tokenizer is None else model.codec.piece, ids)]
+    return [str(token) if model.tokenizer is None else model.codec.piece(token) for token in ids]
 
 
 class SaveActivations(_ByToken):
@@ -71,7 +71,7 @@ class SaveActivations(_ByToken):
 
         folder, count = cell.new_folder(), 0
         tables = (_table(cell.model, reads) for reads in self.batches(cell))
-        table = next((each for each in tables if len(each)), None)
+        table = next(filter(len, tables), None)
         if table is None:
             raise pk.InputError("No example has a token at the positions of save_activations.")
         # The library lays the folder out for one row, and the rows then stream into its one file.
@@ -113,27 +113,23 @@ class TopExamples(_ByToken):
     features: Annotated[pk.Many[NonNegativeInt], Field(min_length=1)]
     """Units of the site's last axis."""
     count: PositiveInt = 8
+    """How many examples to show for each feature."""
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Finding]:
         best: dict[str, list[tuple[float, int, Any]]] = {}
         reads = (read for batch in self.batches(cell) for read in batch if read.positions)
         for number, read in enumerate(reads):
+            row = {"metric": "peak", "example": read.example}
             for site, x in read.values.items():
                 if x.ndim != 2 or max(self.features) >= x.shape[1]:
                     raise pk.InputError(
                         f'"{site}" has the shape {list(x.shape[1:])} at a token, so no feature '
                         f"{max(self.features)}."
                     )
-                for feature, values in zip(
-                    self.features, x[:, self.features].T.tolist(), strict=True
-                ):
+                by_feature = x[:, self.features].T.tolist()
+                for feature, values in zip(self.features, by_feature, strict=True):
                     name, peak = f"{site}[{feature}]", max(values)
-                    yield {
-                        "metric": "peak",
-                        "value": peak,
-                        "example": read.example,
-                        "peak_of": name,
-                    }
+                    yield row | {"value": peak, "peak_of": name}
                     entry = peak, -number, (Read(*read[:3], {}), values)
                     best[name] = heapq.nlargest(self.count, [*best.get(name, ()), entry])
         for name, entries in best.items():
@@ -146,5 +142,5 @@ def _line(model: pk.Model, read: Read, values: list[float]) -> tuple[str, list[s
     by_position, peak = dict(zip(read.positions, values, strict=True)), max(values)
     at = read.positions[values.index(peak)]
     shown = range(max(0, at - _AROUND), min(len(read.ids), at + _AROUND + 1))
-    tokens = _pieces(model, [read.ids[each] for each in shown])
-    return f"{read.example}: {peak:.3g}", tokens, [by_position.get(each, 0) for each in shown]
+    tokens = _pieces(model, [read.ids[n] for n in shown])
+    return f"{read.example}: {peak:.3g}", tokens, [by_position.get(n, 0) for n in shown]

@@ -82,8 +82,8 @@ def _similarities(
     for x in classes:
         for y in classes:
             names = [f"intra_{x}"] if x == y else [f"cross_{x}_{y}", f"cross_{y}_{x}"]
-            found = [name + suffix for name in names if name + suffix in measured]
-            parts += [summarised(result, metric).assign(x=x, y=y) for metric in found]
+            metrics = [name + suffix for name in names if name + suffix in measured]
+            parts += [summarised(result, metric).assign(x=x, y=y) for metric in metrics]
     base = alt.Chart().encode(
         x=alt.X("x:N", sort=classes, title=None, axis=alt.Axis(labelAngle=0)),
         y=alt.Y("y:N", sort=classes, title=None),

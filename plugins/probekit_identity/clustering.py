@@ -12,7 +12,8 @@ from scipy.special import stdtrit
 
 import probekit as pk
 from probekit import kit
-from probekit_basics.decodability.resampling import group_names, p_value, shuffles
+from probekit_basics.decodability.resampling import p_value, shuffles, stated_groups
+from probekit_basics.intervals import jackknife_variance
 from probekit_identity.objectives import Contrastive
 from probekit_identity.states import ROLES, ThreeClasses
 from probekit_identity.terms import Sample, Term, measurable
@@ -67,10 +68,11 @@ class SelfClustering(ThreeClasses, pk.Probe):
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
         examples, labels = self._examples(cell)
-        groups = np.array(group_names(examples))
+        groups = np.array(stated_groups(examples))
         sample = self._sample(cell, examples)
-        trained = cell.objective if isinstance(cell.objective, Contrastive) else None
-        trained = None if cell.step == 0 else trained
+        trained = None
+        if isinstance(cell.objective, Contrastive) and cell.step != 0:
+            trained = cell.objective
         rows = [
             row
             for centred in (False, True)
@@ -132,29 +134,29 @@ class SelfClustering(ThreeClasses, pk.Probe):
         if all(measurable(labels[rows]) for rows in kept):
             jackknife = [sample.take(rows).unit(centred).terms(labels[rows]) for rows in kept]
         shuffled = shuffles(labels, groups, self.permutations, cell.generator("permutations"))
-        null = [unit.terms(each) for each in shuffled if measurable(each)]
+        null = [unit.terms(draw) for draw in shuffled if measurable(draw)]
         shared = {"groups": fewest, "held_out": trained is None or _held_out(cell, groups)}
 
         def row(metric: str, value: float, without: list[float], *terms: Term) -> pk.Row:
             optimised = trained is not None and any(
                 trained.optimises(*self._words(term)) for term in terms
             )
-            found = {"metric": metric + suffix, "value": value, "optimised": optimised} | shared
+            result = {"metric": metric + suffix, "value": value, "optimised": optimised} | shared
             if not without:
-                return found
-            half = stdtrit(fewest - 1, 0.975) * np.sqrt((len(without) - 1) * np.var(without))
-            return found | {"low": value - half, "high": value + half}
+                return result
+            half = stdtrit(fewest - 1, 0.975) * np.sqrt(jackknife_variance(without))
+            return result | {"low": value - half, "high": value + half}
 
         for name in CRITERIA:
             plus, minus = _terms_of(getattr(self, name), order)
             if plus not in whole or minus not in whole:
                 continue
             value = whole[plus] - whole[minus]
-            without = [each[plus] - each[minus] for each in jackknife]
+            without = [terms[plus] - terms[minus] for terms in jackknife]
             formula = " - ".join("_".join(self._words(term)) for term in (plus, minus))
             yield {**row(name, value, without, plus, minus), "formula": formula}
             if null:
-                p = p_value(value, [each[plus] - each[minus] for each in null])
+                p = p_value(value, [terms[plus] - terms[minus] for terms in null])
                 yield {"metric": f"{name}{suffix}_p", "value": p}
             for group, rest in zip(names, without, strict=False):
                 pseudo = {"value": value + (len(names) - 1) * (value - rest), "group": str(group)}
@@ -162,7 +164,9 @@ class SelfClustering(ThreeClasses, pk.Probe):
         for term, value in whole.items():
             roles = (ROLES[order.index(x)] for x in term[1:])
             yield {
-                **row("_".join(self._words(term)), value, [each[term] for each in jackknife], term),
+                **row(
+                    "_".join(self._words(term)), value, [terms[term] for terms in jackknife], term
+                ),
                 **dict(zip(("role", "other_role"), roles, strict=False)),
             }
 
@@ -186,12 +190,10 @@ def _held_out(cell: pk.Cell, groups: np.ndarray) -> bool:
     if not {"train", "all"} & set(cell.data.splits):
         return True  # an earlier stage trained on data of its own
     trained, measured = cell.data.split("train"), cell.examples
-    if trained is measured or (measured.has("group") and set(group_names(trained)) & set(groups)):
+    if trained is measured or (measured.has("group") and set(stated_groups(trained)) & set(groups)):
         return False
-    texts = [
-        {str(each.get("ids", each.get("text"))) for each in part} for part in (trained, measured)
-    ]
-    return not texts[0] & texts[1]
+    seen = {str(row.get("ids", row.get("text"))) for row in trained}
+    return seen.isdisjoint(str(row.get("ids", row.get("text"))) for row in measured)
 
 
 def _principal_components(points: np.ndarray) -> np.ndarray:

@@ -54,18 +54,18 @@ class DecisionMatrix(pk.Analysis):
             yield pk.Verdict("Decision", "inconclusive", reason)
             return
         rows = self._criteria(result, self.own)
-        own = {name: over_seeds(each) for name, each in rows.items()}
+        own = {name: over_seeds(part) for name, part in rows.items()}
         others = {arm: self._evidence(result, rows, arm) for arm in self._arms[1:]}
         effect, reason = judge(own, {arm: others[arm] for arm in self.swaps}, self.negligible)
         if doubt := _doubt(pd.concat(rows.values())):
             effect, reason = "inconclusive", doubt
         column, remark = self._decodable(result)
         verdict: str = effect
-        if (effect, True) in SQUARES:
-            verdict = (
-                f"{effect}; decodability unsettled" if column is None else SQUARES[effect, column]
-            )
-        if optimised := [name for name, each in rows.items() if each["optimised"].any()]:
+        if (effect, True) in SQUARES and column is None:
+            verdict += "; decodability unsettled"
+        elif column is not None:
+            verdict = SQUARES.get((effect, column), effect)
+        if optimised := [name for name, part in rows.items() if part["optimised"].any()]:
             remark += f" The loss optimised {listed(optimised)}."
         if self.baseline:
             before = others[self.baseline]
@@ -75,31 +75,28 @@ class DecisionMatrix(pk.Analysis):
             remark += " With one seed, the intervals cover other prompts, and not other runs."
         yield pk.Verdict("Decision", verdict, f"{reason} {remark}")
         yield pk.Chart("Decision matrix", _matrix(effect, column), f"This run: {verdict}.")
+        gradient = [{self.by: self.own} | {name: str(value) for name, value in own.items()}]
+        for arm, evidence in others.items():
+            gradient.append({self.by: f"{self.own} − {arm}"})
+            for name, shortfall in evidence.shortfalls.items():
+                claimed = self._claimed(result, name, arm)
+                gradient[-1][name] = "see its claim" if claimed else str(shortfall)
         yield pk.Table(
             "Specificity gradient",
-            pd.DataFrame(
-                [{"": self.own} | {name: str(each) for name, each in own.items()}]
-                + [
-                    {"": f"{self.own} − {arm}"}
-                    | {
-                        k: self._claimed(result, k, arm) or str(v)
-                        for k, v in each.shortfalls.items()
-                    }
-                    for arm, each in others.items()
-                ]
-            ).rename(columns={"": self.by}),
+            pd.DataFrame(gradient),
             "Differences are paired by seed and by held-out group, with 95% intervals. The own "
             "content may do better than a swap and still not be necessary.",
         )
 
-    def _claimed(self, result: pk.Result, criterion: str, arm: str) -> str | None:
+    def _claimed(self, result: pk.Result, criterion: str, arm: str) -> bool:
         """A claim on the same difference has its own interval, and the report gives only that."""
         sides = [{self.by: name, **self.where} for name in (self.own, arm)]
-        for claim in result.run["claims"]:
-            same = claim["metric"] == criterion + "_centred" * self.centred and claim["factor"] == 1
-            if same and [claim["left"], claim["right"]] in (sides, sides[::-1]):
-                return "see its claim"
-        return None
+        metric = f"{criterion}_centred" if self.centred else criterion
+        return any(
+            [claim["left"], claim["right"]] in (sides, sides[::-1])
+            for claim in result.run["claims"]
+            if claim["metric"] == metric and claim["factor"] == 1
+        )
 
     @property
     def _arms(self) -> list[str]:
@@ -124,9 +121,8 @@ class DecisionMatrix(pk.Analysis):
             return result.metrics[:0]
         rows = result.rows(metric, **self.where)
         rows = rows[rows[self.by].astype(str) == arm]
-        if rows.duplicated(
-            ["seed", "criterion", "group"] if metric == "pseudovalue" else "seed"
-        ).any():
+        keys = ["seed", "criterion", "group"] if metric == "pseudovalue" else ["seed"]
+        if rows.duplicated(keys).any():
             raise pk.InputError(
                 f'decision_matrix: "{arm}" has several values of {metric} for one seed. Choose '
                 "its stage and its other axes with `where`."
@@ -134,19 +130,20 @@ class DecisionMatrix(pk.Analysis):
         return rows
 
     def _criteria(self, result: pk.Result, arm: str) -> dict[str, pd.DataFrame]:
-        found = {}
+        criteria = {}
         for name in CRITERIA:
             # A criterion of attention has no centred form.
-            for metric in [name] + [f"{name}_centred"] * self.centred:
+            metrics = [name, f"{name}_centred"] if self.centred else [name]
+            for metric in metrics:
                 if len(rows := self._rows(result, metric, arm)):
-                    found[name] = rows.set_index("seed")
-        if not found:
+                    criteria[name] = rows.set_index("seed")
+        if not criteria:
             raise pk.InputError(f'decision_matrix needs the probe self_clustering in "{arm}".')
-        return found
+        return criteria
 
     def _evidence(self, result: pk.Result, own: dict[str, pd.DataFrame], arm: str) -> Evidence:
         theirs = self._criteria(result, arm)
-        pseudovalues = [self._rows(result, "pseudovalue", each) for each in (self.own, arm)]
+        pseudovalues = [self._rows(result, "pseudovalue", name) for name in (self.own, arm)]
         shortfalls = {}
         for name, rows in own.items():
             if name not in theirs and arm == self.baseline:

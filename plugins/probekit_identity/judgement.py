@@ -45,10 +45,8 @@ def judge(
         if open_ := [name for name, estimate in own.items() if not estimate.high < negligible]:
             reason = f"an effect of {negligible:g} on {listed(open_)} is not ruled out"
             return "inconclusive", f"The own content passes no criterion, but {reason}."
-        return (
-            "no effect",
-            f"The own content passes no criterion, and each is below {negligible:g}.",
-        )
+        reason = f"each is below {negligible:g}"
+        return "no effect", f"The own content passes no criterion, and {reason}."
     opening = f"The own content passes {listed(passed)}."
     failed = {
         arm: [name for name in passed if swap.fails(name, own[name])] for arm, swap in swaps.items()
@@ -71,7 +69,9 @@ def judge(
 
 def decodable(accuracy: Estimate, bar: float) -> bool | None:
     """None if the interval spans the bar."""
-    return True if accuracy.low > bar else False if accuracy.high <= bar else None
+    if accuracy.low > bar:
+        return True
+    return False if accuracy.high <= bar else None
 
 
 def listed(names: list[str]) -> str:

@@ -18,11 +18,13 @@ class Contrastive(ThreeClasses, pk.Objective):
     """
 
     pull_weight: NonNegativeFloat = 1
-    """Of the first term, which draws the in-group in."""
+    """The weight of the first term, which draws the in-group in."""
     infonce_weight: NonNegativeFloat = 1
+    """The weight of InfoNCE, which pushes the other classes away."""
     attention_weight: NonNegativeFloat = 10
+    """The weight of the term for attention. 0 needs no attention pattern."""
     temperature: PositiveFloat = 0.1
-    """Of InfoNCE."""
+    """What InfoNCE divides the cosines by."""
     margin: float = 0.05
     """By how much the in-group's attention to the cache should exceed the opposed class's."""
 
@@ -47,9 +49,7 @@ class Contrastive(ThreeClasses, pk.Objective):
             torch.tensor([label == name for label in labels], device=device)
             for name in (inside, opposed)
         )
-        with torch.autocast(
-            device.type, enabled=False
-        ):  # bfloat16 cannot tell cosines near 1 apart
+        with torch.autocast(device.type, enabled=False):  # bfloat16 blurs cosines near 1
             h = F.normalize(states.hidden, dim=1)
             cosines = h[ours] @ h.T
             distinct = ~torch.eye(len(cosines), dtype=torch.bool, device=device)

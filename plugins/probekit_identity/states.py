@@ -1,6 +1,5 @@
 """Three classes of prompts, and what is read of them. The objectives and the probe share it."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -62,10 +61,10 @@ class ThreeClasses(pk.Options):
 
     def hidden_site(self, model: pk.Model) -> str:
         if self.site:
-            found = model.find_sites(self.site)
-            if len(found) > 1:
-                raise pk.InputError(f'"{self.site}" names {len(found)} sites. Choose one.')
-            return found[0].name
+            sites = model.find_sites(self.site)
+            if len(sites) > 1:
+                raise pk.InputError(f'"{self.site}" names {len(sites)} sites. Choose one.')
+            return sites[0].name
         head = model.traits.unembedding
         for path, module in model.traits.root.named_modules():
             if module is head:
@@ -77,20 +76,21 @@ class ThreeClasses(pk.Options):
         if self.attention is None:
             names = model.traits.site_names()
             return [name for name in names if name.endswith("attn.hook_pattern")][-1:]
-        found = model.find_sites(self.attention)
-        for site in found:
+        sites = model.find_sites(self.attention)
+        for site in sites:
             if not site.pattern:
                 raise pk.InputError(f'"{site.name}" is not an attention pattern (hook_pattern).')
-        return [site.name for site in found]
+        return [site.name for site in sites]
 
     def read(self, cell: pk.Cell, batch: pk.Split, attention: bool = True) -> States:
         """One pass, with its graph if gradients are on. What the prefix cannot give is None."""
         model, length = cell.model, cell.model.prefix_length
         site = self.hidden_site(model)
         patterns = self.attention_sites(model) if attention and length else []
-        with ExitStack() as stack:
-            pooled = stack.enter_context(model.capture(site, patterns, pool=self.pool, grad=True))
-            own = stack.enter_context(model.capture(site, positions="prefix", grad=True))
+        with (
+            model.capture(site, patterns, pool=self.pool, grad=True) as pooled,
+            model.capture(site, positions="prefix", grad=True) as prefix,
+        ):
             model.run_to(batch, [site, *patterns], **cell.inputs)
         if isinstance(pooled[site], list):
             raise pk.InputError(f'"{site}" fires {len(pooled[site])} times in a pass.')
@@ -98,5 +98,5 @@ class ThreeClasses(pk.Options):
         return States(
             pooled[site].flatten(1),
             torch.stack(paid).mean(0) if paid else None,
-            own[site].float().mean(1).flatten(1) if own[site].shape[1] else None,
+            prefix[site].float().mean(1).flatten(1) if prefix[site].shape[1] else None,
         )

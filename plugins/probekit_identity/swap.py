@@ -32,7 +32,7 @@ class CacheSwap(pk.Intervention):
     """How many soft tokens: each text is cut into that many runs, and each run is averaged. `all`
     keeps every token of the joined texts. Default: 1, or as many as a saved tensor has."""
     decay: Annotated[float, Field(ge=0, le=1)] = 0.9
-    """Of the moving average over the texts' embeddings, which starts at the first text."""
+    """The decay of the moving average over the texts' embeddings, which starts at the first text."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -53,18 +53,18 @@ class CacheSwap(pk.Intervention):
     ) -> SoftTokens | KeysAndValues:
         self.check(model, data)
         make = self._soft_tokens if self.kind == "embedding" else self._keys_and_values
-        source = self.match or self.content
-        assert isinstance(source, Content)
-        made = reference = make(model, source, None)
+        matched = self.match or self.content
+        assert isinstance(matched, Content)
+        parts = reference = make(model, matched, None)
         if self.content == "zeros":
-            made = [torch.zeros_like(part) for part in reference]
+            parts = [torch.zeros_like(part) for part in reference]
         elif self.content == "noise":
-            made = [torch.randn(part.shape, generator=generator) for part in reference]
-        elif self.content != source:
+            parts = [torch.randn(part.shape, generator=generator) for part in reference]
+        elif self.content != matched:
             length = len(reference) if self.kind == "embedding" else reference[0].shape[2]
-            made = make(model, self.content, length)
-        made = [_with_norm(part, like) for part, like in zip(made, reference, strict=True)]
-        return SoftTokens(torch.stack(made)) if self.kind == "embedding" else KeysAndValues(made)
+            parts = make(model, self.content, length)
+        parts = [_with_norm(part, like) for part, like in zip(parts, reference, strict=True)]
+        return SoftTokens(torch.stack(parts)) if self.kind == "embedding" else KeysAndValues(parts)
 
     def attach(self, hooks: pk.Hooks) -> None:
         hooks.structural = False  # the prefix is the experiment, so a baseline must not have it

@@ -31,14 +31,14 @@ class Sample:
         members = (labels == np.arange(3)[:, None]).astype(float)
         sizes, sums = members.sum(1), members @ self.hidden
         dots, diagonal = sums @ sums.T, members @ np.einsum("nd,nd->n", self.hidden, self.hidden)
-        found: dict[Term, float] = {}
+        terms: dict[Term, float] = {}
         for x in range(3):
-            found["intra", x] = (dots[x, x] - diagonal[x]) / (sizes[x] * (sizes[x] - 1))
+            terms["intra", x] = (dots[x, x] - diagonal[x]) / (sizes[x] * (sizes[x] - 1))
         for x, y in combinations(range(3), 2):
-            found["cross", x, y] = dots[x, y] / (sizes[x] * sizes[y])
+            terms["cross", x, y] = dots[x, y] / (sizes[x] * sizes[y])
         for kind, values in self.scalars.items():
-            found |= {(kind, x): mean for x, mean in enumerate(members @ values / sizes)}
-        return found
+            terms |= {(kind, x): mean for x, mean in enumerate(members @ values / sizes)}
+        return terms
 
 
 def measurable(labels: np.ndarray) -> bool:

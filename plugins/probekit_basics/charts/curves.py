@@ -1,7 +1,6 @@
 """Metrics along training."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import probekit as pk
 from probekit_basics.charts.series import Contrasting, colours, coordinates, labelled
@@ -13,10 +12,7 @@ class Curves(Contrasting):
     """Metrics against the training step, a line for each arm, with interventions marked."""
 
     metrics: pk.Many[str]
-    """A panel for each."""
-    where: dict[str, Any] = {}
-    """Keep only the rows with these values; a list means any of its values."""
-    title: str | None = None
+    """The metrics to draw, each in a panel of its own."""
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         import altair as alt
@@ -32,14 +28,9 @@ class Curves(Contrasting):
         seeds = rows.groupby([*keys, "seed"], sort=False)["value"].mean()
         lines = seeds.groupby(keys, sort=False).agg(["mean", "min", "max"]).reset_index()
         events = result.events.merge(rows[["cell", "stage"]].drop_duplicates())
-        events["text"] = events["intervention"] + events["event"].map(
-            {"start": "", "stop": " ends"}
-        )
-        marks = (
-            events.groupby("step")["text"]
-            .agg(lambda texts: ", ".join(texts.unique()))
-            .reset_index()
-        )
+        ending = events["event"].map({"start": "", "stop": " ends"})
+        texts = (events["intervention"] + ending).rename("text").groupby(events["step"])
+        marks = texts.agg(lambda at_step: ", ".join(at_step.unique())).reset_index()
         columns = 2 if len(self.metrics) == 4 else min(len(self.metrics), 3)
         x = alt.X(
             "step:Q",
@@ -63,21 +54,13 @@ class Curves(Contrasting):
             ]
             if len(lines) <= _MOST_TO_HOVER:
                 layers.append(base.mark_circle(size=60, opacity=0).encode(alt.Y("mean:Q", **y)))
-            panels.append(
-                alt.layer(
-                    *layers, title=self.measured(metric), width=min(620, 780 // columns), height=250
-                )
-            )
-        count = rows["seed"].nunique()
-        caption = (
-            f"Lines are means over {count} seeds, and bands span the seeds."
-            if count > 1
-            else "One seed."
-        )
-        caption += " A dashed line marks the step after which an intervention starts." * bool(
-            len(marks)
-        )
+            width = min(620, 780 // columns)
+            panels.append(alt.layer(*layers, title=self.measured(metric), width=width, height=250))
+        caption = "One seed."
+        if (count := rows["seed"].nunique()) > 1:
+            caption = f"Lines are means over {count} seeds, and bands span the seeds."
+        if len(marks):
+            caption += " A dashed line marks the step after which an intervention starts."
         title = self.title or f"{self.measured(', '.join(self.metrics))} during training"
-        yield pk.Chart(
-            title, alt.concat(*panels, columns=columns), caption, list(rows["cell"].unique())
-        )
+        chart = alt.concat(*panels, columns=columns)
+        yield pk.Chart(title, chart, caption, list(rows["cell"].unique()))

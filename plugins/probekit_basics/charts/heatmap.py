@@ -21,16 +21,16 @@ class Heatmap(Contrasting):
     """
 
     metric: str
+    """The metric to draw."""
     x: str
+    """The axis or column that runs across."""
     y: str
+    """The axis or column that runs down."""
     facet: pk.Many[str] = ()
     """Columns to name first in the panels' titles."""
-    where: dict[str, Any] = {}
-    """Keep only the rows with these values; a list means any of its values."""
     center: float | dict[str, Any] | None = None
     """The value at which the two colours part, or the rows whose mean is, such as `{arm: control}`.
     Default: zero, with `minus` or if there are values on both sides of it."""
-    title: str | None = None
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         import altair as alt
@@ -45,7 +45,7 @@ class Heatmap(Contrasting):
         rows = labelled(rows, facets) if facets else rows.assign(series="")
         rows = rows.assign(across=rows[self.x].map(short), down=rows[self.y].map(short))
         tiles = rows.groupby(["series", "down", "across"], sort=False)["value"].mean().reset_index()
-        orders = [self._order(rows[name]) for name in (self.x, self.y)]
+        orders = [_order(rows[name]) for name in (self.x, self.y)]
         least, most = tiles["value"].min(), tiles["value"].max()
         center = 0.0 if self.center is None and (self.minus or least < 0 < most) else self.center
         if isinstance(center, dict):
@@ -65,31 +65,22 @@ class Heatmap(Contrasting):
             caption += f" The colours part at {center:.3g}."
         panels = tiles["series"].nunique()
         side = max(8, min(46, 800 // min(panels, 2) // len(orders[0])))
+        upright = alt.Axis(labelAngle=0, labelOverlap=True)
         base = alt.Chart(tiles).encode(
-            alt.X(
-                "across:O",
-                title=self.x,
-                sort=orders[0],
-                axis=alt.Axis(labelAngle=0, labelOverlap=True),
-            ),
+            alt.X("across:O", title=self.x, sort=orders[0], axis=upright),
             alt.Y("down:O", title=self.y, sort=orders[1]),
         )
-        layers = [
-            base.mark_rect(stroke="white").encode(
-                alt.Color("value:Q", title=self.measured(self.metric), scale=scale)
-            )
-        ]
+        colour = alt.Color("value:Q", title=self.measured(self.metric), scale=scale)
+        layers = [base.mark_rect(stroke="white").encode(colour)]
         if side >= 32:
             ink = alt.condition("datum._dark", alt.value("white"), alt.value("#1c2430"))
             digits = ".2f" if 0.1 <= max(-least, most) < 100 else ".2~g"
-            layers.append(
-                base.mark_text(fontSize=10).encode(alt.Text("value:Q", format=digits), color=ink)
-            )
+            text = alt.Text("value:Q", format=digits)
+            layers.append(base.mark_text(fontSize=10).encode(text, color=ink))
         chart = alt.layer(*layers, width=alt.Step(side), height=alt.Step(min(side, 26)))
         if panels > 1:
-            chart = chart.facet(
-                alt.Facet("series:N", title=None, sort=list(tiles["series"].unique())), columns=2
-            )
+            facet = alt.Facet("series:N", title=None, sort=list(tiles["series"].unique()))
+            chart = chart.facet(facet, columns=2)
         title = self.title or f"{self.measured(self.metric)} by {self.y} and {self.x}"
         yield pk.Chart(title, chart, caption, list(rows["cell"].unique()))
 
@@ -101,9 +92,10 @@ class Heatmap(Contrasting):
             raise pk.InputError(f"The rows of `center` differ in {', '.join(mixed)}. Choose one.")
         return float(rows["value"].mean())
 
-    @staticmethod
-    def _order(column: Any) -> list[str]:
-        values = column.unique().tolist()
-        return [
-            short(value) for value in (values if isinstance(values[0], str) else sorted(values))
-        ]
+
+def _order(column: Any) -> list[str]:
+    """Names as they came, and numbers rising."""
+    values = column.unique().tolist()
+    if not isinstance(values[0], str):
+        values.sort()
+    return [short(value) for value in values]

@@ -1,7 +1,7 @@
 """What a report shows when the recipe asks for nothing else."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import probekit as pk
 from probekit_basics.charts.curves import Curves
@@ -20,7 +20,7 @@ class Overview(pk.Analysis):
     """Training curves, each metric against what was swept, and a table of the last values."""
 
     metrics: pk.Many[str] | None = None
-    """Default: the first six."""
+    """The metrics to show. Default: the first six."""
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         measured = result.metrics
@@ -35,42 +35,40 @@ class Overview(pk.Analysis):
 
 def _against_settings(result: pk.Result, metric: str) -> Iterator[pk.Finding]:
     rows = result.rows(metric)
-    own = [name for name in coordinates(rows) if name not in ("arm", *result.axes)]
-    limits = (_MOST_NUMBERS if rows[name].dtype.kind in "if" else _MOST_NAMES for name in own)
-    if any(rows[name].nunique() > most for name, most in zip(own, limits, strict=True)):
-        yield _largest(rows, metric)
-        return
+    for name in coordinates(rows):
+        most = _MOST_NUMBERS if rows[name].dtype.kind in "if" else _MOST_NAMES
+        if name not in ("arm", *result.axes) and rows[name].nunique() > most:
+            yield _largest(rows, metric)
+            return
     swept: dict[tuple[str, ...], list[str]] = {}
     for arm, part in rows.groupby("arm", sort=False):
         names = coordinates(part, but=["stage"])
         names.sort(key=lambda name: (part[name].dtype.kind not in "if", -part[name].nunique()))
         wide = len(names) > 1 and part[names[1]].nunique() > 3
-        swept.setdefault(tuple(names[: 1 + wide]), []).append(str(arm))
+        swept.setdefault(tuple(names[:2] if wide else names[:1]), []).append(str(arm))
     plain = swept.pop((), [])
     for columns, arms in swept.items():
-        if columns[1:]:
+        if len(columns) > 1:
             heatmap = Heatmap(metric=metric, x=columns[0], y=columns[1], where={"arm": arms})
             yield from heatmap.analyse(result)
         else:
-            values = rows[columns[0]].dropna()
-            log = (
-                values.dtype.kind in "if" and values.min() > 0 and values.max() >= 30 * values.min()
-            )
-            response = Response(
-                metric=metric, x=columns[0], log=bool(log), where={"arm": arms + plain}
-            )
+            log = _spans_magnitudes(rows[columns[0]].dropna())
+            response = Response(metric=metric, x=columns[0], log=log, where={"arm": arms + plain})
             yield from response.analyse(result)
-    if not swept and plain[1:]:
+    if not swept and len(plain) > 1:
         yield from Response(metric=metric).analyse(result)
+
+
+def _spans_magnitudes(values: "pd.Series[Any]") -> bool:
+    return bool(values.dtype.kind in "if" and 0 < 30 * values.min() <= values.max())
 
 
 def _largest(rows: "pd.DataFrame", metric: str) -> pk.Table:
     """For a probe's edges or units, which are too many for a chart."""
     means = rows.groupby(coordinates(rows), dropna=False, sort=False)["value"].mean()
     top = means.iloc[(-means.abs()).argsort()[:_LARGEST]].rename(metric).reset_index()
-    return pk.Table(
-        f"The largest of {metric}", top, f"Means: the largest in size of {len(means):,}."
-    )
+    caption = f"Means: the largest in size of {len(means):,}."
+    return pk.Table(f"The largest of {metric}", top, caption)
 
 
 def _table(result: pk.Result, metrics: list[str]) -> Iterator[pk.Finding]:
@@ -82,8 +80,8 @@ def _table(result: pk.Result, metrics: list[str]) -> Iterator[pk.Finding]:
         rows = labelled(rows, coordinates(rows))
         if rows["series"].nunique() * len(metrics) <= _TABLE_ROWS:
             unit = unit_of(rows)
-            found = points(rows, ["metric", "series"], unit, result.scale(metric))
-            parts.append(found.assign(over=unit))
+            means = points(rows, ["metric", "series"], unit, result.scale(metric))
+            parts.append(means.assign(over=unit))
     if parts:
         table = pd.concat(parts).rename(columns={"series": "arm", "value": "mean"})
         yield pk.Table("Last values", table, "Means, with 95% intervals.")

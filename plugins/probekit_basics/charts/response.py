@@ -19,6 +19,8 @@ from probekit_basics.charts.series import (
 if TYPE_CHECKING:
     import pandas as pd
 
+__all__ = ["Response"]
+
 
 class Response(Contrasting):
     """A metric at the last step against an axis, the arm or a probe's column, with 95% intervals.
@@ -27,7 +29,9 @@ class Response(Contrasting):
     """
 
     metric: str
+    """The metric to draw."""
     x: str = "arm"
+    """The axis or column to draw it against."""
     by: pk.Many[str] = ()
     """Columns to name first in the legend. Every other column that varies also makes a line."""
     over: str | None = None
@@ -37,9 +41,6 @@ class Response(Contrasting):
     """A logarithmic x."""
     units: bool = False
     """Also draw each example, faintly."""
-    where: dict[str, Any] = {}
-    """Keep only the rows with these values; a list means any of its values."""
-    title: str | None = None
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         import pandas as pd
@@ -50,52 +51,53 @@ class Response(Contrasting):
         by = dict.fromkeys([*self.by, *coordinates(rows, but=[self.x, self.over])])
         unit = unit_of(rows)
         rows = labelled(rows, list(by)).assign(at=rows[self.x])
-        found = points(rows, ["series", "at"], unit, result.scale(self.metric), self.over, control)
+        means = points(rows, ["series", "at"], unit, result.scale(self.metric), self.over, control)
         if control is not None:
             rows = rows.assign(value=rows["value"] - control["value"])
-        numeric = pd.api.types.is_numeric_dtype(found["at"]) and found["at"].dtype != bool
+        numeric = pd.api.types.is_numeric_dtype(means["at"]) and means["at"].dtype != bool
         colour = colours(rows, result)
-        chart = self._lines(rows, found, colour) if numeric else self._dots(found, colour, bool(by))
-        caption = (
-            "Bars are the metric's own 95% intervals."
-            if found["low"].notna().any()
-            else "One measurement a point."
-        )
-        if found["n"].max() > 1:
+        chart = self._lines(rows, means, colour) if numeric else self._dots(means, colour, bool(by))
+        caption = self._caption(rows, means, unit, numeric)
+        word = "against" if numeric else "by"
+        title = self.title or f"{self.measured(self.metric)} {word} {self.x}"
+        yield pk.Chart(title, chart, caption, list(rows["cell"].unique()))
+
+    def _caption(self, rows: "pd.DataFrame", means: "pd.DataFrame", unit: str, lines: bool) -> str:
+        if means["n"].max() > 1:
             crossed = unit == "seed" and rows["example"].notna().any()
-            spread = ("seeds and examples" if crossed else f"{unit}s") + (
-                f", and over the values of {self.over} where there are some" if self.over else ""
-            )
+            spread = "seeds and examples" if crossed else f"{unit}s"
+            if self.over:
+                spread += f", and over the values of {self.over} where there are some"
             caption = f"Means, with 95% intervals over {spread}."
-        if (found["low"].isna() & (found["n"] > 1)).any():
+        elif means["low"].notna().any():
+            caption = "Bars are the metric's own 95% intervals."
+        else:
+            caption = "One measurement a point."
+        if (means["low"].isna() & (means["n"] > 1)).any():
             caption += (
                 " A point without a bar has values that are all alike, or too few and skewed."
             )
-        caption += " Dashed lines are arms without this setting." * (
-            numeric and bool(found["at"].isna().any())
-        )
-        caption += " Lines are moved sideways a little, to keep their bars apart." * (
-            numeric and bool(_sideways(found).any())
-        )
-        caption += " Faint lines are single examples." * (self.units and numeric)
-        title = (
-            self.title or f"{self.measured(self.metric)} {'against' if numeric else 'by'} {self.x}"
-        )
-        yield pk.Chart(title, chart, caption, list(rows["cell"].unique()))
+        if lines and means["at"].isna().any():
+            caption += " Dashed lines are arms without this setting."
+        if lines and _sideways(means).any():
+            caption += " Lines are moved sideways a little, to keep their bars apart."
+        if lines and self.units:
+            caption += " Faint lines are single examples."
+        return caption
 
-    def _lines(self, rows: "pd.DataFrame", found: "pd.DataFrame", colour: Any) -> Any:
+    def _lines(self, rows: "pd.DataFrame", means: "pd.DataFrame", colour: Any) -> Any:
         import altair as alt
 
-        found = found.assign(_aside=_sideways(found))
+        means = means.assign(_aside=_sideways(means))
         aside = {"xOffset": alt.expr("datum._aside")}
-        swept, level = found.dropna(subset="at"), found[found["at"].isna()]
+        swept, level = means.dropna(subset="at"), means[means["at"].isna()]
         ticks = sorted(swept["at"].unique().tolist())
-        kind = "linear" if not self.log else "log" if ticks[0] > 0 else "symlog"
-        axis = (
-            alt.Axis(values=ticks, format=",.7~g", labelOverlap="greedy")
-            if len(ticks) <= 14
-            else alt.Axis()
-        )
+        kind = "linear"
+        if self.log:
+            kind = "log" if ticks[0] > 0 else "symlog"
+        axis = alt.Axis()
+        if len(ticks) <= 14:
+            axis = alt.Axis(values=ticks, format=",.7~g", labelOverlap="greedy")
         scale = alt.Scale(type=kind, zero=False, nice=False, padding=16)
         x = alt.X("at:Q", title=self.x, scale=scale, axis=axis)
         y = {"title": self.measured(self.metric), "scale": alt.Scale(zero=False)}
@@ -114,21 +116,21 @@ class Response(Contrasting):
             zero = alt.Chart(alt.Data(values=[{}])).mark_rule(color="#7a8594")
             layers.insert(1, zero.encode(y=alt.datum(0)))  # the first layer decides the grid
         if self.units:
-            each = rows.groupby(["series", "example", "at"])["value"].mean().reset_index()
-            faint = alt.Chart(each).mark_line(opacity=0.25, strokeWidth=0.8)
+            examples = rows.groupby(["series", "example", "at"])["value"].mean().reset_index()
+            faint = alt.Chart(examples).mark_line(opacity=0.25, strokeWidth=0.8)
             layers.insert(0, faint.encode(x, colour, value, detail="example:N"))
         return alt.layer(*layers, width=560, height=280)
 
-    def _dots(self, found: "pd.DataFrame", colour: Any, several: bool) -> Any:
+    def _dots(self, means: "pd.DataFrame", colour: Any, several: bool) -> Any:
         import altair as alt
 
-        found = found.assign(at=found["at"].map(short).where(found["at"].notna(), found["series"]))
-        crossed = several and found["at"].duplicated().any()
-        base = alt.Chart(found).encode(
-            alt.Y("at:N", title=None, sort=None, axis=alt.Axis(grid=True))
-        )
-        base = base.encode(colour) if several else base.encode(color=alt.value("#2563b0"))
-        base = base.encode(alt.YOffset("series:N", sort=None)) if crossed else base
+        means = means.assign(at=means["at"].map(short).where(means["at"].notna(), means["series"]))
+        y = alt.Y("at:N", title=None, sort=None, axis=alt.Axis(grid=True))
+        base = alt.Chart(means).encode(y, color=colour if several else alt.value("#2563b0"))
+        height = 30 * means["at"].nunique()
+        if several and means["at"].duplicated().any():
+            base = base.encode(alt.YOffset("series:N", sort=None))
+            height += 8 * len(means)
         x = {
             "title": self.measured(self.metric),
             "scale": alt.Scale(zero=self.minus is not None, padding=16),
@@ -139,15 +141,14 @@ class Response(Contrasting):
             .encode(alt.X("low:Q", **x), alt.X2("high"))
         )
         dots = base.mark_circle(size=60, opacity=1).encode(alt.X("value:Q", **x))
-        height = 30 * found["at"].nunique() + 8 * len(found) * int(crossed)
         return alt.layer(dots, bars, width=560, height=height)
 
 
-def _sideways(found: "pd.DataFrame") -> "pd.Series[float]":
+def _sideways(means: "pd.DataFrame") -> "pd.Series[float]":
     """Each point's shift in pixels. None is needed unless two bars would lie on each other."""
-    bars = found.dropna(subset=["at", "low"]).sort_values("low")
+    bars = means.dropna(subset=["at", "low"]).sort_values("low")
     reached = bars.groupby("at")["high"].transform(lambda highs: highs.cummax().shift())
     names = bars.sort_index()["series"].unique().tolist()
-    step = min(6, 26 / max(len(names) - 1, 1)) * bool((bars["low"] < reached).any())
+    step = min(6, 26 / max(len(names) - 1, 1)) if (bars["low"] < reached).any() else 0
     shifts = {name: step * (rank - (len(names) - 1) / 2) for rank, name in enumerate(names)}
-    return found["series"].map(shifts).astype(float).fillna(0)
+    return means["series"].map(shifts).astype(float).fillna(0)

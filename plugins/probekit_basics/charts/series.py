@@ -11,31 +11,20 @@ from probekit import kit
 if TYPE_CHECKING:
     import pandas as pd
 
+__all__ = ["coordinates", "labelled", "require_columns"]
+
 _NOT_COORDINATES = "cell seed step epoch example group metric value low high".split()  # noqa: SIM905
 _ALWAYS_SAID = "arm", "stage"
 _HUES = (
-    "#2563b0",
-    "#d9631e",
-    "#23865f",
-    "#7d5bb5",
-    "#b8324a",
-    "#8c6239",
-    "#c2559b",
-    "#1f98ad",
-    "#8f8a12",
-    "#5b6675",
-    "#16356b",
-    "#e0a526",
+    *("#2563b0", "#d9631e", "#23865f", "#7d5bb5", "#b8324a", "#8c6239"),
+    *("#c2559b", "#1f98ad", "#8f8a12", "#5b6675", "#16356b", "#e0a526"),
 )
 
 
 def coordinates(rows: "pd.DataFrame", but: Sequence[str | None] = ()) -> list[str]:
     """The columns that tell series apart: arm, stage, axes and the probe's own, where they vary."""
     names = [name for name in rows if name not in (*_NOT_COORDINATES, *but)]
-    if (
-        not {"step", "epoch"} & set(but)
-        and rows.groupby(["cell", "stage"])["step"].nunique().max() > 1
-    ):
+    if at_last_step(*but) and rows.groupby(["cell", "stage"])["step"].nunique().max() > 1:
         names.append("step")
     drawn = [name for name in but if name in rows]
     return [name for name in names if _varies(rows, name, [] if name in _ALWAYS_SAID else drawn)]
@@ -45,9 +34,8 @@ def _varies(rows: "pd.DataFrame", name: str, drawn: Sequence[str | None]) -> boo
     """A column that follows from those on the chart's axes, as a zipped one does, adds nothing."""
     if not drawn:
         return bool(rows[name].nunique(dropna=False) > 1)
-    return bool(
-        rows.groupby(list(dict.fromkeys(drawn)), dropna=False)[name].nunique(dropna=False).max() > 1
-    )
+    groups = rows.groupby(list(dict.fromkeys(drawn)), dropna=False)
+    return bool(groups[name].nunique(dropna=False).max() > 1)
 
 
 def at_last_step(*named: str | None) -> bool:
@@ -76,12 +64,9 @@ def labelled(rows: "pd.DataFrame", by: Sequence[str]) -> "pd.DataFrame":
         pairs = ((name, short(v)) for name, v in zip(by, values, strict=True) if not pd.isna(v))
         return ", ".join(text if name == "arm" else f"{name} {text}" for name, text in pairs)
 
-    labels = (
-        [label(each) for each in rows[list(by)].itertuples(index=False, name=None)] if by else ""
-    )
-    return rows.assign(series=labels).assign(
-        series=lambda r: r["series"].where(r["series"] != "", r["arm"])
-    )
+    labels = [label(row) for row in rows[list(by)].itertuples(index=False, name=None)]
+    rows = rows.assign(series=labels if by else "")
+    return rows.assign(series=rows["series"].where(rows["series"] != "", rows["arm"]))
 
 
 def colours(rows: "pd.DataFrame", result: pk.Result) -> Any:
@@ -92,27 +77,33 @@ def colours(rows: "pd.DataFrame", result: pk.Result) -> Any:
     names = [name for series in arms for name in series]
     hues = dict(zip(result.cells["arm"].unique(), cycle(_HUES)))
     shades = [
-        _lightened(hues[arm], 0.6 - 0.9 * rank / (len(series) - 1) if series[1:] else 0)
+        _lightened(hues[arm], 0.6 - 0.9 * rank / (len(series) - 1) if len(series) > 1 else 0)
         for arm, series in arms.items()
         for rank in range(len(series))
     ]
     few = len(arms) == 1 and 1 < len(names) <= len(_HUES)
     scale = alt.Scale(domain=names, range=list(_HUES) if few else shades)
     legend = alt.Legend(title=None, symbolType="stroke", symbolStrokeWidth=3, symbolOpacity=1)
-    return alt.Color("series:N", scale=scale, legend=legend if names[1:] else None)
+    return alt.Color("series:N", scale=scale, legend=legend if len(names) > 1 else None)
 
 
 def _lightened(colour: str, share: float) -> str:
     """Mixed with white, or for a negative share with black."""
     channels = (int(colour[i : i + 2], 16) for i in (1, 3, 5))
-    return "#" + "".join(f"{round(c + abs(share) * (255 * (share > 0) - c)):02x}" for c in channels)
+    other = 255 if share > 0 else 0
+    return "#" + "".join(f"{round(c + abs(share) * (other - c)):02x}" for c in channels)
 
 
 class Contrasting(pk.Analysis):
+    """The options that the charts of a metric share."""
+
+    where: dict[str, Any] = {}
+    """Keep only the rows with these values; a list means any of its values."""
+    title: str | None = None
+    """The heading in the report. Default: what is drawn."""
     minus: str | dict[str, Any] | None = None
     """Draw the difference from this control: an arm, or values of any columns, such as `{strength: 0}`.
     Each row is paired with the control's of the same seed, example and other settings."""
-
     pool: pk.Many[str] = ()
     """Columns of the data, out of the stage's `keep`, whose values are drawn together as one."""
 
@@ -143,9 +134,8 @@ class Contrasting(pk.Analysis):
 
     def measured(self, metric: str) -> str:
         if isinstance(self.minus, dict):
-            return f"{metric} − its value at " + ", ".join(
-                f"{k} {short(v)}" for k, v in self.minus.items()
-            )
+            control = ", ".join(f"{name} {short(value)}" for name, value in self.minus.items())
+            return f"{metric} − its value at {control}"
         return metric if self.minus is None else f"{metric} − {self.minus}"
 
 
@@ -177,7 +167,7 @@ def points(
     """
     import pandas as pd
 
-    found, right_or_wrong = [], rows["value"].isin(scale[:2]).all()
+    records, right_or_wrong = [], rows["value"].isin(scale[:2]).all()
     for key, part in rows.groupby(list(keys), dropna=False, sort=False):
         over = repeats if repeats and part[repeats].notna().all() else unit
         minus = None if control is None else control.loc[part.index]
@@ -189,7 +179,7 @@ def points(
             bounds = pk.mean_interval(
                 part, None if over in ("seed", "example") else over, minus, scale
             )
-        found.append([*key, *bounds, part[over].nunique(dropna=False)])
-    table = pd.DataFrame(found, columns=[*keys, "value", "low", "high", "n"])
+        records.append([*key, *bounds, part[over].nunique(dropna=False)])
+    table = pd.DataFrame(records, columns=[*keys, "value", "low", "high", "n"])
     ends = {"low": table["low"].clip(lower=scale.low), "high": table["high"].clip(upper=scale.high)}
     return table.assign(**ends) if control is None else table

@@ -8,8 +8,7 @@ from typing import Any
 
 import probekit as pk
 from probekit import kit
-
-Record = dict[str, Any]
+from probekit_basics.data.shaping import Record
 
 
 def json_rows(
@@ -64,13 +63,11 @@ def _values(text: str, path: Path, field: str | None) -> Iterator[tuple[str, Any
         raise pk.InputError(f"{path} is an array itself, so it has no `field`. Leave that out.")
     rows = kit.Column(field).of(whole) if field and isinstance(whole, dict) else whole
     if not isinstance(rows, list):
-        arrays = (
-            [k for k, v in whole.items() if isinstance(v, list)] if isinstance(whole, dict) else []
-        )
-        cure = f"Name its array of rows in `field`. {kit.suggest(field or '', arrays)}"
-        raise pk.InputError(
-            f"{path} is not an array of rows. {cure if arrays else 'Save it as one.'}"
-        )
+        members = whole if isinstance(whole, dict) else {}
+        cure = "Save it as one."
+        if arrays := [name for name, value in members.items() if isinstance(value, list)]:
+            cure = f"Name its array of rows in `field`. {kit.suggest(field or '', arrays)}"
+        raise pk.InputError(f"{path} is not an array of rows. {cure}")
     yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 

@@ -25,14 +25,14 @@ class Derivation(pk.Options):
     image: str | None = None
     """A column of pictures, or of their paths from the table's folder."""
     audio: str | None = None
-    """The same for sounds."""
+    """A column of sounds, or of their paths."""
     value: Any = None
-    """The same for every row."""
+    """A value that every row gets."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         kinds = sum(
-            each is not None for each in (self.fill, self.ids, self.image, self.audio, self.value)
+            v is not None for v in (self.fill, self.ids, self.image, self.audio, self.value)
         )
         if kinds != 1 or (self.fill is None) != (self.with_ is None):
             raise ValueError(
@@ -42,11 +42,9 @@ class Derivation(pk.Options):
 
 
 def names_read(how: str | Derivation) -> list[str]:
-    names = (
-        [how]
-        if isinstance(how, str)
-        else filter(None, (how.fill, how.with_, how.ids, how.image, how.audio))
-    )
+    if isinstance(how, str):
+        return list(kit.Column(how).fields)
+    names = filter(None, (how.fill, how.with_, how.ids, how.image, how.audio))
     return [path for name in names for path in kit.Column(name).fields]
 
 
@@ -89,7 +87,7 @@ class Sheet:
                 self.column(name)  # to say that there is no such column
             spellings, choices = [_spelling(value) for value in values], _choices(wanted)
             self.present[name] = set(spellings)
-            kept -= {index for index, own in enumerate(spellings) if own not in choices}
+            kept -= {index for index, text in enumerate(spellings) if text not in choices}
         self.keep(sorted(kept))
         if not self.records:
             require_present(where, [self], self.origin)
@@ -113,11 +111,11 @@ class Sheet:
                     raise pk.InputError(f'{place}, "{column}": {error}') from None
             return media
         if how.ids:
-            found = [kit.whole_numbers(value) for value in self.column(how.ids)]
-            for place, ids in zip(self.places, found, strict=True):
+            rows = [kit.whole_numbers(value) for value in self.column(how.ids)]
+            for place, ids in zip(self.places, rows, strict=True):
                 if ids is None or min(ids) < 0:
                     raise pk.InputError(f'{place}: "{how.ids}" does not hold token numbers.')
-            return found
+            return rows
         if not how.fill or not how.with_:
             return [how.value] * len(self.records)
         templates, values = self.column(how.fill), self.column(how.with_)
@@ -126,7 +124,7 @@ class Sheet:
                 raise pk.InputError(f'{place}: "{how.fill}" has no {{}} to fill: {template!r:.80}.')
             if isinstance(value, dict | list):
                 raise pk.InputError(f'{place}: "{how.with_}" holds several values. Name one.')
-        return [each.replace("{}", str(v)) for each, v in zip(templates, values, strict=True)]
+        return [text.replace("{}", str(v)) for text, v in zip(templates, values, strict=True)]
 
 
 def require_present(where: Mapping[str, Any], sheets: Sequence[Sheet], origin: str) -> None:

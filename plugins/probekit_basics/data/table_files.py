@@ -9,6 +9,8 @@ from probekit_basics.data.csv_files import csv_rows, folded
 from probekit_basics.data.json_files import json_rows
 from probekit_basics.data.shaping import Record, Sheet
 
+__all__ = ["read_table"]
+
 
 def read_table(
     path: Path,
@@ -53,10 +55,10 @@ def read_rows(
     return csv_rows(_text(path), path, expected, columns, quoted)
 
 
-def refuse_unread(source: object, **options: object) -> None:
+def refuse_unread(origin: object, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
-            raise pk.InputError(f"`{name}` does not apply to {source}. Leave it out.")
+            raise pk.InputError(f"`{name}` does not apply to {origin}. Leave it out.")
 
 
 def respelt(
@@ -65,15 +67,17 @@ def respelt(
     """Give all rows the same keys. Those `wanted` are found in any letter case, and spelt as asked."""
     if not rows:
         raise pk.InputError(f"{name} has no rows.")
-    found = list(dict.fromkeys(key for _, record in rows for key in record))
-    source = {key: key for key in found}
-    for each in wanted:
-        alike = [each] if each in found else [k for k in found if folded(str(k)) == folded(each)]
+    keys = list(dict.fromkeys(key for _, record in rows for key in record))
+    written = {key: key for key in keys}
+    for column in wanted:
+        alike = (
+            [column] if column in keys else [k for k in keys if folded(str(k)) == folded(column)]
+        )
         if len(alike) > 1:
-            raise pk.InputError(f'{name}: "{each}" could be "{alike[0]}" or "{alike[1]}".')
+            raise pk.InputError(f'{name}: "{column}" could be "{alike[0]}" or "{alike[1]}".')
         if alike:
-            source[each] = alike[0]
-    return [(at, {key: record.get(own) for key, own in source.items()}) for at, record in rows]
+            written[column] = alike[0]
+    return [(at, {key: record.get(old) for key, old in written.items()}) for at, record in rows]
 
 
 def _text(path: Path) -> str:
@@ -96,9 +100,7 @@ def _parquet(path: Path) -> Iterator[tuple[str, Record]]:
         table = pyarrow.parquet.read_table(path)
     except (pyarrow.ArrowException, OSError) as error:
         raise pk.InputError(f"{path} is not a readable Parquet file: {error}") from None
-    if b"huggingface" in (
-        table.schema.metadata or {}
-    ):  # its features, such as a ClassLabel's names
+    if b"huggingface" in (table.schema.metadata or {}):  # it has features, such as class names
         import datasets
 
         records = kit.as_rows(datasets.Dataset(table, fingerprint="unused"))

@@ -2,11 +2,12 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
 import probekit as pk
 from probekit import kit
@@ -14,7 +15,7 @@ from probekit_basics.data.hub_files import load_splits
 from probekit_basics.data.json_files import as_record
 from probekit_basics.data.shaping import Derivation, Record, Sheet, names_read, require_present
 from probekit_basics.data.table_files import read_rows, refuse_unread, respelt
-from probekit_basics.models import folder_or_name
+from probekit_basics.hub_names import HubName
 
 _ROLES = ("text", "label", "group", "reference", "id")
 _WRITTEN_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
@@ -39,7 +40,7 @@ class Rows(pk.Dataset):
     image: str | None = None
     """In place of `text`: a column of pictures, or of their paths from the table's folder."""
     audio: str | None = None
-    """The same for sounds."""
+    """In place of `text`: a column of sounds, or of their paths."""
     label: str | None = None
     """The column of classes. This and the next three default to a column of their own name."""
     group: str | None = None
@@ -52,13 +53,13 @@ class Rows(pk.Dataset):
     """Hold out this share (below 1) or this number of rows, as nearly as whole groups allow.
     Without a group, equal texts stay together. The rest is `train`."""
     validation: PositiveFloat | None = None
-    """Like `test`."""
+    """A share or number of rows to hold out for validation, as with `test`."""
     seed: int = 0
-    """Of the split. It does not follow the recipe's seeds, so every cell sees the same data."""
+    """The seed of the split. It does not follow the recipe's seeds, so every cell sees the same data."""
     limit: PositiveInt | None = None
     """Read only the first rows that `where` keeps, before any are held out."""
     note: str = ""
-    """Shown in the report: source, credit, who wrote and labelled the data."""
+    """Shown in the report: origin, credit, who wrote and labelled the data."""
 
     @model_validator(mode="after")
     def _one_input(self) -> Self:
@@ -70,9 +71,7 @@ class Rows(pk.Dataset):
         return self
 
     def unused_options(self) -> dict[str, str]:
-        if "seed" in self.model_fields_set and not self.divides:
-            return {"seed": "nothing is held out by `test` or `validation`"}
-        return {}
+        return {} if self.divides else {"seed": "nothing is held out by `test` or `validation`"}
 
     @property
     def folder(self) -> Path:
@@ -85,7 +84,7 @@ class Rows(pk.Dataset):
 
     @property
     def expected(self) -> list[str]:
-        """The columns of the source that the options name."""
+        """The columns of the file that the options name."""
         roles = [
             self.ids or self.image or self.audio or self.text,
             *(getattr(self, role) for role in _ROLES[1:]),
@@ -93,8 +92,8 @@ class Rows(pk.Dataset):
         named = [*filter(None, roles), *self.where, *self.derive.values()]
         return [
             field
-            for each in named
-            for field in names_read(each)
+            for how in named
+            for field in names_read(how)
             if field not in self.derive or field in names_read(self.derive[field])
         ]
 
@@ -116,7 +115,10 @@ class Rows(pk.Dataset):
         first = sheet.records[0]
         roles = {role: getattr(self, role) for role in _ROLES if getattr(self, role)}
         bare = "text" not in {*self.model_fields_set, *first}
-        if ids := self.ids or (bare and "ids" in first and "ids"):
+        ids = self.ids
+        if not ids and bare and "ids" in first:
+            ids = "ids"
+        if ids:
             sheet.derive("ids", Derivation.model_validate({"ids": ids}))
         if media := self.image or self.audio:
             kinds = {"image": self.image, "audio": self.audio}
@@ -156,9 +158,7 @@ class Rows(pk.Dataset):
             str(e.get("text", pk.Model.input_of(e)) if e.get("group") is None else e["group"])
             for _, e in examples
         ]
-        sizes: dict[str, int] = {}
-        for key in keys:
-            sizes[key] = sizes.get(key, 0) + 1
+        sizes = Counter(keys)
         order = sorted(sizes, key=lambda k: hashlib.sha256(f"{self.seed} {k}".encode()).digest())
         side: dict[str, str] = {}
         names = [name for name in ("test", "validation") if getattr(self, name)]
@@ -201,6 +201,7 @@ class Table(Rows):
     """
 
     path: Path | None = None
+    """The file."""
     rows: Any = None
     """In place of `path`: a list of mappings or texts; in Python also a DataFrame or a Dataset."""
     field: str | None = None
@@ -214,7 +215,7 @@ class Table(Rows):
     """The column that names each row's split, in place of `test` and `validation`."""
 
     @model_validator(mode="after")
-    def _one_source_and_one_way_to_split(self) -> Self:
+    def _one_origin_and_one_way_to_split(self) -> Self:
         if (self.path is None) == (self.rows is None):
             raise ValueError("give one of `path` and `rows`")
         if self.split and self.divides:
@@ -236,15 +237,13 @@ class Table(Rows):
             rows = _given(self.rows)
         sheet = self.sheet(str(self.path or "The data"), rows, more)
         require_present(self.where, [sheet], sheet.origin)
-        names = (
-            [str(name).strip().lower() for name in sheet.column(self.split)] if self.split else []
-        )
-        examples = self.examples(sheet)
         if not self.split:
+            examples = self.examples(sheet)
             return self.data(self.held_out(examples) if self.divides else {"all": examples})
+        names = [str(name).strip().lower() for name in sheet.column(self.split)]
         splits: dict[str, Placed] = {}
         side: dict[str, str] = {}
-        for name, (place, example) in zip(names, examples, strict=True):
+        for name, (place, example) in zip(names, self.examples(sheet), strict=True):
             splits.setdefault(name, []).append((place, example))
             group = example.get("group")
             if group is not None and side.setdefault(str(group), name) != name:
@@ -271,16 +270,14 @@ class HubData(Rows):
     replace the splits of those names.
     """
 
-    name: str
+    name: HubName
+    """Its name on the hub, or a folder."""
     subset: str | None = None
+    """Which of its configurations to read."""
     revision: str | None = None
+    """A branch, tag or commit on the hub."""
     splits: pk.Many[str] | None = None
     """The splits to read. Default: all."""
-
-    @field_validator("name")
-    @classmethod
-    def _local(cls, name: str, info: ValidationInfo) -> str:
-        return folder_or_name(name, info)
 
     def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
         loaded = load_splits(self.name, self.subset, self.revision)

@@ -37,7 +37,7 @@ class AccuracyByLayer(pk.Analysis):
             "shuffled labels. Quote the site chosen in training: the highest point is flattered "
             "by having been picked afterwards.",
         )
-        levels["text"] = [str(Estimate(*each)) for each in levels[list(Estimate._fields)].values]
+        levels["text"] = [str(Estimate(*row)) for row in levels[list(Estimate._fields)].values]
         table = levels.pivot(index="condition", columns="metric", values="text")
         table = table.loc[sites["condition"].unique(), levels["metric"].unique()]
         yield pk.Table(

@@ -14,11 +14,13 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.decodability.resampling import (
     accuracy_interval,
-    group_names,
     p_value,
     shuffles,
+    stated_groups,
 )
 from probekit_basics.decodability.validation import Validation, assign_folds
+from probekit_basics.positions import check_spans
+from probekit_basics.readouts.logits import Positions
 
 _FEWEST_GROUPS = 3
 
@@ -39,12 +41,12 @@ class Decodability(pk.Probe):
     columns: ClassVar[tuple[str, ...]] = ("site", "layer", "fold", "shuffle")
 
     site: Annotated[pk.Many[str], Field(min_length=1)] = ("blocks.*.hook_resid_post",)
-    """One or several; `*` matches within one part."""
+    """The sites to read; `*` matches within one part."""
     label: str = "label"
     """The column that holds the class."""
     pool: Literal["mean", "last"] = "last"
     """Over each example's tokens. The activations of a model without tokens are flattened."""
-    positions: Annotated[pk.Many[kit.Position], Field(min_length=1)] | None = None
+    positions: Positions = None
     """The tokens that are pooled. Default: the whole prompt."""
     folds: Annotated[int, Field(ge=_FEWEST_GROUPS)] = 5
     """Fewer are used if some class occurs in fewer groups."""
@@ -63,8 +65,7 @@ class Decodability(pk.Probe):
                     f'"{site.name}" has a column for each token, so it cannot serve as features.'
                 )
         self._classes(self._distinct(cell)[0])
-        if named := [each for each in self.positions or () if isinstance(each, kit.Span)]:
-            cell.model.find_positions(cell.examples, named)
+        check_spans(cell.model, cell.examples, self.positions or ())
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
         self.check(cell)
@@ -96,7 +97,9 @@ class Decodability(pk.Probe):
             if shuffled:
                 picked = [matrices[site] for site in chosen]
                 null = validation.correct(picked, np.array(shuffled)).mean(1).tolist()
-            bag = tokens and held_out(MultiLabelBinarizer(sparse_output=True).fit_transform(tokens))
+            bag = None
+            if tokens:
+                bag = held_out(MultiLabelBinarizer(sparse_output=True).fit_transform(tokens))
         correct = by_site[np.array(chosen)[folds], np.arange(len(labels))]
 
         yield score("accuracy", correct)
@@ -105,7 +108,7 @@ class Decodability(pk.Probe):
             yield score("site_accuracy", by_site[index]) | where
             yield {"metric": "site_chosen", "value": chosen.count(index) / len(chosen)} | where
         yield score("majority_accuracy", labels == np.bincount(labels).argmax())
-        if isinstance(bag, np.ndarray):
+        if bag is not None:
             yield score("bag_of_tokens_accuracy", bag)
         for index, value in enumerate(null):
             yield {"metric": "shuffled_accuracy", "value": value, "shuffle": index}
@@ -118,12 +121,8 @@ class Decodability(pk.Probe):
         """The examples, no input being in two groups, and their token ids if they have any."""
         examples = cell.examples
         tokens = cell.model.prompt_ids(examples)
-        inputs: list[Hashable] = (
-            [tuple(row) for row in tokens]
-            if tokens
-            else [_as_bytes(value) for value in examples.column("input")]
-        )
-        groups, kept = group_names(examples), []
+        inputs = map(tuple, tokens) if tokens else map(_as_bytes, examples.column("input"))
+        groups, kept = stated_groups(examples), []
         firsts: dict[Hashable, int] = {}
         for index, key in enumerate(inputs):
             first = firsts.setdefault(key, index)
@@ -135,13 +134,13 @@ class Decodability(pk.Probe):
                     "input, so one could be trained on and the other tested. Put them in one "
                     "group, or give decodability `duplicates: drop`."
                 )
-        return examples.take(kept), tokens and [tokens[index] for index in kept]
+        return examples.take(kept), [tokens[index] for index in kept] if tokens else None
 
     def _classes(self, examples: pk.Split) -> tuple[np.ndarray, np.ndarray, int]:
         """Class numbers, groups, and in how many groups the rarest class occurs."""
         values = [str(value) for value in examples.column(self.label)]
         names, labels = np.unique(values, return_inverse=True)
-        groups = np.array(group_names(examples))
+        groups = np.array(stated_groups(examples))
         if len(names) < 2:
             raise pk.InputError(f'Every example has the label "{names[0]}": nothing to decode.')
         spread = np.bincount([label for label, _ in set(zip(labels, groups, strict=True))])

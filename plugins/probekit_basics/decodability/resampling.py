@@ -4,18 +4,21 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from scipy.special import betaincinv, stdtrit
+from scipy.special import stdtrit
 
 import probekit as pk
 from probekit import kit
+from probekit_basics.intervals import binomial_interval, jackknife_variance
+
+__all__ = ["p_value", "shuffles", "stated_groups"]
 
 
-def group_names(examples: pk.Split) -> list[str]:
-    """Each example's group. One that has none is a group of its own."""
+def stated_groups(examples: pk.Split) -> list[str]:
+    """Each example's `group`, or else a group of its own. Unlike `kit.units`, it joins no equal inputs."""
     groups = [kit.Column("group").of(example) for example in examples]
-    own = "example " if any(group is not None for group in groups) else ""
+    prefix = "example " if any(group is not None for group in groups) else ""
     return [
-        f"{own}{example['id']}" if group is None or not str(group).strip() else str(group)
+        f"{prefix}{example['id']}" if group is None or not str(group).strip() else str(group)
         for example, group in zip(examples, groups, strict=True)
     ]
 
@@ -40,9 +43,8 @@ def shuffles(
 
     def within(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
         moved = np.empty_like(values)
-        moved[blocks.argsort(kind="stable")] = values[
-            np.lexsort((random.random(len(values)), blocks))
-        ]
+        order = np.lexsort((random.random(len(values)), blocks))
+        moved[blocks.argsort(kind="stable")] = values[order]
         return moved
 
     for _ in range(count):
@@ -67,12 +69,10 @@ def accuracy_interval(
     codes = np.unique(groups, return_inverse=True)[1]
     sizes, hits = np.bincount(codes), np.bincount(codes, correct)
     n, count, share = len(correct), len(sizes), float(correct.mean())
-    variance = (count - 1) * np.var((hits.sum() - hits) / (n - sizes))
+    variance = jackknife_variance((hits.sum() - hits) / (n - sizes))
     if share in (0, 1):
         effective = float(len(set(zip(codes, labels, strict=True))))
     else:
         effective = min(n, share * (1 - share) / max(variance, 1e-12))
     effective *= (stdtrit(n - 1, 0.975) / stdtrit(count - 1, 0.975)) ** 2
-    right, wrong = effective * share, effective * (1 - share)
-    low = float(betaincinv(right, wrong + 1, 0.025)) if right else 0.0
-    return low, float(betaincinv(right + 1, wrong, 0.975)) if wrong else 1.0
+    return binomial_interval(effective * share, effective * (1 - share))

@@ -10,6 +10,8 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.charts.series import labelled
 
+__all__ = ["Estimate", "over_seeds", "summarised", "with_conditions"]
+
 
 class Estimate(NamedTuple):
     """A 95% interval. Its bounds are NaN where there is none."""
@@ -34,17 +36,20 @@ def over_seeds(rows: pd.DataFrame) -> Estimate:
 def with_conditions(result: pk.Result, metric: str) -> pd.DataFrame:
     """A metric's rows, with a `condition` that names the arm, axes and stage of each."""
     rows = result.rows(metric)
-    by = ["arm"] * (result.cells["arm"].nunique() > 1) + result.axes
-    by += ["stage"] * (rows["stage"].nunique() > 1)
+    by = list(result.axes)
+    if result.cells["arm"].nunique() > 1:
+        by.insert(0, "arm")
+    if rows["stage"].nunique() > 1:
+        by.append("stage")
     return labelled(rows, by).rename(columns={"series": "condition"})
 
 
 def summarised(result: pk.Result, metric: str, by: Sequence[str] = ()) -> pd.DataFrame:
     """`condition`, the columns `by`, and `value`, `low` and `high` over seeds."""
     keys = ["condition", *by]
-    found = []
+    estimates = []
     for key, rows in with_conditions(result, metric).groupby(keys, sort=False, dropna=False):
         if rows["seed"].duplicated().any():
             raise pk.InputError(f'Several probes of one stage yield "{metric}". Give each a stage.')
-        found.append(dict(zip(keys, key, strict=True)) | over_seeds(rows)._asdict())
-    return pd.DataFrame(found)
+        estimates.append(dict(zip(keys, key, strict=True)) | over_seeds(rows)._asdict())
+    return pd.DataFrame(estimates)

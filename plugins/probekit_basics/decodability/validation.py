@@ -11,6 +11,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.preprocessing import StandardScaler
 
+__all__ = ["logistic_fit"]
+
+
+def logistic_fit(standardised: Any, labels: Any, C: float) -> LogisticRegression:
+    return LogisticRegression(C=C, max_iter=1000).fit(standardised, labels)
+
 
 def assign_folds(labels: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Each example's fold, numbered from 0."""
@@ -35,11 +41,11 @@ class Validation:
 
         `features` has one `[example, feature]` matrix for each fold.
         """
-        found = np.empty(labellings.shape, bool)
+        hits = np.empty(labellings.shape, bool)
         for fold, matrix in enumerate(features):
             held = self.folds == fold
-            found[:, held] = self._hits(matrix, labellings, held)
-        return found
+            hits[:, held] = self._hits(matrix, labellings, held)
+        return hits
 
     def choose(self, sites: Sequence[np.ndarray], labels: np.ndarray) -> list[int]:
         """For each fold, the site that cross-validates best over the other folds; the first of equals.
@@ -68,6 +74,5 @@ class Validation:
             if (known == known[0]).all():
                 row[:] = labels[held] == known[0]
             else:
-                classifier = LogisticRegression(C=self.C, max_iter=1000).fit(train, known)
-                row[:] = labels[held] == classifier.predict(test)
+                row[:] = labels[held] == logistic_fit(train, known, self.C).predict(test)
         return hits

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import ValidationInfo, field_validator, model_validator
+from pydantic import ValidationInfo, model_validator
 
 import probekit as pk
 from probekit import kit
-from probekit_basics.models import folder_or_name
+from probekit_basics.hub_names import HubName
 from probekit_basics.readouts.classifying import class_numbers
 
 _AT_ONCE = 16
@@ -24,9 +24,9 @@ class Judge(pk.Probe):
     score is the judge's opinion: read some of the texts too.
     """
 
-    classifier: str | None = None
+    classifier: HubName | None = None
     """A Hugging Face text classifier, by hub name or folder. The score is its probability of `label`."""
-    perplexity: str | None = None
+    perplexity: HubName | None = None
     """A Hugging Face causal language model. The score is its perplexity of the output after the
     prompt. Its logarithm comes too, with `log_` before the name, and suits means better."""
     function: str | Callable[[str], float] | None = None
@@ -40,14 +40,9 @@ class Judge(pk.Probe):
     """Show a classifier or function the prompt and the output, and not the output alone."""
     _named: pk.NamedFunction | None = None
 
-    @field_validator("classifier", "perplexity")
-    @classmethod
-    def _local(cls, name: str | None, info: ValidationInfo) -> str | None:
-        return name and folder_or_name(name, info)
-
     @model_validator(mode="after")
     def _one_judge(self, info: ValidationInfo) -> Self:
-        if sum(each is not None for each in (self.classifier, self.perplexity, self.function)) != 1:
+        if [self.classifier, self.perplexity, self.function].count(None) != 2:
             raise ValueError("give one of `classifier`, `perplexity` and `function`")
         if (self.label is None) != (self.classifier is None):
             raise ValueError("`classifier` needs a `label`, and nothing else takes one")
@@ -75,7 +70,7 @@ class Judge(pk.Probe):
     def fingerprint(self) -> object:
         if name := self.classifier or self.perplexity:
             return kit.Pretrained(name).fingerprint()
-        return self._named and self._named.fingerprint()
+        return self._named.fingerprint() if self._named else None
 
     def used_libraries(self) -> list[str]:
         if name := self.classifier or self.perplexity:
@@ -83,8 +78,9 @@ class Judge(pk.Probe):
         return sorted(self._named.used_libraries()) if self._named else []
 
     def unused_options(self) -> dict[str, str]:
-        unused = self.perplexity and "with_prompt" in self.model_fields_set
-        return {"with_prompt": "perplexity is always that after the prompt"} if unused else {}
+        if self.perplexity:
+            return {"with_prompt": "perplexity is always that after the prompt"}
+        return {}
 
     def check(self, cell: pk.Cell) -> None:
         if not cell.generates:
@@ -169,8 +165,8 @@ def _mean_losses(
     """A decoder's output does not continue its input, so it gets a line of its own."""
     gap = "" if continues else "\n"
     rows = [
-        {"text": made["input"] + gap, "output": _readable(judge, made["output"], False)}
-        for made in outputs
+        {"text": row["input"] + gap, "output": _readable(judge, row["output"], False)}
+        for row in outputs
     ]
     feed = judge.feed(rows, target=kit.Answers("output", join="none"))
     assert feed.labels is not None
@@ -178,4 +174,4 @@ def _mean_losses(
     losses = F.cross_entropy(
         judge.logits(feed)[scored].float(), feed.labels[scored], reduction="none"
     )
-    return [each.mean().item() for each in losses.split(scored.sum(1).tolist())]
+    return [part.mean().item() for part in losses.split(scored.sum(1).tolist())]

@@ -9,10 +9,10 @@ from itertools import pairwise
 
 from pydantic import PositiveInt
 from sacrebleu.metrics import CHRF
-from scipy.special import betaincinv
 
 import probekit as pk
 from probekit import kit
+from probekit_basics.intervals import binomial_interval
 
 
 def repetition(ids: Sequence[int]) -> float:
@@ -46,7 +46,7 @@ def char_f2(output: str, reference: str) -> float:
 
 
 def exact(output: str, reference: object) -> bool:
-    return any(output.strip() == each.strip() for each in accepted(reference))
+    return any(output.strip() == answer.strip() for answer in accepted(reference))
 
 
 def accepted(reference: object) -> list[str]:
@@ -56,7 +56,7 @@ def accepted(reference: object) -> list[str]:
             reference = ast.literal_eval(reference.strip())
     reference = reference.tolist() if hasattr(reference, "tolist") else reference
     answers = list(reference) if isinstance(reference, list | tuple) else [reference]
-    if not answers or not all(isinstance(each, str | int | float) for each in answers):
+    if not answers or not all(isinstance(answer, str | int | float) for answer in answers):
         raise pk.InputError(f"A reference is a text or a list of texts, not {reference!r:.80}.")
     return list(map(str, answers))
 
@@ -103,7 +103,7 @@ class DecodeMeasures(pk.Probe):
                 answers = accepted(reference)
                 sizes = map(len, cell.model.encode(answers, special=False))
                 values["formed"] = any(formed(ids, output["eos"], size) for size in sizes)
-                values["char_f2"] = max(char_f2(text, each) for each in answers)
+                values["char_f2"] = max(char_f2(text, answer) for answer in answers)
                 values["chrf"] = chrf.sentence_score(text, answers).score / 100
                 values["exact"] = exact(text, answers)
             about = {"example": example["id"], "group": example.get("group")}
@@ -123,15 +123,17 @@ class ExactMatch(pk.Probe):
     metrics = ("exact_match",)
 
     max_new_tokens: PositiveInt = 64
+    """The longest output, where the probe decodes by itself."""
     stop: pk.Many[str] = ()
     """Further texts that end an output, as in a `generate` stage."""
 
     def check(self, cell: pk.Cell) -> None:
         _check_references(cell.examples, required=True)
-        if cell.generates and (own := sorted({"stop", "max_new_tokens"} & self.model_fields_set)):
+        stated = {"stop", "max_new_tokens"} & self.model_fields_set
+        if cell.generates and stated:
             raise pk.InputError(
-                f"In a `generate` stage, exact_match scores the stage's outputs. Give `{own[0]}` to "
-                "the stage, or move the probe to a `forward` stage."
+                f"In a `generate` stage, exact_match scores the stage's outputs. Give `{min(stated)}` "
+                "to the stage, or move the probe to a `forward` stage."
             )
 
     def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
@@ -147,7 +149,5 @@ class ExactMatch(pk.Probe):
         right = sum(map(exact, texts, examples.column("reference")))
         share = right / len(examples)
         units = len(set(kit.units(examples)))
-        hits = share * units
-        low = betaincinv(hits, units - hits + 1, 0.025) if share > 0 else 0.0
-        high = betaincinv(hits + 1, units - hits, 0.975) if share < 1 else 1.0
+        low, high = binomial_interval(share * units, units - share * units)
         yield {"metric": "exact_match", "value": share, "low": low, "high": high}

@@ -18,6 +18,7 @@ class Outputs(pk.Analysis):
     native: dict[str, sweep.Value] = {}
     """The values of axes, or of `arm`, at which the model is unedited: `{scale: 1}`."""
     title: str = "The outputs"
+    """The heading in the report."""
 
     def analyse(self, result: pk.Result) -> Iterable[pk.Finding]:
         sweep.generated(result)
@@ -27,10 +28,10 @@ class Outputs(pk.Analysis):
 
 
 class ChangedOutputs(sweep.Sweep):
-    """How many outputs differ from their twin, which has the `native` values and all else equal."""
+    """How many outputs differ from their baseline, which has the `native` values and all else equal."""
 
     native: Annotated[dict[str, sweep.Value], Field(min_length=1)]
-    """What the twins have: `{kup: native}`."""
+    """The values of axes, or of `arm`, that the baseline has: `{kup: native}`."""
     knob: str | None = None
     """A numeric axis along which to tabulate the counts."""
 

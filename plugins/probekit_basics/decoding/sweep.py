@@ -15,7 +15,9 @@ Value = str | int | float | bool
 def label(value: Any) -> str:
     if not isinstance(value, float):
         return str(value)
-    return str(int(value)) if value.is_integer() else f"{value:.{3 if abs(value) < 1 else 4}g}"
+    if value.is_integer():
+        return str(int(value))
+    return f"{value:.3g}" if abs(value) < 1 else f"{value:.4g}"
 
 
 def describe(values: Mapping[str, Any]) -> str:
@@ -58,9 +60,9 @@ class Sweep(pk.Analysis):
 
     def natives(self, result: pk.Result, outputs: pd.DataFrame) -> pd.DataFrame:
         """For each output, under its index, the native output of its example; null if it failed."""
-        found, partner = kit.baselines(result, self.native), {}
+        baselines, partner = kit.baselines(result, self.native), {}
         for name in outputs["cell"].unique():
-            if len(fits := found[name]) > 1:
+            if len(fits := baselines[name]) > 1:
                 raise pk.InputError(
                     f"{self.use}: {len(fits)} cells could be the native one of {name}. Name the "
                     "arm, or more axes, in `native`."

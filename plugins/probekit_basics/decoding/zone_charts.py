@@ -48,7 +48,7 @@ class Plane:
     def _heat_map(self, measure: str, zone: str) -> Any:
         """Settings and lines are drawn at their ranks, so that a box can span several."""
         grid = sorted(map(float, self.means["setting"].unique()))
-        names = [label(value) + " (native)" * (value == self.native) for value in grid]
+        names = [f"{label(v)} (native)" if v == self.native else label(v) for v in grid]
 
         def boxes(frame: pd.DataFrame, first: str, last: str, inset: float) -> Any:
             row = frame["line"].map(self.lines.index).astype(float)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from probekit_basics.decoding import sweep, zone_charts
 
 SHORTEST_ZONE = 3
 _ROUNDING = 1e-9
+_MEASURES = ["formed", "eos", "empty", "loop"]
 
 
 def stable(outputs: pd.DataFrame) -> bool:
@@ -38,13 +40,14 @@ class Zones(sweep.Sweep):
     """
 
     knob: str
+    """The axis of numbers to read along."""
     score: str | None = None
     """A measure of each output, higher being better, or `unchanged` for equal to the native one.
     Default: `exact` if there are references, else `unchanged`. A quality zone needs `native`."""
 
     def analyse(self, result: pk.Result) -> Iterable[pk.Finding]:
         outputs, score = self._scored(result)
-        shown = list(dict.fromkeys(["formed", "eos", "empty", "loop", *filter(None, [score])]))
+        shown = _MEASURES if score in (None, *_MEASURES) else [*_MEASURES, str(score)]
         settings, zones, rows = [], [], []
         for line in self.lines(result, outputs, self.knob):
             parts = [line.outputs[line.outputs[self.knob] == value] for value in line.grid]
@@ -59,9 +62,9 @@ class Zones(sweep.Sweep):
                 good["quality"] = [_keeps_quality(part, score) for part in parts]
                 row[f"native {score}"] = line.outputs["native_score"].mean()
             for kind, flags in good.items():
-                found = [(line.grid[first], line.grid[last]) for first, last in runs(flags)]
-                zones += [{"line": line.name, "zone": kind, "low": a, "high": b} for a, b in found]
-                row[f"{kind} zone"] = "; ".join(_span(*z, line.grid) for z in found) or "none"
+                spans = [(line.grid[first], line.grid[last]) for first, last in runs(flags)]
+                zones += [{"line": line.name, "zone": kind, "low": a, "high": b} for a, b in spans]
+                row[f"{kind} zone"] = "; ".join(_span(*z, line.grid) for z in spans) or "none"
             if score and not row[f"native {score}"] > 0:  # type: ignore[operator]
                 row["quality zone"] = "undefined without a native score above 0"
             if missing := [v for v, part in zip(line.grid, parts, strict=True) if part.empty]:
@@ -85,8 +88,8 @@ class Zones(sweep.Sweep):
 
     def _scored(self, result: pk.Result) -> tuple[pd.DataFrame, str | None]:
         """The outputs, each with its native one's score, and the name of the score."""
-        own = [] if self.score in (None, "unchanged") else [self.score]
-        outputs = self.outputs(result, ["formed", "eos", "empty", "loop", *filter(None, own)])
+        measured = [self.score] if self.score and self.score != "unchanged" else []
+        outputs = self.outputs(result, _MEASURES + measured)
         if not self.native:
             if self.score:
                 raise pk.InputError(f"zones needs `native` to compare {self.score} with.")
@@ -123,9 +126,11 @@ class CategoryFocus(sweep.Sweep):
     """
 
     knob: str
+    """The axis of numbers to read along."""
     category: str = "category"
-    """A column of the data."""
+    """The column of the data that names each example's category."""
     score: str = "char_f2"
+    """A measure of each output, higher being better."""
     within: float = 0.25
     """The focus is shared if the interquartile range of the best settings is at most this."""
 
@@ -136,20 +141,24 @@ class CategoryFocus(sweep.Sweep):
             raise pk.InputError(f'The outputs have no column "{self.category}". {hint}')
         rows, ties, total = [], 0, 0
         for line in self.lines(result, outputs.dropna(subset=self.score), self.knob):
-            row: dict[str, object] = {"cells": line.name}
+            row: dict[str, Any] = {"cells": line.name}
             best = []
             for category, part in line.outputs.groupby(self.category, sort=False):
                 means = part.groupby(self.knob)[self.score].mean()
                 tied = means.index[means >= means.max() - _ROUNDING].to_numpy(float)
                 aim = float(self.native.get(self.knob, np.median(tied)))
                 best.append(float(tied[np.abs(tied - aim).argmin()]))
-                others = f" (tie: {_settings(tied, line.grid)})" if len(tied) > 1 else ""
-                row[str(category)] = sweep.label(best[-1]) + others
-                ties, total = ties + (len(tied) > 1), total + 1
+                row[str(category)] = sweep.label(best[-1])
+                total += 1
+                if len(tied) > 1:
+                    row[str(category)] += f" (tie: {_settings(tied, line.grid)})"
+                    ties += 1
             if best:
                 spread = float(np.subtract(*np.percentile(best, [75, 25])))
-                shared = "shared" if spread <= self.within + _ROUNDING else "not shared"
-                rows.append(row | {"IQR": spread, "focus": shared if best[1:] else "one category"})
+                row |= {"IQR": spread, "focus": "one category"}
+                if len(best) > 1:
+                    row["focus"] = "shared" if spread <= self.within + _ROUNDING else "not shared"
+                rows.append(row)
         caption = (
             f"The setting with the highest mean {self.score}. The focus is shared when the "
             f"interquartile range (IQR) is at most {self.within:g}."

@@ -7,7 +7,8 @@ from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor
 
 import probekit as pk
-from probekit_basics.edits.patching import prompt_positions, reference_sample
+from probekit_basics.edits.patching import reference_sample
+from probekit_basics.positions import prompt_positions
 
 _AT_ONCE = 64
 
@@ -36,8 +37,9 @@ class Noise(pk.Edit):
         return self
 
     def unused_options(self) -> dict[str, str]:
-        stated = sorted({"split", "sample"} & self.model_fields_set) if self.std is not None else ()
-        return dict.fromkeys(stated, "`std` needs no reference examples")
+        if self.std is None:
+            return {}
+        return dict.fromkeys(("split", "sample"), "`std` needs no reference examples")
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         super().check(model, data)
@@ -55,26 +57,27 @@ class Noise(pk.Edit):
         spread = model.remember(
             key, lambda: self._spread(model, data.split(self.split).take(chosen))
         )
-        return {site: self.deviations * each for site, each in spread.items()}
+        return {site: self.deviations * std for site, std in spread.items()}
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
         noise = torch.randn(x.shape, generator=context.generator)
         return x + context.built[context.site] * noise.to(x.device)
 
     def _spread(self, model: pk.Model, examples: pk.Split) -> dict[str, float]:
-        reads_tokens = model.prompt_ids(examples.take([0])) is not None
-        positions = (prompt_positions(self.positions) or ("prompt",)) if reads_tokens else None
+        positions = None
+        if model.prompt_ids(examples.take([0])) is not None:
+            positions = prompt_positions(self.positions) or ("prompt",)
         moments: dict[str, Tensor] = {}
         for batch in examples.batches(_AT_ONCE):
-            found = model.activations(batch, self.site, positions=positions, pool=None)
-            for site, x in found.items():
+            activations = model.activations(batch, self.site, positions=positions, pool=None)
+            for site, x in activations.items():
                 x = x if self.heads is None else x[:, :, list(self.heads)]
                 if positions:  # without the zeros that fill the shorter rows
                     counts = map(len, model.find_positions(batch, positions))
                     x = torch.cat([row[:count] for row, count in zip(x, counts, strict=True)])
                 x = x.cpu().double()
-                own = torch.stack([x.new_tensor(x.numel()), x.sum(), x.square().sum()])
-                moments[site] = moments.get(site, 0) + own
+                sums = torch.stack([x.new_tensor(x.numel()), x.sum(), x.square().sum()])
+                moments[site] = moments.get(site, 0) + sums
         return {
             site: float((squares / count - (total / count) ** 2).clamp(min=0).sqrt())
             for site, (count, total, squares) in moments.items()

@@ -10,6 +10,9 @@ from torch import Tensor
 import probekit as pk
 from probekit import kit
 from probekit_basics.edits.values import Values, as_tensor, fitted
+from probekit_basics.positions import check_spans, prompt_positions
+
+__all__ = ["Patch", "reference_sample"]
 
 
 class Patch(pk.Edit):
@@ -53,8 +56,11 @@ class Patch(pk.Edit):
         if not self._by_rank:
             self._check_lengths(model, examples, sources)
             return
-        both = [(self.positions, self.source_positions)] if self.source_positions else []
-        for here, there in both or [((each,), (each,)) for each in self.positions]:
+        if self.source_positions:
+            pairs = [(self.positions, self.source_positions)]
+        else:
+            pairs = [((position,), (position,)) for position in self.positions]
+        for here, there in pairs:
             sides = model.find_positions(examples, here), model.find_positions(sources, there)
             for index, (ours, theirs) in enumerate(zip(*sides, strict=True)):
                 if len(ours) != len(theirs):
@@ -66,7 +72,7 @@ class Patch(pk.Edit):
 
     def _check_lengths(self, model: pk.Model, examples: pk.Split, sources: pk.Split) -> None:
         """Only a site of known layout is sure to have the prompt's positions."""
-        stream = "main" if not model.traits.encoder_decoder else "source"
+        stream = "source" if model.traits.encoder_decoder else "main"
         sites = model.find_sites(kit.not_added(self.site))
         if not any(site.known and site.layout.stream == stream for site in sites):
             return
@@ -111,12 +117,10 @@ class Patch(pk.Edit):
             values = context.donor_at(sources, self.positions, self.source_positions)
         else:
             values, lengths = context.donor(sources, _alignment(self.positions))
-            theirs, ours = (pk.on_host(each).tolist() for each in (lengths, context.prompt_lengths))
-            self._require_pairing(theirs, ours, context)
+            self._require_pairing(lengths, context)
         numbers = context.positions
-        return context.where(
-            (numbers >= 0) & (numbers < context.prompt_lengths[:, None]), values, x
-        )
+        in_prompt = (numbers >= 0) & (numbers < context.prompt_lengths[:, None])
+        return context.where(in_prompt, values, x)
 
     def _sources(self, context: pk.Context) -> list[Any]:
         if not isinstance(self.source, str):
@@ -128,7 +132,9 @@ class Patch(pk.Edit):
             )
         return context.examples.column(self.source)
 
-    def _require_pairing(self, theirs: list[int], ours: list[int], context: pk.Context) -> None:
+    def _require_pairing(self, source_lengths: Tensor, context: pk.Context) -> None:
+        theirs = pk.on_host(source_lengths).tolist()
+        ours = pk.on_host(context.prompt_lengths).tolist()
         for row, lengths in enumerate(zip(ours, theirs, strict=True)):
             if problem := self._unpaired(*lengths):
                 examples = context.examples
@@ -165,6 +171,7 @@ class Ablate(pk.Edit):
     """
 
     method: Literal["zero", "mean", "resample"] = "zero"
+    """What takes their place."""
     split: str = "train"
     """Where the reference examples come from. Undivided data serves as `train`."""
     source: str | None = None
@@ -173,19 +180,14 @@ class Ablate(pk.Edit):
     """At most this many reference examples, drawn by the seed."""
 
     def unused_options(self) -> dict[str, str]:
-        stated = sorted({"split", "source", "sample"} & self.model_fields_set)
-        return (
-            dict.fromkeys(stated, "zeros need no reference examples")
-            if self.method == "zero"
-            else {}
-        )
+        if self.method != "zero":
+            return {}
+        return dict.fromkeys(("split", "source", "sample"), "zeros need no reference examples")
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         super().check(model, data)
         if self.method != "zero":
-            reference = self._inputs(data.split(self.split))
-            if named := [each for each in self.positions if isinstance(each, kit.Span)]:
-                model.find_positions(reference, named)
+            check_spans(model, self._inputs(data.split(self.split)), self.positions)
 
     def fitted_on(self, data: pk.Data) -> list[pk.Split]:
         return []  # a mean knows no label, and cannot flatter a result
@@ -199,12 +201,12 @@ class Ablate(pk.Edit):
         ways = {False: references, True: _trimmed(references)}
         if self.method == "resample":
             inputs = {way: [*map(model.input_of, pool)] for way, pool in ways.items()}
-            return references, {w: model.prompt_ids(each) or each for w, each in inputs.items()}
+            return references, {way: model.prompt_ids(rows) or rows for way, rows in inputs.items()}
         positions = prompt_positions(self.positions)
 
         def means(inputs: pk.Split) -> dict[str, Tensor]:
-            found = model.activations(inputs, self.site, positions=positions, pool="mean")
-            return {site: each.float().mean(0).to(model.device) for site, each in found.items()}
+            pooled = model.activations(inputs, self.site, positions=positions, pool="mean")
+            return {site: x.float().mean(0).to(model.device) for site, x in pooled.items()}
 
         def both() -> dict[bool, dict[str, Tensor]]:
             plain = means(references)
@@ -231,20 +233,15 @@ class Ablate(pk.Edit):
 
 def _trimmed(examples: pk.Split) -> pk.Split:
     """As they are fed where the spaces at their ends go to an answer."""
-    texts = [each.get("text") for each in examples] if isinstance(examples, pk.Examples) else []
+    texts = [row.get("text") for row in examples] if isinstance(examples, pk.Examples) else []
     if not any(isinstance(text, str) and text.endswith(" ") for text in texts):
         return examples
     cut = [(text.rstrip(" ") or text) if isinstance(text, str) else text for text in texts]
-    return pk.Examples({**each, "text": text} for each, text in zip(examples, cut, strict=True))
+    return pk.Examples({**row, "text": text} for row, text in zip(examples, cut, strict=True))
 
 
 def reference_sample(split: pk.Split, most: int, generator: torch.Generator) -> tuple[int, ...]:
     return tuple(sorted(torch.randperm(len(split), generator=generator)[:most].tolist()))
-
-
-def prompt_positions(positions: Sequence[kit.Position]) -> tuple[kit.Position, ...] | None:
-    """The positions, if a bare prompt has all of them."""
-    return None if {"generated", "prefix", "all"} & set(positions) else tuple(positions)
 
 
 def _any_named(positions: Sequence[kit.Position]) -> bool:
@@ -258,8 +255,7 @@ def _alignment(positions: Sequence[kit.Position]) -> Literal["start", "end"]:
 def _another(pool: Sequence[Any], own: Any, seed: int) -> int:
     """The index of a random member that is not the row's own input, which would ablate nothing."""
     for index in torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed)):
-        other = pool[index]
-        if own is None or not _same_input(own, other):
+        if own is None or not _same_input(own, pool[index]):
             return int(index)
     raise pk.InputError(
         "To resample, ablate needs a reference example that differs from the input."
@@ -270,5 +266,5 @@ def _same_input(one: Any, other: Any) -> bool:
     """NumPy's comparison is quietly false for tensors on a device, or in bfloat16."""
     if isinstance(one, list) or not hasattr(one, "shape") or not hasattr(other, "shape"):
         return bool(one == other)
-    one, other = (torch.as_tensor(each).cpu() for each in (one, other))
+    one, other = torch.as_tensor(one).cpu(), torch.as_tensor(other).cpu()
     return one.shape == other.shape and bool((one == other).all())

@@ -15,6 +15,7 @@ class Scale(pk.Edit):
     """Multiply activations by `factor`."""
 
     factor: float
+    """1 changes nothing, and 0 removes them."""
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
         return x * self.factor

@@ -1,9 +1,7 @@
 """Adding a vector to activations, and the random directions that serve as its control."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, model_validator
 from torch import Tensor
@@ -12,6 +10,8 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.edits.values import Vector, by_site, check_saved, fitted
 
+__all__ = ["Side", "examples_of"]
+
 Side = Annotated[dict[str, str | bool] | pk.Many[str], Field(min_length=1)]
 
 
@@ -19,14 +19,15 @@ class Add(pk.Edit):
     """Add `strength` times a vector: a given one, or the mean of `toward` minus that of `away`."""
 
     strength: float = 1
+    """What the vector is multiplied by. It may be negative."""
     vector: Vector | None = None
-    """Numbers, a tensor in Python, or an artifact: `{from: find.direction}` or `{path: FILE}`."""
-    path: Path | None = None
-    """A `.npy` file that holds the vector."""
+    """Numbers, a tensor in Python, or an artifact: `{from: find.direction}` or `{path: FILE}`. The
+    file may also be anyone's .npy, .pt or .safetensors."""
     toward: Side | None = None
     """Texts; a column of the `train` split; or the values that pick examples from it:
     `{label: positive}`."""
     away: Side | None = None
+    """The other side of the contrast, written like `toward`."""
     pool: Literal["mean", "last"] = "last"
     """Which of each text's tokens go into the means."""
     normalize: bool = False
@@ -36,15 +37,13 @@ class Add(pk.Edit):
     sites the random vectors are as alike as the real ones."""
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        given = [self.vector is not None, self.path is not None, bool(self.toward or self.away)]
-        if sum(given) != 1 or bool(self.toward) != bool(self.away):
-            raise ValueError("give one of `vector`, `path`, or both `toward` and `away`")
+    def _one_vector(self) -> Self:
+        if (self.vector is None) != bool(self.toward) or bool(self.toward) != bool(self.away):
+            raise ValueError("give either `vector`, or both `toward` and `away`")
         return self
 
     def unused_options(self) -> dict[str, str]:
-        unused = "pool" in self.model_fields_set and not self.toward
-        return {"pool": "the vector is given"} if unused else {}
+        return {} if self.toward else {"pool": "the vector is given"}
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         super().check(model, data)
@@ -59,10 +58,10 @@ class Add(pk.Edit):
             toward, away = (self._means(side, model, data) for side in (self.toward, self.away))
             vectors = {site: toward[site] - away[site] for site in toward}
         else:
-            vectors = by_site(self._stored() if self.path else self.vector, model, self.site)
+            vectors = by_site(self.vector, model, self.site)
         if self.random is not None:
-            generator.manual_seed(generator.initial_seed() + self.random)
-            vectors = turned_at_random(vectors, generator, by_head=self.heads is not None)
+            generator = kit.nth_draw(generator, self.random)
+            vectors = _turned_at_random(vectors, generator, by_head=self.heads is not None)
         return {site: self._scaled(vector).to(model.device) for site, vector in vectors.items()}
 
     def fitted_on(self, data: pk.Data) -> list[pk.Split]:
@@ -74,30 +73,26 @@ class Add(pk.Edit):
         vector = fitted(context.built[context.site], x, context, "The vector of add")
         return x + self.strength * vector
 
-    def _stored(self) -> Any:
-        try:
-            return np.load(str(self.path), allow_pickle=False).astype(np.float32)
-        except (OSError, ValueError, EOFError, AttributeError):
-            raise pk.InputError(f"{self.path} is not a .npy file of numbers.") from None
-
     def _means(self, side: Any, model: pk.Model, data: pk.Data) -> dict[str, Tensor]:
         def measure() -> dict[str, Tensor]:
-            found = model.activations(_examples(side, data), self.site, pool=self.pool)
-            return {site: values.float().mean(0) for site, values in found.items()}
+            pooled = model.activations(_examples(side, data), self.site, pool=self.pool)
+            return {site: values.float().mean(0) for site, values in pooled.items()}
 
         return model.remember(("add", repr(side), self.site, self.pool, data), measure)
 
     def _scaled(self, vector: Tensor) -> Tensor:
+        if not self.normalize:
+            return vector
         # With `heads`, lengths are each head's own, since the other heads' parts are not added.
         axis = None if self.heads is None else -1
         length = torch.linalg.vector_norm(vector, dim=axis, keepdim=True)
-        if self.normalize and not length.all():
+        if not length.all():
             raise pk.InputError("The vector of add is zero, so it has no direction to normalize.")
-        return vector / length if self.normalize else vector
+        return vector / length
 
 
-def turned_at_random(
-    vectors: dict[str, Tensor], generator: torch.Generator, by_head: bool = False
+def _turned_at_random(
+    vectors: dict[str, Tensor], generator: torch.Generator, by_head: bool
 ) -> dict[str, Tensor]:
     """The vectors after one random rotation, which keeps their lengths and the angles between them.
     So along the stream they add up as the real ones do."""
@@ -138,7 +133,7 @@ def _examples(side: Any, data: pk.Data) -> pk.Split:
 def examples_of(side: dict[str, str | bool] | tuple[str, ...], split: pk.Split) -> pk.Split:
     """One side of a contrast: a column of the split, or its examples with some values."""
     if not isinstance(side, dict):
-        return pk.Examples(side) if side[1:] else split.reading(side[0])
+        return pk.Examples(side) if len(side) > 1 else split.reading(side[0])
     for column, wanted in side.items():
         values = [str(value) for value in split.column(column)]
         if str(wanted) not in values:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 import probekit as pk
 
+__all__ = ["Vector", "by_site", "check_saved"]
+
 
 def as_tensor(value: Any) -> Tensor:
     """In float32 or better. A tensor keeps its graph, so that a vector can be trained."""
@@ -43,7 +45,7 @@ def by_site(vector: Any, model: pk.Model, sites: Sequence[str]) -> dict[str, Ten
     """The value of a `Vector` option at each site that the names reach."""
     names = [site.name for site in model.find_sites(sites)]
     if isinstance(vector, pk.ArtifactSource):
-        return {site: as_tensor(each) for site, each in vector.by_site(model, names).items()}
+        return {site: as_tensor(x) for site, x in vector.by_site(model, names).items()}
     return dict.fromkeys(names, as_tensor(vector))
 
 

@@ -30,9 +30,9 @@ class _LogProb(pk.Readout):
     def request(self, model: pk.Model) -> pk.Request:
         if not model.traits.causal:
             raise pk.InputError("Only a model that predicts next tokens can score several of them.")
-        return (
-            answer_request(self.target) if self.target else pk.Request(("prompt",), text=self.text)
-        )
+        if self.target:
+            return answer_request(self.target)
+        return pk.Request(("prompt",), text=self.text)
 
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
         yield {"metric": "log_prob", "value": log_probs(reading)[0]}
@@ -46,15 +46,14 @@ class _Choice(pk.Answering, pk.Combined):
     language model, the mask token."""
 
     def request(self, model: pk.Model) -> pk.Request:
-        return pk.Request(self.positions) if self.positions else where_it_answers(model)
+        return where_it_answers(model, self.positions)
 
     def sets(self, model: pk.Model, examples: pk.Split) -> list[list[list[list[int]]]]:
         """By column, example and answer, the answer's ids."""
+        columns = self.answer_columns()
         if model.traits.classes is not None:
-            numbers = [answer_classes(model, examples, each) for each in self.answer_columns()]
-            return [each[:, None, None].tolist() for each in numbers]
-        found = (model.find_answers(examples, each) for each in self.answer_columns())
-        return [[row.answers for row in column] for column in found]
+            return [answer_classes(model, examples, c)[:, None, None].tolist() for c in columns]
+        return [[row.answers for row in model.find_answers(examples, c)] for c in columns]
 
     def parts(self, model: pk.Model, examples: pk.Split) -> Sequence[pk.Readout]:
         if model.traits.classes is not None:
@@ -65,14 +64,14 @@ class _Choice(pk.Answering, pk.Combined):
             for index, row in enumerate(rows):
                 longest = max(row.answers, key=len)
                 simple &= len(longest) == 1 and (not row.trimmed or bool(self.positions))
-                if longest[1:] and (self.positions or not model.traits.causal):
+                if len(longest) > 1 and (self.positions or not model.traits.causal):
                     raise pk.InputError(
                         f'{examples.describe(index)}: "{answers.column}" is {len(longest)} tokens, '
-                        f"{[model.decode([each]) for each in longest]}. At a mask or at `positions` "
+                        f"{[model.decode([token]) for token in longest]}. At a mask or at `positions` "
                         "it must be one."
                     )
             most = max(len(row.answers) for row in rows)
-            parts += [_LogProb(target=replace(answers, member=each)) for each in range(most)]
+            parts += [_LogProb(target=replace(answers, member=n)) for n in range(most)]
         return () if simple else parts
 
 
@@ -87,6 +86,7 @@ class LogitDiff(_Choice):
     answer: str = "answer"
     """The column of answers: texts, token numbers, or a classifier's classes."""
     distractor: str = "distractor"
+    """The column of wrong answers, of the same kind."""
 
     def answer_columns(self) -> Sequence[kit.Answers]:
         return [self.answers_in(column, eos=False) for column in (self.answer, self.distractor)]
@@ -113,6 +113,7 @@ class Probability(_Choice):
     answer: str = "answer"
     """A column of answers, or of lists of them. A CSV writes a list as `["33", "34"]`."""
     distractor: str | None = None
+    """A column of wrong answers, or of lists of them."""
 
     def answer_columns(self) -> Sequence[kit.Answers]:
         columns = filter(None, (self.answer, self.distractor))
@@ -120,7 +121,7 @@ class Probability(_Choice):
 
     def parts(self, model: pk.Model, examples: pk.Split) -> Sequence[pk.Readout]:
         for index, row in enumerate(zip(*self.sets(model, examples), strict=True)):
-            ordered = sorted(ids for own in row for ids in {*map(tuple, own)})
+            ordered = sorted(ids for answers in row for ids in {*map(tuple, answers)})
             for short, long in pairwise(ordered):
                 if long[: len(short)] == short:
                     raise pk.InputError(
@@ -131,15 +132,10 @@ class Probability(_Choice):
 
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
         p = only(reading, reading.logits).softmax(1)
-        totals = [
-            torch.stack(
-                [
-                    row[sorted({ids[0] for ids in own})].sum()
-                    for row, own in zip(p, column, strict=True)
-                ]
-            )
-            for column in self.sets(reading.model, reading.examples)
-        ]
+        totals = []
+        for column in self.sets(reading.model, reading.examples):
+            tokens = [sorted({ids[0] for ids in answers}) for answers in column]
+            totals.append(torch.stack([p[row, ids].sum() for row, ids in enumerate(tokens)]))
         return _set_rows(totals)
 
     def combine(self, model: pk.Model, examples: pk.Split, values: Tensor) -> Iterator[pk.Row]:
@@ -147,15 +143,16 @@ class Probability(_Choice):
         widths = [max(map(len, column)) for column in columns]
         totals = []
         for column, part in zip(columns, values.exp().split(widths, 1), strict=True):
-            firsts = ([own.index(ids) == n for n, ids in enumerate(own)] for own in column)
-            counted = [F.pad(torch.tensor(each), (0, part.shape[1] - len(each))) for each in firsts]
+            # An answer that a set holds twice counts once.
+            firsts = ([row.index(ids) == n for n, ids in enumerate(row)] for row in column)
+            counted = [F.pad(torch.tensor(row), (0, part.shape[1] - len(row))) for row in firsts]
             totals.append(part.where(torch.stack(counted), 0).sum(1))
         return _set_rows(totals)
 
 
 def _set_rows(totals: Sequence[Tensor]) -> Iterator[pk.Row]:
     yield {"metric": "prob", "value": totals[0]}
-    if totals[1:]:
+    if len(totals) > 1:
         yield {"metric": "prob_diff", "value": totals[0] - totals[1]}
 
 
@@ -169,7 +166,9 @@ class MinimalPair(pk.Combined):
     metrics: ClassVar = ("log_prob_diff", "prefers_good")
 
     good: str = "text"
+    """The column of acceptable sentences."""
     bad: str
+    """The column of their unacceptable partners."""
 
     def parts(self, model: pk.Model, examples: pk.Split) -> Sequence[pk.Readout]:
         if model.traits.encoder_decoder:

@@ -10,47 +10,57 @@ from torch import Tensor
 import probekit as pk
 from probekit import kit
 
+__all__ = ["answer_classes"]
+
 Labels = Literal["names", "numbers"] | None
 
 
-class Classify(pk.Objective):
-    """Cross-entropy of a classifier, averaged over the batch."""
-
+class _Labelled(pk.Options):
     label: str = "label"
     """The column of class numbers from 0, or of a Hugging Face classifier's class names in any case."""
     labels: Labels = None
     """What that column holds. Needed where a number is also the name of another class, or where a
     `ClassLabel` and the model name the classes differently."""
 
+    def _scored(self, cell: pk.Cell, batch: pk.Split) -> tuple[Tensor, Tensor]:
+        """The logits `[batch, class]`, and the right classes."""
+        logits = cell.model.logits(batch, **cell.inputs)
+        labels = class_numbers(cell.model, batch, self.label, self.labels)
+        if logits.ndim != 2 or labels.max() >= logits.shape[1]:
+            raise pk.InputError(
+                f"A classifier gives logits [batch, class]. This model gives {list(logits.shape)}, "
+                f'and "{self.label}" goes up to {int(labels.max())}.'
+            )
+        return logits.float(), labels.to(logits.device)
+
+
+class Classify(_Labelled, pk.Objective):
+    """Cross-entropy of a classifier, averaged over the batch."""
+
     def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
-        return F.cross_entropy(*_scored(cell, batch, self.label, self.labels))
+        return F.cross_entropy(*self._scored(cell, batch))
 
 
-class Classification(pk.Probe):
+class Classification(_Labelled, pk.Probe):
     """For each example: `class_loss`, and `class_correct` (0 or 1), whose mean is the accuracy."""
 
     metrics: ClassVar = ("class_loss", "class_correct")
     metric_scales: ClassVar = {"class_loss": pk.Scale(low=0)}
 
-    label: str = "label"
-    """As in the objective `classify`."""
-    labels: Labels = None
-    """As in the objective `classify`."""
-
     def check(self, cell: pk.Cell) -> None:
         class_numbers(cell.model, cell.examples, self.label, self.labels)
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
-        found: dict[str, tuple[float, bool]] = {}
+        by_example: dict[str, tuple[float, bool]] = {}
         for part in cell.examples.batches(cell.batch_size):
             for batch in cell.model.batches(part):
-                logits, labels = _scored(cell, batch, self.label, self.labels)
+                logits, labels = self._scored(cell, batch)
                 losses = F.cross_entropy(logits, labels, reduction="none").tolist()
                 values = zip(losses, (logits.argmax(1) == labels).tolist(), strict=True)
-                found |= zip(batch.column("id"), values, strict=True)
+                by_example |= zip(batch.column("id"), values, strict=True)
         for number, metric in enumerate(self.metrics):
             for example in cell.examples:
-                value = found[example["id"]][number]
+                value = by_example[example["id"]][number]
                 yield {"metric": metric, "value": value, "example": example["id"]}
 
 
@@ -90,13 +100,13 @@ class _Classes:
         numbered = _as_number(value)
         if labels is None:
             labels = self._meaning(value, named, numbered)
-        found = named if labels == "names" else numbered
-        if found is None:
+        number = named if labels == "names" else numbered
+        if number is None:
             hint = kit.suggest(value, self._names) if self._names else "Number the classes from 0."
             if labels == "numbers" and named is not None:
                 hint = f"It is a name: give `{self._options[1]}`."
             raise pk.InputError(f'The model has no class "{value}". {hint}')
-        return found
+        return number
 
     def _meaning(self, value: Any, named: int | None, numbered: int | None) -> Labels:
         is_text = isinstance(value, str) and not isinstance(value, kit.Untyped)
@@ -123,14 +133,3 @@ def _as_number(value: Any) -> int | None:
         return None
     numbers = kit.whole_numbers(value) or []
     return numbers[0] if len(numbers) == 1 and numbers[0] >= 0 else None
-
-
-def _scored(cell: pk.Cell, batch: pk.Split, column: str, stored: Labels) -> tuple[Tensor, Tensor]:
-    logits = cell.model.logits(batch, **cell.inputs)
-    labels = class_numbers(cell.model, batch, column, stored)
-    if logits.ndim != 2 or labels.max() >= logits.shape[1]:
-        raise pk.InputError(
-            f"A classifier gives logits [batch, class]. This model gives {list(logits.shape)}, "
-            f'and "{column}" goes up to {int(labels.max())}.'
-        )
-    return logits.float(), labels.to(logits.device)

@@ -13,6 +13,8 @@ from torch import Tensor
 import probekit as pk
 from probekit import kit
 
+__all__ = ["Positions", "answer_request", "one_token_answers", "only", "where_it_answers"]
+
 Positions = Annotated[pk.Many[kit.Position], Field(min_length=1)] | None
 
 
@@ -73,13 +75,12 @@ class Kl(pk.Readout):
     language model, the mask tokens."""
 
     def request(self, model: pk.Model) -> pk.Request:
-        where = pk.Request(self.positions) if self.positions else where_it_answers(model)
-        return replace(where, baseline=True)
+        return replace(where_it_answers(model, self.positions), baseline=True)
 
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
         assert reading.baseline is not None
-        each = _divergence(reading.baseline, reading.logits).where(reading.valid, 0)
-        yield {"metric": "kl", "value": each.sum(1) / reading.valid.sum(1)}
+        by_token = _divergence(reading.baseline, reading.logits).where(reading.valid, 0)
+        yield {"metric": "kl", "value": by_token.sum(1) / reading.valid.sum(1)}
 
 
 class LogitLens(pk.Answering, pk.Readout):
@@ -98,6 +99,7 @@ class LogitLens(pk.Answering, pk.Readout):
     columns: ClassVar = ("lens_site", "lens_layer")
 
     sites: Annotated[pk.Many[str], Field(min_length=1)] = ("blocks.*.hook_resid_post",)
+    """The points of the residual stream to read."""
     answer: str | None = None
     """A column of one-token answers."""
     positions: Positions = None
@@ -107,7 +109,7 @@ class LogitLens(pk.Answering, pk.Readout):
         return [self.answers_in(self.answer, eos=False)] if self.answer else []
 
     def request(self, model: pk.Model) -> pk.Request:
-        where = pk.Request(self.positions) if self.positions else where_it_answers(model)
+        where = where_it_answers(model, self.positions)
         target = self.answer_columns()[0] if self.answer and model.traits.causal else None
         return replace(where, sites=self.sites, target=target)  # so that the prompt is joined alike
 
@@ -121,10 +123,8 @@ class LogitLens(pk.Answering, pk.Readout):
         return one_token_answers(model, examples, columns[0], "logit_lens") if columns else None
 
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
-        answers, final = (
-            self._tokens(reading.model, reading.examples),
-            only(reading, reading.logits),
-        )
+        answers = self._tokens(reading.model, reading.examples)
+        final = only(reading, reading.logits)
         for order, site in enumerate(reading.model.find_sites(self.sites)):
             number = re.search(r"\.(\d+)(\.|:|$)", site.name)
             row = {"lens_site": site.name, "lens_layer": int(number[1]) if number else order}
@@ -132,9 +132,9 @@ class LogitLens(pk.Answering, pk.Readout):
             yield row | {"metric": "lens_kl", "value": _divergence(final, logits)}
             if answers is not None:
                 scores = logits.log_softmax(1)
-                own = scores.gather(1, answers.to(scores.device))
-                yield row | {"metric": "lens_log_prob", "value": own[:, 0]}
-                rank = ((scores > own).sum(1) + 1.0).where(~own[:, 0].isnan(), torch.nan)
+                score = scores.gather(1, answers.to(scores.device))
+                yield row | {"metric": "lens_log_prob", "value": score[:, 0]}
+                rank = ((scores > score).sum(1) + 1.0).where(~score[:, 0].isnan(), torch.nan)
                 yield row | {"metric": "lens_rank", "value": rank}
 
 
@@ -147,7 +147,7 @@ def one_token_answers(
         if len(ids) > 1:
             raise pk.InputError(
                 f'{examples.describe(index)}: "{answers.column}" is {len(ids)} tokens, '
-                f"{[model.decode([each]) for each in ids]}, and {reader} reads one."
+                f"{[model.decode([token]) for token in ids]}, and {reader} reads one."
             )
     return torch.tensor([row.answers[0] for row in rows])
 
@@ -157,7 +157,10 @@ def _divergence(reference: Tensor, other: Tensor) -> Tensor:
     return (p.exp() * (p - q)).where(p != -torch.inf, 0).sum(-1)
 
 
-def where_it_answers(model: pk.Model) -> pk.Request:
+def where_it_answers(model: pk.Model, positions: Positions = None) -> pk.Request:
+    """At `positions`. By default at the last token, or at a masked language model's mask."""
+    if positions:
+        return pk.Request(positions)
     masked = not model.traits.causal and model.traits.classes is None
     if masked and model.tokenizer is not None:
         return pk.Request(token=kit.Codec.of(model.tokenizer).mask)

@@ -95,14 +95,11 @@ def loaded(
     from sae_lens import SAE
 
     try:
-        found = (
-            SAE.load_from_disk(path, device)
-            if path
-            else SAE.from_pretrained(release, sae_id, device)
-        )
+        if path:
+            return SAE.load_from_disk(path, device).eval()
+        return SAE.from_pretrained(release, sae_id, device).eval()
     except (OSError, ValueError, KeyError) as error:
         raise pk.InputError(f"sae-lens could not load {path or release}: {error}") from error
-    return found.eval()
 
 
 def digest_of_release(release: str, sae_id: str | None) -> str:

@@ -29,17 +29,17 @@ def input_site(model: pk.Model, name: str, settings: Settings) -> Located:
     """Where the autoencoder reads, given the option `site`. It must be its own tensor."""
     if settings.get("hook_name") is None:
         return located_or_refused(model, name, settings)
-    own = _own_site(model, "hook_name", settings)
+    trained = _trained_site(model, "hook_name", settings)
     if name == settings["hook_name"]:
-        return own
+        return trained
     given = located_or_refused(model, name, settings)
-    if given.site != own.site and same_tensor(model, given.site, [own.site]) is None:
+    if given.site != trained.site and same_tensor(model, given.site, [trained.site]) is None:
         raise refusal(
             "hook_name",
             f'The autoencoder was trained at "{settings["hook_name"]}", and "{name}" is another '
             "site, where its features mean nothing. Give that as its `site`.",
         )
-    return Located(given.site, own.norm)
+    return Located(given.site, trained.norm)
 
 
 def output_site(model: pk.Model, settings: Settings) -> Located:
@@ -48,20 +48,20 @@ def output_site(model: pk.Model, settings: Settings) -> Located:
         raise pk.InputError(
             "The transcoder does not say where it writes. Set `hook_name_out` in its metadata."
         )
-    return _own_site(model, "hook_name_out", settings)
+    return _trained_site(model, "hook_name_out", settings)
 
 
-def _own_site(model: pk.Model, field: str, settings: Settings) -> Located:
+def _trained_site(model: pk.Model, field: str, settings: Settings) -> Located:
     """Gemma Scope 2's transcoders say `hook_mlp_in`, and only their path shows that they read
     after the norm."""
     name, path = settings[field], settings.get(f"hf_{field}")
     if path and field == "hook_name" and is_transcoder(settings):
         field, name = f"hf_{field}", re.sub(r"\.input$", ":input", path.removesuffix(".output"))
-    if (found := _located(model, name, settings)) is None:
+    if (located := _located(model, name, settings)) is None:
         raise refusal(
             field, f"The autoencoder states `{field}: {name}`, and the model has no such site."
         )
-    return found
+    return located
 
 
 def located_or_refused(model: pk.Model, name: str, settings: Settings) -> Located:
@@ -72,7 +72,7 @@ def _located(model: pk.Model, name: str, settings: Settings) -> Located | None:
     if settings.get("fold_ln"):  # the norm's gain and bias are then in the MLP's weights
         name = name.replace("mlp.hook_in", "ln2.hook_normalized")
     if sites := find(model, name):
-        if sites[1:]:
+        if len(sites) > 1:
             raise pk.InputError("sae reads one site. Write one for each, with an `id` of its own.")
         return Located(sites[0].name)
     if (parts := _NUMBERED.fullmatch(name)) is None:
@@ -101,10 +101,8 @@ def _after_norm(model: pk.Model, block: str, with_gain: bool, settings: Settings
     if with_gain:
         return Located(path_of(model, module))
     # Before version 4, TransformerLens put a LayerNorm's hook after the gain unless that was folded.
-    unfolded = settings.get("model_class_name") == "HookedTransformer" and not settings.get(
-        "fold_ln"
-    )
-    if unfolded and isinstance(module, nn.LayerNorm):
+    before_4 = settings.get("model_class_name") == "HookedTransformer"
+    if before_4 and not settings.get("fold_ln") and isinstance(module, nn.LayerNorm):
         return None
     return Located(sites[0].name, module)
 
@@ -118,7 +116,7 @@ def find(model: pk.Model, name: str) -> list[Any]:
 
 
 def path_of(model: pk.Model, module: nn.Module) -> str:
-    return next(path for path, own in model.traits.root.named_modules() if own is module)
+    return next(path for path, part in model.traits.root.named_modules() if part is module)
 
 
 def same_tensor(model: pk.Model, site: str, others: Sequence[str]) -> str | None:

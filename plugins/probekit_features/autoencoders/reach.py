@@ -13,11 +13,9 @@ _SPECIAL = "bos", "eos", "pad", "sep", "decoder_start"  # those that sae-lens le
 
 class Reach:
     def __init__(self, model: pk.Model, settings: Settings) -> None:
-        roles = (
-            getattr(model.traits.root, "config", None)
-            if model.tokenizer is None
-            else model.tokenizer
-        )
+        roles = model.tokenizer
+        if roles is None:
+            roles = getattr(model.traits.root, "config", None)
         special = {role: getattr(roles, f"{role}_token_id", None) for role in _SPECIAL}
         self._bos = special["bos"]
         self._starts_with_bos = None if self._bos is None else settings.get("prepend_bos")

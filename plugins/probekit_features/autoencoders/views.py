@@ -94,7 +94,7 @@ def _anatomical(model: pk.Model, site: str) -> str:
     """TransformerLens's name for the tensor, if it has one."""
     if site.endswith((*_CENTRED, *_WITH_VALUE_BIAS)):
         return site
-    names = [found.name for pattern in _WITH_PATHS for found in find(model, pattern)]
+    names = [other.name for pattern in _WITH_PATHS for other in find(model, pattern)]
     return same_tensor(model, site, names) or ""
 
 

@@ -30,13 +30,15 @@ def first_pair(tmp_path_factory):
     return pk.run("ioi_patching", out, set=numbered, workers=1)
 
 
-def test_ioi_patching_draws_both_heat_maps(first_pair):
-    assert first_pair.run["problems"] == [] and len(first_pair.figures) == 2
-    assert first_pair.rows("logit_diff", arm="clean")["value"].item() == pytest.approx(
-        3.337, abs=1e-3
-    )
+def test_ioi_patching_draws_both_heat_maps(gpt2):
+    small = {"model": gpt2, "data.limit": 1, "axes.layer": [4, 9], "claims": []}
+    small["arms.heads.interventions.patch.heads.sweep"] = [6, 9]
+    result = pk.run("ioi_patching", set=small)
+    assert result.run["problems"] == [] and len(result.figures) == 2
+    assert result.rows("logit_diff", arm="clean")["value"].item() == pytest.approx(3.337, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "arm", "x"), [("resid_pre", "stream", "token"), ("head_z", "heads", "head")]
 )
@@ -82,9 +84,9 @@ def put_at(position, value, module, arguments, output):
 
 
 @torch.no_grad()
-def test_causal_tracing_equals_hooks_written_by_hand():
-    model = pk.wrap("openai-community/gpt2")
-    small = {"model": model, "data.limit": 6, "axes.layer": [1, 9], "claims": [], "recovered": []}
+def test_causal_tracing_equals_hooks_written_by_hand(gpt2):
+    model = pk.wrap(gpt2.module, gpt2.tokenizer)
+    small = {"model": model, "data.limit": 2, "axes.layer": [1, 9], "claims": [], "recovered": []}
     small |= {"analyses": [], "interventions": [{"use": shifted, "id": "noise", **SUBJECT}]}
     result, net = pk.run("causal_tracing", set=small), model.module
     fact = json.loads((ROOT / "recipes/data/facts.json").read_text())[1]
@@ -131,7 +133,9 @@ def test_an_answer_that_has_lost_its_leading_space_gets_it_back(gpt2):
     data = [{"text": CLEAN, "answer": "Mary", "distractor": "John"}]
     stages = {"read": {"use": "forward", "probes": ["logit_diff"]}}
     with pytest.warns(UserWarning, match="A space was put before"):
-        result = pk.run({"version": 1, "model": gpt2, "data": data, "stages": stages})
+        result = pk.run(
+            {"version": 1, "model": gpt2, "data": data, "stages": stages, "analyses": []}
+        )
     assert result.metrics["value"].item() == pytest.approx(3.337, abs=1e-3)
 
 

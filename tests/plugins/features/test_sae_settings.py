@@ -111,7 +111,13 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("family", "fold_ln"), [("gpt2", True), ("gpt2", False), ("llama", False)])
+@pytest.mark.parametrize(
+    ("family", "fold_ln"),
+    [
+        ("gpt2", True),
+        *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("gpt2", "llama")),
+    ],
+)
 def test_it_reads_what_transformer_lens_has_after_processing_the_weights(saved, family, fold_ln):
     from transformer_lens import TransformerBridge
 

@@ -27,6 +27,7 @@ def swapping(model, data, content, stage):
         "interventions": [cache],
         "stages": {"fit": stage},
         "arms": ARMS,
+        "analyses": [],
     }
 
 
@@ -95,9 +96,8 @@ def test_noise_with_a_large_shared_offset_is_no_effect():
     model = pk.wrap(planted.Lookup(np.random.default_rng(0).normal(30, 1, (90, 64))))
     stage = {"use": "forward", "probes": [{"use": "self_clustering", "site": "layers.0"}]}
     recipe = {"version": 1, "model": model, "data": planted.lookups(*planted.crossed(15))}
-    result = pk.run(
-        recipe | {"stages": {"read": stage}, "arms": {"own": {}, "noise": {}}}, workers=1
-    )
+    recipe |= {"stages": {"read": stage}, "arms": {"own": {}, "noise": {}}, "analyses": []}
+    result = pk.run(recipe, workers=1)
     assert [decide(result, centred=each).verdict for each in (False, True)] == ["no effect"] * 2
 
 
@@ -137,7 +137,7 @@ def test_arms_that_cannot_be_compared_are_refused(keyed):
         decide(result, swaps="nois")
 
 
-@pytest.mark.parametrize("kind", ["embedding", "kv"])
+@pytest.mark.parametrize("kind", ["embedding", pytest.param("kv", marks=pytest.mark.slow)])
 def test_a_cache_acts_in_all_three_stages_and_a_baseline_is_set_beside_it(kind):
     recipe = trained()
     read = {"use": "forward", "probes": [*recipe["stages"]["fit"].pop("probes"), "kl"]}

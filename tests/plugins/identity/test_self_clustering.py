@@ -1,3 +1,4 @@
+from functools import cache
 from itertools import combinations, product
 
 import numpy as np
@@ -37,6 +38,7 @@ def direct(states, attention, labels, roles=CLASSES):
     }
 
 
+@cache
 def states_by_hand(family="gpt2", layer=-1, pool=lambda x: x.mean(0)):
     module, states, attention = tiny.module(family), [], []
     module.set_attn_implementation("eager")
@@ -155,7 +157,7 @@ def test_a_real_cluster_is_found_under_the_same_offset():
         assert one(rows, f"{name}_centred_p").value == 1 / 200
 
 
-@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("nested", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_intervals_and_p_values_keep_their_error_rate_when_templates_cluster(nested):
     random, wrong = np.random.default_rng(0), []
     labels, groups = crossed(8, each=3)

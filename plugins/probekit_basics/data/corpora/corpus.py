@@ -10,6 +10,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_v
 import probekit as pk
 from probekit import kit
 
+__all__ = ["require_size"]
+
 
 class Corpus(pk.Dataset):
     length: PositiveInt = 64
@@ -20,7 +22,7 @@ class Corpus(pk.Dataset):
     held_out: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of the corpus that is kept for validation."""
     seed: NonNegativeInt = 0
-    """Of the division and the shuffle. The recipe's `seeds` do not change the data."""
+    """The seed of the division and the shuffle. The recipe's `seeds` do not change the data."""
     tokenizer: Any = None
     """For a model that has none: a Hugging Face name or folder, or a `tokenizer.json`."""
 
@@ -29,21 +31,21 @@ class Corpus(pk.Dataset):
     def _local_tokenizer(cls, value: Any, info: ValidationInfo) -> Any:
         if not isinstance(value, str):
             return value
-        found = (info.context or {}).get("locate", Path.resolve)(Path(value).expanduser())
-        return found if found.exists() or value.endswith(".json") else value
+        path = kit.beside_recipe(value, info)
+        return path if path.exists() or value.endswith(".json") else value
 
     def choose_tokenizer(self, of_model: Any) -> Any:
-        own = self.tokenizer
-        if isinstance(own, Path) and own.is_file():
+        stated = self.tokenizer
+        if isinstance(stated, Path) and stated.is_file():
             try:
-                own = tokenizers.Tokenizer.from_file(str(own))
+                stated = tokenizers.Tokenizer.from_file(str(stated))
             except Exception as error:  # the library raises no narrower type
-                raise pk.InputError(f"{own} is not a tokenizer.json: {error}") from error
-        elif isinstance(own, str | Path):
-            own = kit.Pretrained(str(own)).tokenizer(required=True)
-        if own is None or of_model is None:
-            return of_model if own is None else own
-        if kit.Codec.of(own).digest() != kit.Codec.of(of_model).digest():
+                raise pk.InputError(f"{stated} is not a tokenizer.json: {error}") from error
+        elif isinstance(stated, str | Path):
+            stated = kit.Pretrained(str(stated)).tokenizer(required=True)
+        if of_model is None:
+            return stated
+        if stated is not None and kit.Codec.of(stated).digest() != kit.Codec.of(of_model).digest():
             raise pk.InputError("The model has another tokenizer. Take `tokenizer` out of `data`.")
         return of_model
 

@@ -22,6 +22,8 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.data.corpora.corpus import Corpus, require_size, windows
 
+__all__ = ["Documents"]
+
 END = "<|endoftext|>"
 CHARACTERS_PER_POSITION = 16
 """A passage has this many characters for each position of a row, so it fills several rows."""
@@ -33,7 +35,7 @@ class Documents(Corpus):
     """A corpus that starts as text. Implement `read` and `source`."""
 
     vocabulary: Annotated[int, Field(ge=257)] = 1024
-    """Of the byte-level BPE that is trained, on the training side, if there is no tokenizer."""
+    """The size of the byte-level BPE that is trained, on the training side, if there is no tokenizer."""
 
     def read(self) -> Sequence[str]:
         raise NotImplementedError
@@ -105,14 +107,14 @@ class Documents(Corpus):
                 touched = held[bisect_right(edges, start) - 1 : bisect_left(edges, end)]
                 sides.setdefault(content, set()).update(touched.tolist())
             start = end + len(separator)
-        return any(len(found) > 1 for found in sides.values())
+        return any(len(seen) > 1 for seen in sides.values())
 
     def _passages(self, text: str, separator: str) -> tuple[list[int], np.ndarray]:
         """The edges of the passages, and whether each passage is held out."""
         size, edges = CHARACTERS_PER_POSITION * self.length, [0]
         while (cut := edges[-1] + size) + size <= len(text):
-            found = filter(None, (each.search(text, cut, cut + size // 2) for each in _BREAKS))
-            cut = next((match.start() for match in found), cut)
+            matches = filter(None, (kind.search(text, cut, cut + size // 2) for kind in _BREAKS))
+            cut = next((match.start() for match in matches), cut)
             split = text.find(separator, cut - len(separator) + 1, cut + len(separator) - 1)
             edges.append(cut if split < 0 else split)
         passages = len(edges)

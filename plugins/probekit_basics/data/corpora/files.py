@@ -14,11 +14,14 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.data.corpora.documents import Documents
 
+__all__ = ["Text"]
+
 
 class Text(Documents):
     """A UTF-8 text file, or a folder of them, as a corpus. Each file is one document."""
 
     path: Path
+    """The file or folder."""
     files: Annotated[str, Field(pattern=r"^[^/]")] = "*"
     """In a folder, the names to read, at any depth: `*.txt`. Hidden files are left out."""
 
@@ -64,7 +67,7 @@ def _named(file: Path, pattern: str) -> bool:
 
 
 class PythonStdlib(Documents):
-    """The source of the running Python's standard library, without its tests and encodings.
+    """The code of the running Python's standard library, without its tests and encodings.
 
     It needs no download. It differs between Python versions, so results record its digest.
     """

@@ -5,33 +5,30 @@ from itertools import islice
 from typing import Any
 
 import datasets
-from pydantic import PositiveInt, ValidationInfo, field_validator
+from pydantic import PositiveInt
 
 import probekit as pk
 from probekit import kit
 from probekit_basics.data.corpora.documents import Documents
 from probekit_basics.data.hub_files import data_revision, is_saved, loading, require_hub_options
-from probekit_basics.models import folder_or_name
+from probekit_basics.hub_names import HubName
 
 
 class HubText(Documents):
     """One text column of a Hugging Face data set as a corpus. Each row is one document."""
 
-    name: str
+    name: HubName
     """Its name on the hub, or a folder of data files or from `save_to_disk`."""
     subset: str | None = None
+    """Which of its configurations to read."""
     revision: str | None = None
+    """A branch, tag or commit on the hub."""
     split: str = "train"
     """The split to read. Validation is held out of it."""
     text: str = "text"
-    """The column."""
+    """The column that holds the documents."""
     documents: PositiveInt | None = None
     """Stream only this many from the start. Default: download them all."""
-
-    @field_validator("name")
-    @classmethod
-    def _folder(cls, name: str, info: ValidationInfo) -> str:
-        return folder_or_name(name, info)
 
     def source(self) -> str:
         return f"The data set {self.name}, split {self.split}"

@@ -40,8 +40,8 @@ def without_repeats(
     """
     seen: set[bytes] = set()
     if of is not None:
-        own = {digest for shard in shards for _, _, digest in _documents(shard, end)}
-        seen = {digest for shard in of for _, _, digest in _documents(shard, end) if digest in own}
+        ours = {digest for shard in shards for _, _, digest in _documents(shard, end)}
+        seen = {digest for shard in of for _, _, digest in _documents(shard, end) if digest in ours}
     thinned = []
     for shard in shards:
         gaps = []
@@ -70,5 +70,5 @@ def _places_of(token: int | None, shard: np.ndarray) -> Iterator[int]:
     if token is None:
         return
     for offset in range(0, len(shard), _SCANNED_AT_ONCE):
-        found = np.flatnonzero(shard[offset : offset + _SCANNED_AT_ONCE] == token)
-        yield from (found + offset).tolist()
+        places = np.flatnonzero(shard[offset : offset + _SCANNED_AT_ONCE] == token)
+        yield from (places + offset).tolist()

@@ -24,9 +24,9 @@ class TokenShards(Corpus):
     path: Path
     """One file, or a folder of them."""
     dtype: Literal["uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] = "uint16"
-    """Of files that have no header."""
+    """The type of the ids in files that have no header."""
     vocabulary: PositiveInt | None = None
-    """Default: the tokenizer's size, or without one the largest id plus one."""
+    """How many ids there are. Default: the tokenizer's size, or without one the largest id plus one."""
 
     def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
         tokenizer = self.choose_tokenizer(tokenizer)
@@ -37,19 +37,18 @@ class TokenShards(Corpus):
                 "held out. Take `held_out` out of `data`."
             )
         stated = self.dtype if "dtype" in self.model_fields_set else None
-        sides = {side: [open_shard(file, stated) for file in own] for side, own in files.items()}
+        sides = {side: [open_shard(file, stated) for file in files[side]] for side in files}
         shards = sides["train"] + sides["validation"]
         largest = max(int(shard.max()) for shard in shards)
-        size = self.vocabulary or (
-            largest + 1 if tokenizer is None else kit.Codec.of(tokenizer).size
-        )
+        codec = None if tokenizer is None else kit.Codec.of(tokenizer)
+        size = self.vocabulary or (largest + 1 if codec is None else codec.size)
         if largest >= size:
             raise pk.InputError(
                 f"{self.path} holds the token id {largest:,}, and the vocabulary has {size:,}. "
                 "Check `dtype`, and that this is the tokenizer that wrote the files."
             )
         note = f"{self.path.name}: {sum(map(len, shards)):,} tokens in {len(shards)} files."
-        end = None if tokenizer is None else kit.Codec.of(tokenizer).eos
+        end = None if codec is None else codec.eos
         if files["validation"]:
             kept = without_repeats(sides["validation"], end, of=sides["train"])
             if not any(len(shard) > 1 for shard in kept):
@@ -81,9 +80,9 @@ class _Rows:
         self.shape = int(self._starts[-1]), length + 1
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        found = np.empty((len(rows), self.shape[1]), np.uint32)
+        tokens = np.empty((len(rows), self.shape[1]), np.uint32)
         parts = np.searchsorted(self._starts, rows, side="right") - 1
         for part in np.unique(parts):
             numbers = rows[parts == part] - self._starts[part]
-            found[parts == part] = self._shards[part].rows(numbers, self._length)
-        return found
+            tokens[parts == part] = self._shards[part].rows(numbers, self._length)
+        return tokens

@@ -54,7 +54,10 @@ def hook(module, path, change):
     return module.get_submodule(path).register_forward_hook(lambda _, args, out: change(out))
 
 
-@pytest.fixture(scope="module", params=["gpt2", "llama", "t5", "convnet", "lens", "bridge"])
+SLOW = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("llama", "lens", "bridge")]
+
+
+@pytest.fixture(scope="module", params=["gpt2", "t5", "convnet", *SLOW])
 def subject(request, tmp_path_factory):
     texts = [{"text": a, "other": b} for a, b in zip(tiny.TEXTS, tiny.PAIRED, strict=True)]
     kind = request.param

@@ -149,11 +149,12 @@ def test_with_heads_the_control_matches_what_is_really_added():
 
 def test_a_vector_from_a_file_is_normalized_to_the_strength(tmp_path):
     np.save(tmp_path / "v.npy", np.array([3.0, 4.0] + [0.0] * 22))
-    found = added(tiny.model(), path=tmp_path / "v.npy", normalize=True, strength=10)
+    vector = {"path": tmp_path / "v.npy"}
+    found = added(tiny.model(), vector=vector, normalize=True, strength=10)
     assert found[:3].tolist() == pytest.approx([6, 8, 0], abs=1e-5)
     np.save(tmp_path / "v.npy", np.array([{}]))
-    with pytest.raises(pk.InputError, match=r"not a \.npy file of numbers"):
-        added(tiny.model(), path=tmp_path / "v.npy")
+    with pytest.raises(pk.InputError, match=r"Could not read a tensor from .*v\.npy"):
+        added(tiny.model(), vector=vector)
 
 
 def test_bypassing_a_block_equals_the_model_without_it():

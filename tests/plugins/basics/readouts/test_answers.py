@@ -89,6 +89,12 @@ def test_a_minimal_pair_compares_whole_sentences(model):
     assert found["value"].item() == pytest.approx(good - bad, abs=1e-4)
 
 
+@pytest.fixture(scope="module")
+def with_gpt2s_tokens():
+    tokenizer = kit.Pretrained("distilbert/distilgpt2").tokenizer()
+    return pk.wrap(tiny.module(vocab_size=50257), tokenizer)
+
+
 @pytest.mark.parametrize(
     ("prompt", "answer", "gap"),
     [
@@ -102,10 +108,8 @@ def test_a_minimal_pair_compares_whole_sentences(model):
         ("法国的首都是", "巴黎", ""),
     ],
 )
-def test_a_space_is_put_in_only_between_two_words(prompt, answer, gap):
-    model = pk.wrap(
-        tiny.module(vocab_size=50257), kit.Pretrained("distilbert/distilgpt2").tokenizer()
-    )
+def test_a_space_is_put_in_only_between_two_words(with_gpt2s_tokens, prompt, answer, gap):
+    model = with_gpt2s_tokens
     with warnings.catch_warnings(action="ignore"):
         feed = model.feed([{"text": prompt, "answer": answer}], target="answer")
     assert model.tokenizer.decode(feed.ids[0]) == prompt + gap + answer
@@ -140,7 +144,7 @@ def test_reference_examples_lose_their_last_space_with_the_prompts(model, method
         data = [{"text": t + after, "answer": before + "Spain"} for t in ("the year", "no Peru is")]
         stages = {"read": {"use": "forward", "probes": [{"use": "loss", "target": "answer"}]}}
         recipe = {"model": model, "data": data, "stages": stages, "interventions": [ablate]}
-        found.append(pk.run(recipe).rows("log_prob")["value"].tolist())
+        found.append(pk.run(recipe | {"analyses": []}).rows("log_prob")["value"].tolist())
     assert found[0] == pytest.approx(found[1], abs=1e-5)
 
 
