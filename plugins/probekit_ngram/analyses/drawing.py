@@ -14,14 +14,18 @@ def lines(
     x: tuple[str, str],
     y: tuple[str, str],
     log: str = "",
-    colour: str = "series",
+    colour: alt.Color | str = "series",
     panel: str | None = None,
     dash: str | None = None,
     free: str = "",
 ) -> Any:
-    """`x` and `y` are a column and its title. `log` names the logarithmic axes, and `free` those
-    that differ between panels. A mean that a logarithmic axis cannot show is left out."""
-    parts = {"x": x[0], "colour": colour, "panel": panel, "dash": dash}
+    """`x` and `y` are a column and its title. `colour` is a column, or the `colours` of the series.
+
+    `log` names the logarithmic axes, and `free` those that differ between panels. A mean that a
+    logarithmic axis cannot show is left out.
+    """
+    by = colour if isinstance(colour, str) else "series"
+    parts = {"x": x[0], "series": by, "panel": panel, "dash": dash}
     keys = {name: rows[column] for name, column in parts.items() if column}
     frame = pd.DataFrame(keys | {"y": rows[y[0]]}).groupby(list(keys), sort=False)["y"]
     frame = frame.agg(y="mean", low="min", high="max").reset_index().dropna()
@@ -31,20 +35,11 @@ def lines(
         frame["low"] = frame["low"].clip(lower=frame["y"].min() / 2)
     if panel == "order":
         frame["panel"] = [f"order {order:g}" for order in frame["panel"]]
-    scales = {
-        a: alt.Scale(type="log", nice=False, padding=8) if a in log else alt.Scale() for a in "xy"
-    }
-    looks = {a: _decades(frame[a]) if a in log else alt.Axis(tickCount=6) for a in "xy"}
-    named = list(frame["colour"].unique())
-    legend = alt.Legend(title=None if colour == "series" else colour, symbolOpacity=1)
-    legend = legend if named[1:] else None
-    many = {"scale": alt.Scale(scheme="viridis")} if colour == "pass" else {}
-    base = alt.Chart().encode(
-        alt.X("x:Q", title=x[1], scale=scales["x"], axis=looks["x"]),
-        alt.Color("colour:O" if many else "colour:N", sort=named, legend=legend, **many),
-        detail="dash:N" if dash else alt.Undefined,
-    )
-    vertical = {"title": y[1], "scale": scales["y"], "axis": looks["y"]}
+    if isinstance(colour, str):
+        colour = _colour_by(colour, list(frame["series"].unique()))
+    horizontal = alt.X("x:Q", **_axis(frame["x"], x[1], "x" in log))
+    vertical = _axis(frame["y"], y[1], "y" in log)
+    base = alt.Chart().encode(horizontal, colour, detail="dash:N" if dash else alt.Undefined)
     line = base.mark_line().encode(alt.Y("y:Q", **vertical))
     points = base.mark_circle(size=22, opacity=1).encode(alt.Y("y:Q", **vertical))
     if dash:
@@ -60,6 +55,20 @@ def lines(
     chart = alt.layer(*layers, data=frame).properties(width=690 // columns, height=240)
     chart = chart.facet(alt.Facet("panel:N", title=None, sort=panels), columns=columns)
     return chart.resolve_scale(**dict.fromkeys(free, "independent"))
+
+
+def _colour_by(column: str, values: list[Any]) -> alt.Color:
+    legend = alt.Legend(title=column, symbolOpacity=1) if len(values) > 1 else None
+    if column == "pass":  # more than a palette tells apart
+        return alt.Color("series:O", sort=values, legend=legend, scale=alt.Scale(scheme="viridis"))
+    return alt.Color("series:N", sort=values, legend=legend)
+
+
+def _axis(values: pd.Series, title: str, log: bool) -> dict[str, Any]:
+    if not log:
+        return {"title": title, "axis": alt.Axis(tickCount=6)}
+    scale = alt.Scale(type="log", nice=False, padding=8)
+    return {"title": title, "scale": scale, "axis": _decades(values)}
 
 
 def _decades(values: pd.Series) -> Any:

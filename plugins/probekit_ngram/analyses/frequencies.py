@@ -7,6 +7,7 @@ import pandas as pd
 from pydantic import PositiveInt
 
 import probekit as pk
+from probekit_basics.charts.series import colours
 from probekit_ngram import fits
 from probekit_ngram.analyses.drawing import BANDS, lines
 from probekit_ngram.analyses.seeds import (
@@ -32,15 +33,14 @@ class FrequencyProfile(OverCounts):
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         rows = wide(result, "bin_val_mass", "bin_train_mass", "bin_gap", **self.where)
         seen = rows[rows["frequency"] > 0].assign(f=lambda frame: centres(frame["frequency"]))
-        chart = lines(seen, ("f", COUNT), ("bin_gap", "gap"), log="x", panel="order")
+        hues = colours(rows, result)
+        chart = lines(seen, ("f", COUNT), ("bin_gap", "gap"), "x", hues, "order")
         yield pk.Chart("Gap by frequency", chart, f"Bins double in width. {BANDS}")
         sides = {"bin_train_mass": "training", "bin_val_mass": "validation"}
         mass = seen.rename(columns=sides).melt(
             ["series", "order", "f"], list(sides.values()), "side", "share"
         )
-        chart = lines(
-            mass, ("f", COUNT), ("share", "share of tokens"), "x", panel="order", dash="side"
-        )
+        chart = lines(mass, ("f", COUNT), ("share", "share of tokens"), "x", hues, "order", "side")
         unseen = "Unseen contexts (f = 0) have no gap, and their share is in the table below."
         yield pk.Chart("Token mass by frequency", chart, unseen)
         caption = (
@@ -144,9 +144,8 @@ class KernelTest(OverCounts):
                     curve = {"f": pooled.frequency, "gap": gap, "kind": kind}
                     curves.append(pd.DataFrame(names | curve))
         if curves:
-            chart = lines(
-                pd.concat(curves), ("f", COUNT), ("gap", "gap"), "xy", panel="order", dash="kind"
-            )
+            drawn, hues = pd.concat(curves), colours(rows, result)
+            chart = lines(drawn, ("f", COUNT), ("gap", "gap"), "xy", hues, "order", "kind")
             yield pk.Chart("The gap beside the missing mass", chart, "Means over seeds.")
         yield pk.Table("Kernel test", table, INTERVALS)
 

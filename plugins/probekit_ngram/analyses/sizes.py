@@ -6,6 +6,7 @@ import pandas as pd
 
 import probekit as pk
 from probekit import kit
+from probekit_basics.charts.series import colours
 from probekit_ngram import fits
 from probekit_ngram.analyses.drawing import BANDS, lines
 from probekit_ngram.analyses.frequencies import COUNT
@@ -45,9 +46,8 @@ class TableSizeFit(OverSizes):
                 law = fit(group)
                 fitted = self.floor + law["scale"] * group[self.x] ** law["exponent"]
                 curves.append(group.assign(value=fitted, kind="power law"))
-        chart = lines(
-            pd.concat(curves), (self.x, self.x), ("value", self.metric), "xy", dash="kind"
-        )
+        drawn, hues = pd.concat(curves), colours(rows, result)
+        chart = lines(drawn, (self.x, self.x), ("value", self.metric), "xy", hues, dash="kind")
         yield pk.Chart("Gap against table size", chart, BANDS)
         window = f"From {self.window[0]:,.0f} to {self.window[1]:,.0f}, with floor {self.floor:g}."
         yield pk.Table("Table-size fit", table, f"{window} {INTERVALS}")

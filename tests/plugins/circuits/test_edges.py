@@ -133,17 +133,14 @@ def test_a_small_circuit_gives_one_result_alone_in_a_sweep_and_with_gradients():
         )
 
 
-@pytest.mark.parametrize(
-    ("steps", "error"), [(20, 0.3), pytest.param(200, 0.03, marks=pytest.mark.slow)]
-)
 @torch.inference_mode()
-def test_with_many_steps_the_edges_from_the_input_add_up_to_the_whole_change(steps, error):
+def test_with_many_steps_the_edges_from_the_input_add_up_to_the_whole_change():
     with torch.inference_mode(False):
         model, metric = shaken("gpt2"), pk.Metric(use="logit_diff", answer="long")
-    scores = score_edges(model, EXAMPLES, source="twin", steps=steps, metric=metric)
+    scores = score_edges(model, EXAMPLES, source="twin", steps=20, metric=metric)
     sources = [each | {"text": each["twin"]} for each in EXAMPLES]
     change = (metric(model, sources) - metric(model, EXAMPLES)).mean()
-    assert scores["scores"][0].sum().item() == pytest.approx(change.item(), abs=error)
+    assert scores["scores"][0].sum().item() == pytest.approx(change.item(), abs=0.03)
 
 
 def test_models_and_pairs_without_edges_are_refused_with_the_reason():
