@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from probekit.claims.wording import printable
 from probekit.ground import storage
 from probekit.ground.digests import digest
 from probekit.ground.errors import InputError, cause
+from probekit.ground.words import printable
 from probekit.version import __version__
 
 if TYPE_CHECKING:
@@ -35,7 +35,9 @@ class _Command(click.Command):
         try:
             return super().invoke(context)
         except KeyboardInterrupt:
-            again = "run the same command" + " without --fresh" * context.params.get("fresh", False)
+            again = "run the same command"
+            if context.params.get("fresh"):
+                again += " without --fresh"
             click.echo(f"\nStopped. Finished work is kept: {again} to go on.", err=True)
             sys.exit(_INTERRUPTED)
         except BrokenPipeError:
@@ -137,9 +139,9 @@ def run(
 
     recipe = _load(**named)
     changes = [*named["changes"], *filter(None, [named["device"]])]
-    variant = f"-{digest(changes)[:6]}" if changes else ""
     if out is None:
-        out = Path("runs", f"{recipe.name}{variant}{'-alone' * no_share}")
+        variant = f"-{digest(changes)[:6]}" if changes else ""
+        out = Path("runs", recipe.name + variant + ("-alone" if no_share else ""))
         if not replace:
             Folder(out).require_same_file(recipe.path)
     result = execute(recipe, out, workers, not no_share, fresh, ray, progress=True, replace=replace)
@@ -198,13 +200,10 @@ def plugins(name: str | None, markdown: bool) -> None:
     """List what is installed and from which package, or show one plugin's options."""
     from probekit.authoring import reference
 
-    _say(
-        reference.markdown()
-        if markdown
-        else reference.details(name)
-        if name
-        else reference.overview()
-    )
+    if markdown:
+        _say(reference.markdown())
+    else:
+        _say(reference.details(name) if name else reference.overview())
 
 
 @main.command()

@@ -25,12 +25,15 @@ class Comparison:
 
     def __init__(self, results: Mapping[str, Result]) -> None:
         self.results = results
+        """The runs, by their names."""
         self.differences = differences.between(results)
-        self.tables = {each.title: each.frame for each in self.differences}
+        """The tables as `pk.Table`, each with a caption that sums it up."""
+        self.tables = {table.title: table.frame for table in self.differences}
         """By their titles. Each but that of the verdicts has only what differs."""
 
     @property
     def figures(self) -> dict[str, Any]:
+        """The charts in which the runs are laid over each other, by title."""
         return dict(self._page.figures)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -47,10 +50,10 @@ class Comparison:
     @cached_property
     def _page(self) -> Page:
         page = Page()
-        tables = [as_data(each) for each in self.differences if len(each.frame)]
-        charts = [page.drawn(each | {"cells": ()}) for each in self._charts()]
+        tables = [as_data(table) for table in self.differences if len(table.frame)]
+        charts = [page.drawn(chart | {"cells": ()}) for chart in self._charts()]
         runs = {name: result.run for name, result in self.results.items()}
-        said = {each.title: each.caption for each in self.differences}
+        said = {table.title: table.caption for table in self.differences}
         page.fill("comparison.html.j2", [*tables[:-1], *charts, *tables[-1:]], runs=runs, said=said)
         return page
 
@@ -76,7 +79,7 @@ class Comparison:
         return framed(self._page.html)
 
     def __repr__(self) -> str:
-        return "\n".join(f"{each.title}: {each.caption}" for each in self.differences)
+        return "\n".join(f"{table.title}: {table.caption}" for table in self.differences)
 
 
 def _seal(page: bytes) -> bytes:
@@ -114,11 +117,9 @@ def compare(*runs: Result | str | PathLike[str], names: Sequence[str] | None = N
     """Two or more results, or their folders. The first is the one that differences are taken from."""
     if len(runs) < 2:
         raise InputError("Give two or more runs to compare.")
-    results = [each if isinstance(each, Result) else load(each) for each in runs]
+    results = [run if isinstance(run, Result) else load(run) for run in runs]
     if names is None:
-        names = [
-            each.folder.resolve().name if each.folder else each.run["name"] for each in results
-        ]
+        names = [r.folder.resolve().name if r.folder else r.run["name"] for r in results]
         if len(set(names)) < len(names):
             names = [f"{name} {number}" for number, name in enumerate(names, 1)]
     if len(set(names)) != len(runs) or len(names) != len(runs):

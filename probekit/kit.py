@@ -1,5 +1,6 @@
 """Helpers for those who write plugins. The manual's page on plugins says what each is for."""
 
+from probekit.claims.controls import partners
 from probekit.claims.statistics import interval
 from probekit.data.codec import Codec
 from probekit.data.columns import Column, whole_numbers
@@ -43,6 +44,7 @@ __all__ = [
     "interval",
     "not_added",
     "nth_draw",
+    "partners",
     "pinned",
     "read_tensors",
     "stand_in",

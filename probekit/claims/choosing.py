@@ -5,19 +5,20 @@ from typing import Any
 import pandas as pd
 
 from probekit.claims.claim import Choose, Claim, Selector
+from probekit.claims.controls import fills
+from probekit.claims.selectors import require_one_setting, select
 from probekit.ground.errors import InputError
-from probekit.results.tables import require_one_setting, select
 
 
 def candidates(claim: Claim, choose: Choose, metrics: pd.DataFrame) -> "pd.Series[Any]":
     """The ranking metric's mean in each setting that meets `subject_to`, the best first."""
-    metric = choose.metric or str(claim.selectors[0]["metric"])
+    metric = claim.ranked_by
     ranked = _means(claim, choose, metrics, metric)
     if absent := [name for name in choose.over if name not in ranked]:
         raise InputError(f'The rows of {metric} in "{choose.stage}" have no `{absent[0]}`.')
     for name, limit in choose.subject_to.items():
         means = _means(claim, choose, metrics, name)
-        allowed = means.loc[[limit.admits(each) for each in means["value"]]].drop(columns="value")
+        allowed = means.loc[means["value"].map(limit.admits)].drop(columns="value")
         ranked = ranked.merge(allowed, how="inner" if len(allowed.columns) else "cross")
     values = ranked.set_index(list(choose.over))["value"]
     return values.sort_values(ascending=choose.best == "lowest", kind="stable")
@@ -25,7 +26,7 @@ def candidates(claim: Claim, choose: Choose, metrics: pd.DataFrame) -> "pd.Serie
 
 def tuning_rows(claim: Claim, choose: Choose, metrics: pd.DataFrame) -> pd.DataFrame:
     """The rows that the choice rests on."""
-    names = choose.metric or str(claim.selectors[0]["metric"]), *choose.subject_to
+    names = claim.ranked_by, *choose.subject_to
     return pd.concat([_rows(claim, choose, metrics, metric) for metric in names])
 
 
@@ -39,9 +40,10 @@ def _means(claim: Claim, choose: Choose, metrics: pd.DataFrame, metric: str) -> 
     rows = _rows(claim, choose, metrics, metric)
     by_step = bool({"step", "epoch"} & {*choose.over, *claim.left})
     rows = select(rows, {}, last=not by_step)
-    keys = [name for name in choose.over if name in rows and rows[name].notna().any()]
-    rows = rows if "arm" in keys else rows.dropna(subset=keys)  # an arm may lack an axis
-    require_one_setting(rows, [*keys, "seed", *filter(None, [claim.over])], "one choice")
+    keys = [name for name in choose.over if fills(rows, name)]
+    if "arm" not in keys:
+        rows = rows.dropna(subset=keys)  # an arm may lack an axis
+    require_one_setting(rows, [*keys, "seed", claim.over or "seed"], "one choice")
     if not keys:
         return pd.DataFrame({"value": [rows["value"].mean()]})
     return rows.groupby(keys, sort=False, dropna=False)["value"].mean().reset_index()
@@ -77,5 +79,5 @@ def _applying(selector: Selector, rows: pd.DataFrame, but: tuple[str, ...] = ())
     return {
         name: value
         for name, value in selector.items()
-        if name not in but and (name not in rows or rows[name].notna().any())
+        if name not in but and (name not in rows or fills(rows, name))
     }

@@ -1,13 +1,10 @@
 """A claim as a recipe states it."""
 
-import math
-from numbers import Integral
-from typing import Annotated, Any, Literal, Protocol, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, StrictFloat, model_validator
 
 from probekit.ground.options import Many, Options
-from probekit.report.paths import ELIDED
 
 Selector = dict[str, str | bool | int | float | None]
 
@@ -16,7 +13,9 @@ class Limit(Options):
     """On a metric's mean."""
 
     below: float | None = None
+    """The mean must be less than this."""
     above: float | None = None
+    """The mean must be greater than this."""
 
     @model_validator(mode="after")
     def _some_limit(self) -> Self:
@@ -35,7 +34,9 @@ class Choose(Options):
     over: Annotated[Many[str], Field(min_length=1)]
     """The axes, or a probe's columns, whose values are picked."""
     stage: str
+    """Whose rows rank the settings. Its examples must differ from those that judge the claim."""
     best: Literal["lowest", "highest"]
+    """Which mean wins."""
     metric: str | None = None
     """Whose mean ranks the settings. Default: the claim's."""
     subject_to: dict[str, Limit] = {}
@@ -46,17 +47,24 @@ class Claim(Options):
     """A statement about `left - factor * right`, judged by a 95% interval."""
 
     says: str
+    """The claim in words, for the report."""
     metric: str
+    """What is compared. A side may name a `metric` of its own."""
     left: Selector = {}
-    """Values of any columns. `step` defaults to the last."""
+    """The rows that the claim is about, by the values of any columns. `step` defaults to the last."""
     relation: Literal["below", "above", "within"] = Field(alias="is")
+    """How `left` stands to `factor` times `right`."""
     right: StrictFloat | Selector
+    """A number, or the rows to compare with, chosen as `left` is."""
     factor: float = 1
+    """What `right` is multiplied by."""
     margin: PositiveFloat | None = None
-    """For `within`."""
+    """For `within`: how far apart the two sides may be."""
     over: str | None = None
-    """The independent unit: `seed`, `group`, `example` or an axis."""
+    """The independent unit: `seed`, `group`, `example` or an axis. Default: seeds if the recipe
+    trains, else groups if the data has them, else examples."""
     choose: Choose | None = None
+    """Pick the best setting on another stage first."""
 
     @model_validator(mode="after")
     def _judged_elsewhere(self) -> Self:
@@ -64,7 +72,7 @@ class Claim(Options):
             return self
         if "stage" not in self.left:
             raise ValueError("with `choose`, `left` must name the `stage` to judge the claim on")
-        if any(str(each["stage"]) == self.choose.stage for each in self.selectors):
+        if any(str(side["stage"]) == self.choose.stage for side in self.selectors):
             raise ValueError(
                 f'the stage "{self.choose.stage}" cannot both choose and judge, since the best of '
                 "many looks better than it is on the same examples. Judge on other ones"
@@ -88,29 +96,9 @@ class Claim(Options):
         stage = {"stage": self.left["stage"]} if self.choose else {}
         return [{"metric": self.metric, **stage} | side for side in sides]
 
-
-class JudgedCell(Protocol):
-    """What a claim needs to know of a cell."""
-
     @property
-    def id(self) -> str: ...
-
-    @property
-    def coordinates(self) -> dict[str, Any]:
-        """Its arm, its seed and its axes."""
-
-    @property
-    def trains(self) -> bool: ...
-
-
-def same(found: Any, wanted: Any) -> bool:
-    """Whether a column's value is the one written. A column of mixed types holds text, and
-    one of absolute paths their ends."""
-    if found is None or wanted is None:
-        return found is wanted or found == "null"
-    if isinstance(found, str) or isinstance(wanted, str):
-        shortened = str(found).startswith(f"{ELIDED}/") and str(wanted).endswith(str(found)[1:])
-        return shortened or str(found) == str(wanted)
-    if isinstance(found, Integral) and isinstance(wanted, Integral):
-        return int(found) == int(wanted)  # two ids may differ in only their last digit
-    return math.isclose(found, wanted, rel_tol=1e-12)
+    def ranked_by(self) -> str:
+        """The metric that `choose` ranks settings by."""
+        if self.choose and self.choose.metric:
+            return self.choose.metric
+        return str(self.selectors[0]["metric"])

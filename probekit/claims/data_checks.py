@@ -1,131 +1,121 @@
 """What the data shows about a claim before anything runs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
-from probekit.claims.checks import as_measured, measuring, probes_of
-from probekit.claims.claim import Choose, Claim, same
+from probekit.claims.claim import Choose, Claim
+from probekit.claims.design import JudgedStage
 from probekit.claims.examples import ClaimExamples, Use
-from probekit.components.probes import Readout
+from probekit.claims.independence import OF_DATA, stated_unit
+from probekit.claims.selectors import same
 from probekit.data.splits import Split
 from probekit.data.units import group_names, units
-from probekit.execution.cautions import shared_inputs
-from probekit.execution.resources import Resources
 from probekit.ground.errors import InputError, suggest
-from probekit.recipe.cell_spec import CellSpec
-from probekit.recipe.recipe import Recipe
-from probekit.recipe.tree import located
-from probekit.stages.stage import Stage
+
+_Measured = list[tuple[JudgedStage, Split]]
 
 
-class ClaimData:
-    def __init__(self, recipe: Recipe, resources: Resources) -> None:
-        self._recipe, self._resources = recipe, resources
-        self._derived = {each.name: each.metric for each in recipe.recovered}
-
-    def check(self) -> None:
-        for claim in self._recipe.claims:
-            with located(self._recipe.places[id(claim)]):
-                sides = [self._measured(selector) for selector in claim.selectors]
-                for selector, side in zip(claim.selectors, sides, strict=True):
-                    _check_values(selector, side)
-                if claim.over == "group":
-                    _check_groups([each for side in sides for each in side])
-                if claim.choose:
-                    self._check_apart(claim, claim.choose, [each for s in sides for _, each in s])
-
-    def doubts(self) -> Iterator[str]:
-        """About the claims that are bound to be inconclusive."""
-        examples = ClaimExamples(self._recipe, self._resources)
-        for claim in self._recipe.claims:
-            about = f'{self._recipe.places[id(claim)]}: the claim "{claim.says}"'
-            if unit := self._lone_unit(claim):
-                yield f"{about} has only one {unit}, so it will be inconclusive."
-            elif reason := self._overlap(claim, examples):
-                yield f"{about} will be inconclusive. {reason}"
-
-    def _overlap(self, claim: Claim, examples: ClaimExamples) -> str | None:
-        tuning = []
-        if claim.choose:
-            stage = claim.choose.stage
-            metric = claim.choose.metric or claim.selectors[0]["metric"]
-            tuned = self._measured(claim.left | {"stage": stage, "metric": metric})
-            tuning = [Use(f'to choose the setting in "{stage}"', split) for _, split in tuned]
-        for selector in claim.selectors:
-            for spec, name in self._places(selector):
-                whole = not selector.keys() & {*spec.stages[name].keep, "example", "group"}
-                metric = str(selector["metric"])
-                if whole and (reason := examples.overlap(spec, name, metric, more=tuning)):
-                    return reason
-        return None
-
-    def _places(self, selector: Mapping[str, Any]) -> list[tuple[CellSpec, str]]:
-        return measuring(as_measured(selector, self._derived), self._recipe.cells)
-
-    def _measured(self, selector: Mapping[str, Any]) -> list[tuple[Stage, Split]]:
-        """Each stage that may give the selector's rows, with its examples."""
-        found = {}
-        for spec, name in self._places(selector):
-            stage, data = spec.stages[name], self._resources.data(spec, name)
-            if data.splits and (id(stage), id(data)) not in found:
-                probes = probes_of(as_measured(selector, self._derived)["metric"], stage).values()
-                cell = stage.cell_for(self._resources.cell(spec, name, None), *probes)
-                found[id(stage), id(data)] = stage, cell.examples
-        return list(found.values())
-
-    def _check_apart(self, claim: Claim, choose: Choose, judged: list[Split]) -> None:
-        metric = choose.metric or claim.selectors[0]["metric"]
-        tuning = self._measured(claim.left | {"stage": choose.stage, "metric": metric})
-        both = f'The stages "{choose.stage}" and "{claim.left["stage"]}"'
-        for tuned in {id(each): each for _, each in tuning}.values():
-            for tested in {id(each): each for each in judged}.values():
-                equal = tuned is tested or tuned.digest() == tested.digest()
-                shared = len(tested) if equal else len(shared_inputs(tuned, tested))
-                if 2 * shared > min(len(tested), len(tuned)):
-                    raise InputError(
-                        f"{both} measure the same examples ({shared:,} of {len(tested):,}), so the "
-                        "choice would be judged on the examples that made it. Give each its own `split`."
-                    )
-                if groups := _groups(tuned) & _groups(tested):
-                    raise InputError(
-                        f'{both} both have examples of the group "{min(groups)}", so they are not '
-                        "independent. Keep each group in one split."
-                    )
-
-    def _lone_unit(self, claim: Claim) -> str | None:
-        places = [place for selector in claim.selectors for place in self._places(selector)]
-        measured = [each for selector in claim.selectors for each in self._measured(selector)]
-        over = None if claim.over == "seed" else claim.over
-        if over is None and any(spec.trains for spec in self._recipe.cells):
-            over = "seed"
-        if over in (None, "group", "example"):
-            if not measured or not all(_by_example(stage) for stage, _ in measured):
-                return None  # a probe may bring its own interval
-            grouped = over != "example" and any(_groups(split) for _, split in measured)
-            counts = (len(set(units(s))) if grouped else len(s) for _, s in measured)
-            return None if max(counts) > 1 else "group" if grouped else "example"
-        values = {spec.coordinates.get(str(over)) for spec, _ in places} - {None}
-        return over if len(values) == 1 else None
-
-
-def _groups(examples: Split) -> set[str]:
-    return set(group_names(examples).values())
-
-
-def _by_example(stage: Stage) -> bool:
-    return all(isinstance(probe, Readout) for probe in stage.probes)
-
-
-def _check_groups(measured: list[tuple[Stage, Split]]) -> None:
-    if measured and all(_by_example(s) and not _groups(examples) for s, examples in measured):
+def check_data(claim: Claim, examples: ClaimExamples) -> None:
+    measured: _Measured = []
+    for selector in claim.selectors:
+        side = _measured(selector, examples)
+        _check_values(selector, side)
+        measured += side
+    if claim.over == "group" and _by_example(measured) and not _has_groups(measured):
         raise InputError("The claim is over groups, and the data has no column `group`.")
+    if claim.choose:
+        _check_apart(claim, claim.choose, measured, examples)
 
 
-def _check_values(selector: Mapping[str, Any], measured: list[tuple[Stage, Split]]) -> None:
+def doubt(claim: Claim, examples: ClaimExamples) -> str | None:
+    """A warning, if the claim is bound to be inconclusive."""
+    about = f'{examples.design.written_at[id(claim)]}: the claim "{claim.says}"'
+    if unit := _lone_unit(claim, examples):
+        return f"{about} has only one {unit}, so it will be inconclusive."
+    if reason := _overlap(claim, examples):
+        return f"{about} will be inconclusive. {reason}"
+    return None
+
+
+def _measured(selector: Mapping[str, Any], examples: ClaimExamples) -> _Measured:
+    """Each stage that may give the selector's rows, with its examples."""
+    distinct = {}
+    for cell, name in examples.design.places(selector):
+        stage = cell.stages[name]
+        probes = examples.design.probes(selector["metric"], stage).values()
+        split = examples.inputs.measured(cell, name, *probes)
+        if split is not None:
+            distinct[id(stage), id(split)] = stage, split
+    return list(distinct.values())
+
+
+def _tuned_on(claim: Claim, choose: Choose, examples: ClaimExamples) -> list[Split]:
+    selector = claim.left | {"stage": choose.stage, "metric": claim.ranked_by}
+    return list(dict.fromkeys(split for _, split in _measured(selector, examples)))
+
+
+def _check_values(selector: Mapping[str, Any], measured: _Measured) -> None:
     """Of the columns that are kept from the data."""
     for name, wanted in selector.items():
         if wanted is not None and measured and all(name in stage.keep for stage, _ in measured):
-            values = [value for _, examples in measured for value in examples.column(name)]
+            values = [value for _, split in measured for value in split.column(name)]
             present = dict.fromkeys(v if isinstance(v, int | float) else str(v) for v in values)
             if not any(same(value, wanted) for value in present):
                 raise InputError(f"No example has {name}: {wanted}. {suggest(wanted, present)}")
+
+
+def _check_apart(claim: Claim, choose: Choose, judged: _Measured, examples: ClaimExamples) -> None:
+    both = f'The stages "{choose.stage}" and "{claim.left["stage"]}"'
+    tested_on = dict.fromkeys(split for _, split in judged)
+    for tuned, tested in product(_tuned_on(claim, choose, examples), tested_on):
+        equal = tuned is tested or tuned.digest() == tested.digest()
+        shared = len(tested) if equal else len(examples.same_inputs(tested, tuned))
+        if 2 * shared > min(len(tested), len(tuned)):
+            raise InputError(
+                f"{both} measure the same examples ({shared:,} of {len(tested):,}), so the "
+                "choice would be judged on the examples that made it. Give each its own `split`."
+            )
+        if groups := set(group_names(tuned).values()) & set(group_names(tested).values()):
+            raise InputError(
+                f'{both} both have examples of the group "{min(groups)}", so they are not '
+                "independent. Keep each group in one split."
+            )
+
+
+def _lone_unit(claim: Claim, examples: ClaimExamples) -> str | None:
+    """The claim's unit, if there is only one of it."""
+    design = examples.design
+    over = stated_unit(claim.over, any(cell.trains for cell in design.cells))
+    if over is not None and over not in OF_DATA:
+        cells = (cell for side in claim.selectors for cell, _ in design.places(side))
+        values = {cell.coordinates.get(over) for cell in cells} - {None}
+        return over if len(values) == 1 else None
+    measured = [pair for side in claim.selectors for pair in _measured(side, examples)]
+    if not _by_example(measured):
+        return None  # a probe may bring its own interval
+    if over != "example" and _has_groups(measured):
+        return None if any(len(set(units(split))) > 1 for _, split in measured) else "group"
+    return None if any(len(split) > 1 for _, split in measured) else "example"
+
+
+def _overlap(claim: Claim, examples: ClaimExamples) -> str | None:
+    tuning = []
+    if choose := claim.choose:
+        tuning = [Use.to_choose(choose.stage, s) for s in _tuned_on(claim, choose, examples)]
+    for selector in claim.selectors:
+        for cell, stage in examples.design.places(selector):
+            if selector.keys() & {*cell.stages[stage].keep, "example", "group"}:
+                continue  # the part of the examples that it names may be held out
+            if reason := examples.overlap(cell, stage, str(selector["metric"]), more=tuning):
+                return reason
+    return None
+
+
+def _by_example(measured: _Measured) -> bool:
+    """Whether there are probes, and each is known to give one row for each example."""
+    return bool(measured) and all(len(s.readouts) == len(s.probes) for s, _ in measured)
+
+
+def _has_groups(measured: _Measured) -> bool:
+    return any(group_names(split) for _, split in measured)

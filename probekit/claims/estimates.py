@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from probekit.claims import statistics
-from probekit.claims.independence import in_units
+from probekit.claims.independence import OF_DATA, in_units, stated_unit
 from probekit.claims.scales import UNKNOWN, Scale
 from probekit.claims.statistics import Interval, Spread, Term, alike
 from probekit.ground.errors import InputError
 
-OF_DATA = ("group", "example")
 _FEWEST_ALIKE = 6  # so many equal signs are needed for a sign test to reach 5%
 
 
@@ -27,7 +26,7 @@ class Side(NamedTuple):
         return bool(self.rows["example"].isna().all())
 
     @property
-    def own(self) -> Spread | None:
+    def own_interval(self) -> Spread | None:
         """The interval that a metric of a whole set brings."""
         if not self.whole_set or self.rows[["low", "high"]].isna().any(axis=None):
             return None
@@ -78,24 +77,24 @@ def mean_interval(
     parts = [rows] if minus is None else [rows, minus]
     parts = in_units(parts, [{}] * len(parts), by_group=over != "example")
     sides = [Side(weight, part, scale) for weight, part in zip((1, -1), parts, strict=False)]
-    found = estimate(sides, unit_of(sides, over, rows["seed"].nunique() > 1))
-    value = math.nan if found.value is None else found.value
-    if found.spread and all(map(math.isfinite, bounds := found.spread.around(value))):
-        return bounds
+    mean = estimate(sides, unit_of(sides, over, rows["seed"].nunique() > 1))
+    value = math.nan if mean.value is None else mean.value
+    if mean.spread:
+        bounds = mean.spread.around(value)
+        if all(map(math.isfinite, bounds)):
+            return bounds
     return Interval(value, math.nan, math.nan)
 
 
 def unit_of(sides: Sequence[Side], stated: str | None, trains: bool) -> str:
-    """What the estimate is over. Other seeds and other examples both count wherever there are any,
-    so stating `seed` changes nothing."""
-    if stated == "example" and not any(side.whole_set for side in sides):
+    """What the estimate is over."""
+    unit = stated_unit(stated, trains)
+    if unit == "example" and not any(side.whole_set for side in sides):
         return _data_unit(sides)  # equal inputs are one unit even so
-    if stated not in (None, "seed"):
-        return str(stated)
-    if trains:
-        return "seed"
+    if unit is not None:
+        return unit
     if all(side.whole_set for side in sides):
-        alone = all(side.own and side.rows["seed"].nunique() == 1 for side in sides)
+        alone = all(side.own_interval and side.rows["seed"].nunique() == 1 for side in sides)
         return "group" if alone else "seed"
     return _data_unit(sides)
 
@@ -105,27 +104,27 @@ def estimate(sides: Sequence[Side], over: str, picked_from: int = 1) -> Estimate
     examples, but with the same seeds and draws, whose luck so goes with the best."""
     left = sides[0].rows
     among = {name: picked_from if left[name].nunique() > 1 else 1 for name in ("seed", over)}
-    if over in OF_DATA and all(side.own for side in sides):
+    if over in OF_DATA and all(side.own_interval for side in sides):
         value = sum(side.weight * float(side.rows["value"].mean()) for side in sides)
-        found = Estimate(value, spread=_error_of_data(sides))
+        mean = Estimate(value, spread=_error_of_data(sides))
     else:
-        found = _over_units(sides, over)
-    if over not in OF_DATA and found.spread:
-        found = replace(found, spread=found.spread.best_of(among[over]))
+        mean = _over_units(sides, over)
+    if over not in OF_DATA and mean.spread:
+        mean = replace(mean, spread=mean.spread.best_of(among[over]))
     if over not in (*OF_DATA, "seed"):
-        return _with_data(found, sides, over)
-    if found.value is None or all(side.rows["seed"].nunique() == 1 for side in sides):
-        return found
+        return _with_data(mean, sides, over)
+    if mean.value is None or all(side.rows["seed"].nunique() == 1 for side in sides):
+        return mean
     if over in OF_DATA:
-        return _with_seeds(found, sides, over, among["seed"])
+        return _with_seeds(mean, sides, over, among["seed"])
     if not (data := _error_of_data(sides)):
-        return found
+        return mean
     terms = [side.term(side.by("seed")) for side in sides]
     seeds = statistics.over_repeats(_sum(sides, "seed").to_numpy(), terms).best_of(among["seed"])
     if all(side.whole_set for side in sides):
         both = statistics.independent(f"{seeds.method} widened by the metric's own", seeds, data)
-        return replace(found, spread=both, lack="", agree=False)
-    return replace(found, spread=_both(seeds, data), lack="", crossed=_counted(sides), agree=False)
+        return replace(mean, spread=both, lack="", agree=False)
+    return replace(mean, spread=_both(seeds, data), lack="", crossed=_counted(sides), agree=False)
 
 
 def _counted(sides: Sequence[Side]) -> tuple[str, int]:
@@ -143,59 +142,59 @@ def _sum(sides: Sequence[Side], *units: str) -> Any:
 
 
 def _over_units(sides: Sequence[Side], over: str) -> Estimate:
-    each = [side.by(over) for side in sides]
-    swept = [part for part in each if not isinstance(part, float)]
+    parts = [side.by(over) for side in sides]
+    swept = [part for part in parts if not isinstance(part, float)]
     if not swept:
         metric = sides[0].rows["metric"].iloc[0]
         raise InputError(f"The rows of {metric} have no `{over}`, so the claim cannot be over it.")
-    total: Any = sum(each)
+    total: Any = sum(parts)
     if total.isna().any():
         return Estimate(lack=f"The {over} {total.index[total.isna()][0]} is on one side only.")
     values = total.to_numpy()
-    found = Estimate(float(values.mean()), len(values))
+    mean = Estimate(float(values.mean()), len(values))
     if len(values) < 2:
-        return replace(found, lack=f"There is only one {over}, so no interval.")
+        return replace(mean, lack=f"There is only one {over}, so no interval.")
     if over not in OF_DATA and all(alike(part.to_numpy()) for part in swept):
         lack = f"Changing the {over} changed nothing, so these are not {len(values)} measurements."
-        return replace(found, lack=lack)
+        return replace(mean, lack=lack)
     if over != "seed" and alike(values) and len(values) < _FEWEST_ALIKE:
         lack = f"Only {len(values)} units, all alike, say nothing of the spread."
-        return replace(found, lack=lack)
+        return replace(mean, lack=lack)
     # A seed's or an axis's value is itself a mean, and is not right or wrong as its examples are.
     terms = [
         side.term(part, of_rows=over in OF_DATA)
-        for side, part in zip(sides, each, strict=True)
+        for side, part in zip(sides, parts, strict=True)
         if not isinstance(part, float)
     ]
     if len(swept) < len(sides):
-        return replace(found, spread=statistics.over_repeats(values, terms, prediction=True))
+        return replace(mean, spread=statistics.over_repeats(values, terms, prediction=True))
     spread = statistics.spread_of(terms, repeats=over not in OF_DATA)
-    return replace(found, spread=spread, agree=alike(values))
+    return replace(mean, spread=spread, agree=alike(values))
 
 
-def _with_data(found: Estimate, sides: Sequence[Side], axis: str) -> Estimate:
+def _with_data(mean: Estimate, sides: Sequence[Side], axis: str) -> Estimate:
     """The values of an axis share the examples as seeds do, so other examples would move the mean."""
-    if not found.spread or not (data := _error_of_data(sides, axis)):
-        return found
-    method = f"{found.spread.method}, widened by the error of the examples"
-    found = replace(found, spread=statistics.independent(method, found.spread, data), agree=False)
+    if not mean.spread or not (data := _error_of_data(sides, axis)):
+        return mean
+    method = f"{mean.spread.method}, widened by the error of the examples"
+    mean = replace(mean, spread=statistics.independent(method, mean.spread, data), agree=False)
     if any(side.whole_set for side in sides):
-        return found
-    return replace(found, crossed=_counted(sides))
+        return mean
+    return replace(mean, crossed=_counted(sides))
 
 
-def _with_seeds(found: Estimate, sides: Sequence[Side], unit: str, picked_from: int) -> Estimate:
+def _with_seeds(mean: Estimate, sides: Sequence[Side], unit: str, picked_from: int) -> Estimate:
     """A side that names its seed is compared with each seed of the other."""
-    each = [side.by("seed") for side in sides]
-    total: Any = sum(part if len(part) > 1 else part.item() for part in each)
+    parts = [side.by("seed") for side in sides]
+    total: Any = sum(part if len(part) > 1 else part.item() for part in parts)
     if total.isna().any():
         lack = f"The seed {total.index[total.isna()][0]} is on one side only."
-        return replace(found, spread=None, lack=lack)
-    if not found.spread or all(alike(part.to_numpy()) for part in each):
-        return found
+        return replace(mean, spread=None, lack=lack)
+    if not mean.spread or all(alike(part.to_numpy()) for part in parts):
+        return mean
     seeds = statistics.student(total.to_numpy()).best_of(picked_from)
-    both = _both(seeds, _without_noise(found.spread, sides, unit))
-    return replace(found, spread=both, crossed=("seed", len(total)), agree=False)
+    both = _both(seeds, _without_noise(mean.spread, sides, unit))
+    return replace(mean, spread=both, crossed=("seed", len(total)), agree=False)
 
 
 def _both(seeds: Spread, data: Spread) -> Spread:
@@ -206,7 +205,10 @@ def _both(seeds: Spread, data: Spread) -> Spread:
 def _error_of_data(sides: Sequence[Side], repeats: str = "seed") -> Spread | None:
     """How far other examples would move the mean. None where the repeats share none."""
     if any(side.whole_set for side in sides) or _sum(sides, "example").isna().any():
-        parts = [side.own if side.whole_set else _error_of_data([side], repeats) for side in sides]
+        parts = [
+            side.own_interval if side.whole_set else _error_of_data([side], repeats)
+            for side in sides
+        ]
         known = [part for part in parts if part]
         return statistics.correlated(known) if known else None
     unit, rows = _data_unit(sides), sides[0].rows

@@ -8,6 +8,15 @@ from probekit.data.units import connected
 
 Repeated = Mapping[str, str]
 """For each example whose input came before, the id of the first that has it."""
+OF_DATA = ("group", "example")
+
+
+def stated_unit(over: str | None, trains: bool) -> str | None:
+    """A claim's unit, as far as the recipe decides it. None leaves it to the data. Other seeds and
+    other examples both count wherever there are any, so `over: seed` says no more than nothing."""
+    if over not in (None, "seed"):
+        return over
+    return "seed" if trains else None
 
 
 def in_units(

@@ -1,27 +1,30 @@
 """The fraction of a gap between two arms that each cell recovers, as a metric of its own."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pandas as pd
 from pydantic import Field
 
 from probekit.claims.claim import Selector
+from probekit.claims.controls import NUMBERS, partners
+from probekit.claims.independence import in_units
+from probekit.claims.selectors import select
 from probekit.ground.errors import InputError
 from probekit.ground.options import Many, Options
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class Recovered(Options):
     """0 where a metric's mean is that of `from`, and 1 where it is that of `to`."""
 
     metric: str
+    """The metric whose gap is recovered."""
     start: str | Selector = Field(alias="from")
-    """An arm, or values of any columns."""
+    """Where the fraction is 0: an arm, or values of any columns."""
     to: str | Selector
+    """Where it is 1, given as `from` is."""
     name: str = "recovered"
-    """Of the new metric."""
+    """The name of the new metric."""
     by: Many[str] = ()
     """Columns that a stage keeps. Each of their values gets a fraction of its own."""
 
@@ -30,7 +33,7 @@ class Recovered(Options):
         sides = (self.start, self.to)
         return [{"metric": self.metric} | ({"arm": s} if isinstance(s, str) else s) for s in sides]
 
-    def rows(self, metrics: "pd.DataFrame", kept: Collection[str]) -> "pd.DataFrame":
+    def rows(self, metrics: pd.DataFrame, kept: Collection[str]) -> pd.DataFrame:
         """One for each example, or each group, that has a partner at both ends. `kept` are columns
         of the data, which describe an example and not a setting.
 
@@ -38,21 +41,17 @@ class Recovered(Options):
         is its first-order share of that ratio: the values' mean is the ratio, and their spread
         holds the error of both the effect and the gap.
         """
-        from probekit.claims.independence import in_units
-        from probekit.results.tables import partners, select
-
         if (metrics["metric"] == self.name).any():
             raise InputError(f'There is a metric "{self.name}" already. Give this one a `name`.')
         rows = select(metrics, {"metric": self.metric}, last=False)
         if absent := [name for name in self.by if name not in kept]:
             raise InputError(f'To take fractions by "{absent[0]}", name it in the stage\'s `keep`.')
-        own = [c for c in rows if c not in ("cell", "arm", "value", "low", "high")]
-        ends = {
-            end: partners(
-                rows, select(metrics, at, last=False), ["arm", *at.keys() - {"metric"}], at
-            )["value"]
-            for at, end in zip(self.ends, (" start", " to"), strict=True)
-        }
+        columns = [name for name in rows if name not in ("arm", *NUMBERS)]
+        ends = {}
+        for end, selector in zip((" start", " to"), self.ends, strict=True):
+            chosen_by = {name: value for name, value in selector.items() if name != "metric"}
+            control = select(metrics, selector, last=False)
+            ends[end] = partners(rows, control, chosen_by, ignored=["arm"])["value"]
         rows = rows.assign(**ends).dropna(subset=list(ends))
         if rows.empty:
             raise InputError(f"No row of {self.metric} has a partner at both `from` and `to`.")
@@ -64,22 +63,22 @@ class Recovered(Options):
             rows = rows.assign(example=rows["group"])
             units = rows.groupby([c for c in rows if c not in numbers], dropna=False, sort=False)
             rows = units[numbers].mean().reset_index()
-        settings = [rows[c] for c in ("cell", *own) if c not in ("example", "group", *pooled)]
+        settings = [rows[c] for c in columns if c not in ("example", "group", *pooled)]
         effect, gap = rows["value"] - rows[" start"], rows[" to"] - rows[" start"]
         gaps = gap.groupby(settings, dropna=False)
         self._require_gap(gaps, rows["value"].abs().mean())
         ratio = effect.groupby(settings, dropna=False).transform("mean") / gaps.transform("mean")
         value = ratio + (effect - ratio * gap) / gaps.transform("mean")
-        made = rows.assign(metric=self.name, value=value, low=float("nan"), high=float("nan"))
-        return made[[name for name in metrics if name not in pooled]]
+        shares = rows.assign(metric=self.name, value=value, low=float("nan"), high=float("nan"))
+        return shares[[name for name in metrics if name not in pooled]]
 
     def _require_gap(self, gaps: Any, scale: float) -> None:
-        from probekit.claims.statistics import interval
+        from probekit.claims.statistics import interval  # scipy is slow to import
 
-        for _, each in gaps:
-            mean, low, high = interval(each)
+        for _, gap in gaps:
+            mean, low, high = interval(gap)
             if low <= 0 <= high or abs(mean) <= 1e-5 * scale:
-                bounds = f" [{low:.3g}, {high:.3g}]" * (len(each) > 1)
+                bounds = f" [{low:.3g}, {high:.3g}]" if len(gap) > 1 else ""
                 raise InputError(
                     f"The gap in {self.metric} between `from` and `to` is {mean:.3g}{bounds}, which "
                     "is too near zero to take a fraction of."

@@ -97,12 +97,16 @@ def interval(
     if len(sample) < 2:
         return Interval(mean, *(own or (math.nan, math.nan)))
     spread = student(sample, prediction)
-    return (independent("", spread, stated(mean, *own)) if own else spread).around(mean)
+    if own:
+        spread = independent("", spread, stated(mean, *own))
+    return spread.around(mean)
 
 
 def student(values: Array, prediction: bool = False, paired: bool = False) -> Spread:
     error = values.std(ddof=1) * math.sqrt(prediction + 1 / len(values))
-    method = "prediction interval" if prediction else "paired " * paired + "t interval"
+    method = "paired t interval" if paired else "t interval"
+    if prediction:
+        method = "prediction interval"
     return Spread(
         method, lambda alpha: np.full(2, stdtrit(len(values) - 1, 1 - alpha / 2) * error), True
     )

@@ -35,14 +35,14 @@ def unseen(values: Array, sides: Sequence[Array], long_tailed: bool) -> float | 
     `values` are the sum of `sides`, unit by unit. `long_tailed` is what the metric says of itself.
     """
     varying = [side for side in sides if np.ptp(side)]
-    found = [_beyond_lopsided(values)]
+    ends = [_beyond_lopsided(values)]
     if len(varying) == 1:
         [side] = varying
         end = _beyond_positive(side, long_tailed)
-        found.append(None if end is None else end + values[0] - side[0])
+        ends.append(None if end is None else end + values[0] - side[0])
     else:
-        found += [_beyond_one_side(values, side) for side in varying]
-    return max((end for end in found if end is not None), default=None)
+        ends += [_beyond_one_side(values, side) for side in varying]
+    return max((end for end in ends if end is not None), default=None)
 
 
 def unseen_exception(distances: Array, ordinary: float) -> float:

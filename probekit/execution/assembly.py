@@ -12,19 +12,20 @@ import pandas as pd
 
 from probekit.claims.examples import ClaimExamples
 from probekit.claims.judging import scales_of, verdicts, with_recovered
-from probekit.claims.scales import stored_scales
 from probekit.claims.verdicts import Judge
-from probekit.data.data import Data
 from probekit.data.splits import Examples
+from probekit.execution.claim_inputs import ClaimInputs
 from probekit.execution.resources import Resources
 from probekit.ground.digests import digest
+from probekit.ground.words import first_few
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.disclosure import Disclosure
 from probekit.recipe.recipe import Recipe
 from probekit.results.artifacts import Artifact, unpack
-from probekit.results.reserved import OUTPUT_COLUMNS, ROW_COLUMNS
-from probekit.results.result import FORMAT, Result
-from probekit.results.tables import METRIC_COLUMNS, frame_of
+from probekit.results.manifest import FORMAT
+from probekit.results.reserved import METRIC_COLUMNS, OUTPUT_COLUMNS, ROW_COLUMNS
+from probekit.results.result import Result
+from probekit.results.tables import frame_of
 from probekit.stages.record import Failure, Record
 
 Finished = Sequence[tuple[CellSpec, str, Record]]
@@ -42,7 +43,7 @@ class Course:
 
     @cached_property
     def records(self) -> dict[str, Record]:
-        return {name: each for name, each in self.stages.items() if isinstance(each, Record)}
+        return {name: end for name, end in self.stages.items() if isinstance(end, Record)}
 
 
 def assemble(
@@ -53,54 +54,54 @@ def assemble(
     files: Path | None,
 ) -> tuple[Result, list[dict[str, Any]]]:
     """The result, and its generated texts as they are stored."""
-    axes = recipe.axes
-    own = [course for course in courses if not course.spec.nudged]
-    failures = {course.spec: found for course in own if (found := _failure(course, axes))}
-    told = _as_stored(failures, recipe.disclosure, resources)
-    cells = [_entry(course, told.get(course.spec)) for course in own]
+    axes, design, disclosure = recipe.axes, recipe.design, recipe.disclosure
+    stated = [course for course in courses if not course.spec.nudged]
+    failures = {course.spec: failure for course in stated if (failure := _failure(course, axes))}
+    told = _as_stored(failures, disclosure, resources)
+    cells = [_entry(course, told.get(course.spec)) for course in stated]
     finished = [
         (course.spec, stage, record)
-        for course, cell in zip(own, cells, strict=True)
-        if cell["status"] == "ok"
+        for course in stated
+        if course.spec not in failures
         for stage, record in course.records.items()
     ]
-    nudged = [
-        (replace(course.spec, nudged=None), stage, record)
-        for course in courses
-        for stage, record in course.records.items()
-        if stage == course.spec.nudged
-    ]
-    examples = ClaimExamples(recipe, resources, (record for _, _, record in finished))
+    distinct = {id(record): (spec.stages[stage], record) for spec, stage, record in finished}
+    examples = ClaimExamples(design, ClaimInputs(resources, (r for _, r in distinct.values())))
     problems: list[str] = []
-    metrics = with_recovered(recipe, _table(finished, axes, examples), problems)
-    judge = Judge(
-        metrics,
-        [course.spec for course in own],
-        {cell["id"] for cell in cells if cell["status"] == "failed"},
-        scales_of(finished),
-        examples,
-        with_recovered(recipe, _table(nudged, axes, examples)),
-        {(replace(c.spec, nudged=None).id, c.spec.nudged) for c in courses if c.spec.nudged},
-    )
+    metrics = with_recovered(design, _table(finished, examples), problems)
+    scales = scales_of((stage, record.rows) for stage, record in distinct.values())
+    judge = Judge(metrics, design.cells, {spec.id for spec in failures}, scales, examples)
+    _add_nudged(judge, courses, examples)
     run = {"format": FORMAT, **facts, "axes": axes, "cells": cells}
-    run |= verdicts(recipe, judge, problems) | {"scales": stored_scales(judge.scales)}
-    notes = (note for course in own for record in course.records.values() for note in record.notes)
+    run |= verdicts(design, judge, problems)
+    notes = (note for c in stated for record in c.records.values() for note in record.notes)
     run["notes"], run["problems"] = [*run.get("notes", ()), *notes], problems
     outputs = [output for done in finished for output in _outputs(*done, axes)]
     run["shown_columns"] = _named_columns(recipe, set[str]().union(*outputs))
-    _disclose(run, recipe.disclosure)
+    _disclose(run, disclosure)
     artifacts, shown = _made(finished, run, files)
-    result = Result(run, metrics, outputs, recipe.analyses, artifacts=artifacts)
-    result.shown, result.withhold = shown, recipe.disclosure.failure
-    result.failures = {spec.id: (each.message, each.traceback) for spec, each in failures.items()}
+    result = Result(run, metrics, outputs, recipe.analyses, artifacts, withhold=disclosure.failure)
+    result.shown = shown
+    result.failures = {spec.id: (f.message, f.traceback) for spec, f in failures.items()}
     return result, outputs
+
+
+def _add_nudged(judge: Judge, courses: Sequence[Course], examples: ClaimExamples) -> None:
+    """Give the judge the rows of cells that were measured again, with their rounding disturbed."""
+    again = [(replace(c.spec, nudged=None), c.spec.nudged, c) for c in courses if c.spec.nudged]
+    if again:
+        finished = [
+            (spec, stage, c.records[stage]) for spec, stage, c in again if stage in c.records
+        ]
+        judge.nudged = with_recovered(examples.design, _table(finished, examples), problems=[])
+        judge.narrow = {(spec.id, stage) for spec, stage, _ in again}
 
 
 def _where(spec: CellSpec, stage: str) -> dict[str, Any]:
     return {"cell": spec.id, "arm": spec.arm, "seed": spec.seed, "stage": stage}
 
 
-def _table(finished: Finished, axes: Sequence[str], examples: ClaimExamples) -> pd.DataFrame:
+def _table(finished: Finished, examples: ClaimExamples) -> pd.DataFrame:
     """Examples that share an input, and have no group, get one."""
     by_example = [(spec, stage) for spec, stage, record in finished if record.has_examples]
     groups, rows = examples.groups_of_repeats(by_example), []
@@ -110,7 +111,7 @@ def _table(finished: Finished, axes: Sequence[str], examples: ClaimExamples) -> 
             rows.append(where | row | {"value": float(row["value"]), **spec.axes})
             if row.get("example") in repeats:
                 rows[-1].setdefault("group", repeats[row["example"]])
-    return frame_of(rows, (*METRIC_COLUMNS, *axes))
+    return frame_of(rows, (*METRIC_COLUMNS, *examples.design.axes))
 
 
 def _disclose(run: dict[str, Any], disclosure: Disclosure) -> None:
@@ -124,10 +125,9 @@ def _disclose(run: dict[str, Any], disclosure: Disclosure) -> None:
 
 def _named_columns(recipe: Recipe, present: set[str]) -> list[str]:
     """The columns of the data that the report may show beside generated texts."""
-    stages = {id(stage): stage for spec in recipe.cells for stage in spec.stages.values()}
-    names = {"reference", *(name for stage in stages.values() for name in stage.keep)}
-    for source in {id(spec.data): spec.data for spec in recipe.cells if spec.data}.values():
-        names |= source.model_fields_set & {"label", "group"}
+    names = {"reference", *recipe.design.kept}
+    for dataset in {id(spec.data): spec.data for spec in recipe.cells if spec.data}.values():
+        names |= dataset.model_fields_set & {"label", "group"}
     for analysis in recipe.analyses:
         names |= {value for _, value in analysis if isinstance(value, str)}
     return sorted(names & present)
@@ -145,11 +145,11 @@ def _made(
     shown = []
     for record, stage, ids in made.values():
         for name, packed in record.artifacts.items():
-            entry = _artifact_entry(artifact := unpack(name, packed, files), stage, ids, artifacts)
+            artifact = unpack(name, packed, files)
+            entry = _artifact_entry(artifact, stage, ids, artifacts)
             run.setdefault("artifacts", []).append(entry)
             artifacts[entry["file"]] = artifact
-        more = f" and {len(ids) - 1} more" if ids[1:] else ""
-        whose = f"Stage {stage}, cell {ids[0]}{more}."
+        whose = f"Stage {stage}, cell {first_few(ids, 1)}."
         shown += [f | {"caption": f"{f['caption']} {whose}".strip()} for f in record.findings]
     return artifacts, shown
 
@@ -161,7 +161,7 @@ def _artifact_entry(
     name = re.sub(r"[^\w.=-]+", "-", f"{stage}.{artifact.name}")[:60]
     if any(file.lower() == f"artifacts/{name.lower()}.safetensors" for file in files):
         name += f"-{digest(stage, artifact.name, cells[0])[:8]}"
-    folder = artifact.folder and f"{artifact.folder.parent.name}/{artifact.folder.name}"
+    folder = "/".join(artifact.folder.parts[-2:]) if artifact.folder else None
     where = {"file": f"artifacts/{name}.safetensors", "folder": folder}
     return {"name": artifact.name, "stage": stage, **where, "cells": cells}
 
@@ -179,20 +179,14 @@ def _failure(course: Course, axes: Sequence[str]) -> Failure | None:
 def _as_stored(
     failures: Mapping[CellSpec, Failure], disclosure: Disclosure, resources: Resources
 ) -> dict[CellSpec, Failure]:
-    loaded = {id(data): data for spec in failures for data in _data_of(spec, resources)}
-    tables = [
-        s for data in loaded.values() for s in data.splits.values() if isinstance(s, Examples)
-    ]
+    loaded = [resources.data(spec, stage) for spec in failures for stage in spec.stages]
+    tables = {s for data in loaded for s in data.splits.values() if isinstance(s, Examples)}
     unnamed = disclosure.unnamed(chain(*tables))  # an error may quote a whole example
     stored = {
         failure: Failure(*(disclosure.failure(text, unnamed) for text in astuple(failure)))
         for failure in set(failures.values())
     }
     return {spec: stored[failure] for spec, failure in failures.items()}
-
-
-def _data_of(spec: CellSpec, resources: Resources) -> list[Data]:
-    return [resources.data(spec, stage) for stage in spec.stages]
 
 
 def _entry(course: Course, failure: Failure | None) -> dict[str, Any]:
@@ -203,8 +197,8 @@ def _entry(course: Course, failure: Failure | None) -> dict[str, Any]:
         "seed": spec.seed,
         "axes": dict(spec.axes),
         "status": "failed" if failure else "ok",
-        "error": failure and failure.message,
-        "traceback": failure and failure.traceback,
+        "error": failure.message if failure else None,
+        "traceback": failure.traceback if failure else None,
         "seconds": round(sum(record.seconds for record in records.values()), 4),
         "reused": course.reused,
         "fires": {stage: record.fires for stage, record in records.items() if record.fires},

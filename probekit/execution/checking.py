@@ -1,11 +1,10 @@
 """What `probekit check` says: the cells, and the work that they share."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from typing import Any
 
-from probekit.claims.data_checks import ClaimData
-from probekit.claims.wording import fed_lines
 from probekit.components.interventions import Edit, Intervention
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
@@ -13,6 +12,7 @@ from probekit.execution.resources import Resources
 from probekit.ground.errors import Unshareable
 from probekit.ground.notes import collected
 from probekit.ground.storage import Cache, cache_folder
+from probekit.ground.words import piece
 from probekit.model import Model, attachable, runner_of
 from probekit.recipe.recipe import Recipe
 from probekit.runner.building import builds, supplied
@@ -42,9 +42,27 @@ def _summary(recipe: Recipe, tokens: bool) -> Iterator[str]:
         yield from (f"  {line}" for line in dict.fromkeys(lines))
     if None in preflight.outlines.values() and cells[0].model and not tokens:
         yield "The model cannot be made without its weights, so its sites were not checked."
-    yield from fed_lines(fed)
-    yield from (f"Note: {each}" for each in notes)
-    yield from (f"Warning: {each}" for each in ClaimData(recipe, resources).doubts())
+    yield from _fed(fed)
+    yield from (f"Note: {note}" for note in notes)
+    yield from (f"Warning: {doubt}" for doubt in preflight.doubts())
+
+
+def _fed(views: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    if views:
+        yield "What is fed: a bar parts tokens, · is a space, and «a token» is edited."
+    for view in views:
+        yield f"Stage {view['stage']}, cell {view['cell']}:"
+        for example in view["examples"]:
+            yield f"  {example['example']}: {'|'.join(map(_token, example['tokens']))}"
+            for column, answers in example["answers"].items():
+                shown = ("|".join(map(piece, tokens)) for tokens in answers)
+                yield f"     {column}: {' or '.join(shown)}"
+
+
+def _token(token: Mapping[str, Any]) -> str:
+    if token.get("gap"):
+        return f"({token['text']})"
+    return f"«{piece(token['text'])}»" if token["edits"] else piece(token["text"])
 
 
 def _training(plan: Plan, stage: str) -> Iterator[str]:
@@ -57,13 +75,14 @@ def _training(plan: Plan, stage: str) -> Iterator[str]:
 
 
 def _measuring(plan: Plan, preflight: Preflight, name: str) -> Iterator[str]:
-    groups = [[s for s, stage in each.values() if stage == name] for each in plan.groups.values()]
-    if not (groups := [group for group in groups if group]):
+    groups = [[s for s, stage in work.values() if stage == name] for work in plan.groups.values()]
+    groups = [group for group in groups if group]
+    if not groups:
         return
     yield f"{sum(map(len, groups)):,} distinct cells, on {len(groups):,} set(s) of weights and inputs."
     for group in groups:
         first, stage = group[0], group[0].stages[name]
-        model = preflight.outlines[plan.resources.name(first.model), id(plan.resources.data(first))]
+        model = preflight.outline(first)
         if solo := [probe.use for probe in stage.probes if probe not in stage.readouts]:
             yield f"Run for each cell by itself: {', '.join(solo)}."
         if model is None or len(group) < 2 or not stage.shares_work:
@@ -91,9 +110,8 @@ def _shares(model: Model, item: Intervention) -> bool:
         return isinstance(item, Edit)
     try:
         with ExitStack() as stack:
-            attachable(model, supplied(runner_of(model), item), item.use).attach(
-                runner_of(model), stack, rows=slice(0)
-            )
+            runner = runner_of(model)
+            attachable(model, supplied(runner, item), item.use).attach(runner, stack, rows=slice(0))
     except Unshareable:
         return False
     return True

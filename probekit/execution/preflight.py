@@ -1,11 +1,11 @@
 """Finding what is bound to fail, on models without weights, before any work starts."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from probekit.claims.data_checks import ClaimData
+from probekit.claims.data_checks import check_data, doubt
 from probekit.components.cell import Cell
 from probekit.components.interventions import Edit, Intervention
 from probekit.data.data import Data
@@ -23,7 +23,6 @@ from probekit.recipe.recipe import Recipe
 from probekit.recipe.tree import located
 from probekit.runner.building import builds, supplied
 from probekit.stages.stage import Stage
-from probekit.stages.train import Train
 
 
 class Preflight:
@@ -35,15 +34,22 @@ class Preflight:
         self._load = load
         self._recipe, self._resources, self._devices = recipe, resources, devices
         self._done: set[tuple[object, ...]] = set()
-        self._compared: set[object] = set()
+        self._held_out = cautions.HeldOut(recipe, resources)
         self.outlines: dict[tuple[str, int], Model | None] = {}
         with ExitStack() as self._stack:
             for spec in recipe.cells:
                 if spec.seed == recipe.header.seeds[0]:
                     self._check(spec)
-        ClaimData(recipe, resources).check()
+        for claim in recipe.design.claims:
+            with self._blaming(claim):
+                check_data(claim, self._held_out.examples)
         for message in cautions.unused_options(recipe):
             note(message)
+
+    def doubts(self) -> list[str]:
+        """About the claims that are bound to be inconclusive."""
+        doubts = (doubt(claim, self._held_out.examples) for claim in self._recipe.design.claims)
+        return list(filter(None, doubts))
 
     def fed(self) -> list[dict[str, Any]]:
         """What the first cell of each arm is fed in each stage, without repeats."""
@@ -51,103 +57,107 @@ class Preflight:
         firsts = {spec.arm: spec for spec in reversed(self._recipe.cells)}
         for spec in list(reversed(firsts.values()))[: fed.MOST_VIEWS]:
             model = self._model(spec)
-            for name in spec.stages if model is not None else ():
+            if model is None:
+                continue
+            for name in spec.stages:
                 view = fed.view(spec, name, self._resources.cell(spec, name, model))
-                if view and all(view["examples"] != each["examples"] for each in views):
+                if view and all(view["examples"] != other["examples"] for other in views):
                     views.append(view)
         return views[: fed.MOST_VIEWS]
 
-    def _model(self, spec: CellSpec) -> Model | None:
-        key = self._resources.name(spec.model), id(self._resources.data(spec))
+    def outline(self, spec: CellSpec) -> Model | None:
+        """The cell's model without its weights, if it can be made so."""
+        data = self._resources.data(spec)
+        key = self._resources.name(spec.model), id(data)
         if key not in self.outlines:
-            self.outlines[key] = self._outline(spec)
-        if self.outlines[key] is None and self._load:
-            with suppress(Exception):  # whatever the user's code raises fails its cells later
-                return self._resources.model(spec)
+            self.outlines[key] = None
+            # Some constructors compute with their weights, and cannot run without them.
+            with suppress(RuntimeError), self._blaming(spec.model), seeded("outline"):
+                self.outlines[key] = spec.model.outline(data) if spec.model else None
         return self.outlines[key]
 
+    def _model(self, spec: CellSpec) -> Model | None:
+        outline = self.outline(spec)
+        if outline is None and self._load:
+            with suppress(Exception):  # whatever the user's code raises fails its cells later
+                return self._resources.model(spec)
+        return outline
+
+    def _blaming(self, written: object) -> AbstractContextManager[None]:
+        return located(self._recipe.places.get(id(written), ""))
+
     def _once(self, blamed: object, context: tuple[object, ...], check: Callable[[], Any]) -> None:
-        if (key := (id(blamed), *context)) not in self._done:
+        key = id(blamed), *context
+        if key not in self._done:
             self._done.add(key)
-            with located(self._recipe.places.get(id(blamed), "")):
+            with self._blaming(blamed):
                 check()
 
     def _check(self, spec: CellSpec) -> None:
         resources = self._resources
         self._once(spec.model, (), partial(self._check_model, spec))
-        for user in (None, *spec.stages):
-            self._once(
-                resources.source(spec, user), (id(spec.model),), partial(resources.data, spec, user)
-            )
-        key = resources.name(spec.model), id(resources.data(spec))
-        model = self._model(spec)
-        if (outline := self.outlines[key]) is not None and runner_of(outline).remembered is None:
+        for stage in (None, *spec.stages):
+            load = partial(resources.data, spec, stage)
+            self._once(resources.source(spec, stage), (id(spec.model),), load)
+        model, outline = self._model(spec), self.outline(spec)
+        if outline is not None and runner_of(outline).remembered is None:
             self._stack.callback(assign(runner_of(outline), "remembered", {}))
-        with located(self._recipe.places.get(id(resources.source(spec)), "")):
-            for message in cautions.seen_in_training(spec, resources, self._compared):
+        with self._blaming(resources.source(spec)):
+            for message in self._held_out.trained_on(spec):
                 note(message)
-        for name, stage in spec.stages.items():
-            cell, acting = resources.cell(spec, name, model), list(spec.acting(name).values())
-            context = *key, id(cell.data), id(stage)
-            if isinstance(stage, Train):
-                self._once(stage, (*context, "order"), partial(stage.batches, cell))
-                if spec.model and self._devices:
-                    sizes = cell.data, stage.batch_size, stage.accumulate, bool(stage.autocast)
-                    self._once(spec.model, context, partial(spec.model.check_training, *sizes))
-                for item in acting:
-                    self._once(item, (*context, "window"), partial(stage.window, item, cell.data))
-            if model is None and spec.model is not None:
-                continue
-            self._once(stage, context, partial(stage.check, cell))
-            for probe in stage.probes:
-                self._once(probe, context, partial(probe.check, stage.cell_for(cell, probe)))
-            adds = False  # a module that an intervention adds has sites and defaults of its own
-            for item in acting:
-                if not adds or (isinstance(item, Edit) and "site" in item.model_fields_set):
-                    self._once(item, context, partial(_check_intervention, item, stage, cell))
-                adds |= builds(item)
-            if isinstance(stage, Train) and not any(map(builds, spec.interventions.values())):
-                for each in stage.optimizers:
-                    find = partial(cell.model.find_parameters, each.parameters, not each.optional)
-                    self._once(each, context, find)
-        for message in cautions.fitted_and_tested(spec, resources, self._compared):
+        for name in spec.stages:
+            self._check_stage(spec, name, resources.cell(spec, name, model))
+        for message in self._held_out.fitted_on(spec):
             note(message)
+
+    def _check_stage(self, spec: CellSpec, name: str, cell: Cell) -> None:
+        stage, acting = spec.stages[name], spec.acting(name).values()
+        model_key = self._resources.name(spec.model), id(self._resources.data(spec))
+        context = *model_key, id(cell.data), id(stage)
+        self._once(stage, (*context, "data"), partial(stage.check_data, cell))
+        if spec.model and self._devices:
+            self._once(spec.model, context, partial(stage.check_fits, spec.model, cell.data))
+        if stage.trains:
+            for item in acting:
+                self._once(item, (*context, "window"), partial(stage.window, item, cell.data))
+        if spec.model is not None and not cell.has_model:
+            return
+        self._once(stage, context, partial(stage.check, cell))
+        for probe in stage.probes:
+            self._once(probe, context, partial(probe.check, stage.cell_for(cell, probe)))
+        adds = False  # a module that an intervention adds has sites and defaults of its own
+        for item in acting:
+            if not adds or (isinstance(item, Edit) and "site" in item.model_fields_set):
+                self._once(item, context, partial(_check_intervention, item, stage, cell))
+            adds |= builds(item)
+        if stage.trains and not any(map(builds, spec.interventions.values())):
+            for optimizer in stage.training_optimizers:
+                required = not optimizer.optional
+                find = partial(cell.model.find_parameters, optimizer.parameters, required)
+                self._once(optimizer, context, find)
 
     def _check_model(self, spec: CellSpec) -> None:
         if spec.model and self._devices:
             find_device(spec.model.device)
         self._resources.tokenizer(spec)
 
-    def _outline(self, spec: CellSpec) -> Model | None:
-        # Some constructors compute with their weights, and cannot run without them.
-        place = self._recipe.places.get(id(spec.model), "")
-        with suppress(RuntimeError), located(place), seeded("outline"):
-            return spec.model.outline(self._resources.data(spec)) if spec.model else None
-        return None
-
 
 class _StageData(Data):
     """Its default split is one that the stage runs on."""
 
-    used: str | None = None
+    def __init__(self, data: Data, default: str) -> None:
+        super().__init__(data.splits, data.tokenizer, data.vocab_size, data.note)
+        self._default = default
 
     def split(self, name: str | None = None) -> Split:
-        return super().split(name or self.used)
+        return super().split(name or self._default)
 
 
 def _check_intervention(item: Intervention, stage: Stage, cell: Cell) -> None:
-    used = ["train"] * isinstance(stage, Train) + [cell.split] * (
-        bool(stage.probes) or not isinstance(stage, Train)
-    )
     try:
-        for split in used:
-            data = _StageData(
-                cell.data.splits, cell.data.tokenizer, cell.data.vocab_size, cell.data.note
-            )
-            data.used = split
-            supplied(runner_of(cell.model), item).check(
-                cell.model, cell.data if split is None else data
-            )
+        for split in stage.splits_read:
+            data = cell.data if split is None else _StageData(cell.data, split)
+            supplied(runner_of(cell.model), item).check(cell.model, data)
     except InputError as error:
         named = str(error).startswith(item.use)
         raise InputError(str(error) if named else f"{item.use}: {error}") from error

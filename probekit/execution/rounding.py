@@ -8,12 +8,11 @@ disturbed, and the claim's interval is widened by as much as that moves the mean
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from probekit.claims.checks import as_measured, measuring
 from probekit.components.interventions import Intervention
 from probekit.components.providers import Live
 from probekit.execution.resources import Resources
@@ -21,7 +20,6 @@ from probekit.ground.changes import Hook, Undo
 from probekit.model import Hooks
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.recipe import Recipe
-from probekit.stages.train import Train
 
 _NARROW = torch.float16, torch.bfloat16
 
@@ -53,23 +51,13 @@ def _nudged(module: nn.Module, arguments: Any, output: Any) -> Any:
 
 def with_nudged_cells(recipe: Recipe, resources: Resources) -> Recipe:
     """With one more cell for each cell and stage in which a claim measures a 16-bit model."""
-    derived = {each.name: each.metric for each in recipe.recovered}
-    selectors = [selector for claim in recipe.claims for selector in claim.selectors]
-    claimed = {selector["metric"] for selector in selectors}
-    selectors += [end for each in recipe.recovered if each.name in claimed for end in each.ends]
-    places = dict.fromkeys(
-        (spec, stage)
-        for selector in selectors
-        for spec, stage in measuring(as_measured(selector, derived), recipe.cells)
-        if _is_narrow(spec, stage)
-    )
-    twins = [_twin(spec, stage, resources) for spec, stage in places]
-    return replace(recipe, cells=[*recipe.cells, *twins])
+    places = cast(list[tuple[CellSpec, str]], recipe.design.claimed_places())
+    copies = [_nudged_copy(*place, resources) for place in places if _is_narrow(*place)]
+    return replace(recipe, cells=[*recipe.cells, *copies])
 
 
 def _is_narrow(spec: CellSpec, stage: str) -> bool:
-    options = spec.stages[stage]
-    if isinstance(options, Train) and options.autocast:
+    if spec.stages[stage].autocasts:
         return True
     if isinstance(spec.model, Live):
         narrow = any(weight.dtype in _NARROW for weight in spec.model.model.parameters())
@@ -77,13 +65,11 @@ def _is_narrow(spec: CellSpec, stage: str) -> bool:
     return spec.model is not None and spec.model.dtype not in ("float32", "float64")
 
 
-def _twin(spec: CellSpec, stage: str, resources: Resources) -> CellSpec:
+def _nudged_copy(spec: CellSpec, stage: str, resources: Resources) -> CellSpec:
     """The cell up to that stage. In training it is nudged for the last step alone."""
     stages = {name: spec.stages[name] for name in [*spec.before(stage), stage]}
-    acting = {name for each in stages for name in spec.acting(each)}
+    acting = {name for earlier in stages for name in spec.acting(earlier)}
     kept = {name: item for name, item in spec.interventions.items() if name in acting}
-    options, after = stages[stage], None
-    if isinstance(options, Train) and (length := options.length(resources.data(spec, stage))):
-        after = length - 1
-    nudge = Nudge(during=(stage,), after_steps=after)
+    length = stages[stage].length(resources.data(spec, stage))
+    nudge = Nudge(during=(stage,), after_steps=length - 1 if length else None)
     return replace(spec, stages=stages, interventions=kept | {"(nudge)": nudge}, nudged=stage)

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from probekit.ground.paths import ELIDED, is_absolute
 from probekit.recipe.tree import (
     Items,
     Map,
@@ -19,7 +20,6 @@ from probekit.recipe.tree import (
     place_of,
     require_keys,
 )
-from probekit.report.paths import ELIDED, is_absolute
 from probekit.results.reserved import CELL_COLUMNS, OUTPUT_COLUMNS, ROW_COLUMNS
 
 MAX_CELLS = 100_000
@@ -42,23 +42,16 @@ def read_axis(name: str, given: Any, place: str) -> Axis:
         raise RecipeError(place, f'An axis is named by one word, not "{name}". Name it with `as`.')
     if name in RESERVED:
         raise RecipeError(place, f'"{name}" is a reserved column. Name this axis with `as`.')
-    labels: list[Any]
     if isinstance(given, Map) and list(given) == ["range"]:
-        ends = given["range"]
-        whole = isinstance(ends, Items) and all(type(end) is int for end in ends)
-        if not whole or len(ends) not in (2, 3) or ends[2:] == [0]:
-            raise RecipeError(
-                place, "`range` takes whole numbers: [start, end] or [start, end, step]."
-            )
-        if range(*ends)[MAX_CELLS:]:
-            raise too_many(place)
-        return (
-            Axis(name, range(*ends), range(*ends), place) if range(*ends) else _empty(name, place)
-        )
+        numbers = _range(given["range"], place)
+        if not numbers:
+            raise _empty(name, place)
+        return Axis(name, numbers, numbers, place)
+    labels: list[Any]
     if isinstance(given, Map):
         labels, values = list(given), list(given.values())
     elif isinstance(given, Items):
-        if not all(isinstance(each, Label | None) for each in given):
+        if not all(isinstance(value, Label | None) for value in given):
             raise RecipeError(
                 place, "These values need labels: {sweep: {first: ..., second: ...}}."
             )
@@ -66,12 +59,21 @@ def read_axis(name: str, given: Any, place: str) -> Axis:
     else:
         raise RecipeError(place, f"A sweep takes a list, a `range` or labels, not {given!r:.60}.")
     if not labels:
-        _empty(name, place)
+        raise _empty(name, place)
     if any(isinstance(label, float) and not math.isfinite(label) for label in labels):
         raise RecipeError(place, f'The axis "{name}" has a value that is not finite. Label it.')
     if min(len(set(labels)), len(set(map(str, labels)))) < len(labels):
         raise RecipeError(place, f'The axis "{name}" has the same value twice.')
     return Axis(name, labels, values, place)
+
+
+def _range(ends: Any, place: str) -> range:
+    whole = isinstance(ends, Items) and all(type(end) is int for end in ends)
+    if not whole or len(ends) not in (2, 3) or ends[2:] == [0]:
+        raise RecipeError(place, "`range` takes whole numbers: [start, end] or [start, end, step].")
+    if range(*ends)[MAX_CELLS:]:
+        raise too_many(place)
+    return range(*ends)
 
 
 def _labels(values: Sequence[Any]) -> list[Any]:
@@ -87,8 +89,8 @@ def _labels(values: Sequence[Any]) -> list[Any]:
     return [label(value) for value in values]
 
 
-def _empty(name: str, place: str) -> NoReturn:
-    raise RecipeError(place, f'The axis "{name}" has no values.')
+def _empty(name: str, place: str) -> RecipeError:
+    return RecipeError(place, f'The axis "{name}" has no values.')
 
 
 def too_many(place: str) -> RecipeError:
@@ -149,9 +151,9 @@ class Grid:
         """Register the axes at and below `node`, and return their names."""
         if isinstance(node, str):
             braced = [] if inline else self._sum.findall(node)
-            sums = " ".join(each for each in braced if re.search("[-+]", each))
+            sums = " ".join(text for text in braced if re.search("[-+]", text))
             for name in _NAME.findall(sums):
-                if any(type(each) is not int for each in self.axes[self._declare(name)].values):
+                if any(type(value) is not int for value in self.axes[self._declare(name)].values):
                     raise RecipeError(
                         place, f'A sum needs whole numbers, which "{name}" does not hold.'
                     )
@@ -161,7 +163,8 @@ class Grid:
             return ()
         names: list[str] = []
         plugin = isinstance(node, Map) and ("use" in node or "sweep" in node)
-        if inline := inline or (key.rpartition(".")[2] in ("data", "rows") and not plugin):
+        inline = inline or (key.rpartition(".")[2] in ("data", "rows") and not plugin)
+        if inline:
             self._inline.add(id(node))
         if _is_sweep(node):
             assert isinstance(node, Map)
@@ -178,15 +181,14 @@ class Grid:
                     f"together, declare it in `axes` and write ${axis.name}.",
                 )
             self.axes[axis.name], self._sweeps[id(node)] = axis, axis.name
-            inner = () if isinstance(axis.values, range) else axis.values
-            names = [
-                axis.name,
-                *(n for v in inner for n in self._scan(v, key, place, True, inline)),
-            ]
+            names.append(axis.name)
+            if not isinstance(axis.values, range):
+                for value in axis.values:
+                    names += self._scan(value, key, place, True, inline)
         else:
             for name, child in entries(node):
-                own = name if isinstance(name, str) else key
-                names += self._scan(child, own, place_of(node, name), swept, inline)
+                child_key = name if isinstance(name, str) else key
+                names += self._scan(child, child_key, place_of(node, name), swept, inline)
         self._reaching[id(node)] = tuple(dict.fromkeys(names))
         return self._reaching[id(node)]
 
@@ -210,10 +212,10 @@ class Grid:
         def value(name: str) -> Any:
             return self.axes[name].values[point[name]]
 
-        def total(found: re.Match[str]) -> Any:
-            if (name := found[1].strip()) in self.axes:
+        def total(match: re.Match[str]) -> Any:
+            if (name := match[1].strip()) in self.axes:
                 return value(name)
-            terms = re.findall(r"([-+]?)\s*(\w+)", found[1])
+            terms = re.findall(r"([-+]?)\s*(\w+)", match[1])
             return sum(
                 int(f"{sign}1") * (int(t) if t.isdecimal() else value(t)) for sign, t in terms
             )
@@ -221,11 +223,11 @@ class Grid:
         if isinstance(node, str) and not inline:
             if whole := self._sum.fullmatch(node):
                 return total(whole)
-            node = self._sum.sub(lambda found: str(total(found)), node)
+            node = self._sum.sub(lambda match: str(total(match)), node)
         if isinstance(node, str):
             if whole := self._reference.fullmatch(node):
                 return value(whole[1])
-            return self._reference.sub(lambda found: str(value(found[1])), node)
+            return self._reference.sub(lambda match: str(value(match[1])), node)
         if not isinstance(node, Node) or not self._reaching[id(node)]:
             return node
         key = id(node), *(point[name] for name in self._reaching[id(node)])

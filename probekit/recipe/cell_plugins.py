@@ -38,6 +38,7 @@ from probekit.wrapping import wrap
 
 STAGES: Mapping[str, type[Stage]] = {"train": Train, "forward": Forward, "generate": Generate}
 _TRAINING = {"objective": "next_token", "optimizers": ["adamw"]}
+_LENGTHS = {"passes", "steps"}  # either one replaces the default of both
 
 
 @dataclass
@@ -158,21 +159,23 @@ class Builder:
         if use and model is None:
             raise RecipeError(place, f"A {use} stage needs a `model` in the recipe.")
         cls = STAGES[use] if use else Stage
-        if cls is Train and model:
+        if cls.trains and model:
             defaults = from_python(_TRAINING | dict(model.training()), f"{place} (default)")
-            stated = {*node, *(("passes", "steps") if {"passes", "steps"} & set(node) else ())}
-            kept = {key: each for key, each in defaults.items() if key not in stated}
+            stated = set(node)
+            if stated & _LENGTHS:
+                stated |= _LENGTHS
+            kept = {key: default for key, default in defaults.items() if key not in stated}
             node = Map(kept | node, node.place, dict.fromkeys(kept, place) | node.places)
-        options = {key: to_python(each) for key, each in node.items() if key != "use"}
+        options = {key: to_python(option) for key, option in node.items() if key != "use"}
         for kind in ("probes", "optimizers"):
             if kind in node and kind in cls.model_fields:
                 items = listed(node, kind)
                 options[kind] = [self.plugin(kind, items, index) for index in range(len(items))]
-        if cls is Train:
+        if cls.trains:
             options["objective"] = self.plugin("objectives", node, "objective")
         with located(place, node):
             stage = validate(cls, use or name, options | {"data": self._data(node)})
-        if cls in (Stage, Forward) and not stage.probes:
+        if not stage.trains and not stage.measures:
             raise RecipeError(place, f'The stage "{name}" would measure nothing. Give it `probes`.')
         return self._placed(stage, place, node)
 
@@ -181,7 +184,7 @@ def _holds_splits(data: Any) -> bool:
     """`{train: [...], test: [...]}`, as opposed to a plugin whose `use` was forgotten."""
     if not isinstance(data, Map) or not data or "use" in data:
         return False
-    return not any(isinstance(each, str | int | float | None) for each in data.values())
+    return not any(isinstance(value, str | int | float | None) for value in data.values())
 
 
 def untrusted(what: str) -> InputError:
@@ -194,13 +197,13 @@ def untrusted(what: str) -> InputError:
 def _after_its_makers(name: str, item: Intervention, stages: Mapping[str, Stage]) -> Intervention:
     """Without `during`, the user of an artifact acts in the stages after the one that makes it."""
     order, last = list(stages), 0
-    for source in awaited(item).values():
-        stage, _, wanted = str(source.maker).rpartition(".")
+    for option in awaited(item).values():
+        stage, _, wanted = str(option.maker).rpartition(".")
         if stage not in stages:
             raise InputError(f'{name}: from: there is no stage "{stage}". {suggest(stage, stages)}')
         probes = stages[stage].probes
-        made = [artifact_name(probe, each) for probe in probes for each in probe.makes or ()]
-        known = all(each.makes is not None or isinstance(each, Readout) for each in probes)
+        made = [artifact_name(probe, short) for probe in probes for short in probe.makes or ()]
+        known = all(probe.makes is not None or isinstance(probe, Readout) for probe in probes)
         if known and wanted not in made:
             raise InputError(
                 f'{name}: the stage "{stage}" makes no "{wanted}". {suggest(wanted, made)}'
@@ -217,7 +220,7 @@ def _after_its_makers(name: str, item: Intervention, stages: Mapping[str, Stage]
 def _check_timing(
     name: str, item: Intervention, stages: Mapping[str, Stage], model: Architecture | None
 ) -> None:
-    training = [stage for stage in stages if isinstance(stages[stage], Train)]
+    training = [label for label, stage in stages.items() if stage.trains]
     if model is None:
         raise InputError(f"{name} needs a `model` in the recipe.")
     if item.during is None and training and len(stages) > 1:

@@ -8,10 +8,9 @@ from probekit.components.artifact_source import awaited
 from probekit.components.interventions import Intervention
 from probekit.components.providers import Architecture, Dataset
 from probekit.components.training import Objective
-from probekit.ground.options import components_in
+from probekit.ground.options import Component, components_in
 from probekit.runner.building import builds, scheduled
 from probekit.stages.stage import Stage
-from probekit.stages.train import Train
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +38,11 @@ class CellSpec:
 
     @property
     def trains(self) -> bool:
-        return any(isinstance(stage, Train) for stage in self.stages.values())
+        return any(stage.trains for stage in self.stages.values())
+
+    @property
+    def parts(self) -> list[Component | None]:
+        return [self.model, self.data, *self.stages.values(), *self.interventions.values()]
 
     def acting(self, stage: str) -> dict[str, Intervention]:
         return {
@@ -62,33 +65,30 @@ class CellSpec:
         trained = {n for s in self.trained_before(self.first_stage(name)) for n in self.acting(s)}
         return [
             other
-            for other, each in self.interventions.items()
-            if builds(each)
-            and not scheduled(each)
-            and set(item.during or self.stages) <= set(each.during or self.stages)
+            for other, builder in self.interventions.items()
+            if builds(builder)
+            and not scheduled(builder)
+            and set(item.during or self.stages) <= set(builder.during or self.stages)
             and (names.index(other) < names.index(name) or (other != name and other in trained))
         ]
 
     def makers(self, name: str) -> list[str]:
         """The stages whose artifacts an intervention takes."""
-        return [str(each.stage) for each in awaited(self.interventions[name]).values()]
+        return [str(option.stage) for option in awaited(self.interventions[name]).values()]
 
     def before(self, stage: str) -> list[str]:
         names = list(self.stages)
         return names[: names.index(stage)]
 
     def trained_before(self, stage: str) -> list[str]:
-        return [name for name in self.before(stage) if isinstance(self.stages[name], Train)]
+        return [name for name in self.before(stage) if self.stages[name].trains]
 
     def objective(self, stage: str) -> Objective | None:
         """That of this stage, or of the latest stage before it that took a training step."""
         stages = (self.stages[name] for name in [stage, *reversed(self.before(stage))])
-        trained = (s for s in stages if isinstance(s, Train) and (s.steps or s.passes))
-        return next((each.objective for each in trained), None)
+        return next((s.training_objective for s in stages if s.changes_weights), None)
 
     def packages(self) -> set[str]:
         """The Python packages that its plugins come from."""
-        parts = [self.model, self.data, *self.stages.values(), *self.interventions.values()]
-        return {type(each).__module__.partition(".")[0] for each in components_in(parts)} | {
-            "probekit"
-        }
+        modules = (type(plugin).__module__ for plugin in components_in(self.parts))
+        return {"probekit", *(module.partition(".")[0] for module in modules)}

@@ -17,13 +17,13 @@ from probekit.components.analyses import Analysis
 from probekit.components.providers import Dataset
 from probekit.components.registry import is_shipped
 from probekit.ground.options import Component
-from probekit.report.paths import Paths, is_absolute
+from probekit.ground.paths import Paths, is_absolute
 from probekit.report.withholding import OF_PLUGINS, holds_plugins, withheld
 
 _SHORTEST_SECRET, _LONGEST_WORD = 6, 12
 _WORD = re.compile(rf"[A-Za-z0-9]{{{_SHORTEST_SECRET},}}")
 _ROLES = ("id", "text", "ids", "input", "label", "answer", "distractor", "reference")
-_SOURCE_LINES = re.compile(r'^( *(?:\| )?  )(File ".*\n)(?:\1  .*\n)*', re.MULTILINE)
+_CODE_LINES = re.compile(r'^( *(?:\| )?  )(File ".*\n)(?:\1  .*\n)*', re.MULTILINE)
 
 
 class Disclosure:
@@ -34,11 +34,11 @@ class Disclosure:
         self._shown, private, folders = set(labels), set(), set()
         passed_on: set[str] = set()
         for written, plugin in built:
-            own = {leaf for value in _private_values(plugin) for leaf in _leaves(value)}
-            self._shown |= set(_leaves(written)) - own
-            private |= own
+            hidden = {leaf for value in _private_values(plugin) for leaf in _leaves(value)}
+            self._shown |= set(_leaves(written)) - hidden
+            private |= hidden
             if not isinstance(plugin, Dataset):
-                passed_on |= {str(leaf) for leaf in own if not isinstance(leaf, float)}
+                passed_on |= {str(leaf) for leaf in hidden if not isinstance(leaf, float)}
             folders |= {Path(leaf).parent for leaf in _leaves(plugin) if is_absolute(leaf)}
         texts = (leaf for leaf in private - self._shown if isinstance(leaf, str))
         self._secrets = sorted((t for t in texts if len(t) >= _SHORTEST_SECRET), key=len)
@@ -50,11 +50,11 @@ class Disclosure:
     def settings(self, value: Any) -> Any:
         """Validated options as JSON-like data, defaults included."""
         if isinstance(value, BaseModel):
-            found = {"use": value.use} if isinstance(value, Component) else {}
+            options = {"use": value.use} if isinstance(value, Component) else {}
             for name, option in value:
                 shown = _is_shown(type(value), name, isinstance(option, str))
-                found[name] = self.settings(option) if shown else withheld(option, self.settings)
-            return found
+                options[name] = self.settings(option) if shown else withheld(option, self.settings)
+            return options
         if isinstance(value, Mapping):
             return {str(key): self.settings(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
@@ -90,13 +90,13 @@ class Disclosure:
 
     def failure(self, text: str, unnamed: Iterable[str] = ()) -> str:
         """An error or a traceback from anyone's code, without the lines of that code."""
-        text = _SOURCE_LINES.sub(r"\1\2", text)
+        text = _CODE_LINES.sub(r"\1\2", text)
         for value in unnamed:
             text = text.replace(value, "<private>")
         return _WORD.sub(self._word, self.message(text))
 
-    def _word(self, found: re.Match[str]) -> str:
-        return "<private>" if found[0][:_LONGEST_WORD] in self._words else found[0]
+    def _word(self, match: re.Match[str]) -> str:
+        return "<private>" if match[0][:_LONGEST_WORD] in self._words else match[0]
 
     def _written(self, value: Any, reference: re.Pattern[str]) -> Any:
         if isinstance(value, BaseModel):

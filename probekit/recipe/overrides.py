@@ -56,7 +56,7 @@ def _key(node: Map, parts: list[str], above: str) -> tuple[str, list[str]]:
 
 
 def _index(node: Items, parts: list[str], above: str, place: str) -> tuple[int, list[str]]:
-    names = name_all([_identity(each) for each in node])
+    names = name_all([_identity(item) for item in node])
     if parts[0] in names:
         return names.index(parts[0]), parts[1:]
     if parts[0].isdecimal() and int(parts[0]) < len(node):

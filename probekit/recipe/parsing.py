@@ -24,8 +24,8 @@ _LEADING_ZERO = re.compile(r"[-+]?0\d+")
 
 def shipped() -> dict[str, Path]:
     """Recipes lie inside an installed package, and beside it in a checkout."""
-    folders = _PACKAGE.parent / "recipes", _PACKAGE / "recipes"
-    folder = folders[folders[1].is_dir()]
+    inside = _PACKAGE / "recipes"
+    folder = inside if inside.is_dir() else _PACKAGE.parent / "recipes"
     return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
 
 
@@ -145,8 +145,8 @@ class _Parser:
         if kind == "map" and isinstance(node, nodes.MappingNode):
             return self._mapping(node, depth)
         if kind == "seq" and isinstance(node, nodes.SequenceNode):
-            places = {i: self.place(each.start_mark) for i, each in enumerate(node.value)}
-            return Items([self.make(each, depth + 1) for each in node.value], place, places)
+            places = {i: self.place(child.start_mark) for i, child in enumerate(node.value)}
+            return Items([self.make(child, depth + 1) for child in node.value], place, places)
         if isinstance(node, nodes.ScalarNode):
             # A label such as 007 and a revision such as 2024-05-01 are text.
             if kind in ("str", "timestamp", "value") or _LEADING_ZERO.fullmatch(node.value):
@@ -161,24 +161,24 @@ class _Parser:
         raise RecipeError(place, f'A recipe is plain data, and cannot use the tag "{kind}".')
 
     def _mapping(self, node: Any, depth: int) -> Map:
-        made, merged = Map(place=self.place(node.start_mark)), []
+        mapping, merged = Map(place=self.place(node.start_mark)), []
         for key, value in node.value:
             place = self.place(key.start_mark)
             if not isinstance(key, nodes.ScalarNode):
                 raise RecipeError(place, "A key must be a plain word or number.")
-            if key.value in made:
+            if key.value in mapping:
                 raise RecipeError(
-                    place, f'"{key.value}" is given twice, first at {made.places[key.value]}.'
+                    place, f'"{key.value}" is given twice, first at {mapping.places[key.value]}.'
                 )
             self.characters += len(key.value)
             child = self.make(value, depth + 1)
             if str(key.tag) != f"{_TAG}merge":
-                made[key.value], made.places[key.value] = child, place
+                mapping[key.value], mapping.places[key.value] = child, place
                 continue
             merged += child if isinstance(child, Items) else [child]
-            if not all(isinstance(each, Map) for each in merged):
+            if not all(isinstance(child, Map) for child in merged):
                 raise RecipeError(place, "`<<` merges mappings only.")
         for other in merged:
-            for name in (name for name in other if name not in made):
-                made[name], made.places[name] = other[name], other.places[name]
-        return made
+            for name in (name for name in other if name not in mapping):
+                mapping[name], mapping.places[name] = other[name], other.places[name]
+        return mapping

@@ -23,25 +23,25 @@ class PluginFile:
         snapshot = current()
         if str(self.path) not in snapshot.files and not self.path.is_file():
             raise InputError(f"There is no plugin file {self.path}.")
-        source = snapshot.read(self.path)
-        name = f"probekit_file_{digest(digest_bytes(source), self.path.name)}"
+        text = snapshot.read(self.path)
+        name = f"probekit_file_{digest(digest_bytes(text), self.path.name)}"
         if getattr(sys.modules.get(name), "__snapshot__", None) != (snapshot.id, self.path):
-            code = OwnCode((), modules_in(source), self.path.parent, source=source)
+            code = OwnCode((), modules_in(text), self.path.parent, source=text)
             module = sys.modules[name] = ModuleType(name)
             vars(module).update(__file__=str(self.path), __own_code__=code)
             try:
                 with code.running():
-                    exec(compile(source, self.path, "exec"), vars(module))
+                    exec(compile(text, self.path, "exec"), vars(module))
             except Exception as error:  # whatever the user's code raises
                 del sys.modules[name]
                 raise InputError(
                     f"The plugin file {self.path} is broken. {cause(error)}"
                 ) from error
             vars(module)["__snapshot__"] = snapshot.id, self.path
-        classes = (each for each in vars(sys.modules[name]).values() if inspect.isclass(each))
+        classes = filter(inspect.isclass, vars(sys.modules[name]).values())
         return [cls for cls in classes if issubclass(cls, Component) and cls.__module__ == name]
 
 
 def own_code(module: str) -> OwnCode | None:
-    """What a plugin file's module imports; None for any other module. Its name stands for its source."""
+    """What a plugin file's module imports; None for any other module. Its name stands for its code."""
     return getattr(sys.modules[module], "__own_code__", None)

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, StrictInt
 
-from probekit.claims.checks import check_claim, check_parts, check_recovered
+from probekit.claims.checks import check_claim, check_recovered
 from probekit.claims.claim import Claim
+from probekit.claims.design import Design, stages_of
 from probekit.claims.recovered import Recovered
 from probekit.components.analyses import Analysis
 from probekit.components.registry import Registry
@@ -40,6 +41,7 @@ from probekit.recipe.tree import (
     to_python,
 )
 from probekit.report.style import Styles
+from probekit.results.reserved import METRIC_COLUMNS
 from probekit.usercode.snapshot import Snapshot, current
 
 _OF_A_CELL = ("model", "data", "stages", "interventions")
@@ -53,9 +55,11 @@ class Header(Options):
     """The keys of a recipe that are the same for all its cells."""
 
     version: Literal[1] = 1
+    """The version of the recipe's format."""
     question: str = ""
     """The title of the report."""
     seeds: Annotated[list[StrictInt], Field(min_length=1)] = [0]
+    """Every setting runs once with each of these."""
     threads: PositiveInt | None = None
     """CPU threads for each cell. Default: 1 if anything trains, else a share of the machine."""
     plugins: Many[str] = ()
@@ -81,8 +85,8 @@ class Recipe:
     """As written, after `set`."""
     cells: Sequence[CellSpec]
     analyses: Sequence[Analysis]
-    claims: Sequence[Claim]
-    recovered: Sequence[Recovered]
+    design: Design
+    """Its claims, with what they know of the cells."""
     files: Sequence[PluginFile]
     places: Mapping[int, str]
     """Where each plugin, stage and claim was written, by its identity."""
@@ -97,7 +101,7 @@ class Recipe:
 
     @property
     def axes(self) -> list[str]:
-        return list(dict.fromkeys(name for cell in self.cells for name in cell.axes))
+        return self.design.axes
 
     @property
     def threads(self) -> int | None:
@@ -105,23 +109,26 @@ class Recipe:
 
 
 def load_recipe(
-    source: str | PathLike[str] | Mapping[str, Any],
+    given: str | PathLike[str] | Mapping[str, Any],
     changes: Sequence[tuple[str, Any]] = (),
     device: str | None = None,
     trust_code: bool = False,
 ) -> Recipe:
     with collected([]) as notes, Snapshot().active():
-        return replace(_load(source, changes, device, trust_code), notes=notes)
+        return replace(_load(given, changes, device, trust_code), notes=notes)
 
 
 def _load(
-    source: str | PathLike[str] | Mapping[str, Any],
+    given: str | PathLike[str] | Mapping[str, Any],
     changes: Sequence[tuple[str, Any]],
     device: str | None,
     trust_code: bool,
 ) -> Recipe:
-    path = None if isinstance(source, Mapping) else parsing.find(Path(source))
-    tree = parsing.read(path) if path else from_python(dict(source))  # type: ignore[arg-type]
+    if isinstance(given, Mapping):
+        path, tree = None, from_python(dict(given))
+    else:
+        path = parsing.find(Path(given))
+        tree = parsing.read(path)
     if not isinstance(tree, Map):
         raise RecipeError(str(path), "This is not a recipe, which is a YAML mapping with `stages`.")
     typed: set[Path] = set()
@@ -147,32 +154,31 @@ def _load(
     analyses = [builder.plugin("analyses", asked, index) for index in range(len(asked))]
     recovered = _statements(listed(tree, "recovered"), Recovered, builder)
     claims = _statements(listed(tree, "claims"), Claim, builder)
-    for each in recovered:
-        with located(builder.places[id(each)]):
-            check_recovered(each, cells)
+    design = Design(cells, claims, recovered, header.correction, builder.places, METRIC_COLUMNS)
+    for fraction in recovered:
+        with located(builder.places[id(fraction)]):
+            check_recovered(fraction, design)
     for claim in claims:
         with located(builder.places[id(claim)]):
-            check_claim(claim, cells, {each.name: each.metric for each in recovered})
-            for each in recovered:
-                check_parts(claim, each, cells)
+            check_claim(claim, design)
+    file = path.resolve() if path else None
     labels = {label for cell in cells for label in cell.axes.values()}
     return Recipe(
-        path and path.resolve(),
+        file,
         header,
         tree,
         cells,
         analyses,
-        claims,
-        recovered,
+        design,
         files,
         builder.places,
-        Disclosure(builder.built, labels, path and path.resolve().parent),
+        Disclosure(builder.built, labels, file.parent if file else None),
     )
 
 
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, Node):
-        yield from (text for _, each in entries(value) for text in _texts(each))
+        yield from (text for _, child in entries(value) for text in _texts(child))
     elif isinstance(value, str | PathLike):
         yield str(value)
 
@@ -192,7 +198,8 @@ def _cells(tree: Map, header: Header, builder: Builder) -> list[CellSpec]:
     grids, seeds, count = dict[str, Grid](), header.seeds, 0
     for name in arms:
         grids[name] = _grid(tree, mapping(arms, name), name, header.zip)
-        if (count := count + len(grids[name]) * len(seeds)) > MAX_CELLS:
+        count += len(grids[name]) * len(seeds)
+        if count > MAX_CELLS:
             raise too_many(tree.place)
     declared = mapping(tree, "axes")
     for name in declared:
@@ -207,7 +214,7 @@ def _cells(tree: Map, header: Header, builder: Builder) -> list[CellSpec]:
             problem = "is named twice." if name in axes else f"is no axis. {suggest(name, axes)}"
             raise RecipeError(place_of(tree, "zip"), f'zip: "{name}" {problem}')
     specs = [builder.spec(arm, *point) for arm, grid in grids.items() for point in grid]
-    for stage in {id(stage): stage for each in specs for stage in each.stages.values()}.values():
+    for _, stage in stages_of(specs):
         for probe in stage.probes:
             for name in axes.keys() & probe.columns:
                 message = f'"{name}" is a column of {probe.use}. Give this axis another name.'
@@ -241,12 +248,12 @@ def _grid(recipe: Map, arm: Map, name: str, zipped: Sequence[Sequence[str]]) -> 
 
 def _statements(written: Items, cls: type[Options], builder: Builder) -> list[Any]:
     """Claims, or fractions recovered."""
-    found, kind = [], cls.__name__.lower()
-    keys = [each.alias or name for name, each in cls.model_fields.items()]
+    statements, kind = [], cls.__name__.lower()
+    keys = [info.alias or name for name, info in cls.model_fields.items()]
     for index in range(len(written)):
         node = mapping(written, index)
         require_keys(node, keys, "A claim" if cls is Claim else f"`{kind}`")
         with located(place_of(written, index), node):
-            found.append(validate(cls, kind, to_python(node)))
-        builder.places[id(found[-1])] = place_of(written, index)
-    return found
+            statements.append(validate(cls, kind, to_python(node)))
+        builder.places[id(statements[-1])] = place_of(written, index)
+    return statements

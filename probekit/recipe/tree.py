@@ -62,18 +62,22 @@ def from_python(value: Any, place: str = "", depth: int = 0) -> Any:
         return value
     if depth > MAX_DEPTH:
         raise RecipeError("", f"The recipe is nested more than {MAX_DEPTH} deep.")
-    pairs: Any = ((str(k), v) for k, v in value.items()) if isinstance(value, dict) else None
-    places, made = {}, {}
-    for key, each in pairs or enumerate(value):
+    pairs: Iterable[tuple[Any, Any]] = enumerate(value)
+    if isinstance(value, dict):
+        pairs = ((str(key), child) for key, child in value.items())
+    places, children = {}, {}
+    for key, child in pairs:
         places[key] = f"{place}.{key}" if place else str(key)
-        made[key] = from_python(each, places[key], depth + 1)
-    return Map(made, place, places) if pairs else Items(made.values(), place, places)
+        children[key] = from_python(child, places[key], depth + 1)
+    if isinstance(value, dict):
+        return Map(children, place, places)
+    return Items(children.values(), place, places)
 
 
 def to_python(value: Any) -> Any:
     if isinstance(value, Map):
-        return {key: to_python(each) for key, each in value.items()}
-    return [to_python(each) for each in value] if isinstance(value, Items) else value
+        return {key: to_python(child) for key, child in value.items()}
+    return [to_python(child) for child in value] if isinstance(value, Items) else value
 
 
 def mapping(parent: Node, key: Any) -> Map:
@@ -111,4 +115,5 @@ def located(place: str, node: Mapping[str, Any] | None = None) -> Iterator[None]
         raise
     except InputError as error:
         at = getattr(error, "at", ())
-        raise RecipeError((at and place_of(node, *at)) or place, str(error)) from error
+        exact = place_of(node, *at) if at else ""
+        raise RecipeError(exact or place, str(error)) from error

@@ -1,8 +1,11 @@
-"""The one rule by which a cell's outputs are paired with those of a baseline."""
+"""Which cell's outputs another's are compared with."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import pandas as pd
+
+from probekit.claims.controls import partners
 from probekit.report.reportable import Reportable
 
 
@@ -12,27 +15,26 @@ def baselines(result: Reportable, native: Mapping[str, Any]) -> dict[str, list[s
     A baseline has the `native` values, and the cell's own seed and value on every other axis that
     both have. It is in the cell's arm if one there fits.
     """
-    table = result.cells.astype(object)
-    cells = table.where(table.notna(), None).to_dict("records")
-    held = [name for name in ("seed", *result.axes) if name not in native]
-    # By the axes that they have, the native cells with each combination of values.
-    pools: dict[tuple[str, ...], list[dict[str, Any]]] = {}
-    for cell in cells:
-        if all(cell[name] == value for name, value in native.items()):
-            pools.setdefault(tuple(name for name in held if cell[name] is not None), []).append(
-                cell
-            )
-    indices: dict[object, dict[tuple[Any, ...], list[dict[str, Any]]]] = {}
-    found = {}
-    for cell in cells:
-        fits = []
-        for axes, pool in pools.items():
-            shared = tuple(name for name in axes if cell[name] is not None)
-            if (index := indices.get((axes, shared))) is None:
-                index = indices[axes, shared] = {}
-                for each in pool:
-                    index.setdefault(tuple(each[name] for name in shared), []).append(each)
-            fits += index.get(tuple(cell[name] for name in shared), [])
-        own = [each for each in fits if each["arm"] == cell["arm"]]
-        found[cell["cell"]] = [each["cell"] for each in own or fits]
-    return found
+    cells = result.cells[["cell", "arm", "seed", *result.axes]]
+    natives = cells
+    for name, value in native.items():
+        natives = natives[natives[name].isna() if value is None else natives[name] == value]
+    arms = dict(zip(cells["cell"], cells["arm"], strict=True))
+    fits: dict[str, list[str]] = {cell: [] for cell in arms}
+    for pool in _by_axes(natives):
+        for group in _by_axes(cells):
+            paired = partners(group.set_index("cell"), pool, native, ["arm"], several=True)
+            for cell, baseline in paired["cell"].dropna().items():
+                fits[cell].append(baseline)
+    return {
+        cell: [name for name in names if arms[name] == arms[cell]] or names
+        for cell, names in fits.items()
+    }
+
+
+def _by_axes(cells: pd.DataFrame) -> list[pd.DataFrame]:
+    """In groups that have the same axes, each without the columns of the others."""
+    groups: dict[tuple[bool, ...], list[int]] = {}
+    for position, filled in enumerate(cells.notna().to_numpy().tolist()):
+        groups.setdefault(tuple(filled), []).append(position)
+    return [cells.iloc[positions, list(filled)] for filled, positions in groups.items()]

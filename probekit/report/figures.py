@@ -22,6 +22,7 @@ from probekit.report.style import FORMATS, Style, Styles
 from probekit.report.templates import TEMPLATES
 
 _INK, _MUTED, _LINE = "#1c2430", "#5b6675", "#e3e7ec"
+_COLOURS = "#2563b0 #e0762a #2a9068 #c23f55 #7d5bb5 #8c6239 #d16ba5 #6b7785 #a9a020 #2aa5b8"
 _TEXT = {
     "labelColor": _MUTED,
     "titleColor": _INK,
@@ -39,34 +40,19 @@ THEME = {
     "legend": {**_TEXT, "labelColor": _INK},
     "header": {**_TEXT, "labelColor": _INK, "labelFontSize": 12, "labelFontWeight": 600},
     "title": {"color": _INK, "fontSize": 13, "fontWeight": 600, "anchor": "start"},
-    "range": {
-        "category": [
-            "#2563b0",
-            "#e0762a",
-            "#2a9068",
-            "#c23f55",
-            "#7d5bb5",
-            "#8c6239",
-            "#d16ba5",
-            "#6b7785",
-            "#a9a020",
-            "#2aa5b8",
-        ]
-    },
+    "range": {"category": _COLOURS.split()},
 }
-
-
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def _drawable(value: Any) -> Any:
     """The renderer aborts the process at a character that XML forbids, so those are spelt out."""
     if isinstance(value, Mapping):
-        return {_drawable(key): _drawable(each) for key, each in value.items()}
+        return {_drawable(key): _drawable(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_drawable(each) for each in value]
+        return [_drawable(inner) for inner in value]
     if isinstance(value, str):
-        return _NOT_XML.sub(lambda found: f"<U+{ord(found[0]):04X}>", value)
+        return _NOT_XML.sub(lambda match: f"<U+{ord(match[0]):04X}>", value)
     return value
 
 
@@ -77,6 +63,7 @@ class Figure:
     spec: Mapping[str, Any]
     """Vega-Lite, with its data."""
     style: Style = field(default_factory=Style)
+    """Its labels and sizes. `styled` changes them."""
 
     def styled(self, **options: Any) -> "Figure":
         """With other `labels`, `width`, `height`, `font_size` or `legend`, as in a recipe's `figures`."""
@@ -85,7 +72,8 @@ class Figure:
     def save(self, path: str | PathLike[str]) -> None:
         """As SVG, PNG, PDF or CSV, by the name's ending."""
         file = Path(path).expanduser()
-        if (kind := file.suffix[1:].lower()) not in FORMATS:
+        kind = file.suffix[1:].lower()
+        if kind not in FORMATS:
             raise InputError(
                 f"The name of a figure ends in .svg, .png, .pdf or .csv, unlike {file}."
             )
@@ -95,6 +83,7 @@ class Figure:
 
     @cached_property
     def svg(self) -> str:
+        """The text of an SVG file."""
         spec = _drawable(self.spec)
         specs.restyle(spec, Style.model_construct(**_drawable(dict(self.style))))
         specs.describe(spec)
@@ -103,10 +92,12 @@ class Figure:
 
     @cached_property
     def png(self) -> bytes:
+        """The contents of a PNG file, at two pixels a point."""
         return vl_convert.svg_to_png(self.svg, scale=2)
 
     @cached_property
     def pdf(self) -> bytes:
+        """The contents of a PDF file, with vector graphics."""
         return vl_convert.svg_to_pdf(self.svg)
 
     @cached_property
@@ -160,13 +151,11 @@ class Figures:
     """Charts of which the reader sees one at a time, chosen by radio buttons that need no script."""
 
     control: str
+    """What the reader chooses, such as `Head`."""
     figures: dict[str, Figure]
+    """By their labels. `figures[label]` gives one too."""
     start: str
-
-    @classmethod
-    def of(cls, finding: Mapping[str, Any], style: Style) -> "Figures":
-        figures = {label: Figure(spec, style) for label, spec in finding["specs"].items()}
-        return cls(finding["control"], figures, finding["start"])
+    """The label of the one that is shown first."""
 
     def __getitem__(self, label: object) -> Figure:
         if str(label) not in self.figures:
@@ -174,12 +163,14 @@ class Figures:
         return self.figures[str(label)]
 
     def inline(self, name: str) -> str:
+        """For a page with other figures, where `name` keeps its ids apart."""
         pairs = enumerate(self.figures.items())
         drawn = [(label, Markup(f.inline(f"{name}-{n}")), f.csv) for n, (label, f) in pairs]
         template = TEMPLATES.get_template("figures.html.j2")
         return template.render(name=name, control=self.control, drawn=drawn, start=self.start)
 
     def alone(self) -> str:
+        """As HTML for a notebook."""
         return self.inline(f"figures{uuid.uuid4().hex}")
 
     _repr_html_ = alone
@@ -191,4 +182,7 @@ class Figures:
 def figure_of(finding: Mapping[str, Any], styles: Styles) -> Figure | Figures:
     """Of a stored finding of the kind `chart` or `charts`."""
     style = styles.for_chart(finding["title"])
-    return Figure(finding["spec"], style) if "spec" in finding else Figures.of(finding, style)
+    if finding["kind"] == "chart":
+        return Figure(finding["spec"], style)
+    figures = {label: Figure(spec, style) for label, spec in finding["specs"].items()}
+    return Figures(finding["control"], figures, finding["start"])

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from probekit.ground.errors import InputError
 
@@ -13,13 +13,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Table:
+    """A table for the report. `result.tables` has it by its title."""
+
     title: str
     frame: "pd.DataFrame"
+    """Its index is shown if that has a name."""
     caption: str = ""
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A figure for the report. `result.figures` has it by its title."""
+
     title: str
     chart: Any
     """An Altair chart that holds its data. Aggregate first, and put no dot in a column's name."""
@@ -42,10 +47,10 @@ class Charts:
     """The label of the one that is shown first."""
 
     def _repr_html_(self) -> str:
-        from probekit.report.figures import Figures
-        from probekit.report.style import Style
+        from probekit.report.figures import Figures, figure_of
+        from probekit.report.style import Styles
 
-        return Figures.of(as_data(self), Style()).alone()
+        return cast(Figures, figure_of(as_data(self), Styles())).alone()
 
     def __repr__(self) -> str:
         return f"Charts({self.title}, {self.control}: {', '.join(self.charts)})"
@@ -53,6 +58,8 @@ class Charts:
 
 @dataclass(frozen=True)
 class Verdict:
+    """An analysis's own conclusion, which the report shows beside those on claims."""
+
     title: str
     verdict: str
     """A few plain words."""
@@ -68,6 +75,7 @@ class OutputView:
 
     title: str
     knob: str | None = None
+    """The axis whose values stand one below the other."""
     native: Mapping[str, Any] = field(default_factory=dict)
     """Values of axes, or of `arm`, at which the model is unedited."""
     caption: str = ""
@@ -112,7 +120,8 @@ def _stored(finding: Finding) -> dict[str, Any]:
             "cells": list(finding.cells),
         }
     specs = {str(label): _spec(chart) for label, chart in finding.charts.items()}
-    if (start := str(finding.start or next(iter(specs), ""))) not in specs:
+    start = str(finding.start or next(iter(specs), ""))
+    if start not in specs:
         raise InputError(f'"{finding.title}" has no chart "{start}" to start with.')
     return {"kind": "charts", **words, "control": finding.control, "specs": specs, "start": start}
 

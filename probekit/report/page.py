@@ -1,7 +1,6 @@
 """`report.html`: one file that needs no network. It is made from stored data alone."""
 
 import base64
-import copy
 import hashlib
 import io
 import re
@@ -15,15 +14,15 @@ from markupsafe import Markup
 from ruamel.yaml import YAML
 
 from probekit.claims import wording
+from probekit.ground import words
 from probekit.ground.errors import suggest
 from probekit.report.figures import Figure, Figures, figure_of
 from probekit.report.findings import OutputView
-from probekit.report.outputs import link_to_changed, render_outputs
 from probekit.report.reportable import Reportable
 from probekit.report.style import Styles
 from probekit.report.summary import summary
 from probekit.report.templates import TEMPLATES, script
-from probekit.report.withholding import is_verbatim, with_names_only
+from probekit.report.viewer.outputs import link_to_changed, render_outputs
 
 _SCRIPT = re.compile(r"<script(?![^>]*json)[^>]*>(.*?)</script>", re.DOTALL)
 _FRAME = "width:100%;height:720px;border:1px solid #ddd;resize:vertical"
@@ -53,14 +52,13 @@ class Page:
 
     def fill(self, template: str, sections: list[dict[str, Any]], **values: Any) -> None:
         """Only the page's own scripts may run, whatever a stored chart or text holds."""
-        own = script("address.js", "page.js") if self.figures else ""
-        viewers = (each["body"] for each in sections if each["kind"] == "outputs")
-        scripts = {own, *(code for body in viewers for code in _SCRIPT.findall(body))} - {""}
-        digests = (hashlib.sha256(code.encode()).digest() for code in sorted(scripts))
-        allowed = " ".join(f"'sha256-{base64.b64encode(each).decode()}'" for each in digests)
-        self.html = TEMPLATES.get_template(template).render(
-            sections=sections, script=own, scripts=allowed or "'none'", words=wording, **values
-        )
+        page_script = script("address.js", "page.js") if self.figures else ""
+        viewers = (section["body"] for section in sections if section["kind"] == "outputs")
+        scripts = {page_script, *(code for body in viewers for code in _SCRIPT.findall(body))}
+        digests = (hashlib.sha256(code.encode()).digest() for code in sorted(scripts) if code)
+        allowed = " ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests)
+        values |= {"sections": sections, "script": page_script, "scripts": allowed or "'none'"}
+        self.html = TEMPLATES.get_template(template).render(values, words=words, wording=wording)
 
 
 def framed(html: str) -> str:
@@ -70,9 +68,6 @@ def framed(html: str) -> str:
 
 
 def render(result: Reportable) -> Page:
-    if is_verbatim(result.run):
-        result = copy.copy(result)
-        result.run = with_names_only(result.run)
     page, run = Page(Styles.of(result.run)), result.run
     sections = list(_sections(result, page))
     titles = [title for title, _ in page.figures]
@@ -94,10 +89,10 @@ def render(result: Reportable) -> Page:
 
 def _sections(result: Reportable, page: Page) -> Iterator[dict[str, Any]]:
     findings = list(result.findings)
-    if len(result.outputs) and all(each["kind"] != "outputs" for each in findings):
+    if len(result.outputs) and all(finding["kind"] != "outputs" for finding in findings):
         findings.append({"kind": "outputs", **vars(OutputView("Generated texts"))})
     finished = [cell["id"] for cell in result.run["cells"] if cell["status"] == "ok"]
-    counted = [each["baseline"] for each in findings if each.get("baseline")]
+    counted = [finding["baseline"] for finding in findings if finding.get("baseline")]
     for finding in findings:
         if finding["kind"] == "outputs":
             view = OutputView(**{key: value for key, value in finding.items() if key != "kind"})

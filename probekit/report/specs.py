@@ -40,7 +40,8 @@ def _channels(view: Spec) -> Iterator[tuple[str, Spec]]:
 def _rows(spec: Spec) -> Iterator[Spec]:
     inline = (view.get("data", {}).get("values") for view, _ in _views(spec, {}))
     for rows in (*spec.get("datasets", {}).values(), *inline):
-        yield from (row for row in rows if isinstance(row, dict)) if isinstance(rows, list) else ()
+        if isinstance(rows, list):
+            yield from (row for row in rows if isinstance(row, dict))
 
 
 def restyle(spec: Spec, style: Style) -> None:
@@ -92,13 +93,15 @@ def _resize(spec: Spec, style: Style) -> None:
     for view in views:
         if style.width and not style.height and _has_shape(view):
             view["height"] = view["height"] * min(1, 1.4 * style.width / view["width"])
-        for name, size in sizes.items() if "mark" in view or "layer" in view else ():
-            view.pop(name, None)
-            view |= {} if id(view) in layers else {name: size}
+        if "mark" in view or "layer" in view:
+            for name in sizes:
+                view.pop(name, None)
+            if id(view) not in layers:
+                view |= sizes
     panels = {"facet", "row", "column"} & set(spec.get("encoding", {}))
     if sizes and ("mark" in spec or "layer" in spec) and not panels:
-        fit = "fit" if len(sizes) == 2 else "fit-x" if "width" in sizes else "fit-y"
-        spec["autosize"] = {"type": fit, "contains": "padding"}
+        fits = {("width",): "fit-x", ("height",): "fit-y", ("width", "height"): "fit"}
+        spec["autosize"] = {"type": fits[tuple(sizes)], "contains": "padding"}
 
 
 def _has_shape(view: Spec) -> bool:

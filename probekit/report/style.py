@@ -28,17 +28,16 @@ class Style(Options):
     width: Length | None = None
     """In points, or with a unit: `3.25in`, `8cm`, `80mm`. Of the whole figure, or of each panel."""
     height: Length | None = None
+    """Given as `width` is."""
     font_size: Annotated[float, Field(ge=4, le=48)] | None = None
-    """In points."""
+    """The size of labels and titles, in points."""
     legend: Literal["right", "top", "bottom", "none"] | None = None
+    """Where the legend stands."""
 
     def under(self, other: "Style") -> "Style":
         """With what `other` states in its place."""
-        stated = {name: getattr(other, name) for name in Style.model_fields}
-        own = {
-            name: getattr(self, name) if value is None else value for name, value in stated.items()
-        }
-        return Style.model_validate(own | {"labels": self.labels | other.labels})
+        options = {name: getattr(other, name) or getattr(self, name) for name in Style.model_fields}
+        return Style.model_validate(options | {"labels": self.labels | other.labels})
 
 
 class Styles(Style):

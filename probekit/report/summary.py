@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from probekit.claims.wording import counted, listed, number, older_method
+from probekit.claims.wording import older_method
+from probekit.ground.words import counted, listed, number
 from probekit.report.reportable import Reportable
 
 _ANSWERS = {

@@ -10,10 +10,8 @@ TEMPLATES = Environment(
 )
 
 
-def source(name: str) -> str:
-    return files("probekit.report").joinpath(name).read_text(encoding="utf-8")
-
-
 def script(*names: str) -> Markup:
     """The files as one script, whose names stay out of the page's."""
-    return Markup('(() => {\n"use strict";\n' + "".join(map(source, names)) + "})();")
+    folder = files("probekit.report")
+    code = "".join(folder.joinpath(name).read_text(encoding="utf-8") for name in names)
+    return Markup('(() => {\n"use strict";\n' + code + "})();")

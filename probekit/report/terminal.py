@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from probekit.claims import wording
-from probekit.claims.wording import printable
+from probekit.ground.words import counted, duration, first_few, number, printable
 from probekit.report import findings
 from probekit.report.reportable import Reportable
 
@@ -30,7 +30,7 @@ def show(result: Reportable, tracebacks: bool = False) -> None:
     )
     table.columns[0].no_wrap = table.columns[2].no_wrap = True
     for claim in run["claims"]:
-        remarks = "".join(f"\n{each}" for each in (wording.choice(claim), claim["reason"]) if each)
+        remarks = "".join(f"\n{line}" for line in (wording.choice(claim), claim["reason"]) if line)
         says = Text.assemble(printable(claim["says"]), (printable(remarks), "dim"))
         verdict = Text(claim["verdict"], _COLOURS[claim["verdict"]])
         table.add_row(
@@ -50,37 +50,33 @@ def show(result: Reportable, tracebacks: bool = False) -> None:
             say(f"{finding['title']}: {finding['verdict']}")
     failed = [cell for cell in run["cells"] if cell["status"] == "failed"]
     told = {c["id"]: result.failures.get(c["id"], (c["error"], c["traceback"])) for c in failed}
-    for error, count in Counter(error for error, _ in told.values()).most_common(5):
-        first = next(cell for cell in told if told[cell][0] == error)
-        say(f"Failed: {first}{f' and {count - 1} more' * (count > 1)}: {error}", "red")
+    for error, _ in Counter(error for error, _ in told.values()).most_common(5):
+        cells = [cell for cell in told if told[cell][0] == error]
+        say(f"Failed: {first_few(cells, 1)}: {error}", "red")
         if tracebacks:
-            say(told[first][1])
-    for note in run.get("notes", ()):
+            say(told[cells[0]][1])
+    for note in run["notes"]:
         say(f"Note: {note}", "yellow")
     for problem in run["problems"]:
         say(f"Error: {problem}", "red")
     reused = sum(cell["reused"] for cell in run["cells"])
-    counts = [
-        wording.counted(len(run["cells"]), "cell"),
-        f"{reused} reused",
-        f"{len(failed)} failed",
-    ]
-    say(f"{', '.join(counts)}, in {wording.duration(run['seconds'])}.")
+    counts = f"{counted(len(run['cells']), 'cell')}, {reused} reused, {len(failed)} failed"
+    say(f"{counts}, in {duration(run['seconds'])}.")
     if result.folder:
         say(f"Report: {result.folder / 'report.html'}", "bold")
 
 
 def show_tables(tables: Sequence[findings.Table], most: int = 20) -> None:
     console = Console()
-    for each in tables:
+    for shown in tables:
         console.print(
-            Text.assemble((printable(each.title), "bold"), f": {printable(each.caption)}")
+            Text.assemble((printable(shown.title), "bold"), f": {printable(shown.caption)}")
         )
-        if rows := findings.as_data(replace(each, frame=each.frame.head(most)))["rows"]:
-            columns = (Column(Text(printable(name)), overflow="fold") for name in each.frame)
+        if rows := findings.as_data(replace(shown, frame=shown.frame.head(most)))["rows"]:
+            columns = (Column(Text(printable(name)), overflow="fold") for name in shown.frame)
             table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
             for row in rows:
-                table.add_row(*(Text(printable(wording.number(value))) for value in row))
+                table.add_row(*(Text(printable(number(value))) for value in row))
             console.print(table)
-        if len(each.frame) > most:
-            console.print(f"And {len(each.frame) - most:,} more.", style="dim")
+        if len(shown.frame) > most:
+            console.print(f"And {len(shown.frame) - most:,} more.", style="dim")

@@ -17,8 +17,8 @@ from probekit.ground.digests import digest_file
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.storage import atomic
 from probekit.ground.tensor_files import read_tensors, separate
+from probekit.ground.words import encodable
 from probekit.results.manifest import checked_if_listed, listing, matches
-from probekit.results.tables import encodable
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ class Artifact(Mapping[str, Tensor]):
         return len(self.tensors)
 
     def __repr__(self) -> str:
-        shapes = {name: list(torch.as_tensor(each).shape) for name, each in self.items()}
+        shapes = {name: list(torch.as_tensor(tensor).shape) for name, tensor in self.items()}
         return f"Artifact({self.name}, {self.folder or shapes})"
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -105,7 +105,7 @@ def pack(artifact: Artifact) -> dict[str, Any]:
         "tensors": base64.b64encode(stored.save(_on_cpu(artifact))).decode(),
         "order": list(artifact),
         "about": dict(artifact.about),
-        "folder": folder and folder.name,
+        "folder": folder.name if folder else None,
         "files": {name: digest_file(folder / name) for name in listing(folder)} if folder else {},
     }
 
@@ -114,8 +114,9 @@ def has_its_files(packed: Mapping[str, Any], files: Path | None) -> bool:
     """Whether the folder of a packed artifact is as its probe left it."""
     if not packed["folder"]:
         return True
-    if files is None or not (folder := files / packed["folder"]).is_dir():
+    if files is None or not (files / packed["folder"]).is_dir():
         return False
+    folder = files / packed["folder"]
     return all(matches(folder / name, digest) for name, digest in packed["files"].items())
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property, partial
 from itertools import count
@@ -12,10 +11,12 @@ from typing import Any
 from probekit.ground.digests import digest, digest_file
 from probekit.ground.storage import atomic, copy_file, write_text
 from probekit.ground.tensor_files import digest_tensors
+from probekit.ground.words import first_few
 from probekit.report.spreadsheet import spreadsheet
 from probekit.report.style import Styles
+from probekit.results import older
 from probekit.results.holdings import Holdings
-from probekit.results.manifest import REPORT, checked, listing, matches
+from probekit.results.manifest import REPORT, checked, listing, matches, slug
 from probekit.results.result import Result
 from probekit.results.swap import KEPT, Swap
 from probekit.results.tables import long_integers, storable
@@ -35,12 +36,13 @@ class Draft:
         """What the user should know about files of theirs."""
         self._weights: list[str] = []
 
-    def add_weights(self, result: Result, cell: str, stage: str, source: Path) -> None:
-        name = f"checkpoints/cell-{_slug(f'{cell} {stage}')}-{digest(cell, stage)[:8]}.safetensors"
-        if matches(self._folder / name, content := digest_file(source)):
+    def add_weights(self, result: Result, cell: str, stage: str, file: Path) -> None:
+        name = f"checkpoints/cell-{slug(f'{cell} {stage}')}-{digest(cell, stage)[:8]}.safetensors"
+        content = digest_file(file)
+        if matches(self._folder / name, content):
             self.files[name] = content
         else:
-            name = self._add(name, partial(copy_file, source))
+            name = self._add(name, partial(copy_file, file))
         self._weights.append(name)
         result.run.setdefault("checkpoints", {}).setdefault(cell, {})[stage] = name
 
@@ -77,10 +79,10 @@ class Draft:
         """Returns what could not be drawn."""
         from probekit.report.page import render
 
-        page = render(result)
+        page = render(older.withheld_copy(result))
         for number, (title, figure) in enumerate(page.figures, 1):
             for suffix in dict.fromkeys(("svg", "png", *Styles.of(result.run).formats)):
-                self._add(f"figures/{number:02}-{_slug(title)}.{suffix}", figure.save)
+                self._add(f"figures/{number:02}-{slug(title)}.{suffix}", figure.save)
         self._add_text(REPORT, page.html)
         return page.problems
 
@@ -90,7 +92,8 @@ class Draft:
     def _add(self, wanted: str, write: Callable[[Path], object]) -> str:
         """Returns the name that the file gets, which is another if what has that name must stay."""
         name, path = wanted, PurePosixPath(wanted)
-        write(file := self._swap.new / wanted)
+        file = self._swap.new / wanted
+        write(file)
         others = (str(path.with_stem(f"{path.stem}+{number}")) for number in count(2))
         while self._must_stay(name, file):
             name = next(others)
@@ -137,10 +140,9 @@ class Draft:
         text = json.dumps(run | {"files": self.files}, indent=1, ensure_ascii=False)
         self._swap.carry_out(text, arriving, leaving, spared)
         if spared:
-            more = f" and {len(spared) - 3} more" if spared[3:] else ""
             self.notes.append(
                 f"Moved into {KEPT}/, because they may hold what the new result does not: "
-                f"{', '.join(spared[:3])}{more}."
+                f"{first_few(spared, 3)}."
             )
 
     def _is_expendable(self, name: str, replace: bool) -> bool:
@@ -170,7 +172,3 @@ def _begins(part: Path, whole: Path) -> bool:
     with part.open("rb") as short, whole.open("rb") as long:
         chunks = iter(partial(short.read, _CHUNK), b"")
         return all(chunk == long.read(len(chunk)) for chunk in chunks)
-
-
-def _slug(text: str) -> str:
-    return re.sub(r"[\W_]+", "-", text.lower()).strip("-")[:60]

@@ -110,8 +110,8 @@ class Folder:
             return
         draft = Draft(held, new.reads)
         result.folder, run["files"] = self.path, draft.files  # analyses may read what is there
-        for (cell, stage), source in weights.items():
-            draft.add_weights(result, cell, stage, source)
+        for (cell, stage), file in weights.items():
+            draft.add_weights(result, cell, stage, file)
         draft.add_artifacts(result)
         draft.add_tables(result, outputs)
         failed = [
@@ -133,5 +133,5 @@ class Folder:
                     draft.files[name] = digest
             result.run["problems"] = draft.add_report(result)
             draft.commit(read_run(self.path))
-        result.run["notes"] = [*result.run.get("notes", ()), *draft.notes]
+        result.run["notes"] += draft.notes
         return result

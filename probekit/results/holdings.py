@@ -9,6 +9,7 @@ from typing import Any
 
 from probekit.ground.errors import InputError
 from probekit.ground.storage import write_text
+from probekit.ground.words import first_few
 from probekit.results import older
 from probekit.results.manifest import REPORT, TABLES, is_own_name, matches, read_run, weight_files
 from probekit.results.origin import Origin
@@ -80,9 +81,7 @@ class Holdings:
         if new.replace:
             return
         lost = [name for name in self.weights if self._would_lose(name, new)]
-        named = ", ".join(lost[:_MOST_NAMED])
-        if len(lost) > _MOST_NAMED:
-            named += f" and {len(lost) - _MOST_NAMED} more"
+        named = first_few(lost, _MOST_NAMED)
         if self._is_anothers(new):
             what = "result" if self.has_result else "unfinished work"
             title = self._run.get("question") or self._run.get("name")
@@ -102,10 +101,10 @@ class Holdings:
             if self.has_result:
                 return not new.origin.goes_on_from(old)
             return new.origin.is_apart_from(old) and self._has_work()
-        copy = bool(new.path and other_recipe_file(self.folder, new.path))
+        copied = bool(new.path and other_recipe_file(self.folder, new.path))
         if self.has_result and "recipe" in self._run:
-            return not older.is_same_recipe(self._run, new.written, new.origin.outline, copy)
-        return copy and self._has_work()
+            return not older.is_same_recipe(self._run, new.written, new.origin.outline, copied)
+        return copied and self._has_work()
 
     def _has_work(self) -> bool:
         return any(self.folder.glob("work/*/*"))

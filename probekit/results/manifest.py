@@ -60,6 +60,11 @@ def is_own_name(name: str) -> bool:
     return name in (*TABLES, REPORT) or bool(_NESTED.fullmatch(name))
 
 
+def slug(title: str) -> str:
+    """For a file's name."""
+    return re.sub(r"[\W_]+", "-", title.lower()).strip("-")[:60]
+
+
 def matches(file: Path, digest: str) -> bool:
     return file.is_file() and digest_file(file) == digest
 

@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING, Any, Protocol
 import pandas as pd
 from torch import Tensor
 
+from probekit.claims.controls import NUMBERS, partners
 from probekit.claims.scales import Scale
-from probekit.claims.verdicts import stored_sides
+from probekit.claims.selectors import select, varying
 from probekit.ground.errors import InputError, cause, suggest
 from probekit.ground.tensor_files import open_tensors
 from probekit.report.findings import Finding, as_data
 from probekit.report.style import Styles
+from probekit.results import older
 from probekit.results.artifacts import Artifact, read
-from probekit.results.manifest import FORMAT as FORMAT
 from probekit.results.manifest import Damaged, checked, read_run, reading
-from probekit.results.tables import frame_of, partners, restored, select, varying
+from probekit.results.tables import frame_of, restored
 
 if TYPE_CHECKING:
     from probekit.report.figures import Figure, Figures
@@ -50,19 +51,21 @@ class Result:
         outputs: Sequence[dict[str, Any]],
         analyses: Sequence[Analyser] = (),
         artifacts: Mapping[str, Artifact] = {},
+        withhold: Callable[[str], str] = str,
     ) -> None:
-        """`artifacts` are those not yet on disk, by the file that each will have."""
+        """`artifacts` are those not yet on disk, by the file that each will have. `withhold` takes
+        private values out of an analysis's error."""
         self.run = run
         """The contents of `run.json`."""
         self.metrics = metrics
         """One row a measurement. A failed cell has none."""
         self.folder: Path | None = None
+        """Where it is stored. None if the run had no `out`."""
         self.shown: list[dict[str, Any]] = []
-        """The findings of its probes."""
+        """What its probes yielded for the report. Only a fresh result has them apart from `findings`."""
         self.failures: dict[str, tuple[str, str]] = {}
         """By cell, the message and the traceback in full. They are not stored."""
-        self.withhold: Callable[[str], str] = str
-        """Takes private values out of an error."""
+        self._withhold = withhold
         self._outputs, self._analyses, self._artifacts = outputs, analyses, artifacts
 
     @cached_property
@@ -72,6 +75,7 @@ class Result:
 
     @cached_property
     def claims(self) -> pd.DataFrame:
+        """One row a claim, with its `verdict`, its `estimate` and that interval's `low` and `high`."""
         rows = [{name: claim[name] for name in _CLAIM_COLUMNS} for claim in self.run["claims"]]
         frame = frame_of(rows, _CLAIM_COLUMNS)
         chosen = [claim.get("chosen") for claim in self.run["claims"]]
@@ -80,12 +84,12 @@ class Result:
     @cached_property
     def cells(self) -> pd.DataFrame:
         """One row a cell, with its `status`: `ok` or `failed`."""
-        own = ("arm", "seed", "status", "error", "seconds")
+        columns = ("arm", "seed", "status", "error", "seconds")
         rows = [
-            {"cell": c["id"], **{name: c[name] for name in own}, **c["axes"]}
+            {"cell": c["id"], **{name: c[name] for name in columns}, **c["axes"]}
             for c in self.run["cells"]
         ]
-        return frame_of(rows, ("cell", *own, *self.axes))
+        return frame_of(rows, ("cell", *columns, *self.axes))
 
     @cached_property
     def events(self) -> pd.DataFrame:
@@ -97,6 +101,7 @@ class Result:
 
     @property
     def axes(self) -> list[str]:
+        """The names of the swept options. Each is a column of `metrics` and of `cells`."""
         return list(self.run["axes"])
 
     @property
@@ -121,8 +126,11 @@ class Result:
         chosen = {"arm": control} if isinstance(control, str) else control
         selector = {"metric": list(rows["metric"].unique()), **chosen}
         side = select(self.metrics, selector, last)
-        ignored = [*chosen, *(("step", "epoch") if last else ())]
-        return partners(rows, side, ignored + ["arm"] * (side["arm"].nunique() == 1), chosen)
+        ignored = ["step", "epoch"] if last else []
+        if side["arm"].nunique() == 1:
+            ignored.append("arm")
+        paired = partners(rows, side, chosen, ignored)
+        return rows.assign(**{name: paired[name] for name in NUMBERS})
 
     def weights(self, cell: str, stage: str | None = None) -> dict[str, Tensor]:
         """A cell's weights by name, after a stage with `save_weights`; by default the last such."""
@@ -145,11 +153,12 @@ class Result:
         entries = self.run.get("artifacts", [])
         named = [e for e in entries if name in (e["name"], f"{e['stage']}.{e['name']}")]
         if not named:
-            hint = suggest(name, dict.fromkeys(each["name"] for each in entries))
+            hint = suggest(name, dict.fromkeys(entry["name"] for entry in entries))
             raise InputError(f'There is no artifact "{name}". {hint}')
-        pairs = ((n, each, cell) for n, each in enumerate(named) for cell in each["cells"])
         users = pd.DataFrame(
-            [{" entry": n, "stage": e["stage"], "cell": cell} for n, e, cell in pairs]
+            {" entry": index, "stage": entry["stage"], "cell": cell}
+            for index, entry in enumerate(named)
+            for cell in entry["cells"]
         )
         users = select(users.merge(self.cells.drop(columns="seconds")), selector, last=False)
         if users[" entry"].nunique() > 1:
@@ -160,16 +169,15 @@ class Result:
         return self.read_artifact(named[users[" entry"].iloc[0]])
 
     def read_artifact(self, entry: Mapping[str, Any]) -> Artifact:
-        """That of one entry of `run["artifacts"]`."""
+        """The artifact of one entry of `run["artifacts"]`, which lists each with its `name`, its
+        `stage` and its `cells`. Use it to go through all of them."""
         if self.folder is None:
             return self._artifacts[entry["file"]]
         folder = None
         if entry["folder"]:
-            inside = (
-                name for name in self.run.get("files", ()) if name.startswith(entry["folder"])
-            )
-            for name in inside:
-                checked(self.folder, self.run, name)
+            for name in self.run.get("files", ()):
+                if name.startswith(entry["folder"]):
+                    checked(self.folder, self.run, name)
             folder = self.folder / entry["folder"]
         if entry["file"] in self._artifacts:
             return self._artifacts[entry["file"]]
@@ -188,28 +196,26 @@ class Result:
                 yield from map(as_data, analysis.analyse(self))
             except Exception as error:  # whatever a plugin raises
                 title = f"The analysis {analysis.use} failed"
-                yield {"kind": "problem", "title": title, "caption": self.withhold(cause(error))}
+                yield {"kind": "problem", "title": title, "caption": self._withhold(cause(error))}
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
         """The analyses' tables, by title."""
-        found = (each for each in self.findings if each["kind"] == "table")
-        return {
-            each["title"]: pd.DataFrame(each["rows"], columns=each["columns"]) for each in found
-        }
+        tables = (finding for finding in self.findings if finding["kind"] == "table")
+        return {t["title"]: pd.DataFrame(t["rows"], columns=t["columns"]) for t in tables}
 
     @property
     def figures(self) -> dict[str, "Figure | Figures"]:
         """The analyses' charts, by title. Each shows itself in a notebook, and has `styled` and `save`."""
         from probekit.report.figures import figure_of
 
-        charts = (each for each in self.findings if each["kind"] in ("chart", "charts"))
-        return {each["title"]: figure_of(each, Styles.of(self.run)) for each in charts}
+        charts = (finding for finding in self.findings if finding["kind"] in ("chart", "charts"))
+        return {chart["title"]: figure_of(chart, Styles.of(self.run)) for chart in charts}
 
     def _repr_html_(self) -> str:
         from probekit.report.page import framed, render
 
-        return framed(render(self).html)
+        return framed(render(older.withheld_copy(self)).html)
 
     def __repr__(self) -> str:
         failed = sum(cell["status"] == "failed" for cell in self.run["cells"])
@@ -247,7 +253,5 @@ def _loaded(path: Path, run: dict[str, Any]) -> Result:
         except Damaged as error:  # the result does not rest on it, but a reader of it would
             warnings.warn(str(error), stacklevel=3)
     result.folder = path
-    for claim in run["claims"]:
-        if "sides" not in claim:
-            claim["sides"] = stored_sides(claim, result.metrics)
+    older.fill_in(run, result.metrics)
     return result

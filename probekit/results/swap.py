@@ -70,15 +70,15 @@ class Swap:
         return listing(self._folder / place)
 
 
-def _move(source: Path, target: Path) -> None:
+def _move(file: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        source.replace(target)
+        file.replace(target)
     except OSError as error:
         if error.errno != errno.EXDEV:  # `checkpoints` may be a link to a larger disk
             raise
-        copy_file(source, target)
-        source.unlink()
+        copy_file(file, target)
+        file.unlink()
 
 
 def _free_name(path: Path) -> Path:

@@ -287,7 +287,12 @@ def test_values_that_all_agree_are_bounded_only_by_what_the_metric_states():
 
 @pytest.mark.parametrize(
     ("accuracy", "size", "better"),
-    [(0.9, 6, None), (0.9, 20, None), (0.9, 100, 0.98), (0.99, 100, None)],
+    [
+        (0.9, 6, None),
+        (0.9, 20, None),
+        pytest.param(0.9, 100, 0.98, marks=pytest.mark.slow),
+        pytest.param(0.99, 100, None, marks=pytest.mark.slow),
+    ],
 )
 def test_an_accuracy_is_rarely_said_to_exceed_itself(accuracy, size, better):
     """Every outcome is tried, and weighted by its chance."""
@@ -307,7 +312,7 @@ def test_right_or_wrong_values_get_scipys_exact_interval(right, size):
     assert found["method"] == "exact binomial interval"
 
 
-@pytest.mark.parametrize("size", [6, 20, 60])
+@pytest.mark.parametrize("size", [6, 20, pytest.param(60, marks=pytest.mark.slow)])
 def test_paired_right_or_wrong_values_hold_their_level_whatever_the_truth(size):
     outcomes = np.array(
         [(up, down, size - up - down) for up in range(size + 1) for down in range(size + 1 - up)]

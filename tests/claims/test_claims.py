@@ -6,7 +6,8 @@ import probekit as pk
 from probekit.claims.claim import Claim
 from probekit.claims.verdicts import Judge
 from probekit.claims.wording import basis
-from probekit.results.tables import METRIC_COLUMNS, frame_of
+from probekit.results.reserved import METRIC_COLUMNS
+from probekit.results.tables import frame_of
 
 A, B = {"arm": "a"}, {"arm": "b"}
 
@@ -55,17 +56,17 @@ def null_against_random_controls(random):
 
 
 @pytest.mark.parametrize(
-    "null",
+    ("null", "trials"),
     [
-        null_over_seeds,
+        (null_over_seeds, 60),
         *(
-            pytest.param(n, marks=pytest.mark.slow)
-            for n in (null_over_groups, null_against_random_controls)
+            pytest.param(null, 500, marks=pytest.mark.slow)
+            for null in (null_over_seeds, null_over_groups, null_against_random_controls)
         ),
     ],
 )
-def test_a_true_null_gets_a_false_verdict_about_one_time_in_twenty(null):
-    random, trials = np.random.default_rng(0), 500
+def test_a_true_null_gets_a_false_verdict_about_one_time_in_twenty(null, trials):
+    random = np.random.default_rng(0)
     wrong = sum(null(random)["verdict"] != "inconclusive" for _ in range(trials))
     assert stats.binom.ppf(0.002, trials, 0.05) <= wrong <= stats.binom.ppf(0.998, trials, 0.05)
 

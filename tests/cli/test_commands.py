@@ -9,10 +9,11 @@ import torch
 
 import probekit as pk
 import small
+import tiny
 from probekit.components.registry import installed
 from probekit.recipe import parsing
 
-TINY = """{use: hf, name: gpt2, pretrained: false, tokenizer: distilbert/distilgpt2,
+TINY = """{use: hf, name: gpt2, pretrained: false, tokenizer: ./words,
   config: {n_layer: 1, n_embd: 8, n_head: 1, n_positions: 8}}"""
 
 
@@ -85,6 +86,7 @@ def test_the_exit_status_tells_a_refuted_claim_from_a_failed_cell_and_from_bad_i
     ],
 )
 def test_bad_input_gets_one_plain_message_before_any_work(probekit, change, message):
+    tiny.tokenizer().save_pretrained("words")
     Path("empty.txt").write_text("")
     Path("short.txt").write_text("Too short.")
     Path("r.yaml").write_text(
@@ -97,6 +99,7 @@ def test_bad_input_gets_one_plain_message_before_any_work(probekit, change, mess
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_without_a_network_a_model_that_is_not_here_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
@@ -111,9 +114,14 @@ def test_sites_lists_a_recipes_model_with_shapes(probekit, tmp_path):
     assert dict(line.split(None, 1) for line in lines)["mlp.0"] == "[1, 6, 32]"
 
 
-def test_a_new_recipe_runs_and_is_never_written_over(probekit):
+def test_a_new_recipe_is_never_written_over(probekit):
     assert probekit("new", "recipe", "mine").exit_code == 0
     assert probekit("new", "recipe", "mine").exit_code == 2
+
+
+@pytest.mark.slow
+def test_a_new_recipe_runs(probekit):
+    probekit("new", "recipe", "mine")
     assert probekit("run", "mine.yaml").exit_code == 0
     assert pk.load("runs/mine").claims["n"].tolist() == [8]
 
@@ -154,11 +162,11 @@ def test_a_broken_plugin_is_reported_with_its_package_and_spoils_nothing_else(in
 
 
 def test_two_plugins_of_one_name_are_told_apart_by_package(install):
-    install("first_twin", "twin", WORKING)
-    install("second_twin", "twin", WORKING.replace("= 1", "= 2"))
-    with pytest.raises(pk.InputError, match="first_twin and second_twin"):
-        pk.intervention("twin", site="a")
-    assert pk.intervention("second_twin:twin", site="a").amount == 2
+    install("first_namesake", "namesake", WORKING)
+    install("second_namesake", "namesake", WORKING.replace("= 1", "= 2"))
+    with pytest.raises(pk.InputError, match="first_namesake and second_namesake"):
+        pk.intervention("namesake", site="a")
+    assert pk.intervention("second_namesake:namesake", site="a").amount == 2
 
 
 def test_the_schema_takes_every_shipped_recipe_and_knows_installed_plugins(install, probekit):

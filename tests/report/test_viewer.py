@@ -3,7 +3,7 @@ import pytest
 import probekit as pk
 import sweeps
 import tiny
-from probekit.report.outputs import render_outputs
+from probekit.report.viewer.outputs import render_outputs
 
 pytestmark = pytest.mark.slow
 

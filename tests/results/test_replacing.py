@@ -61,7 +61,9 @@ def test_the_old_result_stays_after_an_interrupt_and_after_every_cell_fails(out)
     assert level(out) == 1
 
 
-@pytest.mark.parametrize("listed", [True, False], ids=["with digests", "without"])
+@pytest.mark.parametrize(
+    "listed", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["with digests", "without"]
+)
 def test_a_kill_at_any_rename_leaves_one_whole_result(out, tmp_path, monkeypatch, listed):
     """A copy of the folder at some moment is what a kill at that moment leaves."""
     pk.run(recipe(), out)
@@ -166,7 +168,7 @@ def test_saved_weights_that_come_out_differently_are_kept(out):
     assert torch.equal(load_file(kept)["mlp.0.bias"], first)
 
 
-@pytest.mark.parametrize("option", ["reads", "named"])
+@pytest.mark.parametrize("option", ["reads", pytest.param("named", marks=pytest.mark.slow)])
 def test_a_file_that_the_recipe_reads_outlives_every_run(out, option):
     pk.run(recipe(), out)
     file = out / "artifacts/s.made.safetensors"

@@ -19,6 +19,7 @@ DRIFT_LIMIT = 0.1
 
 class AgainstBaseline(pk.Analysis):
     metric: str = "gap_fixed"
+    """The gap to take the baseline's from."""
     baseline: dict[str, Any] = {"arm": "no_table"}
     """Chooses the cells without tables, by arm or axis. They are paired by seed, step and their
     other axes."""
@@ -27,12 +28,9 @@ class AgainstBaseline(pk.Analysis):
         """The other cells' rows, with `net`."""
         rows = result.rows(self.metric, last=False)
         base = result.rows(self.metric, last=False, **self.baseline)
-        others = (name for name in ("arm", *result.axes) if name not in self.baseline)
-        keys = ["seed", "stage", "step", *(name for name in others if base[name].notna().any())]
-        if base.duplicated(keys).any():
-            raise pk.InputError("`baseline` leaves several rows for one seed and step. Narrow it.")
-        paired = base[[*keys, "value"]].rename(columns={"value": "base"})
-        rows = rows[~rows["cell"].isin(base["cell"])].merge(paired, on=keys)
+        rows = rows[~rows["cell"].isin(base["cell"])]
+        paired = kit.partners(rows, base, self.baseline, ignored=["epoch"])
+        rows = rows.assign(base=paired["value"]).dropna(subset="base", ignore_index=True)
         if rows.empty:
             raise pk.InputError("No cell has a `baseline` cell with the same seed, step and axes.")
         return rows.assign(net=rows["value"] - rows["base"])
@@ -48,22 +46,19 @@ class NetGap(AgainstBaseline):
         if self.x is not None and self.x not in result.axes:
             raise pk.InputError(f'There is no axis "{self.x}". {kit.suggest(self.x, result.axes)}')
         rows, title = self.net(result), f"net {self.metric}"
-        last = rows[
-            rows["step"].fillna(0)
-            == rows.fillna({"step": 0}).groupby(["cell", "stage"])["step"].transform("max")
-        ]
+        steps = rows["step"].fillna(0)
+        last = rows[steps == steps.groupby([rows["cell"], rows["stage"]]).transform("max")]
         if self.x:
             shown = with_series(result, last.dropna(subset=self.x), [self.x])
-            chart = lines(
-                shown, (self.x, self.x), ("net", title), log="x" * int((shown[self.x] > 0).all())
-            )
+            log = "x" if (shown[self.x] > 0).all() else ""
+            chart = lines(shown, (self.x, self.x), ("net", title), log=log)
         else:
             chart = lines(with_series(result, rows), ("epoch", "passes"), ("net", title))
         yield pk.Chart("What the tables add to the gap", chart, BANDS)
         table = [
-            {**names, "passes": each["epoch"].max(), self.metric: each["value"].mean()}
-            | {"without tables": each["base"].mean(), **bounds(each["net"])}
-            for names, each in groups(with_series(result, last), "series")
+            {**names, "passes": group["epoch"].max(), self.metric: group["value"].mean()}
+            | {"without tables": group["base"].mean(), **bounds(group["net"])}
+            for names, group in groups(with_series(result, last), "series")
         ]
         frame = pd.DataFrame(table).rename(columns={"estimate": "net"})
         yield pk.Table("Net gap", frame, "Paired by seed, with the 95% t interval of the net gap.")
@@ -87,12 +82,12 @@ class Recurrence(AgainstBaseline):
                 raise pk.InputError("The recurrence needs the gap after each pass: `every: pass`.")
             shorter = self.windows or (len(mean) // 2, 3 * len(mean) // 4)
             windows = sorted({n for n in shorter if 4 <= n < len(mean)} | {len(mean)})
-            found = [fits.recurrence(mean.iloc[:n]) for n in windows]
-            yield _drift(str(names["series"]), found)
+            by_window = [fits.recurrence(mean.iloc[:n]) for n in windows]
+            yield _drift(str(names["series"]), by_window)
             curves.append(group.assign(kind="measured"))
-            for fit in (found[0], found[-1]) if found[1:] else found:
+            drawn = {"fit to the shortest window": by_window[0]} if len(by_window) > 1 else {}
+            for kind, fit in (drawn | {"fit to all passes": by_window[-1]}).items():
                 curve = {"epoch": mean.index, "net": fit.curve(len(mean))}
-                kind = "fit to all passes" if fit is found[-1] else "fit to the shortest window"
                 curves.append(pd.DataFrame(names | curve | {"kind": kind}))
             plateaus += [group[group["epoch"] <= n].assign(window=n) for n in windows]
         chart = lines(
@@ -113,14 +108,14 @@ def _fit(rate: str | None, rows: pd.DataFrame) -> dict[str, float]:
     return {"q": fit.q, "plateau": fit.plateau} | decay
 
 
-def _drift(series: str, found: list[fits.Recurrence]) -> pk.Verdict:
-    said = [f"{fit.plateau:.3g}" if np.isfinite(fit.plateau) else "none" for fit in found]
+def _drift(series: str, by_window: list[fits.Recurrence]) -> pk.Verdict:
+    said = [f"{fit.plateau:.3g}" if np.isfinite(fit.plateau) else "none" for fit in by_window]
     listed = ", ".join(
-        f"{text} from {fit.passes} passes" for text, fit in zip(said, found, strict=True)
+        f"{text} from {fit.passes} passes" for text, fit in zip(said, by_window, strict=True)
     )
-    if len(found) < 2:
+    if len(by_window) < 2:
         verdict = "too few passes to test it"
-    elif fits.plateau_drift(found) > DRIFT_LIMIT:
+    elif fits.plateau_drift(by_window) > DRIFT_LIMIT:
         verdict = "drifts with the window: do not read it as a limit"
     else:
         verdict = f"holds within {DRIFT_LIMIT:.0%} over the windows"

@@ -13,24 +13,15 @@ from urllib.parse import urlencode
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
+from probekit.ground.words import as_written
 from probekit.report.baselines import baselines
 from probekit.report.findings import OutputView
 from probekit.report.reportable import Reportable
 from probekit.report.templates import TEMPLATES, script
 
-_OWN_COLUMNS = {
-    "cell",
-    "example",
-    "input",
-    "output",
-    "input_ids",
-    "output_ids",
-    "tokens",
-    "eos",
-    "steps",
-}
-
-
+_SCRIPTS = "address.js", "viewer/outputs_text.js", "viewer/outputs_state.js", "viewer/outputs.js"
+_OWN_COLUMNS = {"cell", "example", "input", "output", "input_ids", "output_ids"}
+_OWN_COLUMNS |= {"tokens", "eos", "steps"}
 _MOST_PAIRS = 20_000
 
 
@@ -41,8 +32,8 @@ def render_outputs(
     counts changes against elsewhere."""
     payload = _payload(view, result, counted)
     data = htmlsafe_json_dumps(payload, json.dumps, ensure_ascii=False, separators=(",", ":"))
-    code = script("address.js", "outputs_text.js", "outputs_state.js", "outputs.js")
-    return Markup(TEMPLATES.get_template("outputs.html.j2").render(data=data, script=code))
+    template = TEMPLATES.get_template("viewer/outputs.html.j2")
+    return Markup(template.render(data=data, script=script(*_SCRIPTS)))
 
 
 def link_to_changed(baseline: Mapping[str, Any]) -> str:
@@ -51,10 +42,7 @@ def link_to_changed(baseline: Mapping[str, Any]) -> str:
 
 
 def _key(baseline: Mapping[str, Any]) -> str:
-    whole = {
-        k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in baseline.items()
-    }
-    return ",".join(f"{name}:{whole[name]}" for name in sorted(whole))
+    return ",".join(f"{name}:{as_written(baseline[name])}" for name in sorted(baseline))
 
 
 def _baselines(
@@ -64,22 +52,17 @@ def _baselines(
     order: Mapping[tuple[str, str], int],
 ) -> Iterator[dict[str, Any]]:
     """Those that the reader can choose: the `wanted`, then the values of single axes."""
-    axes = {name: own for name, own in values.items() if name != "stage" and own[1:]}
-    few = len(order) * sum(map(len, axes.values())) <= _MOST_PAIRS
-    singles = ({name: value} for name, own in axes.items() for value in (own if few else own[:1]))
-    for key, baseline in {_key(each): each for each in (*wanted, *singles)}.items():
+    axes = {name: labels for name, labels in values.items() if name != "stage" and labels[1:]}
+    if len(order) * sum(map(len, axes.values())) > _MOST_PAIRS:
+        axes = {name: labels[:1] for name, labels in axes.items()}
+    singles = ({name: value} for name, labels in axes.items() for value in labels)
+    for key, baseline in {_key(option): option for option in (*wanted, *singles)}.items():
         at = {name: values[name].index(v) for name, v in baseline.items() if v in values[name]}
         if len(at) == len(baseline):
-            found = baselines(result, baseline)
-            partners = ((found[cell], stage) for cell, stage in order)
-            yield {
-                "key": key,
-                "at": at,
-                "of": [
-                    order.get((fits[0], stage)) if len(fits) == 1 else None
-                    for fits, stage in partners
-                ],
-            }
+            fits = baselines(result, baseline)
+            clear = {cell: names[0] for cell, names in fits.items() if len(names) == 1}
+            of = [order.get((clear.get(cell, ""), stage)) for cell, stage in order]
+            yield {"key": key, "at": at, "of": of}
 
 
 class _Pool(dict[Hashable, int]):
@@ -104,14 +87,14 @@ def _payload(
     ]
 
     settings = _settings(result, outputs)
-    values = {name: _values([each[name] for each in settings.values()]) for name in names}
+    values = {name: _values([at[name] for at in settings.values()]) for name in names}
     order = {key: index for index, key in enumerate(settings)}
-    examples, sources, texts, tokens = _Pool(), _Pool(), _Pool(), _Pool()
+    examples, inputs, texts, tokens = _Pool(), _Pool(), _Pool(), _Pool()
     rows = [
         [
             order[row["cell"], row["stage"]],
             examples[str(row["example"])],
-            sources[tuple(_text(row.get(name)) for name in ("input", *columns))],
+            inputs[tuple(_text(row.get(name)) for name in ("input", *columns))],
             texts[row["output"], tuple(row["output_ids"]), tuple(tokens[t] for t in row["tokens"])],
             int(bool(row["eos"])),
             [_rounded(row[name]) for name in measures],
@@ -120,7 +103,7 @@ def _payload(
         for row in outputs
     ]
     parts = [{name: value} for name, value in view.native.items()]
-    wanted = [each for each in (view.native, *counted, *parts) if each]
+    wanted = [baseline for baseline in (view.native, *counted, *parts) if baseline]
     return {
         "axes": [{"name": name, "labels": _labels(values[name])} for name in names],
         "knob": view.knob,
@@ -138,7 +121,7 @@ def _payload(
         "columns": columns,
         "measures": measures,
         "examples": list(examples),
-        "sources": list(sources),
+        "sources": list(inputs),
         "texts": list(texts),
         "tokens": list(tokens),
         "outputs": rows,
@@ -160,15 +143,15 @@ def _settings(
     }
 
 
-def _values(found: list[Any]) -> list[Any]:
+def _values(column: list[Any]) -> list[Any]:
     """Numbers rise. Anything else stays in the recipe's order."""
-    distinct = [value for value in dict.fromkeys(found) if value is not None]
+    distinct = [value for value in dict.fromkeys(column) if value is not None]
     return sorted(distinct) if all(isinstance(v, int | float) for v in distinct) else distinct
 
 
 def _labels(values: list[Any]) -> list[str]:
     """Three digits, where that tells the values apart."""
-    whole = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
+    whole = list(map(as_written, values))
     short = [f"{v:.3g}" if isinstance(v, float) else str(v) for v in whole]
     return short if len(set(short)) == len(short) else list(map(str, whole))
 

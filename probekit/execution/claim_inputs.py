@@ -1,0 +1,83 @@
+"""What claims are told of the loaded data: which examples are measured, and which were used before."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+
+from probekit.claims.examples import Use
+from probekit.components.artifact_source import ArtifactSource, awaited, fitted_inputs
+from probekit.components.probes import Answering, Probe, Readout, artifact_name
+from probekit.data.splits import Split
+from probekit.execution.resources import Resources
+from probekit.recipe.cell_spec import CellSpec
+from probekit.results.artifacts import Artifact
+from probekit.stages.record import Record
+
+
+class ClaimInputs:
+    def __init__(self, resources: Resources, records: Iterable[Record] = ()) -> None:
+        """`records` say which splits the interventions were built from. One may have remembered what
+        it read for another cell, so what any cell's read counts for all."""
+        self._resources = resources
+        self._read: dict[str, set[str]] = {}
+        for record in records:
+            for name, splits in record.splits_read.items():
+                self._read.setdefault(name, set()).update(splits)
+        self._measured: dict[object, Split | None] = {}
+        self._saved = cache(lambda path: fitted_inputs(Artifact.load(path)))
+
+    def tokenizer(self, spec: CellSpec, stage: str) -> object:
+        return self._resources.tokenizer(spec) or self._resources.data(spec, stage).tokenizer
+
+    def measured(self, spec: CellSpec, stage: str, *probes: Probe) -> Split | None:
+        options, data = spec.stages[stage], self._resources.data(spec, stage)
+        key = id(options), id(data), *map(id, probes)  # most cells share them
+        if key not in self._measured:
+            cell = options.cell_for(self._resources.cell(spec, stage, None), *probes)
+            self._measured[key] = cell.examples if data.splits else None
+        return self._measured[key]
+
+    def uses(self, spec: CellSpec, stage: str) -> Iterator[Use]:
+        stages = [*spec.trained_before(stage), stage]
+        for name in stages:
+            trained = spec.stages[name].trained_on(self._resources.data(spec, name))
+            if trained is not None:
+                # An objective that can score answers, and is given none, scores the inputs themselves.
+                objective = spec.stages[name].training_objective
+                whole = isinstance(objective, Answering) and not objective.answer_columns()
+                yield Use(f'for training in "{name}"', trained, learnt_whole=whole)
+        for name in dict.fromkeys(acting for earlier in stages for acting in spec.acting(earlier)):
+            yield from self._uses_of(spec, name)
+
+    def _uses_of(self, spec: CellSpec, name: str) -> Iterator[Use]:
+        for fitted, split in self.fits(spec, name):
+            yield Use(f"to fit {fitted}", split)
+        for stage in spec.makers(name):
+            yield from self.uses(spec, stage)
+        for option in vars(spec.interventions[name]).values():
+            if isinstance(option, ArtifactSource) and not option.maker:
+                marks = self._saved(option.path) if option.path else fitted_inputs(option.given)
+                yield Use(f"to fit the artifact of {name}", marks=marks)
+
+    def fits(self, spec: CellSpec, name: str) -> list[tuple[str, Split]]:
+        """What is fitted for an intervention, and on which examples."""
+        item = spec.interventions[name]
+        data = self._resources.cell(spec, spec.first_stage(name), None).data
+        splits = item.fitted_on(data)
+        if splits is None:
+            splits = [
+                split for key, split in data.splits.items() if key in self._read.get(name, ())
+            ]
+        fits = [(name, split) for split in splits]
+        for option in awaited(item).values():
+            stage, _, artifact = str(option.maker).rpartition(".")
+            options, cell = spec.stages[stage], self._resources.cell(spec, stage, None)
+            for probe in _makers(artifact, options.probes):
+                splits = probe.fitted_on(options.cell_for(cell, probe))
+                fits += [(str(option.maker), split) for split in splits]
+        return fits
+
+
+def _makers(artifact: str, probes: Sequence[Probe]) -> list[Probe]:
+    """The probe that says it makes the artifact; else those that do not say what they make."""
+    named = [p for p in probes if any(artifact_name(p, name) == artifact for name in p.makes or ())]
+    return named or [p for p in probes if p.makes is None and not isinstance(p, Readout)]

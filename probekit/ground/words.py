@@ -1,0 +1,60 @@
+"""Numbers, lists and other people's text as a reader sees them, in a page and in the terminal."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: object) -> str:
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def encodable(text: str) -> str:
+    """Half of a surrogate pair has no UTF-8, so it is written as its escape."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def piece(text: str) -> str:
+    """A token with its white space showing."""
+    return printable(text).replace(" ", "·").replace("\n", "\\n").replace("\t", "\\t")
+
+
+def as_written(value: Any) -> Any:
+    """8 for 8.0, which it becomes in a column that has gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def number(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if not isinstance(value, int | float):
+        return str(value)
+    if abs(value) < 1e15 and (value == int(value) or abs(value) >= 1000):
+        return f"{round(value):,}"
+    return f"{value:.4g}" if abs(value) >= 1 else f"{value:.3g}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes else f"{seconds:.1f} s"
+
+
+def counted(count: int, thing: str) -> str:
+    return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"
+
+
+def listed(words: Sequence[str], most: int = 8) -> str:
+    """Such as `a, b and c`, or `a, b and 7 more`."""
+    if len(words) > most:
+        words = [*words[: most - 1], f"{len(words) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def first_few(words: Sequence[str], most: int) -> str:
+    """Such as `a, b`, or `a, b and 7 more`."""
+    named = ", ".join(words[:most])
+    return f"{named} and {len(words) - most} more" if len(words) > most else named
