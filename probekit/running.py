@@ -8,17 +8,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from probekit.execution import local
 from probekit.execution.assembly import Course, assemble
-from probekit.execution.job_queue import JobQueue
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
-from probekit.execution.progress import Progress
 from probekit.execution.provenance import events, provenance
 from probekit.execution.resources import Resources
 from probekit.execution.rounding import with_nudged_cells
+from probekit.execution.scheduling import Scheduler
 from probekit.execution.workspace import Workspace
 from probekit.ground.errors import InputError
 from probekit.ground.notes import collected
@@ -72,6 +68,7 @@ def execute(
     progress: bool | None = None,
     replace: bool = False,
 ) -> Result:
+    """Check, plan, do the remaining work, and keep the result. See `run` for the arguments."""
     if workers is not None and workers < 1:
         raise InputError(f"workers must be 1 or more, not {workers}.")
     began = time.perf_counter()
@@ -81,38 +78,21 @@ def execute(
         collected(list(recipe.notes)) as notes,
     ):
         resources = Resources(workspace.cache)
-        preflight = Preflight(recipe, resources, devices=ray is None, load=ray is None)
+        preflight = Preflight(recipe, resources, devices=not ray, load=not ray)
         fed = preflight.fed()
         plan = Plan(with_nudged_cells(recipe, resources), resources, share)
         workspace.open(plan, preflight, remote=bool(ray))
-        outcomes = workspace.stored()
-        count = 1 if plan.keys.live else workers or local.default_workers(plan, preflight)
-        jobs = workspace.jobs(outcomes, count)
-        count = min(count, len(jobs))
-        threads = recipe.threads or (1 if ray else max(1, torch.get_num_threads() // max(count, 1)))
-        reused = outcomes.keys() - {key for job in jobs for key in job.record_keys}
-        facts = provenance(plan) | {"threads": threads, "notes": notes, "fed": fed}
-        with Progress(jobs, progress) as bars, recipe.code.sealed(not plan.keys.live):
-            queue = JobQueue(jobs, workspace.store, bars, outcomes)
-            if ray and jobs:
-                from probekit.execution.cluster import run_on_ray
-
-                run_on_ray(queue, resources, threads, workers, recipe.files, ray)
-            elif count > 1:
-                resources.release_model()
-                local.run_in_workers(queue, resources, threads, count, recipe.files)
-            else:
-                local.run_here(queue, resources, threads)
-        workspace.store.flush()
+        scheduler = Scheduler(plan, preflight, workspace, workers, ray)
+        facts = provenance(plan) | {"threads": scheduler.threads, "notes": notes, "fed": fed}
+        outcomes = scheduler.run(progress)
         finished = datetime.now(UTC).isoformat(timespec="seconds")
         facts |= {"finished": finished, "seconds": time.perf_counter() - began}
-        outcomes |= queue.outcomes
         courses = [
             Course(
                 spec,
                 {name: outcomes[key] for name, key in keys.items()},
                 events(plan, spec),
-                reused.issuperset(keys.values()),
+                scheduler.reused.issuperset(keys.values()),
             )
             for spec, keys in plan.record_keys.items()
         ]

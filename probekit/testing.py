@@ -32,6 +32,7 @@ from probekit.components.cell import Cell
 from probekit.components.interventions import Edit, Intervention
 from probekit.components.probes import Reading, Readout, Row
 from probekit.data.data import Data
+from probekit.data.splits import Split
 from probekit.ground.changes import override
 from probekit.ground.errors import InputError
 from probekit.ground.randomness import generator
@@ -107,7 +108,7 @@ def check_invariance(
     """Batch mates, padding side, the key/value cache, gradient checkpointing, sharing and the
     order of cells change nothing beyond rounding, wherever the model has them."""
     trial = _Trial.of(model, inputs, **options)
-    model, rows = trial.model, list(range(len(trial.examples)))
+    model, rows = trial.model, trial.rows
     with trial.under(item):
         together = trial.outputs()
         alone = [trial.outputs([row])[0] for row in rows]
@@ -193,8 +194,12 @@ class _Trial:
         return cls(wrap(model), inputs, inputs if data is None else Data.of(data), keywords or {})
 
     @property
-    def examples(self) -> Any:
+    def examples(self) -> Split:
         return self.inputs.split()
+
+    @property
+    def rows(self) -> list[int]:
+        return list(range(len(self.examples)))
 
     @contextmanager
     def under(self, item: Intervention) -> Iterator[None]:
@@ -209,7 +214,7 @@ class _Trial:
 
     def outputs(self, rows: list[int] | None = None, left: bool = False) -> list[Tensor]:
         with self.model.evaluating():
-            return self._run(rows or list(range(len(self.examples))), left)
+            return self._run(rows or self.rows, left)
 
     def _run(self, rows: list[int], left: bool = False) -> list[Tensor]:
         """Each row's output, without its padding."""
@@ -229,9 +234,7 @@ class _Trial:
             for parameter in parameters:
                 parameter.grad = None
             with self.model.in_mode(training=False), torch.enable_grad():
-                output = torch.cat(
-                    [row.flatten() for row in self._run(list(range(len(self.examples))))]
-                )
+                output = torch.cat([row.flatten() for row in self._run(self.rows)])
                 if output.requires_grad:
                     weights = torch.randn(len(output), generator=generator("testing"))
                     output.backward(weights.to(output))
@@ -252,42 +255,42 @@ class _Trial:
         cell = Cell(self.model, self.inputs, inputs=self.keywords)
 
         def binder(items: list[Intervention]) -> AbstractContextManager[list[BuiltIntervention]]:
-            return nullcontext([bind(self.model, each, each.use, self.data, 0) for each in items])
+            return nullcontext([bind(self.model, item, item.use, self.data, 0) for item in items])
 
         with runner_of(self.model).added.temporary():
-            binders = [partial(binder, each) for each in cells]
-            outcomes = dict(measure_cells(stage, cell, binders, lambda _: None))
-        found = []
+            binders = [partial(binder, items) for items in cells]
+            outcomes = dict(measure_cells(stage, cell, binders))
+        values = []
         for _, outcome in sorted(outcomes.items()):
             if isinstance(outcome, Exception):
                 raise outcome
-            found.append(torch.tensor([row["value"] for row in outcome.rows]))
-        return found
+            values.append(torch.tensor([row["value"] for row in outcome.rows]))
+        return values
 
     def decoded(self, cache: bool) -> list[Tensor]:
         """The likeliest probabilities at a few steps. Sampling keeps clear of greedy near-ties."""
-        longest = int(self.feed(list(range(len(self.examples)))).text.prompt.max())
+        longest = int(self.feed(self.rows).text.prompt.max())
         steps = min(3, (self.model.traits.context_length or longest + 3) - longest + 1)
         settings: dict[str, Any] = {"temperature": 1, "stop_at_eos": False, "candidates": 5}
-        made = self.model.generate_ids(
+        generations = self.model.generate_ids(
             self.examples, steps, inputs=self.keywords, cache=cache, **settings
         )
-        return [torch.tensor(each.steps["top"])[..., 1] for each in made]
+        return [torch.tensor(generation.steps["top"])[..., 1] for generation in generations]
 
 
-def _distance(found: list[Tensor], expected: list[Tensor]) -> float:
+def _distance(actual: list[Tensor], expected: list[Tensor]) -> float:
     """NaN if either holds one, so that it counts as neither close nor changed."""
-    if [each.shape for each in found] != [each.shape for each in expected]:
+    if [x.shape for x in actual] != [x.shape for x in expected]:
         return float("inf")
     one, other = (
-        torch.cat([x.flatten().cpu().double() for x in side]) for side in (found, expected)
+        torch.cat([x.flatten().cpu().double() for x in side]) for side in (actual, expected)
     )
     scale = other.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-12)
     return float((one - other).where(one != other, 0).abs().max() / scale)
 
 
-def _require_close(found: list[Tensor], expected: list[Tensor], what: str) -> None:
-    if not (distance := _distance(found, expected)) <= TOLERANCE:
+def _require_close(actual: list[Tensor], expected: list[Tensor], what: str) -> None:
+    if not (distance := _distance(actual, expected)) <= TOLERANCE:
         raise AssertionError(f"{what} changes the result by {distance:.2g} of its largest value.")
 
 

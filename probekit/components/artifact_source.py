@@ -1,6 +1,6 @@
 """An option that takes an artifact: from an earlier stage, from a file, or given in Python."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Self, TypeVar
@@ -26,7 +26,9 @@ class ArtifactSource(Options):
     """`{from: STAGE.NAME}` is what a probe of the same cell made, and `{path: FILE}` a saved one."""
 
     maker: Annotated[str, Field(pattern=r"^.+\.[^.]+$")] | None = Field(None, alias="from")
+    """`STAGE.NAME`: the artifact of that name, which an earlier stage of the same cell made."""
     path: Path | None = None
+    """A saved artifact's file."""
     tensor: str | None = None
     """Which of several to take. Default: that of the edit's own site."""
     any_model: bool = False
@@ -40,16 +42,18 @@ class ArtifactSource(Options):
         return {"given": value} if isinstance(value, Artifact) else value
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if sum(each is not None for each in (self.maker, self.path, self.given)) != 1:
+    def _one_origin(self) -> Self:
+        if sum(origin is not None for origin in (self.maker, self.path, self.given)) != 1:
             raise ValueError("an artifact takes `from: STAGE.NAME` or `path: FILE`")
         return self
 
     @property
     def stage(self) -> str | None:
-        return self.maker and self.maker.rpartition(".")[0]
+        """The stage that `from` names."""
+        return self.maker.rpartition(".")[0] if self.maker else None
 
     def load(self, model: Model) -> Artifact:
+        """The artifact. Unless `any_model` is set, one made on another model is refused."""
         if self.given is None and self.path is None:
             raise InputError(f"`from: {self.maker}` needs a recipe. Give `path`, or the artifact.")
         artifact: Artifact = Artifact.load(self.path) if self.path else self.given
@@ -58,9 +62,11 @@ class ArtifactSource(Options):
         return artifact
 
     def by_site(self, model: Model, sites: list[str]) -> dict[str, Tensor]:
-        """One tensor serves every site."""
+        """The artifact's tensor for each of these sites. An only or chosen one serves them all."""
         artifact = self.load(model)
-        only = self.tensor or (next(iter(artifact)) if len(artifact) == 1 else None)
+        only = self.tensor
+        if not only and len(artifact) == 1:
+            [only] = artifact
         for name in [only] if only else sites:
             if name not in artifact.tensors:
                 raise InputError(
@@ -76,8 +82,8 @@ def awaited(component: Component) -> dict[str, ArtifactSource]:
 
 
 def with_artifacts(component: C, find: Callable[[str], Artifact]) -> C:
-    sources = awaited(component).items()
-    filled = {k: v.model_copy(update={"given": find(str(v.maker))}) for k, v in sources}
+    options = awaited(component).items()
+    filled = {k: v.model_copy(update={"given": find(str(v.maker))}) for k, v in options}
     return component.model_copy(update=filled) if filled else component
 
 
@@ -112,14 +118,12 @@ def model_name(model: Model) -> str:
 
 
 def _require_model(artifact: Artifact, model: Model) -> None:
-    ours: Mapping[str, Any] = _marks(model)
-    own, theirs = (torch.tensor(each.get("weights", [])) for each in (ours, artifact.about))
-    if (
-        len(own)
-        and len(theirs)
-        and (len(own) != len(theirs) or own.dist(theirs) > _ROUNDING * own.norm())
-    ):
+    about = _marks(model)
+    ours, theirs = torch.tensor(about["weights"]), torch.tensor(artifact.about.get("weights", []))
+    if not len(ours) or not len(theirs):
+        return
+    if len(ours) != len(theirs) or ours.dist(theirs) > _ROUNDING * ours.norm():
         raise InputError(
             f'The artifact {artifact.name} was made on "{artifact.about["model"]}", and this model, '
-            f'"{ours["model"]}", has other weights. To use it even so, give it `any_model: true`.'
+            f'"{about["model"]}", has other weights. To use it even so, give it `any_model: true`.'
         )

@@ -34,17 +34,22 @@ class Cell:
 
     _model: Model | None
     data: Data
+    """The stage's data, with all its splits."""
     split: str | None = None
+    """The name of the split that is measured. None stands for the held-out one."""
     seed: int = 0
     stage: str = ""
+    """The stage's name in the recipe."""
     inputs: Mapping[str, Any] = field(default_factory=dict)
     """The stage's keywords for the model: call `cell.model(batch, **cell.inputs)`."""
     step: int | None = None
     """In training, the step that is being taken or was just taken, from 1."""
     last_step: bool = True
+    """False in mid-training. A probe can keep its costly rows for the end."""
     loss: float | None = None
     """In training, the loss of that step's batch before the step."""
     batch_size: int = 32
+    """How many examples to run at a time: in a `train` stage, its own `batch_size`."""
     objective: HasLoss | None = None
     """That of this `train` stage, or of the latest one."""
     outputs: Sequence[Mapping[str, Any]] = ()
@@ -52,6 +57,7 @@ class Cell:
     generates: bool = False
     """Whether this is a `generate` stage, which `check` can ask before there are outputs."""
     files: Path | None = None
+    """Where `new_folder` makes its folders. None in a run without a result folder."""
 
     @property
     def has_model(self) -> bool:
@@ -60,6 +66,7 @@ class Cell:
 
     @property
     def model(self) -> Model:
+        """The model, with the cell's weights and interventions."""
         if self._model is None:
             raise InputError("This probe needs a `model` in the recipe.")
         return self._model

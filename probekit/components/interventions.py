@@ -29,14 +29,17 @@ class Intervention(Component):
     id: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
     """The name by which `set` reaches it. Default: its `use`."""
     enabled: bool = True
+    """`false` leaves it out."""
     during: Many[str] | None = None
     """The stages in which it acts. Default: all."""
     after_passes: NonNegativeInt | None = None
     """In training, start once this many passes are done."""
     after_steps: NonNegativeInt | None = None
+    """In training, start once this many steps are done."""
     until_passes: PositiveInt | None = None
     """In training, stop once this many passes are done."""
     until_steps: PositiveInt | None = None
+    """In training, stop once this many steps are done."""
 
     def build(self, model: Model, data: Data, generator: torch.Generator) -> Any:
         """Prepare once, on the unedited model, before the first stage in which this acts.
@@ -79,7 +82,7 @@ class Edit(Intervention):
     """Token numbers (negative from the prompt's end), slices such as `"1:"`, `prefix`, `prompt`,
     `generated`, `all`, or named positions such as `{span: subject}`."""
     heads: Annotated[Many[int], Field(min_length=1)] | None = None
-    """At `attn.hook_z` and `attn.hook_pattern`."""
+    """The heads that it changes, at `attn.hook_z` and `attn.hook_pattern`."""
 
     def edit(self, x: Tensor, context: Context) -> Tensor:
         """The new value of the whole tensor. Only the chosen positions and heads of it are used."""
@@ -90,5 +93,6 @@ class Edit(Intervention):
 
     def check(self, model: Model, data: Data) -> None:
         model.find_sites(not_added(self.site))
-        if data.splits and (named := [each for each in self.positions if isinstance(each, Span)]):
-            model.find_positions(data.split(), named)
+        spans = [position for position in self.positions if isinstance(position, Span)]
+        if spans and data.splits:
+            model.find_positions(data.split(), spans)

@@ -53,7 +53,8 @@ class Probe(Component):
 
     @property
     def fits_artifact(self) -> bool:
-        """Then it reads the split `train`, unless its stage names another."""
+        """Whether it fits what it `makes` to the examples. Then it reads the split `train`,
+        unless its stage names another."""
         return bool(self.makes) and not self.writes_files
 
     def fitted_on(self, cell: Cell) -> Sequence[Split]:
@@ -66,12 +67,15 @@ class Request:
     """What a `Readout` needs of a forward pass."""
 
     positions: tuple[Position, ...] = (-1,)
+    """Where the logits and activations are read. Default: at the prompt's last token."""
     token: int | None = None
     """Read wherever this token stands, in place of `positions`."""
     target: str | Answers | None = None
     """A column of answers that are fed after the prompts, as `generated` tokens."""
     sites: tuple[str, ...] = ()
+    """The sites whose activations it reads."""
     baseline: bool = False
+    """It also reads the logits of the unedited model."""
     text: str | None = None
     """A column that is read in place of each example's own input."""
     predicted: bool = False
@@ -84,6 +88,7 @@ class Reading:
 
     model: Model
     examples: Split
+    """The batch: one example for each row of the tensors."""
     logits: Tensor
     """Float32 `[batch, n, vocabulary]`, or `[batch, n, k]` for the readout's `candidates`."""
     valid: Tensor
@@ -91,6 +96,7 @@ class Reading:
     labels: Tensor
     """`[batch, n]`: the token that follows, or -100."""
     candidates: Tensor | None
+    """`[batch, k]`: the ids that the readout's `candidates` gave."""
     activations: Mapping[str, Tensor]
     """`[batch, n, ...]` for each requested site."""
     baseline: Tensor | None
@@ -101,6 +107,7 @@ class Readout(Probe):
     """A probe of each example's forward pass. Saying what it needs lets many cells share one."""
 
     def request(self, model: Model) -> Request:
+        """What it needs of the pass. Default: the logits at the prompt's last token."""
         return Request()
 
     def candidates(self, model: Model, examples: Split) -> Tensor | None:
@@ -152,21 +159,21 @@ class Answering(Component):
     """What the columns of answers hold. Needed where they are bare numbers."""
 
     def answers_in(self, column: str, **how: Any) -> Answers:
+        """A column of answers under these options, for `model.find_answers` or a `target`."""
         return Answers(column, self.join, self.answers, **how)
 
     def answer_columns(self) -> Sequence[Answers]:
-        """Those that it reads, for the report to show."""
+        """The columns of answers that it reads, for the report to show."""
         return ()
 
     def unused_options(self) -> dict[str, str]:
-        stated = (
-            () if self.answer_columns() else sorted({"join", "answers"} & self.model_fields_set)
-        )
-        return dict.fromkeys(stated, "no column of answers is named")
+        if self.answer_columns():
+            return {}
+        return dict.fromkeys(("join", "answers"), "no column of answers is named")
 
 
 def artifact_name(probe: Probe, own: str) -> str:
     """What the artifact that the probe calls `own` is stored as."""
-    if not isinstance(probe.name, str):
+    if probe.name is None:
         return own
-    return f"{probe.name}_{own}" if (probe.makes or ())[1:] else probe.name
+    return f"{probe.name}_{own}" if len(probe.makes or ()) > 1 else probe.name

@@ -20,6 +20,8 @@ from probekit.wrapping import wrap
 
 
 class Dataset(Component):
+    """A kind of data. Implement `load`."""
+
     def load(self, tokenizer: Any, cache: Cache) -> Data:
         """`tokenizer` is the one that the model will use, or None if the data must bring it."""
         raise NotImplementedError(f"{type(self).__name__} must implement load(tokenizer, cache).")
@@ -29,8 +31,9 @@ class Architecture(Component):
     """A kind of model. Implement `create`."""
 
     device: str = "cpu"
+    """Where the model runs, such as `cpu`, `cuda` or `cuda:1`."""
     dtype: Annotated[DType, BeforeValidator(dtype_name)] = "float32"
-    """Of the weights. For mixed precision in training, see the stage's `autocast`."""
+    """The dtype of the weights. For mixed precision in training, see the stage's `autocast`."""
 
     def create(self, data: Data) -> nn.Module | Model:
         """The model, drawn from torch's global generator, which is seeded. A bare module is
@@ -64,8 +67,8 @@ class Architecture(Component):
         return model
 
 
-def _wrapped(made: nn.Module | Model, data: Data) -> Model:
-    return made if isinstance(made, Model) else wrap(made, data.tokenizer)
+def _wrapped(model: nn.Module | Model, data: Data) -> Model:
+    return model if isinstance(model, Model) else wrap(model, data.tokenizer)
 
 
 class Inline(Dataset):
@@ -101,10 +104,8 @@ class Live(Architecture):
         return self.place(data)
 
     def place(self, data: Data) -> Model:
-        if (
-            "device" in self.model_fields_set
-            and find_device(self.device).type != self.model.device.type
-        ):
+        stated = "device" in self.model_fields_set
+        if stated and find_device(self.device).type != self.model.device.type:
             raise InputError(
                 f"The model is on {self.model.device}. Move it to {self.device} first."
             )

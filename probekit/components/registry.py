@@ -39,11 +39,11 @@ _METHODS = {Edit: "edit", Probe: "measure", Analysis: "analyse", Objective: "los
 def installed() -> dict[str, dict[str, list[EntryPoint]]]:
     """Kind, then name, then every package's entry point of that name."""
     everything = entry_points()
-    found: dict[str, dict[str, list[EntryPoint]]] = {kind: {} for kind in KINDS}
-    for kind, names in found.items():
+    kinds: dict[str, dict[str, list[EntryPoint]]] = {kind: {} for kind in KINDS}
+    for kind, names in kinds.items():
         for point in everything.select(group=f"probekit.{kind}"):
             names.setdefault(point.name, []).append(point)
-    return found
+    return kinds
 
 
 def package_of(point: EntryPoint) -> str:
@@ -62,7 +62,7 @@ def is_shipped(cls: type) -> bool:
 
 @cache
 def _shipped_packages() -> set[str]:
-    points = (point for names in installed().values() for own in names.values() for point in own)
+    points = (p for names in installed().values() for named in names.values() for p in named)
     return {"probekit", *(p.module.partition(".")[0] for p in points if package_of(p) == _OURS)}
 
 
@@ -126,8 +126,8 @@ class Registry:
         return validate(cls, name, options, (context or {}) | {"names": {cls: name}})
 
 
-def _note_shadowed(name: str, source: str) -> None:
-    note(f"`{name}` is the plugin from {source}. probekit's own is `{_OURS}:{name}`.")
+def _note_shadowed(name: str, origin: str) -> None:
+    note(f"`{name}` is the plugin from {origin}. probekit's own is `{_OURS}:{name}`.")
 
 
 def _around(base: type[Component], function: Callable[..., Any]) -> type[Component]:
@@ -145,5 +145,5 @@ def _around(base: type[Component], function: Callable[..., Any]) -> type[Compone
 
 def intervention(use: Any, /, **options: Any) -> Intervention:
     """An installed intervention by name. A function `f(x, context)` in its place becomes an edit."""
-    made: Intervention = Registry().create("interventions", use, options)
-    return made
+    item: Intervention = Registry().create("interventions", use, options)
+    return item

@@ -14,6 +14,8 @@ from probekit.ground.options import Component, Many
 
 
 class Objective(Component):
+    """What a `train` stage minimises. Implement `loss`."""
+
     def loss(self, cell: Cell, batch: Split) -> Tensor:
         """The mean loss of one batch, as a scalar."""
         raise NotImplementedError(f"{type(self).__name__} must implement loss(cell, batch).")
@@ -32,10 +34,11 @@ class Optimizer(Component):
     """It takes sparse gradients. Other optimizers get them made dense."""
 
     parameters: Many[str] = ("*",)
-    """Patterns. A parameter goes to the first optimizer that matches it."""
+    """Patterns of the parameters that it trains. A parameter goes to the first optimizer that matches it."""
     optional: bool = False
     """Allow patterns that match nothing, for arms that lack those parameters."""
     lr: NonNegativeFloat = 1e-3
+    """The learning rate."""
     warmup: NonNegativeInt = 0
     """Steps over which the rate rises linearly."""
     warmup_from: Annotated[float, Field(ge=0, le=1)] = 0.25
@@ -44,11 +47,11 @@ class Optimizer(Component):
     """After the warm-up: stay, or fall towards zero at the stage's end."""
 
     def create(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
+        """A torch optimizer of these. The stage sets its `lr` before each step."""
         raise NotImplementedError(f"{type(self).__name__} must implement create(parameters).")
 
     def unused_options(self) -> dict[str, str]:
-        unused = "warmup_from" in self.model_fields_set and not self.warmup
-        return {"warmup_from": "`warmup` is 0"} if unused else {}
+        return {} if self.warmup else {"warmup_from": "`warmup` is 0"}
 
     def rate(self, step: int, total: int) -> float:
         """The learning rate of step `step`, counted from 1."""

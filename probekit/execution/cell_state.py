@@ -21,7 +21,7 @@ from probekit.results.artifacts import Artifact, unpack
 from probekit.runner.building import BuiltIntervention, builds
 from probekit.runner.runner import Runner
 from probekit.stages.checkpoint import Checkpoint
-from probekit.stages.record import Failure, Record
+from probekit.stages.record import Failure, Outcome, Record
 from probekit.stages.weights import Weights
 from probekit.usercode.pins import held_digest
 
@@ -31,7 +31,7 @@ class CellState:
         self,
         resources: Resources,
         spec: CellSpec,
-        made_by: Callable[[CellSpec, str], Record | Failure],
+        made_by: Callable[[CellSpec, str], Outcome],
         files: Path | None,
     ) -> None:
         """`made_by` gives what an earlier stage of a cell has made."""
@@ -64,32 +64,24 @@ class CellState:
     def catch_up(self, stage: str, checkpoints: Mapping[str, Path]) -> None:
         """Reach the end of the last `train` stage before `stage`, with what was built until then."""
         trained = self.spec.trained_before(stage)
-        needed = {name for each in (*trained, stage) for name in self.spec.acting(each)}
-        for each in self.spec.before(trained[-1]) + trained[-1:] if trained else ():
-            self.build(each, needed)
-            if each in checkpoints:
-                checkpoint = Checkpoint.load(checkpoints[each])
+        if not trained:
+            return
+        needed = {name for acts_in in (*trained, stage) for name in self.spec.acting(acts_in)}
+        for earlier in (*self.spec.before(trained[-1]), trained[-1]):
+            self.bound([name for name in needed if self.spec.first_stage(name) == earlier])
+            if earlier in checkpoints:
+                checkpoint = Checkpoint.load(checkpoints[earlier])
                 self.weights.load(checkpoint.weights, checkpoint.attributes)
-
-    def build(self, stage: str, names: Collection[str]) -> None:
-        """Build those of `names` that first act in `stage`."""
-        for name in self.spec.interventions:
-            if name in names and self.spec.first_stage(name) == stage:
-                self._build(name)
 
     def bound(self, names: Collection[str]) -> list[BuiltIntervention]:
         """These interventions in the order written, built now if they were not before."""
         for name in self.spec.interventions:
             if name in names and name not in self._bound:
-                self._build(name)
+                with self._runner.leaving_no_trace():
+                    built = self._bound[name] = self._bind(self.spec, name, self._bound)
+                if built.adds_module:
+                    self.weights.include(name, built.built)
         return [self._bound[name] for name in self.spec.interventions if name in names]
-
-    def _build(self, name: str) -> None:
-        """For the rest of this cell's way."""
-        with self._runner.leaving_no_trace():
-            self._bound[name] = self._bind(self.spec, name, self._bound)
-        if self._bound[name].adds_module:
-            self.weights.include(name, self._bound[name].built)
 
     def share_weights(self) -> None:
         """From here on the weights stay as they are, so `model.remember` may keep its answers."""
@@ -101,7 +93,7 @@ class CellState:
         """The interventions of any cell that has come the same way as this one."""
         acting, bound = spec.acting(stage), dict(self._bound)
         with ExitStack() as stack:
-            own = False  # the cell has a module that no other has
+            apart = False  # the cell has a module that no other has
             for name in (name for name in acting if name not in bound):
                 item, first = acting[name], spec.first_stage(name)
                 key = (
@@ -112,16 +104,16 @@ class CellState:
                     *spec.foundation(name),
                     *(id(self._made_by(spec, stage)) for stage in spec.makers(name)),
                 )
-                if not own and key in self._late:
+                if not apart and key in self._late:
                     bound[name] = self._late[key]
                     continue
                 if builds(item):
                     stack.enter_context(self._runner.added.temporary())
                 bound[name] = self._bind(spec, name, bound)
                 if bound[name].adds_module:
-                    own = True
+                    apart = True
                     stack.callback(assign(self._runner, "remembered", None))
-                if not own:
+                if not apart:
                     self._late[key] = bound[name]
             yield [bound[name] for name in acting]
 
@@ -149,25 +141,25 @@ class CellState:
         assert model is not None
         item = with_artifacts(item, partial(self._artifact, spec))
         with ExitStack() as stack:
-            stack.callback(assign(runner_of(model), "inputs", spec.stages[stage].inputs))
-            for other in (built[each] for each in spec.foundation(name)):
+            stack.callback(assign(self._runner, "inputs", spec.stages[stage].inputs))
+            for other in (built[earlier] for earlier in spec.foundation(name)):
                 if other.adds_module:
-                    other.attach(runner_of(model), stack, stage=stage)
-                    stack.callback(assign(runner_of(model), "remembered", None))
+                    other.attach(self._runner, stack, stage=stage)
+                    stack.callback(assign(self._runner, "remembered", None))
             data = self._resources.cell(spec, stage, model).data
             if builds(item):
                 stack.callback(override(data, "split", partial(self._read_split, name, data)))
-            made = bind(model, item, name, data, spec.seed)
+            bound = bind(model, item, name, data, spec.seed)
         describe(spec.interventions[name], _require_as_keyed)
-        return made
+        return bound
 
     def _read_split(
         self, name: str, data: Data, original: Callable[..., Split], /, *given: Any, **named: Any
     ) -> Split:
-        found = original(*given, **named)
+        asked = original(*given, **named)
         read = self._splits_read.setdefault(name, set())
-        read.update(key for key, split in data.splits.items() if split is found)
-        return found
+        read.update(key for key, split in data.splits.items() if split is asked)
+        return asked
 
 
 def _require_as_keyed(option: object) -> None:

@@ -20,11 +20,11 @@ from probekit.execution.resources import Resources
 from probekit.ground.errors import InputError, StorageError
 from probekit.ground.storage import Cache, atomic, temporary_folder
 from probekit.recipe.plugin_files import PluginFile, own_code
-from probekit.stages.record import Failure, Record
+from probekit.stages.record import Failure, Outcome
 from probekit.usercode.reach import Sources
 from probekit.usercode.snapshot import Snapshot, current
 
-_Reply = tuple[list[tuple[str, Record | Failure]], Failure | None, dict[str, bytes]]
+_Reply = tuple[list[tuple[str, Outcome]], Failure | None, dict[str, bytes]]
 
 
 def run_on_ray(
@@ -51,9 +51,8 @@ def run_on_ray(
                 needs = {stage: path.read_bytes() for stage, path in job.needs.items()}
                 wanted = _resources(job, threads)
                 task = remotes[wanted["num_gpus"]].options(**wanted)
-                running[
-                    task.remote(code, cloudpickle.dumps(job), needs, data, files, threads, software)
-                ] = job
+                pickled = cloudpickle.dumps(job)
+                running[task.remote(code, pickled, needs, data, files, threads, software)] = job
             for done in ray.wait(list(running), timeout=5)[0]:
                 job = running.pop(done)
                 try:
@@ -70,7 +69,8 @@ def _resources(job: Job, threads: int) -> dict[str, int]:
     model = job.cells[0].model
     if model and re.fullmatch(r"cuda:0*[1-9]\d*", model.device):
         raise InputError("Ray gives each job a GPU of its own choice. Use the device cuda.")
-    return {"num_cpus": threads, "num_gpus": int(bool(model and model.device.startswith("cuda")))}
+    on_gpu = model is not None and model.device.startswith("cuda")
+    return {"num_cpus": threads, "num_gpus": 1 if on_gpu else 0}
 
 
 def _require(present: Mapping[str, float], wanted: Mapping[str, int]) -> None:
@@ -89,8 +89,8 @@ def _software(jobs: Sequence[Job]) -> dict[str, str]:
 
 
 def _take_in(queue: JobQueue, job: Job, reply: _Reply) -> None:
-    outcomes, failure, made = reply
-    for stage, content in made.items():
+    outcomes, failure, checkpoints = reply
+    for stage, content in checkpoints.items():
         with atomic(job.makes[stage]) as temporary:
             temporary.write_bytes(content)
     for outcome in outcomes:
@@ -115,8 +115,8 @@ def _work(
     for file in files:
         file.load()
     job: Job = pickle.loads(pickled)
-    for name, own in _software([job]).items():
-        if own != software[name]:
+    for name, version in _software([job]).items():
+        if version != software[name]:
             return [], Failure(f"A Ray node has another version of {name} than this machine."), {}
     with temporary_folder() as folder:
         job = replace(
@@ -127,7 +127,7 @@ def _work(
         )
         for stage, content in needs.items():
             job.needs[stage].write_bytes(content)
-        resources, outcomes = Resources(Cache(folder)), list[tuple[str, Record | Failure]]()
+        resources, outcomes = Resources(Cache(folder)), list[tuple[str, Outcome]]()
         resources.loaded = data
         failure = job.run(resources, lambda amount: None, lambda *outcome: outcomes.append(outcome))
         made = {stage: path.read_bytes() for stage, path in job.makes.items() if path.exists()}

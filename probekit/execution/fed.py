@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from probekit.ground.errors import InputError
 from probekit.ground.options import components_in
 from probekit.model import Model, runner_of
 from probekit.recipe.cell_spec import CellSpec
+from probekit.stages.generate import token_text
 from probekit.stages.stage import Stage
 from probekit.tokens.positions import Tokens
 
@@ -31,27 +33,26 @@ def view(spec: CellSpec, name: str, cell: Cell) -> dict[str, Any] | None:
         split = cell.data.split("train") if stage.trains else cell.examples
         columns = list(dict.fromkeys(_answer_columns(stage, cell.model)))
         first = (split.take([index]) for index in range(min(_EXAMPLES, len(split))))
-        examples = [each for one in first if (each := _example(cell.model, one, columns, acting))]
+        shown = (_example(cell.model, example, columns, acting) for example in first)
+        examples = list(filter(None, shown))
         return {"stage": name, "cell": spec.id, "examples": examples} if examples else None
     return None
 
 
 def _answer_columns(stage: Stage, model: Model) -> Iterator[Answers]:
-    for each in components_in(stage.training_objective or stage.probes):
-        if runner_of(model).adapter.classes() is not None:
-            return
-        if isinstance(each, Answering):
-            yield from each.answer_columns()
-        elif isinstance(each, Readout) and (target := each.request(model).target):
+    if model.traits.classes is not None:
+        return
+    for plugin in components_in(stage.training_objective or stage.probes):
+        if isinstance(plugin, Answering):
+            yield from plugin.answer_columns()
+        elif isinstance(plugin, Readout) and (target := plugin.request(model).target):
             yield Answers(target) if isinstance(target, str) else target
 
 
 def _example(
     model: Model, example: Split, columns: Sequence[Answers], acting: Mapping[str, Intervention]
 ) -> dict[str, Any] | None:
-    def piece(token: int) -> str:
-        return str(token) if model.tokenizer is None else model.codec.piece(token)
-
+    piece = partial(token_text, model)
     if model.prompt_ids(example) is None:
         return None
     feed = runner_of(model).encoder.feed(
@@ -67,9 +68,9 @@ def _example(
         gap = {"text": f"{len(tokens) - 2 * _EACH_END} more", "edits": [], "gap": True}
         tokens[_EACH_END:-_EACH_END] = [gap]
     answers = {
-        each.column: [list(map(piece, ids[:_EACH_END])) for ids in row.answers[:_EXAMPLES]]
-        for each in columns
-        for row in model.find_answers(example, each)
+        column.column: [list(map(piece, ids[:_EACH_END])) for ids in row.answers[:_EXAMPLES]]
+        for column in columns
+        for row in model.find_answers(example, column)
     }
     return {"example": example[0]["id"], "tokens": tokens, "answers": answers}
 
@@ -79,7 +80,7 @@ def _edited(model: Model, item: Intervention, text: Tokens) -> set[int]:
         return set()
     with suppress(InputError):  # a site that is added later, or a position in generated text
         streams = {site.layout.stream for site in model.find_sites(item.site)}
-        if runner_of(model).adapter.decoder_start is not None and "source" not in streams:
+        if model.traits.encoder_decoder and "source" not in streams:
             return set()
     with suppress(InputError):
         chosen = replace(text.prompts, growing=True).select(item.positions)

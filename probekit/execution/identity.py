@@ -65,22 +65,22 @@ class _Marks:
         return mark(self._model(spec), stages, spec.seed)
 
     def outline(self, spec: CellSpec) -> Iterator[str]:
-        source = self._resources.source(spec)
-        yield from self._once(("sources", id(spec.model), id(source)), self._sources, spec)
+        dataset = self._resources.source(spec)
+        yield from self._once(("providers", id(spec.model), id(dataset)), self._providers, spec)
         for name, stage in spec.stages.items():
             yield from stage_marks(name, stage.use, [probe.use for probe in stage.probes])
         yield from (intervention_mark(item.use) for item in spec.interventions.values())
 
-    def _sources(self, spec: CellSpec) -> list[str]:
+    def _providers(self, spec: CellSpec) -> list[str]:
         """By their options, with files by name: data that is corrected is still that data."""
-        found, source = [], self._resources.source(spec)
+        marks, dataset = [], self._resources.source(spec)
         if spec.model:
-            found.append(mark("model", _without(_stated(spec.model, self._by_name), _PLACEMENT)))
-        if isinstance(source, Inline):
-            found.append(mark("data", self._resources.data(spec).digest))
-        elif source:
-            found.append(mark("data", _stated(source, self._by_name)))
-        return found
+            marks.append(mark("model", _without(_stated(spec.model, self._by_name), _PLACEMENT)))
+        if isinstance(dataset, Inline):
+            marks.append(mark("data", self._resources.data(spec).digest))
+        elif dataset:
+            marks.append(mark("data", _stated(dataset, self._by_name)))
+        return marks
 
     def _model(self, spec: CellSpec) -> object:
         if spec.model is None:
@@ -114,8 +114,8 @@ class _Marks:
         named: set[str | Path] = set()
         parts: dict[int, object] = {id(analysis): analysis for analysis in self._recipe.analyses}
         for spec in self._recipe.cells:
-            own = (spec.model, spec.data, *spec.stages.values(), *spec.interventions.values())
-            parts |= {id(part): part for part in own}
+            plugins = (spec.model, spec.data, *spec.stages.values(), *spec.interventions.values())
+            parts |= {id(part): part for part in plugins}
         _stated(list(parts.values()), named.add)
         for value in named - {"", "."}:
             given = os.path.expanduser(value)  # noqa: PTH111  (Path's raises for a text like "~5")

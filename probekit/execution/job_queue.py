@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from probekit.execution.jobs import Job
 from probekit.execution.progress import Progress
 from probekit.execution.record_store import RecordStore
-from probekit.stages.record import Failure, Record
+from probekit.stages.record import Failure, Outcome, Record
 
 _TRIES = 3
 
@@ -18,10 +18,10 @@ class JobQueue:
         jobs: Sequence[Job],
         store: RecordStore,
         progress: Progress,
-        stored: Mapping[str, Record | Failure],
+        stored: Mapping[str, Outcome],
     ) -> None:
         self.jobs, self._store, self._progress = jobs, store, progress
-        self.outcomes: dict[str, Record | Failure] = {}
+        self.outcomes: dict[str, Outcome] = {}
         self._index = {job: index for index, job in enumerate(jobs)}
         makers = {path: job for job in jobs for path in job.makes.values()}
         self._waits = {job: {makers[p] for p in job.needs.values() if p in makers} for job in jobs}
@@ -30,8 +30,8 @@ class JobQueue:
             self._waits[job] |= {recorders[key] for key in _used(job) if key not in stored}
         self._followers: dict[Job, list[Job]] = {job: [] for job in jobs}
         for job, earlier in self._waits.items():
-            for each in earlier:
-                self._followers[each].append(job)
+            for awaited in earlier:
+                self._followers[awaited].append(job)
         self._ready = [self._index[job] for job in jobs if not self._waits[job]]
         self._left = {job: float(job.cost) for job in jobs}
         self._lost: Counter[Job] = Counter()
@@ -47,8 +47,10 @@ class JobQueue:
     def take(self) -> Job:
         job = self.jobs[heapq.heappop(self._ready)]
         for key in _used(job):
-            made = self._stored.get(key) or self.outcomes[key]
-            job.given[key] = Record(artifacts=made.artifacts) if isinstance(made, Record) else made
+            outcome = self._stored.get(key) or self.outcomes[key]
+            if isinstance(outcome, Record):
+                outcome = Record(artifacts=outcome.artifacts)
+            job.given[key] = outcome
         return job
 
     def advance(self, job: Job, amount: float) -> None:
@@ -56,7 +58,7 @@ class JobQueue:
         self._left[job] -= amount
         self._progress.advance(job, amount)
 
-    def deliver(self, key: str, outcome: Record | Failure) -> None:
+    def deliver(self, key: str, outcome: Outcome) -> None:
         self.outcomes[key] = outcome
         if isinstance(outcome, Record):
             self._store.add(key, outcome)
@@ -67,17 +69,18 @@ class JobQueue:
             return
         self._progress.advance(job, self._left.pop(job))
         self._store.settle()
-        if job.partial and not failure:
-            job.partial.unlink(missing_ok=True)
-        for key in job.record_keys if failure else ():
-            self.outcomes.setdefault(key, failure)  # type: ignore[arg-type]
-        for follower in self._followers[job]:
-            if failure:
+        if failure:
+            for key in job.record_keys:
+                self.outcomes.setdefault(key, failure)
+            for follower in self._followers[job]:
                 self.finish(follower, failure)
-            else:
-                self._waits[follower].remove(job)
-                if not self._waits[follower]:
-                    heapq.heappush(self._ready, self._index[follower])
+            return
+        if job.partial:
+            job.partial.unlink(missing_ok=True)
+        for follower in self._followers[job]:
+            self._waits[follower].remove(job)
+            if not self._waits[follower]:
+                heapq.heappush(self._ready, self._index[follower])
 
     def lose(self, job: Job, how: str) -> None:
         """Its process or machine died, so it is tried again."""

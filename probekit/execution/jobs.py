@@ -17,12 +17,12 @@ from probekit.recipe.cell_spec import CellSpec
 from probekit.runner.carrying import LOST
 from probekit.stages.checkpoint import Checkpoint, stored_record
 from probekit.stages.measuring import measure_cells
-from probekit.stages.record import Failure, Record
+from probekit.stages.record import Failure, Outcome, Record
+from probekit.stages.shared_batch import Advance
 from probekit.stages.train import Train
 from probekit.stages.trainer import Trainer
 
-Advance = Callable[[float], object]
-Outcomes = Iterator[tuple[str, Record | Failure]]
+Outcomes = Iterator[tuple[str, Outcome]]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -40,12 +40,12 @@ class Job:
     """Where training is saved from time to time."""
     uses: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """By cell and stage, the key of a record whose artifacts it needs."""
-    given: dict[str, Record | Failure] = field(default_factory=dict)
+    given: dict[str, Outcome] = field(default_factory=dict)
     """Those records, without their rows, once the job may start."""
     files: Path | None = None
     """Where probes may write."""
 
-    def made_by(self, spec: CellSpec, stage: str) -> Record | Failure:
+    def made_by(self, spec: CellSpec, stage: str) -> Outcome:
         return self.given[self.uses[spec.id][stage]]
 
     def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
@@ -55,7 +55,7 @@ class Job:
         self,
         resources: Resources,
         advance: Advance,
-        deliver: Callable[[str, Record | Failure], object],
+        deliver: Callable[[str, Outcome], object],
     ) -> Failure | None:
         """A failure of the whole job is returned. Only one of storage stops the run."""
         try:
@@ -111,46 +111,41 @@ class Measurement(Job):
             stage, cell = self.cells[0].stages[self.stage], state.cell(self.stage)
             binders = [partial(state.borrowed, spec, self.stage) for spec in self.cells]
             for index, outcome in measure_cells(stage, cell, binders, advance):
-                yield (
-                    self.record_keys[index],
-                    state.finished(outcome) if isinstance(outcome, Record) else _failure(outcome),
-                )
+                if isinstance(outcome, Record):
+                    yield self.record_keys[index], state.finished(outcome)
+                else:
+                    yield self.record_keys[index], _failure(outcome)
 
 
 class Alone(Job):
     """All of one cell, straight through on one model: the check on all sharing."""
 
     def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
-        spec, made = self.cells[0], dict[str, Record]()
-        with CellState(resources, spec, lambda _, stage: made[stage], self.files) as state:
+        spec, records, share = self.cells[0], dict[str, Record](), 1 / len(self.record_keys)
+        with CellState(resources, spec, lambda _, stage: records[stage], self.files) as state:
             for key, (name, stage) in zip(self.record_keys, spec.stages.items(), strict=True):
                 if stage.trains:
                     trainer = _trainer(state, name)
-                    share = 1 / (trainer.length or 1) / len(self.record_keys)
-                    trainer.run(trainer.length, partial(advance, share))
-                    state.finished(trainer.record)
+                    trainer.run(trainer.length, partial(advance, share / (trainer.length or 1)))
+                    records[name] = state.finished(trainer.record)
                     if name in self.makes:
                         trainer.checkpoint().save(self.makes[name])
-                    made[name] = trainer.record
-                    yield key, trainer.record
-                    continue
-                binder: Any = partial(nullcontext, state.bound(spec.acting(name)))
-                [(_, outcome)] = measure_cells(stage, state.cell(name), [binder], lambda _: None)
-                if isinstance(outcome, Exception):
-                    raise outcome
-                advance(1 / len(self.record_keys))
-                made[name] = state.finished(outcome)
-                yield key, outcome
+                else:
+                    binder: Any = partial(nullcontext, state.bound(spec.acting(name)))
+                    [(_, outcome)] = measure_cells(stage, state.cell(name), [binder])
+                    if isinstance(outcome, Exception):
+                        raise outcome
+                    records[name] = state.finished(outcome)
+                    advance(share)
+                yield key, records[name]
 
 
 def _trainer(state: CellState, name: str, stop: int | None = None) -> Trainer:
     """What starts only after `stop` is left out: other cells share these steps and not its faults."""
-    stage, cell = state.spec.stages[name], state.cell(name)
-    acting = state.spec.acting(name).items()
-    names = [n for n, item in acting if not stop or stage.window(item, cell.data)[0] < stop]
-    return Trainer(
-        cast(Train, stage), cell, state.bound(names), state.weights, len(names) < len(acting)
-    )
+    stage, cell = cast(Train, state.spec.stages[name]), state.cell(name)
+    acting = state.spec.acting(name)
+    names = [n for n, item in acting.items() if not stop or stage.window(item, cell.data)[0] < stop]
+    return Trainer(stage, cell, state.bound(names), state.weights, len(names) < len(acting))
 
 
 def _failure(error: Exception) -> Failure:

@@ -40,10 +40,10 @@ class Keys:
         self._ground = digest(_common_versions(), threads)
         self._run = uuid.uuid4().hex
         self._known: dict[object, tuple[str, object]] = {}
-        self._sources: dict[str, tuple[str, int, bool]] = {}
+        self._packages: dict[str, tuple[str, int, bool]] = {}
         self._versions: dict[frozenset[str], dict[str, str]] = {}
         self.code: dict[str, str] = {}
-        """By plugin, the digest of its source and of the local modules that this imports."""
+        """By plugin, the digest of its code and of the local modules that this imports."""
         self.live = False
         """Some key holds a Python object of this process, so no later run can use it."""
 
@@ -58,14 +58,16 @@ class Keys:
             return self._identity(data)
 
         def make() -> str:
-            source, tokenizer = self._resources.source(spec, stage), data.tokenizer
-            words = tokenizer and self._once(tokenizer, lambda: Codec.of(tokenizer).digest())
-            return digest(self.component(source), data.digest, words)
+            dataset, tokenizer = self._resources.source(spec, stage), data.tokenizer
+            words = None
+            if tokenizer is not None:
+                words = self._once(tokenizer, lambda: Codec.of(tokenizer).digest())
+            return digest(self.component(dataset), data.digest, words)
 
         return self._once(data, make)
 
     def component(self, component: Component | None) -> str:
-        """Of its options, files and source. When an intervention acts is the plan's concern."""
+        """Of its options, files and code. When an intervention acts is the plan's concern."""
         return "" if component is None else self._once(component, lambda: self._digest(component))
 
     def _digest(self, component: Component) -> str:
@@ -80,33 +82,33 @@ class Keys:
             options["device"] = str(options["device"]).partition(":")[0]
             options["loads"] = current().asked.get(digest(describe(component)), [])
         inside = list(components_in(component))
-        code = [self._once(type(each), partial(self._code, type(each))) for each in inside]
-        fingerprints = [each.fingerprint() for each in inside]
+        code = [self._once(type(part), partial(self._code, type(part))) for part in inside]
+        fingerprints = [part.fingerprint() for part in inside]
         if not self.live:
-            self.code |= {each.use: source for each, source in zip(inside, code, strict=True)}
+            self.code |= dict(zip((part.use for part in inside), code, strict=True))
         libraries = frozenset(name for part in inside for name in part.used_libraries())
         if libraries not in self._versions:
             self._versions[libraries] = used_versions(libraries)
         return digest(options, code, fingerprints, self._versions[libraries])
 
     def _code(self, cls: type[Component]) -> str:
-        """The source of its packages, probekit's too, if that is the code that is running."""
-        classes = [each for each in cls.__mro__ if issubclass(each, Component)]
+        """The code of its packages, probekit's too, if that is the code that is running."""
+        classes = [base for base in cls.__mro__ if issubclass(base, Component)]
         if self.live or not all(map(is_importable, classes)):
             return self._identity(cls)
-        found = []
-        for each in classes:
-            package = each.__module__.partition(".")[0]
+        digests = []
+        for base in classes:
+            package = base.__module__.partition(".")[0]
             if own := own_code(package):
-                found.append(digest(package, own.fingerprint(), used_versions(own.libraries())))
+                digests.append(digest(package, own.fingerprint(), used_versions(own.libraries())))
                 continue
-            if package not in self._sources:
-                self._sources[package] = _read(package)
-            source, edited_at, outdated = self._sources[package]
-            if outdated or defined_at(each) < edited_at <= time.time_ns():
+            if package not in self._packages:
+                self._packages[package] = _read(package)
+            code, edited_at, outdated = self._packages[package]
+            if outdated or defined_at(base) < edited_at <= time.time_ns():
                 return self._identity(cls)
-            found.append(source)
-        return digest(cls.__qualname__, found)
+            digests.append(code)
+        return digest(cls.__qualname__, digests)
 
     def _leaf(self, value: Any) -> str:
         if not isinstance(value, Path):

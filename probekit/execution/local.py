@@ -9,39 +9,21 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from queue import Empty, Queue
 from threading import Thread
 from typing import Any
 
 import cloudpickle
-import psutil
 import torch
 
-from probekit.execution import worker
 from probekit.execution.job_queue import JobQueue
 from probekit.execution.jobs import Job
-from probekit.execution.plan import Plan
-from probekit.execution.preflight import Preflight
 from probekit.execution.resources import Resources
+from probekit.execution.worker import READY
 from probekit.ground.interrupts import restoring
 from probekit.recipe.plugin_files import PluginFile
 from probekit.usercode.snapshot import current
-
-_STEPS_WORTH_A_WORKER = 200
-_BYTES_A_WORKER, _BYTES_A_PARAMETER = 1 << 30, 20  # weight, original, gradient and two moments
-
-
-def default_workers(plan: Plan, preflight: Preflight) -> int:
-    """Training uses few threads a cell, so it gets as many workers as cores and memory hold."""
-    cells, segments = plan.recipe.cells, plan.segments()
-    on_cpu = all(cell.model is None or cell.model.device == "cpu" for cell in cells)
-    outlines = [each for each in preflight.outlines.values() if each is not None]
-    size = max((sum(p.numel() for p in each.parameters()) for each in outlines), default=0)
-    steps = sum(segment.stop - segment.start for segment in segments)
-    if not on_cpu or steps * max(1, size / 1e7) < _STEPS_WORTH_A_WORKER:
-        return 1
-    room = psutil.virtual_memory().available // (_BYTES_A_WORKER + _BYTES_A_PARAMETER * size)
-    return max(1, min(torch.get_num_threads() // (plan.recipe.threads or 1), room, len(plan.ends)))
 
 
 def run_here(queue: JobQueue, resources: Resources, threads: int) -> None:
@@ -66,7 +48,7 @@ class _Worker:
         self, start: tuple[Any, ...], inbox: "Queue[tuple[_Worker, bytes | None]]"
     ) -> None:
         """`inbox` gets its messages, and then None when it has died."""
-        command = [sys.executable, "-P", worker.__file__]
+        command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
         self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
@@ -88,7 +70,7 @@ class _Worker:
     def _listen(self, inbox: "Queue[tuple[_Worker, bytes | None]]") -> None:
         assert self.process.stdout is not None
         with self.process.stdout as output, suppress(EOFError, OSError, pickle.UnpicklingError):
-            while output.readline() not in (worker.READY, b""):
+            while output.readline() not in (READY, b""):
                 pass
             while True:
                 inbox.put((self, pickle.load(output)))
@@ -105,45 +87,41 @@ class _Worker:
 def run_in_workers(
     queue: JobQueue, resources: Resources, threads: int, count: int, files: Sequence[PluginFile]
 ) -> None:
-    start = (
-        threads,
-        files,
-        resources.cache,
-        {key: data.digest for key, data in resources.loaded.items()},
-    )
+    digests = {key: data.digest for key, data in resources.loaded.items()}
+    start = threads, files, resources.cache, digests
     workers: list[_Worker] = []
     inbox: Queue[tuple[_Worker, bytes | None]] = Queue()
     try:
         while queue.unfinished:
             workers += [_Worker(start, inbox) for _ in range(count - len(workers))]
-            for each in workers:
-                if each.job is None and queue.ready:
-                    each.give(queue.take())
+            for worker in workers:
+                if worker.job is None and queue.ready:
+                    worker.give(queue.take())
             try:
-                source, message = inbox.get(timeout=1)  # Windows cannot interrupt an endless wait
+                sender, message = inbox.get(timeout=1)  # Windows cannot interrupt an endless wait
             except Empty:
                 continue
             if message is not None:
-                _pass_on(source, queue, *pickle.loads(message))
+                _pass_on(sender, queue, *pickle.loads(message))
                 continue
-            workers.remove(source)
-            status = source.kill()
-            if source.job:
-                queue.lose(source.job, f"Its worker died (status {status})")
+            workers.remove(sender)
+            status = sender.kill()
+            if sender.job:
+                queue.lose(sender.job, f"Its worker died (status {status})")
     finally:
-        for each in workers:
-            each.kill()
+        for worker in workers:
+            worker.kill()
 
 
-def _pass_on(source: _Worker, queue: JobQueue, kind: str, content: Any) -> None:
-    job = source.job
+def _pass_on(sender: _Worker, queue: JobQueue, kind: str, content: Any) -> None:
+    job = sender.job
     assert job is not None
     if kind == "advance":
         queue.advance(job, content)
     elif kind == "deliver":
         queue.deliver(*content)
     elif kind == "finish":
-        source.job = None
+        sender.job = None
         queue.finish(job, content)
     else:
         raise content

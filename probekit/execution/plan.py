@@ -45,6 +45,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         self.keys = Keys(self.resources, self.recipe.threads)
+        self._segments: list[Segment] = []
         self._lived: dict[str, dict[History, tuple[CellSpec, str, int]]] = {}
         for spec in self.recipe.cells:
             self.record_keys[spec] = {}
@@ -58,14 +59,11 @@ class Plan:
         for name, stage in spec.stages.items():
             entered[name] = state
             base = digest(state, name, keys.component(stage), keys.data(spec, name))
-            acting = {each: self._key_acting(spec, each, entered) for each in spec.acting(name)}
-            early = [
-                key for each, key in acting.items() if entered[spec.first_stage(each)] != state
-            ]
+            acting = {n: self._key_acting(spec, n, entered) for n in spec.acting(name)}
             if stage.trains:
                 data = self.resources.data(spec, name)
                 length = stage.length(data)
-                windows = {each: stage.window(spec.interventions[each], data) for each in acting}
+                windows = {n: stage.window(spec.interventions[n], data) for n in acting}
                 edges = sorted({0, *(e for pair in windows.values() for e in pair if e < length)})
                 history = tuple(
                     (edge, digest([acting[n] for n, (a, b) in windows.items() if a <= edge < b]))
@@ -75,6 +73,8 @@ class Plan:
                 key = state = digest(base, history, length)
             else:
                 key = digest(base, list(acting.values()))
+                # What was built on earlier weights is built on the way to this stage.
+                early = [k for n, k in acting.items() if entered[spec.first_stage(n)] != state]
                 self.groups.setdefault(digest(base, early), {})[key] = spec, name
             yield name, key
 
@@ -88,10 +88,10 @@ class Plan:
             key += [
                 entered[first],
                 self.keys.data(spec, first),
-                stage.trains and stage.split,
-                bool(stage.inputs) and self.keys.component(stage),
+                stage.split if stage.trains else False,
+                self.keys.component(stage) if stage.inputs else False,
             ]
-            key += [self._key_acting(spec, each, entered) for each in spec.foundation(name)]
+            key += [self._key_acting(spec, other, entered) for other in spec.foundation(name)]
         return key
 
     def _fork(self, base: str, histories: Sequence[History], parent: Segment | None) -> None:
@@ -106,6 +106,7 @@ class Plan:
             stop = min((step for step, _ in apart), default=length)
             key = digest(base, _until(alike[0], stop), stop)
             segment = Segment(key, stage, spec, start, stop, parent, stop == length)
+            self._segments.append(segment)
             if segment.last:
                 self.ends[key] = segment
             else:
@@ -113,22 +114,16 @@ class Plan:
 
     def artifacts_for(self, cells: Sequence[CellSpec], stage: str) -> dict[str, dict[str, str]]:
         """By cell and stage, the keys of the records whose artifacts these cells need up to `stage`."""
-        found: dict[str, dict[str, str]] = {}
+        keys: dict[str, dict[str, str]] = {}
         for spec in cells:
-            acting = {
-                name for each in (*spec.trained_before(stage), stage) for name in spec.acting(each)
-            }
+            stages = *spec.trained_before(stage), stage
+            acting = {name for acts_in in stages for name in spec.acting(acts_in)}
             for maker in (maker for name in acting for maker in spec.makers(name)):
-                found.setdefault(spec.id, {})[maker] = self.record_keys[spec][maker]
-        return found
+                keys.setdefault(spec.id, {})[maker] = self.record_keys[spec][maker]
+        return keys
 
-    def segments(self) -> list[Segment]:
-        found: dict[Segment, None] = {}
-        for end in self.ends.values():
-            segment: Segment | None = end
-            while segment and segment not in found:
-                found[segment], segment = None, segment.parent
-        return list(found)
+    def segments(self) -> Sequence[Segment]:
+        return self._segments
 
     def saved(self) -> Iterator[tuple[CellSpec, str]]:
         """The stages whose weights go into the result folder."""

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from html import escape
 from typing import Any, Self
@@ -22,10 +23,8 @@ class Progress:
         """`shown=None` draws bars where someone is watching, and writes nothing to a log."""
         self._console = Console(stderr=True)
         watched = self._console.is_terminal or self._console.is_jupyter
-        self._shown, self._period = (
-            watched if shown is None else shown,
-            _REDRAW if watched else _LOG_EVERY,
-        )
+        self._shown = watched if shown is None else shown
+        self._period = _REDRAW if watched else _LOG_EVERY
         self._bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -35,9 +34,9 @@ class Progress:
             auto_refresh=False,
             speed_estimate_period=300,
         )
-        totals: dict[tuple[str, str], int] = {}
+        totals: Counter[tuple[str, str]] = Counter()
         for job in jobs:
-            totals[job.stage, job.counts] = totals.get((job.stage, job.counts), 0) + job.cost
+            totals[job.stage, job.counts] += job.cost
         self._tasks = {
             (stage, counts): self._bars.add_task(printable(stage), total=total, counts=counts)
             for (stage, counts), total in totals.items()

@@ -16,18 +16,17 @@ from probekit.version import __version__
 
 def events(plan: Plan, spec: CellSpec) -> list[dict[str, Any]]:
     """The steps after which interventions start and stop in mid-training."""
-    found = []
+    changes = []
     for name, stage in spec.stages.items():
         if not stage.trains:
             continue
+        data = plan.resources.data(spec, name)
         for label, item in spec.acting(name).items():
-            data = plan.resources.data(spec, name)
+            where = {"stage": name, "intervention": label}
             for event, step in zip(("start", "stop"), stage.window(item, data), strict=True):
                 if 0 < step < stage.length(data):
-                    found.append(
-                        {"stage": name, "intervention": label, "event": event, "step": step}
-                    )
-    return found
+                    changes.append({**where, "event": event, "step": step})
+    return changes
 
 
 def _settings(spec: CellSpec, disclosure: Disclosure) -> dict[str, Any]:
@@ -42,13 +41,15 @@ def _settings(spec: CellSpec, disclosure: Disclosure) -> dict[str, Any]:
 def provenance(plan: Plan) -> dict[str, Any]:
     recipe, resources, disclosure = plan.recipe, plan.resources, plan.recipe.disclosure
     used = {
-        (source.use, resources.data(spec, stage).digest): (source, resources.data(spec, stage))
+        (dataset.use, resources.data(spec, stage).digest): (dataset, resources.data(spec, stage))
         for spec in recipe.cells
         for stage in spec.stages
-        if (source := resources.source(spec, stage))
+        if (dataset := resources.source(spec, stage))
     }
     first_cells = {spec.arm: spec for spec in reversed(recipe.cells) if not spec.nudged}
     models = {resources.name(spec.model): spec.model for spec in recipe.cells if spec.model}
+    fingerprints = filter(None, (model.fingerprint() for model in models.values()))
+    revisions = (mark if isinstance(mark, str) else digest(mark) for mark in fingerprints)
     return {
         "name": recipe.name,
         "question": recipe.header.question,
@@ -58,21 +59,15 @@ def provenance(plan: Plan) -> dict[str, Any]:
         },
         "versions": {"probekit": __version__, "python": platform.python_version()}
         | library_versions(),
-        "revisions": list(
-            dict.fromkeys(
-                f if isinstance(f, str) else digest(f)
-                for m in models.values()
-                if (f := m.fingerprint())
-            )
-        ),
+        "revisions": list(dict.fromkeys(revisions)),
         "data": [
             {
-                "use": "given" if isinstance(source, Inline) else source.use,
+                "use": "given" if isinstance(dataset, Inline) else dataset.use,
                 "digest": data.digest,
                 "splits": {name: len(split) for name, split in data.splits.items()},
                 "note": disclosure.message(data.note),
             }
-            for source, data in used.values()
+            for dataset, data in used.values()
         ],
         "code": plan.keys.code,
         "shared": plan.share,

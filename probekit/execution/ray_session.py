@@ -5,12 +5,11 @@ import os
 import secrets
 import site
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -55,7 +54,7 @@ def connected(address: str) -> Iterator[Any]:
             }
             if gpus := allotted_gpus(torch.cuda.device_count()):
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
-        stack.enter_context(patch.dict(os.environ, variables))
+        stack.enter_context(_environment(variables))
         import ray
 
         if not ray.is_initialized():
@@ -65,3 +64,15 @@ def connected(address: str) -> Iterator[Any]:
                 raise InputError(f'Could not join a Ray cluster at "{address}": {error}') from error
             stack.callback(ray.shutdown)
         yield ray
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Afterwards the whole environment is as it was, since Ray sets variables of its own."""
+    before = dict(os.environ)
+    try:
+        os.environ.update(variables)
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

@@ -22,13 +22,17 @@ class RecordStore:
         self._seconds = 0.0
 
     def read(self, wanted: Container[str]) -> dict[str, Record]:
-        found: dict[str, Record] = {}
-        for file in sorted(self._folder.glob("*.json")) if self._folder else ():
+        records: dict[str, Record] = {}
+        if not self._folder:
+            return records
+        for file in sorted(self._folder.glob("*.json")):
             content = file.read_bytes()
             if file.stem.endswith(digest_bytes(content)[:32]):  # damaged work is done again
                 stored = json.loads(content)
-                found |= {key: Record(**fields) for key, fields in stored.items() if key in wanted}
-        return found
+                records |= {
+                    key: Record(**fields) for key, fields in stored.items() if key in wanted
+                }
+        return records
 
     def add(self, key: str, record: Record) -> None:
         if self._folder:

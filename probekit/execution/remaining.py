@@ -21,22 +21,20 @@ class Places:
 
 
 def remaining_jobs(
-    plan: Plan, done: Container[str], stored: Callable[[Path], bool], places: Places, workers: int
+    plan: Plan, done: Container[str], stored: Callable[[Path], object], places: Places, workers: int
 ) -> list[Job]:
     """`done` holds the keys that have a record, and `stored` says if a checkpoint is whole."""
     if not plan.share:
         return list(_alone(plan, done, stored, places))
-    made: dict[Segment, Job] = {}
+    trainings: dict[Segment, Job] = {}
 
     def path(segment: Segment) -> Path:
-        return (
-            places.final(segment.key)
-            if segment.last
-            else places.scratch / f"{segment.key}.safetensors"
-        )
+        if segment.last:
+            return places.final(segment.key)
+        return places.scratch / f"{segment.key}.safetensors"
 
     def need(segment: Segment) -> Path:
-        if segment not in made and not stored(path(segment)):
+        if segment not in trainings and not stored(path(segment)):
             train(segment)
         return path(segment)
 
@@ -48,7 +46,7 @@ def remaining_jobs(
         needs = earlier(segment.spec, segment.stage)
         if segment.parent:
             needs[segment.stage] = need(segment.parent)
-        made[segment] = Training(
+        trainings[segment] = Training(
             stage=segment.stage,
             cells=[segment.spec],
             record_keys=[segment.key] if segment.last else [],
@@ -65,7 +63,7 @@ def remaining_jobs(
     for key, segment in plan.ends.items():
         if key in saved:
             need(segment)
-        if key not in done and segment not in made:
+        if key not in done and segment not in trainings:
             train(segment)
     measurements: list[Job] = []
     for group in plan.groups.values():
@@ -80,23 +78,16 @@ def remaining_jobs(
             )
             measurements.append(job)
     seeds = {seed: index for index, seed in enumerate(plan.recipe.header.seeds)}
-    return sorted([*made.values(), *measurements], key=lambda job: seeds[job.cells[0].seed])
+    return sorted([*trainings.values(), *measurements], key=lambda job: seeds[job.cells[0].seed])
 
 
 def _alone(
-    plan: Plan, done: Container[str], stored: Callable[[Path], bool], places: Places
+    plan: Plan, done: Container[str], stored: Callable[[Path], object], places: Places
 ) -> Iterator[Job]:
     saved: dict[CellSpec, dict[str, Path]] = {spec: {} for spec in plan.record_keys}
     for spec, name in plan.saved():
         saved[spec][name] = places.final(plan.record_keys[spec][name])
     for spec, keys in plan.record_keys.items():
-        if not all(key in done for key in keys.values()) or not all(
-            map(stored, saved[spec].values())
-        ):
-            yield Alone(
-                stage="cells",
-                cells=[spec],
-                record_keys=[*keys.values()],
-                cost=1,
-                makes=saved[spec],
-            )
+        wanted, weights = list(keys.values()), saved[spec]
+        if not all(key in done for key in wanted) or not all(map(stored, weights.values())):
+            yield Alone(stage="cells", cells=[spec], record_keys=wanted, cost=1, makes=weights)

@@ -26,15 +26,14 @@ class Resources:
         self._tokenizers: dict[str, Any] = {}
         self._names: dict[int, tuple[str, Component | None]] = {}
         self._model: tuple[object, Model] | None = None
-        self._found: dict[object, tuple[Data, CellSpec]] = {}
+        self._by_identity: dict[object, tuple[Data, CellSpec]] = {}
 
     def name(self, component: Component | None) -> str:
         """The same for equal options, also in another process."""
         if id(component) not in self._names:
-            described = component and [
-                *map(_class_name, components_in(component)),
-                describe(component),
-            ]
+            described = None
+            if component is not None:
+                described = [*map(_class_name, components_in(component)), describe(component)]
             self._names[id(component)] = digest(described), component
         return self._names[id(component)][0]
 
@@ -42,35 +41,34 @@ class Resources:
         """The model's own."""
         name = self.name(spec.model)
         if name not in self._tokenizers:
-            self._tokenizers[name] = spec.model and spec.model.load_tokenizer()
+            self._tokenizers[name] = spec.model.load_tokenizer() if spec.model else None
         return self._tokenizers[name]
 
     def source(self, spec: CellSpec, stage: str | None = None) -> Dataset | None:
         """A stage's data set; without a stage, the one that the model is made for."""
-        own = [each.data for name, each in spec.stages.items() if stage in (name, None)]
-        choices = [spec.data, *own] if stage is None else [*own, spec.data]
-        return next((each for each in choices if each is not None), None)
+        if stage is None:
+            choices = [spec.data, *(options.data for options in spec.stages.values())]
+        else:
+            choices = [spec.stages[stage].data, spec.data]
+        return next((dataset for dataset in choices if dataset is not None), None)
 
     def data(self, spec: CellSpec, stage: str | None = None) -> Data:
         parts = id(spec.model), id(spec.data), id(spec.stages), stage  # most cells share them
-        if parts not in self._found:
-            self._found[parts] = self._load(spec, stage), spec  # which keeps those identities
-        return self._found[parts][0]
+        if parts not in self._by_identity:
+            self._by_identity[parts] = self._load(spec, stage), spec  # which keeps those identities
+        return self._by_identity[parts][0]
 
     def _load(self, spec: CellSpec, stage: str | None) -> Data:
-        source, main = self.source(spec, stage), self.source(spec)
+        dataset, main = self.source(spec, stage), self.source(spec)
         tokenizer, owner = self.tokenizer(spec), self.name(spec.model)
-        if tokenizer is None and source is not main:
+        if tokenizer is None and dataset is not main:
             tokenizer, owner = self.data(spec).tokenizer, self.name(main)
-        key = self.name(source) + ("" if tokenizer is None else owner)
+        key = self.name(dataset) + ("" if tokenizer is None else owner)
         if key not in self.loaded:
             with seeded("data"):
-                data = Data({}) if source is None else source.load(tokenizer, self.cache)
-            if (
-                data.tokenizer is None
-                and tokenizer is not None
-                and not isinstance(spec.model, Live)
-            ):
+                data = Data({}) if dataset is None else dataset.load(tokenizer, self.cache)
+            lacks = data.tokenizer is None and tokenizer is not None
+            if lacks and not isinstance(spec.model, Live):
                 data = Data(data.splits, tokenizer, data.vocab_size, data.note)
             if key in self.expected and self.expected[key] != data.digest:
                 raise ProbekitError("The data changed during the run. Run the command again.")

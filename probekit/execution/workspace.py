@@ -27,9 +27,7 @@ from probekit.results.artifacts import has_its_files
 from probekit.results.folder import Folder
 from probekit.results.result import Result
 from probekit.stages.checkpoint import stored_record
-from probekit.stages.record import Failure, Record
-
-Outcomes = Mapping[str, Record | Failure]
+from probekit.stages.record import Outcome, Record
 
 
 class Workspace:
@@ -91,33 +89,32 @@ class Workspace:
         if self._plan.keys.live and remote:
             raise InputError("A recipe that holds live Python objects cannot run on Ray.")
 
-    def stored(self) -> dict[str, Record | Failure]:
+    def stored(self) -> dict[str, Outcome]:
         """Whole work from this folder's earlier runs, and from any run's cached training."""
         wanted = {key for keys in self._plan.record_keys.values() for key in keys.values()}
-        found = self.store.read(wanted)
-        for key in self._plan.ends.keys() - found.keys():
+        records = self.store.read(wanted)
+        for key in self._plan.ends.keys() - records.keys():
             if record := self._record_in(self._places.final(key)):
-                found[key] = record
+                records[key] = record
                 self.store.add(key, record)
         return {
             key: record
-            for key, record in found.items()
+            for key, record in records.items()
             if all(has_its_files(packed, self.files) for packed in record.artifacts.values())
         }
 
-    def jobs(self, done: Outcomes, workers: int) -> list[Job]:
-        def is_whole(checkpoint: Path) -> bool:
-            return self._record_in(checkpoint) is not None
-
-        jobs = remaining_jobs(self._plan, done, is_whole, self._places, workers)
+    def jobs(self, done: Mapping[str, Outcome], workers: int) -> list[Job]:
+        jobs = remaining_jobs(self._plan, done, self._record_in, self._places, workers)
         for job in jobs:
             job.files = self.files
         return jobs
 
-    def keep(self, result: Result, outputs: Iterable[dict[str, Any]], outcomes: Outcomes) -> None:
+    def keep(
+        self, result: Result, outputs: Iterable[dict[str, Any]], outcomes: Mapping[str, Outcome]
+    ) -> None:
         if not self._folder:
             return
-        records = {key: made for key, made in outcomes.items() if isinstance(made, Record)}
+        records = {key: r for key, r in outcomes.items() if isinstance(r, Record)}
         keys = self._plan.record_keys
         weights = {
             (spec.id, stage): self._places.final(keys[spec][stage])
@@ -127,16 +124,16 @@ class Workspace:
         self._folder.write(self._newcomer, result, outputs, weights)
         if self._publishes:
             self._publish()
-        used = {packed["folder"] for made in records.values() for packed in made.artifacts.values()}
+        used = {packed["folder"] for r in records.values() for packed in r.artifacts.values()}
         self._folder.work.finish(used, retry=len(records) < len(outcomes))
 
     def _publish(self) -> None:
-        for made in map(self._places.final, self._plan.ends):
-            cached = cache_folder() / "checkpoints" / made.name
+        for checkpoint in map(self._places.final, self._plan.ends):
+            cached = cache_folder() / "checkpoints" / checkpoint.name
             if in_use(cached):
                 continue
-            if made.exists():
-                copy_file(made, cached)
+            if checkpoint.exists():
+                copy_file(checkpoint, cached)
             else:
                 cached.unlink(missing_ok=True)
 

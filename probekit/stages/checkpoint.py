@@ -34,7 +34,7 @@ class Checkpoint:
     """What else the model has changed in itself, such as a count of its steps."""
 
     def save(self, path: Path) -> None:
-        state = {f"{n}/{key}": v for n, own in self.optimizer.items() for key, v in own.items()}
+        state = {f"{n}/{key}": v for n, held in self.optimizer.items() for key, v in held.items()}
         tensors = self.weights | {k: v for k, v in state.items() if isinstance(v, Tensor)}
         header = {
             "format": FORMAT,
@@ -54,8 +54,7 @@ class Checkpoint:
         with _opened(path) as file:
             header = file.header
             loaded = cls(header["step"], Record(**header["record"]))
-            loaded.learning = header.get("learning", True)
-            loaded.attributes = header.get("attributes", {})
+            loaded.learning, loaded.attributes = header["learning"], header["attributes"]
             state = dict(header["numbers"])
             for name in file.names:
                 if name in header["devices"]:

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from itertools import product
 from typing import Any, ClassVar
 
 from probekit.components.cell import Cell
@@ -12,7 +13,7 @@ from probekit.ground.options import as_tuple
 from probekit.model import Model, runner_of
 from probekit.results.reserved import CELL_COLUMNS
 from probekit.runner import decoding
-from probekit.stages.shared_batch import Batch, CellRun
+from probekit.stages.shared_batch import Batch, Member
 from probekit.stages.stage import Stage
 from probekit.tokens.positions import passes_the_prompt
 
@@ -37,8 +38,9 @@ class Generate(Stage, decoding.Decoding):
             raise InputError("Only a model that reads tokens can generate.")
         decoding.check(runner_of(cell.model), max(map(len, prompts)), self)
         for name, probe in self.named_probes.items():
-            stated = dict(probe)["positions"] if "positions" in probe.model_fields_set else None
-            for position in as_tuple(stated) or ():
+            if "positions" not in probe.model_fields_set:
+                continue
+            for position in as_tuple(dict(probe)["positions"]) or ():
                 if passes_the_prompt(position):
                     raise InputError(
                         f'{name} reads the examples, and not what this stage generates, so "{position}" '
@@ -47,11 +49,9 @@ class Generate(Stage, decoding.Decoding):
                     )
 
     def exercise(self, cell: Cell, batch: Batch) -> None:
-        model, extra = cell.model, self.max_new_tokens
-        found: dict[CellRun, dict[int, dict[str, Any]]] = {run: {} for run in batch.runs}
-        for indices, examples in batch.examples(
-            extra=extra, same_length=not runner_of(model).decodes_padded
-        ):
+        model, runner, extra = cell.model, runner_of(cell.model), self.max_new_tokens
+        outputs: dict[Member, dict[int, dict[str, Any]]] = {member: {} for member in batch.members}
+        for indices, examples in batch.examples(extra=extra, same_length=not runner.decodes_padded):
             feed = model.feed(examples, left=True)
             feed.place = indices, len(cell.examples)
             baseline, donors = batch.baseline(feed), batch.sharing.donors()
@@ -61,53 +61,51 @@ class Generate(Stage, decoding.Decoding):
             seeds = [[cell.seed, cell.stage, example["id"]] for example in examples]
             for chunk in batch.chunks(feed, extra=extra):
                 with batch.attached(chunk, feed) as whole:
-                    made = iter(
-                        decoding.decode(
-                            runner_of(model),
-                            whole,
-                            self,
-                            seeds * len(chunk),
-                            cell.inputs,
-                            donors,
-                            first_step,
-                        )
+                    generations = decoding.decode(
+                        runner, whole, self, seeds * len(chunk), cell.inputs, donors, first_step
                     )
-                for run in chunk:
-                    for index, example in zip(indices, examples, strict=True):
-                        found[run][index] = _output(model, example, next(made))
+                rows = product(chunk, zip(indices, examples, strict=True))
+                for (member, (index, example)), generation in zip(rows, generations, strict=True):
+                    outputs[member][index] = _output(model, example, generation)
                 batch.done(chunk, feed)
-        for run, outputs in found.items():
-            run.record.outputs = [outputs[index] for index in sorted(outputs)]
+        for member, by_index in outputs.items():
+            member.record.outputs = [by_index[index] for index in sorted(by_index)]
         super().exercise(cell, batch)
 
 
-def _output(model: Model, example: Example, made: decoding.Generation) -> dict[str, Any]:
+def token_text(model: Model, token: int) -> str:
     """Without a tokenizer, ids stand in for text."""
+    return str(token) if model.tokenizer is None else model.codec.piece(token)
 
-    def text(*ids: int) -> str:
-        return model.decode(ids) if readable else " ".join(map(str, ids))
 
-    def piece(token: int) -> str:
-        return model.codec.piece(token) if readable else str(token)
-
-    readable = model.tokenizer is not None
+def _output(model: Model, example: Example, generation: decoding.Generation) -> dict[str, Any]:
     prompt = example.get("text")
     if isinstance(media := example.get("input"), Media):
         prompt = getattr(media.source, "name", example["id"])
+    if not isinstance(prompt, str):
+        prompt = _text(model, generation.input_ids)
+    if model.tokenizer is None:
+        written = _text(model, generation.ids)
+    else:
+        written = decoding.continuation(runner_of(model), generation)
     output: dict[str, Any] = {
         "example": example["id"],
-        "input": prompt if isinstance(prompt, str) else text(*made.input_ids),
-        "output": decoding.continuation(runner_of(model), made) if readable else text(*made.ids),
-        "input_ids": made.input_ids,
-        "output_ids": made.ids,
-        "tokens": [piece(token) for token in made.ids],
-        "eos": made.eos,
+        "input": prompt,
+        "output": written,
+        "input_ids": generation.input_ids,
+        "output_ids": generation.ids,
+        "tokens": [token_text(model, token) for token in generation.ids],
+        "eos": generation.eos,
     }
-    if made.steps:
-        top = [[[piece(token), p] for token, p in step] for step in made.steps["top"]]
-        output["steps"] = made.steps | {"top": top}
+    if steps := generation.steps:
+        top = [[[token_text(model, token), p] for token, p in step] for step in steps["top"]]
+        output["steps"] = steps | {"top": top}
     for name, value in example.items():
         plain = isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
         if plain and name not in ("id", "text", *CELL_COLUMNS):
             output.setdefault(str(name), value)
     return output
+
+
+def _text(model: Model, ids: list[int]) -> str:
+    return " ".join(map(str, ids)) if model.tokenizer is None else model.decode(ids)

@@ -19,15 +19,12 @@ from probekit.model import runner_of
 from probekit.runner.building import BuiltIntervention, builds
 from probekit.runner.foreign import obstacle_to_sharing
 from probekit.stages.record import Record
-from probekit.stages.shared_batch import Batch, CellRun
+from probekit.stages.shared_batch import Advance, Batch, Member
 from probekit.stages.stage import Stage
 
 Binder = Callable[[], AbstractContextManager[Sequence[BuiltIntervention]]]
 """Builds one cell's interventions. Modules that they add to the model last for the block."""
-Advance = Callable[[float], object]
-Outcome = Record | Exception
-Reset = Callable[[], str | None]
-"""Puts the model back as the stage found it, and names something that had changed."""
+Measured = Record | Exception
 
 
 class _Stateful(Unshareable):
@@ -35,140 +32,124 @@ class _Stateful(Unshareable):
 
 
 def measure_cells(
-    stage: Stage, cell: Cell, binders: Sequence[Binder], advance: Advance
-) -> Iterator[tuple[int, Outcome]]:
+    stage: Stage, cell: Cell, binders: Sequence[Binder], advance: Advance = lambda _: None
+) -> Iterator[tuple[int, Measured]]:
     """Each cell's index and outcome, as soon as it is known."""
-    company: dict[CellRun, int] = {}
+    company: dict[Member, int] = {}
     several = len(binders) > 1 and cell.has_model and stage.shares_work
     obstacle = obstacle_to_sharing(runner_of(cell.model)) if several else None
     with ExitStack() as stack:
         if cell.has_model:
             stack.enter_context(cell.model.evaluating())
             stack.callback(assign(runner_of(cell.model), "inputs", cell.inputs))
-        reset = _resetter(cell)
-        stack.callback(reset)
+        attempts = _Attempts(stage, cell, advance)
+        stack.callback(attempts.reset)
         for index, binder in enumerate(binders):
-            outcome: Outcome
+            outcome: Measured
             try:
                 with binder() as bound:
-                    if any(builds(one.item) for one in bound):
-                        reset()  # it may have run the model
-                    run = CellRun(bound)
-                    reason = obstacle or _why_alone(run, cell) if several else None
+                    if any(builds(built.item) for built in bound):
+                        attempts.reset()  # it may have run the model
+                    member, reason = Member(bound), obstacle
                     if several and not reason:
-                        company[run] = index
+                        reason = member.why_alone(cell)
+                    if several and not reason:
+                        company[member] = index
                         continue
-                    outcome = _noted(_then_reset(stage, cell, [run], advance, reset)[0], reason)
+                    [outcome] = attempts.once([member])
+                    _note_alone(outcome, reason)
             except StorageError:
                 raise
             except Exception as error:  # whatever a plugin raises fails its cell alone
                 outcome = error
             yield index, outcome
-        for run, outcome in _attempt(stage, cell, list(company), advance, reset, None):
-            yield company[run], outcome
+        if company:
+            for member, outcome in attempts.splitting(list(company)).items():
+                yield company[member], outcome
 
 
-def _resetter(cell: Cell) -> Reset:
-    if not cell.has_model:
-        return lambda: None
-    runner = runner_of(cell.model)
-    state = runner.state()
+class _Attempts:
+    def __init__(self, stage: Stage, cell: Cell, advance: Advance) -> None:
+        self._stage, self._cell, self._advance = stage, cell, advance
+        self._state = runner_of(cell.model).state() if cell.has_model else None
 
-    def reset() -> str | None:
-        changed = state.restore()
-        if changed and runner.remembered:  # a cell that is spared a pass would be in another state
-            runner.remembered.clear()
+    def reset(self) -> str | None:
+        """Put the model back as the stage found it, and name something that had changed."""
+        if self._state is None:
+            return None
+        changed, remembered = self._state.restore(), runner_of(self._cell.model).remembered
+        if changed and remembered:  # a cell that is spared a pass would be in another state
+            remembered.clear()
         return changed
 
-    return reset
+    def once(self, members: list[Member]) -> list[Measured]:
+        try:
+            outcomes = _together(self._stage, self._cell, members, self._advance)
+        finally:
+            changed = self.reset()
+        if changed and len(members) > 1:
+            raise _Stateful(f'the model changes "{changed}" as it runs')
+        return outcomes
+
+    def splitting(self, members: list[Member], reason: str | None = None) -> dict[Member, Measured]:
+        """`reason` says why these cells are no longer in a larger batch."""
+        try:
+            outcomes = dict(zip(members, self.once(members), strict=True))
+        except StorageError:
+            raise
+        except Exception as error:
+            if len(members) == 1:
+                return {members[0]: error}
+            parts, failure = _smaller(members, error), cause(error)
+            reason = failure if isinstance(error, Unshareable) else None
+        else:
+            if len(members) == 1:
+                _note_alone(outcomes[members[0]], reason)
+            return outcomes
+        outcomes = {}
+        for part in parts:
+            outcomes |= self.splitting(part, reason)
+        records = [outcome for outcome in outcomes.values() if isinstance(outcome, Record)]
+        if not reason and len(records) == len(members) == 2:  # neither cell is to blame
+            _note_alone(records[0], f"a shared batch failed ({failure.rstrip('.'):.200})")
+        return outcomes
 
 
-def _why_alone(run: CellRun, cell: Cell) -> str | None:
-    try:
-        run.require_shareable(cell)
-    except Unshareable as reason:
-        return str(reason)
-    return None
-
-
-def _noted(outcome: Outcome, reason: str | None) -> Outcome:
+def _note_alone(outcome: Measured, reason: str | None) -> None:
     if reason and isinstance(outcome, Record):
         outcome.notes.append(f"Cells ran one at a time, which is slower, because {reason}.")
-    return outcome
 
 
-def _attempt(
-    stage: Stage,
-    cell: Cell,
-    runs: list[CellRun],
-    advance: Advance,
-    reset: Reset,
-    reason: str | None,
-) -> list[tuple[CellRun, Outcome]]:
-    """`reason` says why these cells are no longer in a larger batch."""
-    if not runs:
-        return []
-    try:
-        outcomes = _then_reset(stage, cell, runs, advance, reset)
-    except StorageError:
-        raise
-    except Exception as error:
-        if len(runs) == 1:
-            return [(runs[0], error)]
-        parts, failure = _smaller(runs, error), cause(error)
-        reason = failure if isinstance(error, Unshareable) else None
-    else:
-        alone = reason if len(runs) == 1 else None
-        return [(run, _noted(each, alone)) for run, each in zip(runs, outcomes, strict=True)]
-    found = [pair for part in parts for pair in _attempt(stage, cell, part, advance, reset, reason)]
-    records = [outcome for _, outcome in found if isinstance(outcome, Record)]
-    if not reason and len(records) == len(runs) == 2:  # neither cell is to blame
-        _noted(records[0], f"a shared batch failed ({failure.rstrip('.'):.200})")
-    return found
-
-
-def _smaller(runs: list[CellRun], error: Exception) -> list[list[CellRun]]:
+def _smaller(members: list[Member], error: Exception) -> list[list[Member]]:
     if not isinstance(error, Unshareable):
-        return [runs[: len(runs) // 2], runs[len(runs) // 2 :]]
-    if isinstance(error, _Stateful):
-        return [[run] for run in runs]
-    by_sites: dict[tuple[str, ...], list[CellRun]] = {}
-    for run in runs:
-        by_sites.setdefault(tuple(site.name for site in run.sites), []).append(run)
-    return list(by_sites.values()) if len(by_sites) > 1 else [[run] for run in runs]
+        return [members[: len(members) // 2], members[len(members) // 2 :]]
+    by_sites: dict[tuple[str, ...], list[Member]] = {}
+    for member in members:
+        by_sites.setdefault(tuple(site.name for site in member.sites), []).append(member)
+    if len(by_sites) == 1 or isinstance(error, _Stateful):
+        return [[member] for member in members]
+    return list(by_sites.values())
 
 
-def _then_reset(
-    stage: Stage, cell: Cell, runs: list[CellRun], advance: Advance, reset: Reset
-) -> list[Outcome]:
-    try:
-        outcomes = _together(stage, cell, runs, advance)
-    finally:
-        changed = reset()
-    if changed and len(runs) > 1:
-        raise _Stateful(f'the model changes "{changed}" as it runs')
-    return outcomes
-
-
-def _together(stage: Stage, cell: Cell, runs: list[CellRun], advance: Advance) -> list[Outcome]:
+def _together(stage: Stage, cell: Cell, members: list[Member], advance: Advance) -> list[Measured]:
     began = time.perf_counter()
-    for run in runs:
-        run.record = Record()
+    for member in members:
+        member.record = Record()
     notes: list[str] = []
     if stage.shares_work:
         with seeded(cell.seed, cell.stage), collected(notes):
-            batch = Batch(cell, runs, stage.batch_tokens, advance)
+            batch = Batch(cell, members, stage.batch_tokens, advance)
             stage.exercise(cell, batch)
-        if len(runs) > 2 and (reason := batch.sharing.withdrawn):
-            runs[0].record.notes.append(f"Every cell ran through every layer, because {reason}.")
-    shared = (time.perf_counter() - began) / len(runs)
-    outcomes: list[Outcome] = []
-    for run in runs:
-        began, record = time.perf_counter(), run.record
+        if len(members) > 2 and (reason := batch.sharing.withdrawn):
+            members[0].record.notes.append(f"Every cell ran through every layer, because {reason}.")
+    shared = (time.perf_counter() - began) / len(members)
+    outcomes: list[Measured] = []
+    for member in members:
+        began, record = time.perf_counter(), member.record
         record.notes += notes
         try:
             if len(stage.readouts) < len(stage.probes):
-                with run.attached(cell), collected(record.notes):
+                with member.attached(cell), collected(record.notes):
                     stage.measure(replace(cell, outputs=record.outputs), record)
             stage.label(cell, record)
             record.require_fired()

@@ -1,7 +1,6 @@
 """A readout as a differentiable function of the model: an objective, or a target of attribution."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,15 +8,15 @@ from pydantic import ValidationInfo, model_validator
 from torch import Tensor
 
 from probekit.components.cell import Cell
-from probekit.components.probes import Combined, Reading, Readout, Row
+from probekit.components.probes import Combined, Readout, Row
 from probekit.components.registry import Registry
 from probekit.data.splits import Split
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.options import Options
 from probekit.model import Model, runner_of
-from probekit.runner.capturing import reading_at, under_each_name
+from probekit.runner.capturing import under_each_name
 from probekit.runner.gradients import Show, each_gradient, gradients
-from probekit.stages.wants import Asked, want_of, wanted_logits
+from probekit.stages.wants import Want, wanted_logits
 
 
 class Metric(Options):
@@ -25,6 +24,7 @@ class Metric(Options):
     `{use: probability, distractor: wrong, value: prob_diff}`."""
 
     probe: Readout
+    """The readout whose values it takes."""
     value: str | None = None
     """Which of the probe's metrics it is, where there are several."""
 
@@ -39,13 +39,13 @@ class Metric(Options):
         if isinstance(use, Readout):
             return {"probe": use} | chosen | options
         registry = context.get("registry") or Registry()
-        found: type = registry.find("probes", use)
-        if not issubclass(found, Readout):
+        probe: type = registry.find("probes", use)
+        if not issubclass(probe, Readout):
             raise ValueError(f"{use} is no pk.Readout, so it has no gradient")
-        if found.runs_code and not context.get("trusted", True):
+        if probe.runs_code and not context.get("trusted", True):
             raise ValueError(f"{use} runs code that the recipe names, which needs --trust-code")
-        if (value := chosen["value"]) and found.metrics and value not in found.metrics:
-            raise ValueError(f'{use} gives no "{value}". {suggest(value, found.metrics)}')
+        if (value := chosen["value"]) and probe.metrics and value not in probe.metrics:
+            raise ValueError(f'{use} gives no "{value}". {suggest(value, probe.metrics)}')
         return {"probe": registry.create("probes", use, options, context)} | chosen
 
     @classmethod
@@ -54,39 +54,45 @@ class Metric(Options):
 
     @property
     def name(self) -> str:
+        """What to call it in a row or an artifact: its `value`, or else the probe's name."""
         return self.value or self.probe.use
 
     def check(self, cell: Cell) -> None:
+        """Raise `InputError` if it cannot be read in this cell. Call it in your plugin's `check`."""
         self.probe.check(cell)
 
     def __call__(self, model: Model, examples: Any, **keywords: Any) -> Tensor:
         """`[example]`, under whatever is attached to the model, and with its graph."""
         split = model.examples_of(examples)
-        if not (parts := self._parts(model, split, keywords)):
-            return Term(self, self.probe, model, split, keywords)()
-        return self._combined(model, split, torch.stack([part() for part in parts], 1))
+        if not (parts := self._parts(model, split)):
+            return Term(self.probe, model, split, keywords, self)()
+        values = torch.stack([Term(part, model, split, keywords)() for part in parts], 1)
+        return self._combined(model, split, values)
 
     def terms(self, model: Model, examples: Any, **keywords: Any) -> list["Term"]:
-        """Passes whose gradients add up to the metric's, under what is attached now.
+        """The passes whose gradients add up to the metric's, under what is attached now.
 
-        There is one, unless answers of several tokens each take a pass of their own.
+        There is one, unless answers of several tokens each take a pass of their own. For each, call
+        `term.gradients(sites)` or `term.each_gradient(sites, show)`, and sum what you derive.
         """
         split = model.examples_of(examples)
-        if not (parts := self._parts(model, split, keywords)):
-            return [Term(self, self.probe, model, split, keywords)]
+        if not (parts := self._parts(model, split)):
+            return [Term(self.probe, model, split, keywords, self)]
         with model.evaluating():
-            values = torch.stack([part() for part in parts], 1)
+            values = torch.stack([Term(part, model, split, keywords)() for part in parts], 1)
         with torch.inference_mode(False), torch.enable_grad():
             values = values.clone().requires_grad_()
             if not (total := self._combined(model, split, values).sum()).requires_grad:
                 raise InputError(f"The metric {self.name} has no gradient.")
             [slopes] = torch.autograd.grad(total, values)
-        return [replace(part, weight=slopes[:, n]) for n, part in enumerate(parts)]
+        return [
+            Term(part, model, split, keywords, weight=slopes[:, n]) for n, part in enumerate(parts)
+        ]
 
     def gradients(
         self, model: Model, examples: Any, sites: str | Sequence[str], **keywords: Any
     ) -> dict[str, Any]:
-        """See `Model.gradients`."""
+        """By site, the gradient of the examples' summed values, as `Model.gradients` gives it."""
         [term, *others] = self.terms(model, examples, **keywords)
         if others:
             raise InputError(
@@ -95,67 +101,74 @@ class Metric(Options):
             )
         return term.gradients(sites)
 
-    def _parts(self, model: Model, split: Split, keywords: Mapping[str, Any]) -> list["Term"]:
-        parts = self.probe.parts(model, split) if isinstance(self.probe, Combined) else ()
-        return [Term(None, part, model, split, keywords) for part in parts]
+    def _parts(self, model: Model, split: Split) -> Sequence[Readout]:
+        return self.probe.parts(model, split) if isinstance(self.probe, Combined) else ()
 
     def _combined(self, model: Model, split: Split, values: Tensor) -> Tensor:
         assert isinstance(self.probe, Combined)
         return _pick(self, self.probe.combine(model, split, values.cpu().double())).to(values)
 
 
-@dataclass(frozen=True)
 class Term:
-    """One pass of a metric over a batch of examples."""
+    """One pass of a metric over a batch of examples. `Metric.terms` makes them."""
 
-    metric: Metric | None
-    """None for a part, which yields one row."""
-    readout: Readout
-    model: Model
-    examples: Split
-    keywords: Mapping[str, Any]
-    weight: Tensor | int = 1
+    def __init__(
+        self,
+        readout: Readout,
+        model: Model,
+        examples: Split,
+        keywords: Mapping[str, Any],
+        metric: Metric | None = None,
+        weight: Tensor | int = 1,
+    ) -> None:
+        """`metric` picks among the readout's rows. A part of a probe has one row, and needs none."""
+        self._readout, self._metric, self._weight = readout, metric, weight
+        self._model, self._examples, self._keywords = model, examples, keywords
 
     def __call__(self) -> Tensor:
-        model, request = self.model, self.readout.request(self.model)
-        examples = self.examples.reading(request.text) if request.text else self.examples
+        """Make the pass, and return its values `[example]`, weighted by their part in the metric."""
+        model, runner, name = self._model, runner_of(self._model), self._readout.use
+        request = self._readout.request(model)
+        examples = self._examples.reading(request.text) if request.text else self._examples
         feed = model.feed(examples, target=request.target)
-        runner_of(model).require_blind_to_pads(feed, self.keywords)
-        want = want_of(model, feed, examples, Asked(self.readout.use, None, self.readout, request))
-        before = None
+        runner.require_blind_to_pads(feed, self._keywords)
+        want, unedited = Want(model, feed, name, self._readout, request), None
         if request.baseline:
-            with runner_of(model).baseline(), torch.no_grad():
-                [before] = wanted_logits(model, feed, self.keywords, [want], 1)
-        with reading_at(
-            runner_of(model), request.sites, feed, want.slots, self.readout.use
-        ) as seen:
-            [logits] = wanted_logits(model, feed, self.keywords, [want], 1)
-        parts = logits, want.valid, want.labels, want.candidates, seen, before
-        rows = self.readout.read(Reading(model, examples, *parts))
-        values: Tensor = _pick(self.metric, rows) if self.metric else next(iter(rows))["value"]
+            with runner.baseline(), torch.no_grad():
+                [unedited] = wanted_logits(model, feed, self._keywords, [want])
+        with want.capturing() as activations:
+            [logits] = wanted_logits(model, feed, self._keywords, [want])
+        rows = want.read(logits, activations, unedited)
+        values: Tensor = _pick(self._metric, rows) if self._metric else next(iter(rows))["value"]
         if values.shape != (len(examples),):
-            raise InputError(f"{self.readout.use} must give one value for each example.")
-        return values * self.weight
+            raise InputError(f"{name} must give one value for each example.")
+        return values * self._weight
 
     def gradients(self, sites: str | Sequence[str]) -> dict[str, Any]:
-        return gradients(runner_of(self.model), under_each_name(runner_of(self.model), sites), self)
+        """Make the pass, and return its gradient at each site, as `Model.gradients` does."""
+        runner = runner_of(self._model)
+        return gradients(runner, under_each_name(runner, sites), self)
 
     def each_gradient(self, sites: str | Sequence[str], show: Show) -> None:
-        """To save memory, `show(site, gradient, head)` is given one at a time, only to read. `head` is
-        None, but that a head's input may come one head at a time."""
-        each_gradient(
-            runner_of(self.model), under_each_name(runner_of(self.model), sites), self, show
-        )
+        """Make the pass, and call `show(site, gradient, head)` with one gradient at a time, which
+        takes less memory than `gradients`. `show` must not change the tensor.
+
+        `head` is None when the gradient is the whole site's. At the inputs of heads, such as
+        `hook_q_input`, it may be a head's number, and the gradient is then that head's alone.
+        """
+        runner = runner_of(self._model)
+        each_gradient(runner, under_each_name(runner, sites), self, show)
 
 
 def _pick(metric: Metric, rows: Iterable[Row]) -> Tensor:
     """The metric's values, out of the rows that the probe yields."""
-    found = list(rows)
-    names = list(dict.fromkeys(row["metric"] for row in found))
-    chosen = [r for r in found if r["metric"] == metric.name or not (metric.value or names[1:])]
+    chosen = list(rows)
+    names = list(dict.fromkeys(row["metric"] for row in chosen))
+    if metric.value or len(names) > 1:
+        chosen = [row for row in chosen if row["metric"] == metric.name]
     if not chosen:
         raise InputError(f"{metric.probe.use} gives {', '.join(names)}. Name one in `value`.")
-    if chosen[1:]:
+    if len(chosen) > 1:
         raise InputError(
             f"{metric.probe.use} gives several values of {metric.name} for an example."
         )

@@ -26,7 +26,7 @@ class Order:
         self._a_pass = -(-len(examples) // batch_size)
         self._passes = -(-length // self._a_pass) or 1
         self._classes = _classes(examples, balance, batch_size) if balance else None
-        self._share = batch_size // len(self._classes or [None])
+        self._share = batch_size // len(self._classes) if self._classes else batch_size
         self._current: tuple[int, Tensor] | None = None
 
     def batch(self, step: int) -> Split:
@@ -36,9 +36,11 @@ class Order:
         if self._current is None or self._current[0] != number:
             self._current = number, self._arrange(number)
         order = self._current[1]
-        size = len(order) // self._passes if self._ordering == "mixed" else len(order)
+        size, offset = len(order), 0
+        if self._ordering == "mixed":  # one order holds all the passes
+            size //= self._passes
+            offset = done * size
         start, stop = (size * n // self._a_pass for n in (index, index + 1))
-        offset = done * size if self._ordering == "mixed" else 0
         return self._examples.take(order[offset + start : offset + stop].tolist())
 
     def _arrange(self, number: int) -> Tensor:
@@ -52,7 +54,7 @@ class Order:
         if self._classes is None:
             return shuffled(size * self._passes if self._ordering == "mixed" else size) % size
         places = torch.arange(self._a_pass * self._share)  # a small class starts over
-        columns = [each[shuffled(len(each))][places % len(each)] for each in self._classes]
+        columns = [rows[shuffled(len(rows))][places % len(rows)] for rows in self._classes]
         return torch.stack(columns, 1).flatten()
 
 

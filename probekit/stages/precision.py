@@ -16,10 +16,12 @@ class Masters:
     def __init__(self) -> None:
         self.of: dict[nn.Parameter, nn.Parameter] = {}
 
-    def stand_ins(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
-        narrow = (each for each in parameters.values() if each.dtype in _NARROW)
-        self.of |= {each: nn.Parameter(each.detach().float()) for each in narrow}
-        return {name: self.of.get(each, each) for name, each in parameters.items()}
+    def stepped(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+        """For each of these, what the optimizer gets: a new master, or the parameter itself."""
+        for parameter in parameters.values():
+            if parameter.dtype in _NARROW:
+                self.of[parameter] = nn.Parameter(parameter.detach().float())
+        return {name: self.of.get(parameter, parameter) for name, parameter in parameters.items()}
 
     @property
     def need_scaling(self) -> bool:

@@ -49,9 +49,8 @@ class Record:
             raise InputError(f"{probe} must yield rows with a `metric` and a `value`, not {row!r}.")
         if reserved := [name for name in CELL_COLUMNS if name in row]:
             raise InputError(f'{probe} may not yield the column "{reserved[0]}": it is reserved.')
-        kept = {
-            name: scalar for name, v in row.items() if (scalar := _scalar(probe, v)) is not None
-        }
+        scalars = ((name, _scalar(probe, value)) for name, value in row.items())
+        kept = {name: value for name, value in scalars if value is not None}
         if not isinstance(kept.get("value"), int | float):
             shown = f"{row['value']!r:.40}" if "value" in kept else "NaN or infinite"
             raise ProbekitError(f"{probe} measured a {row['metric']} that is {shown}.")
@@ -83,6 +82,10 @@ class Record:
     def require_fired(self) -> None:
         for name, fires in self.fires.items():
             require_fired(name, fires)
+
+
+Outcome = Record | Failure
+"""What has come of one cell in one stage."""
 
 
 def _scalar(probe: str, value: Any) -> Any:

@@ -15,13 +15,18 @@ from probekit.stages.record import Record
 from probekit.tokens.feed import Feed
 from probekit.tokens.sites import Site
 
+Advance = Callable[[float], object]
+"""Is told how much more work is done, in cells or steps."""
+
 # The unedited pass is kept whole while a batch of examples is worked on, so with many cells the
 # examples get only this part of the token budget, and the cells fill the rest.
 _PARTS = 8
 
 
 @dataclass(eq=False)
-class CellRun:
+class Member:
+    """One cell's place in a batch: its interventions, and the record that its rows go into."""
+
     bound: Sequence[BuiltIntervention] = ()
     record: Record = field(default_factory=Record)
     sites: Sequence[Site] = ()
@@ -30,45 +35,46 @@ class CellRun:
     def attached(self, cell: Cell, rows: slice | None = None) -> Iterator[None]:
         with ExitStack() as stack:
             scopes = [
-                b.attach(runner_of(cell.model), stack, stage=cell.stage, rows=rows)
-                for b in self.bound
+                bound.attach(runner_of(cell.model), stack, stage=cell.stage, rows=rows)
+                for bound in self.bound
             ]
             yield
             for scope in scopes:
                 scope.require_heeded()
                 self.record.count(scope.name, scope.counts())
 
-    def require_shareable(self, cell: Cell) -> None:
-        """Raise `Unshareable` unless it only edits sites. Finding that out also finds the sites."""
-        with ExitStack() as stack:
-            scopes = [b.attach(runner_of(cell.model), stack, rows=slice(0)) for b in self.bound]
+    def why_alone(self, cell: Cell) -> str | None:
+        """None if it only edits sites. Finding that out also finds the sites."""
+        try:
+            with ExitStack() as stack:
+                scopes = [b.attach(runner_of(cell.model), stack, rows=slice(0)) for b in self.bound]
+        except Unshareable as reason:
+            return str(reason)
         for bound, scope in zip(self.bound, scopes, strict=True):
             if bound.adds_module or scope.structural:
-                raise Unshareable(f"{scope.name} adds a part to the model")
+                return f"{scope.name} adds a part to the model"
         self.sites = [site for scope in scopes for site in scope.sites]
+        return None
 
 
 class Batch:
     """A cell that is alone runs the plain way, with its interventions on every row."""
 
     def __init__(
-        self,
-        cell: Cell,
-        runs: Sequence[CellRun],
-        tokens: int,
-        advance: Callable[[float], object] = lambda cells: None,
+        self, cell: Cell, members: Sequence[Member], tokens: int, advance: Advance = lambda _: None
     ) -> None:
-        self.cell, self.tokens, self.advance = cell, tokens, advance
-        self._heaviest = max((b.item.memory_per_token for r in runs for b in r.bound), default=1)
-        self.shared = len(runs) > 1
-        self.runs, self._joins = list(runs), {}
+        self._cell, self._tokens, self._advance = cell, tokens, advance
+        items = [bound.item for member in members for bound in member.bound]
+        self._heaviest = max((item.memory_per_token for item in items), default=1)
+        self._shared = len(members) > 1
+        self.members, self._joins = list(members), {}
         if cell.has_model:
-            sites = list({site.name: site for run in runs for site in run.sites}.values())
+            sites = list({site.name: site for member in members for site in member.sites}.values())
             # Shortcuts that were found by trial hold for the call that was tried.
             as_tried = not cell.inputs or bool(runner_of(cell.model).adapter.given_sites())
-            self.sharing = Sharing(runner_of(cell.model), sites, len(runs) > 2 and as_tried)
-            self._joins = {run: self.sharing.first_block(run.sites) for run in runs}
-            self.runs.sort(key=self._joins.__getitem__)
+            self.sharing = Sharing(runner_of(cell.model), sites, len(members) > 2 and as_tried)
+            self._joins = {member: self.sharing.first_block(member.sites) for member in members}
+            self.members.sort(key=self._joins.__getitem__)
 
     def examples(
         self,
@@ -78,38 +84,39 @@ class Batch:
         split: Split | None = None,
     ) -> Iterator[tuple[list[int], Split]]:
         """Batches of examples. A token costs `weight`, and each row `extra` more."""
-        model, examples = self.cell.model, self.cell.examples if split is None else split
-        tokens = int(self.tokens / weight / max(self._heaviest, min(len(self.runs), _PARTS)))
+        model = self._cell.model
+        examples = self._cell.examples if split is None else split
+        tokens = int(self._tokens / weight / max(self._heaviest, min(len(self.members), _PARTS)))
         for indices in batches(runner_of(model), examples, tokens, same_length, extra):
             yield indices, examples.take(indices)
 
     def baseline(self, feed: Feed, observed: Sequence[Site] = ()) -> PassCache | None:
         """The unedited pass, not yet recorded, if enough cells would draw on it."""
-        if self.shared and feed.values is not None:
+        if self._shared and feed.values is not None:
             raise Unshareable("the model reads no tokens")
-        return self.sharing.unedited_pass(feed, observed) if len(self.runs) > 2 else None
+        return self.sharing.unedited_pass(feed, observed) if len(self.members) > 2 else None
 
-    def chunks(self, feed: Feed, weight: float = 1, extra: int = 0) -> Iterator[list[CellRun]]:
+    def chunks(self, feed: Feed, weight: float = 1, extra: int = 0) -> Iterator[list[Member]]:
         """As many cells at a time as the token budget holds."""
         width = sum(tokens.mask.shape[1] for tokens in feed.streams.values()) or 1
-        most = max(1, int(self.tokens / self._heaviest / weight / len(feed) / (width + extra)))
-        count = -(-len(self.runs) // most)
-        size = -(-len(self.runs) // count)
-        for start in range(0, len(self.runs), size):
-            yield self.runs[start : start + size]
+        most = max(1, int(self._tokens / self._heaviest / weight / len(feed) / (width + extra)))
+        count = -(-len(self.members) // most)
+        size = -(-len(self.members) // count)
+        for start in range(0, len(self.members), size):
+            yield self.members[start : start + size]
 
-    def joins(self, chunk: Sequence[CellRun]) -> list[int]:
-        return [self._joins[run] for run in chunk]
+    def joins(self, chunk: Sequence[Member]) -> list[int]:
+        return [self._joins[member] for member in chunk]
 
     @contextmanager
-    def attached(self, chunk: Sequence[CellRun], feed: Feed) -> Iterator[Feed]:
+    def attached(self, chunk: Sequence[Member], feed: Feed) -> Iterator[Feed]:
         """Give each cell its rows, and yield the feed that has them all."""
         size = len(feed)
         with ExitStack() as stack:
-            for index, run in enumerate(chunk):
-                rows = slice(index * size, (index + 1) * size) if self.shared else None
-                stack.enter_context(run.attached(self.cell, rows))
+            for index, member in enumerate(chunk):
+                rows = slice(index * size, (index + 1) * size) if self._shared else None
+                stack.enter_context(member.attached(self._cell, rows))
             yield feed.repeat(len(chunk)) if len(chunk) > 1 else feed
 
-    def done(self, chunk: Sequence[CellRun], feed: Feed, rounds: int = 1) -> None:
-        self.advance(len(chunk) * len(feed) / len(self.cell.examples) / rounds)
+    def done(self, chunk: Sequence[Member], feed: Feed, rounds: int = 1) -> None:
+        self._advance(len(chunk) * len(feed) / len(self._cell.examples) / rounds)

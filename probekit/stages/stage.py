@@ -25,7 +25,7 @@ from probekit.results.artifacts import Artifact, pack
 from probekit.results.reserved import CELL_COLUMNS, ROW_COLUMNS
 from probekit.runner.batching import BATCH_TOKENS
 from probekit.runner.building import name_all
-from probekit.stages.forward import read_out
+from probekit.stages.readouts import read_out
 from probekit.stages.record import Record
 from probekit.stages.shared_batch import Batch
 
@@ -39,11 +39,12 @@ class Stage(Component):
     """It writes an output for each example."""
 
     data: Dataset | None = None
-    """In place of the recipe's."""
+    """The data of this stage, in place of the recipe's."""
     split: str | None = None
-    """Default: `train` in training and for a probe that fits an artifact; otherwise the held-out
-    one, or the only one."""
+    """The split that it runs on. Default: `train` in training and for a probe that fits an artifact;
+    otherwise the held-out one, or the only one."""
     probes: tuple[Probe, ...] = ()
+    """What is measured."""
     keep: Many[str] = ()
     """Columns of the data to copy into each example's rows, so that claims and charts can use them."""
     inputs: dict[str, Any] = {}
@@ -108,14 +109,13 @@ class Stage(Component):
         )
 
     @property
-    def readouts(self) -> list[Readout]:
-        return [probe for probe in self.probes if isinstance(probe, Readout)]
+    def named_probes(self) -> dict[str, Probe]:
+        names = name_all([(None, probe.name or probe.use) for probe in self.probes])
+        return dict(zip(names, self.probes, strict=True))
 
     @property
-    def named_probes(self) -> dict[str, Probe]:
-        stated = [probe.name if isinstance(probe.name, str) else None for probe in self.probes]
-        names = name_all([(None, n or p.use) for n, p in zip(stated, self.probes, strict=True)])
-        return dict(zip(names, self.probes, strict=True))
+    def readouts(self) -> list[Readout]:
+        return [probe for probe in self.probes if isinstance(probe, Readout)]
 
     @property
     def shares_work(self) -> bool:
@@ -144,29 +144,30 @@ class Stage(Component):
 
     def exercise(self, cell: Cell, batch: Batch) -> None:
         """The work that cells can share. It goes into the records of the batch's cells."""
-        read_out(
-            cell, {n: p for n, p in self.named_probes.items() if isinstance(p, Readout)}, batch
-        )
+        readouts = {name: p for name, p in self.named_probes.items() if isinstance(p, Readout)}
+        read_out(cell, readouts, batch)
 
     def measure(self, cell: Cell, record: Record) -> None:
         """Run the probes that need a cell to themselves."""
         for name, probe in self.named_probes.items():
-            if not isinstance(probe, Readout):
-                own = self.cell_for(cell, probe)
-                with seeded(cell.seed, cell.stage, cell.step, probe.use):
-                    for made in probe.measure(own):
-                        if isinstance(made, Artifact):
-                            _keep(made, probe, own, record)
-                        elif isinstance(made, Finding):
-                            record.findings.append(as_data(made))
-                        else:
-                            record.add(name, made)
+            if isinstance(probe, Readout):
+                continue
+            probed = self.cell_for(cell, probe)
+            with seeded(cell.seed, cell.stage, cell.step, probe.use):
+                for yielded in probe.measure(probed):
+                    if isinstance(yielded, Artifact):
+                        _keep(yielded, probe, probed, record)
+                    elif isinstance(yielded, Finding):
+                        record.findings.append(as_data(yielded))
+                    else:
+                        record.add(name, yielded)
 
     def label(self, cell: Cell, record: Record) -> None:
         """Give each example's rows its `group`, without which claims would count it alone, and `keep`."""
-        for fits in (False, True) if cell.data.splits else ():
+        for fits in (False, True):
             probes = {n: p for n, p in self.named_probes.items() if p.fits_artifact == fits}
-            if rows := [row for row in record.rows_of(probes) if "example" in row]:
+            rows = [row for row in record.rows_of(probes) if "example" in row]
+            if rows and cell.data.splits:
                 self._label(self.cell_for(cell, *probes.values()), rows)
         record.tell_probes_apart()
 
@@ -174,7 +175,7 @@ class Stage(Component):
         for name in ("group", *self.keep):
             read = partial(_by_example, cell.examples, name)
             values = cell.data.remember((name, cell.split), read)
-            for row in rows if values else ():
+            for row in rows:
                 if (value := values.get(row["example"])) is not None:
                     row.setdefault(name, value)
 
@@ -189,7 +190,7 @@ class Stage(Component):
 def _keep(artifact: Artifact, probe: Probe, cell: Cell, record: Record) -> None:
     if (name := artifact_name(probe, artifact.name)) in record.artifacts:
         raise InputError(f'Two artifacts of one stage are called "{name}". Give a probe a `name`.')
-    if not all(torch.as_tensor(each).isfinite().all() for each in artifact.values()):
+    if not all(torch.as_tensor(x).isfinite().all() for x in artifact.values()):
         raise ProbekitError(f"The artifact {name} holds values that are NaN or infinite.")
     model = cell.model if cell.has_model else None
     fitted_on = [] if probe.writes_files else probe.fitted_on(cell)
@@ -199,7 +200,7 @@ def _keep(artifact: Artifact, probe: Probe, cell: Cell, record: Record) -> None:
 def _by_example(examples: Split, column: str) -> dict[str, Any]:
     if column == "group":
         return group_names(examples)
-    values = ((each["id"], Column(column).of(each)) for each in examples)
+    values = ((example["id"], Column(column).of(example)) for example in examples)
     return {
         name: v if isinstance(v, int | float) else str(v) for name, v in values if v is not None
     }

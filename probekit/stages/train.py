@@ -27,11 +27,11 @@ class Train(Stage):
     passes: NonNegativeInt | None = None
     """How often each example is seen. Give this or `steps`."""
     steps: NonNegativeInt | None = None
-    """With 0, the probes measure the untrained model."""
+    """The number of steps. With 0, the probes measure the untrained model."""
     batch_size: PositiveInt = 32
     """Examples in a step. Where it does not divide a pass, they are spread evenly over its steps."""
     objective: Objective
-    """Default: `next_token`."""
+    """The loss that is minimised. Default: `next_token`."""
     optimizers: tuple[Optimizer, ...]
     """A parameter goes to the first that matches it, and stays fixed if none does. Default: `adamw`."""
     order: Ordering = "replay"
@@ -44,6 +44,7 @@ class Train(Stage):
     clip: PositiveFloat | None = None
     """The greatest norm of all gradients together."""
     autocast: Literal["bfloat16"] | None = None
+    """Compute in this dtype where that is safe. The weights keep their own."""
     compile: Many[str] = ()
     """Modules to pass through `torch.compile`. No site may lie inside one."""
     mode: Literal["train", "eval"] = "train"
@@ -140,8 +141,9 @@ class Train(Stage):
         return Order(cell, examples, self.order, self.batch_size, length, self.balance)
 
     def unused_options(self) -> dict[str, str]:
-        stated = () if self.probes else sorted({"eval_split", "keep"} & self.model_fields_set)
-        return dict.fromkeys(stated, "the stage has no probes")
+        if self.probes:
+            return {}
+        return dict.fromkeys(("eval_split", "keep"), "the stage has no probes")
 
     def check_data(self, cell: Cell) -> None:
         self.batches(cell)

@@ -19,13 +19,14 @@ from probekit.components.training import Optimizer
 from probekit.ground.changes import assign
 from probekit.ground.errors import InputError, ProbekitError
 from probekit.ground.notes import collected
+from probekit.ground.patterns import ADDED
 from probekit.ground.randomness import seeded
 from probekit.model import runner_of
 from probekit.runner.building import BuiltIntervention
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.precision import LOSS_SCALES, Masters
 from probekit.stages.record import Record
-from probekit.stages.shared_batch import Batch, CellRun
+from probekit.stages.shared_batch import Batch, Member
 from probekit.stages.train import Train
 from probekit.stages.weights import Weights
 
@@ -46,7 +47,7 @@ class Trainer:
         self.stage, self.cell, self.model, self.weights = stage, cell, cell.model, weights
         self.step, self.record, self._learning = 0, Record(), False
         self.length, self._a_pass = stage.length(cell.data), stage.steps_a_pass(cell.data)
-        self._windows = {each: stage.window(each.item, cell.data) for each in bound}
+        self._windows = {built: stage.window(built.item, cell.data) for built in bound}
         self._order = stage.batches(cell)
         self._trained: dict[str, nn.Parameter] = {}
         self._optimizers: list[tuple[Optimizer, torch.optim.Optimizer, list[nn.Parameter]]] = []
@@ -57,43 +58,49 @@ class Trainer:
         """The losses of the latest steps, while they are still on the device."""
         self._read_by = time.monotonic() + _SECONDS_UNREAD
         for options in stage.optimizers:
-            matched = self.model.find_parameters(options.parameters, not (options.optional or more))
-            own = {n: p for n, p in matched.items() if p.requires_grad and n not in self._trained}
-            if offloaded := [name for name, parameter in own.items() if parameter.is_meta]:
-                raise InputError(f'"{offloaded[0]}" is offloaded, so it cannot be trained.')
-            if own:
-                self._trained |= own
-                self._stepped |= (stepped := self._masters.stand_ins(own))
-                with collected([] if more else self._notes):
-                    optimizer = options.create(stepped)
-                self._optimizers.append((options, optimizer, list(stepped.values())))
+            self._add_optimizer(options, more)
         if not self._trained and not more:
             raise InputError("No optimizer has a parameter that requires a gradient.")
         weights.watch()
 
+    def _add_optimizer(self, options: Optimizer, more: bool) -> None:
+        matched = self.model.find_parameters(options.parameters, not (options.optional or more))
+        free = {n: p for n, p in matched.items() if p.requires_grad and n not in self._trained}
+        if offloaded := [name for name, parameter in free.items() if parameter.is_meta]:
+            raise InputError(f'"{offloaded[0]}" is offloaded, so it cannot be trained.')
+        if free:
+            stepped = self._masters.stepped(free)
+            self._trained |= free
+            self._stepped |= stepped
+            with collected([] if more else self._notes):
+                self._optimizers.append((options, options.create(stepped), list(stepped.values())))
+
     def checkpoint(self) -> Checkpoint:
         """It shares tensors with the model, so save it before the next step."""
         self._read_losses()
-        names: dict[Tensor, str] = {parameter: name for name, parameter in self._stepped.items()}
-        states = [pair for _, optimizer, _ in self._optimizers for pair in optimizer.state.items()]
-        kept = {names[p]: state for p, state in states} if self.step < self.length else {}
-        for name, parameter in self._trained.items() if self.step < self.length else ():
-            if parameter in self._masters.of:
-                kept[name] = {**kept.get(name, {}), _MASTER: self._stepped[name]}
-        saves = self.step == self.length and self.stage.save_weights
-        whole = saves is True
-        weights = (self.weights.whole if whole else self.weights.changed)()
+        finished = self.step == self.length
+        saves = self.stage.save_weights if finished else False
+        weights = self.weights.whole() if saves is True else self.weights.changed()
         if saves == "trained":
-            weights |= self.model.added.state_dict(prefix="added.")
-        tied = self.weights.tied() if whole else {}
+            weights |= self.model.added.state_dict(prefix=ADDED)
+        state = {} if finished else self._optimizer_state()
+        tied = self.weights.tied() if saves is True else {}
         attributes = self.weights.attributes()
-        return Checkpoint(self.step, self.record, weights, kept, tied, self._learning, attributes)
+        return Checkpoint(self.step, self.record, weights, state, tied, self._learning, attributes)
+
+    def _optimizer_state(self) -> dict[str, dict[str, Any]]:
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self._stepped.items()}
+        states = {names[p]: state for _, o, _ in self._optimizers for p, state in o.state.items()}
+        for name, parameter in self._trained.items():
+            if parameter in self._masters.of:
+                states[name] = {**states.get(name, {}), _MASTER: self._stepped[name]}
+        return states
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self.step, self.record = checkpoint.step, checkpoint.record
         self._learning = checkpoint.learning
         self.weights.load(checkpoint.weights, checkpoint.attributes)
-        owners = {p: optimizer for _, optimizer, own in self._optimizers for p in own}
+        owners = {p: optimizer for _, optimizer, held in self._optimizers for p in held}
         for name, state in checkpoint.optimizer.items():
             stepped = self._stepped[name]
             if _MASTER in state:
@@ -105,7 +112,7 @@ class Trainer:
         """Train up to step `stop`, or until `pause`, which is asked after each step, returns True."""
         began, paused = time.perf_counter(), False
         edges = {stop, *(edge for window in self._windows.values() for edge in window)}
-        self.record.notes += [each for each in self._notes if each not in self.record.notes]
+        self.record.notes += [note for note in self._notes if note not in self.record.notes]
         with self._training(), collected(self.record.notes):
             if not self.length:
                 with self._attached():
@@ -205,14 +212,14 @@ class Trainer:
     def _backward(self, cell: Cell, scale: float) -> Tensor:
         batch, objective = self._order.batch(self.step + 1), self.stage.objective
         parts = list(batch.batches(-(-len(batch) // self.stage.accumulate)))
-        counts = [objective.count_terms(cell, part) for part in parts] if parts[1:] else [1]
+        counts = [objective.count_terms(cell, part) for part in parts] if len(parts) > 1 else [1]
         losses = torch.zeros(self.stage.accumulate, device=self.model.device)
         for index, (part, count) in enumerate(zip(parts, counts, strict=True)):
             if any(counts) and not count:
                 continue
             with self._autocast():
                 loss = objective.loss(cell, part)
-            if parts[1:]:
+            if len(parts) > 1:
                 loss = loss * (count / (sum(counts) or 1))
             if loss.requires_grad:  # with everything frozen it does not
                 (loss if scale == 1 else loss * scale).backward()
@@ -229,8 +236,8 @@ class Trainer:
             if learns:
                 self.weights.touch(name, parameter)
             self._learning |= learns or not parameter.requires_grad
-        for options, _, own in self._optimizers:
-            for parameter in own:
+        for options, _, parameters in self._optimizers:
+            for parameter in parameters:
                 if parameter.grad is not None and parameter.grad.is_sparse and not options.sparse:
                     parameter.grad = parameter.grad.to_dense()
         if self.stage.clip:
@@ -245,18 +252,19 @@ class Trainer:
             parameter.grad = None
 
     def _probe(self, cell: Cell) -> None:
-        run = CellRun()
+        record = Record()
         with self.model.evaluating(), runner_of(self.model).leaving_no_trace(), self._autocast():
             with seeded(cell.seed, cell.stage, cell.step, "readouts"):
-                self.stage.exercise(cell, Batch(cell, [run], self.stage.batch_tokens))
-            self.stage.measure(cell, run.record)
+                batch = Batch(cell, [Member(record=record)], self.stage.batch_tokens)
+                self.stage.exercise(cell, batch)
+            self.stage.measure(cell, record)
         if not self.stage.probes and self.step:
-            run.record.add("train", {"metric": "batch_loss", "value": cell.loss})
-        self.stage.label(cell, run.record)
+            record.add("train", {"metric": "batch_loss", "value": cell.loss})
+        self.stage.label(cell, record)
         when = {"step": self.step, "epoch": self.step / self._a_pass}
-        self.record.artifacts |= run.record.artifacts
-        self.record.findings = run.record.findings
-        self.record.rows += [row | when for row in run.record.rows]
+        self.record.artifacts |= record.artifacts
+        self.record.findings = record.findings
+        self.record.rows += [row | when for row in record.rows]
 
     def _autocast(self) -> Any:
         return torch.autocast(
@@ -275,5 +283,5 @@ def _clip(parameters: list[nn.Parameter], limit: float) -> None:
             values.append(parameter.grad)
     if values:
         factor = (limit / (nn.utils.get_total_norm(values) + 1e-6)).clamp(max=1)
-        for each in values:
-            each.mul_(factor)
+        for gradient in values:
+            gradient.mul_(factor)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from probekit.ground.errors import InputError
+from probekit.ground.patterns import ADDED
 from probekit.model import Model, runner_of
 from probekit.runner import carrying
 
@@ -32,17 +33,16 @@ class Weights:
 
     def include(self, name: str, module: nn.Module) -> None:
         """A module that was just added to the model."""
-        self._state.include(f"added.{name}", module)
-        self._first_buffers |= dict(module.named_buffers(f"added.{name}")).keys()
+        self._state.include(ADDED + name, module)
+        self._first_buffers |= dict(module.named_buffers(ADDED + name)).keys()
 
     def named(self) -> dict[str, Tensor]:
         """Parameters and buffers. Tied ones come once, so writing into them keeps the tie."""
         return dict(self.model.named_parameters()) | self._buffers()
 
     def _buffers(self) -> dict[str, Tensor]:
-        return dict(self.model.traits.root.named_buffers()) | dict(
-            self.model.added.named_buffers("added")
-        )
+        added = {ADDED + name: buffer for name, buffer in self.model.added.named_buffers()}
+        return dict(self.model.traits.root.named_buffers()) | added
 
     def touch(self, name: str, tensor: Tensor) -> None:
         """Call this before a tensor changes."""
@@ -68,7 +68,7 @@ class Weights:
                 self._keep(name, tensor)
 
     def write(self, tensor: Tensor, value: Tensor) -> None:
-        name = next((name for name, each in self.named().items() if each is tensor), None)
+        name = next((name for name, held in self.named().items() if held is tensor), None)
         if name is None:
             raise InputError("In training, only a parameter or buffer can be overwritten.")
         self.touch(name, tensor)
@@ -89,19 +89,19 @@ class Weights:
 
     def whole(self) -> dict[str, Tensor]:
         """What `state_dict` would hold, with tied tensors once."""
-        stored = {
-            *self.model.traits.root.state_dict(),
-            *self.model.added.state_dict(prefix="added."),
-        }
-        buffers = {name: each for name, each in self._buffers().items() if name in stored}
+        stored = self._state_dict()
+        buffers = {name: buffer for name, buffer in self._buffers().items() if name in stored}
         return dict(self.model.named_parameters()) | buffers | self.changed()
 
     def tied(self) -> dict[str, str]:
         """The names in `state_dict` that `whole` has under another name, with that name."""
         first = {tensor: name for name, tensor in self.whole().items()}
-        stored = self.model.traits.root.state_dict(keep_vars=True)
-        stored |= self.model.added.state_dict(prefix="added.", keep_vars=True)
+        stored = self._state_dict()
         return {name: first[t] for name, t in stored.items() if first.get(t, name) != name}
+
+    def _state_dict(self) -> dict[str, Tensor]:
+        added = self.model.added.state_dict(prefix=ADDED, keep_vars=True)
+        return self.model.traits.root.state_dict(keep_vars=True) | added
 
     def load(self, values: Mapping[str, Tensor], attributes: Mapping[str, Any]) -> None:
         """Both are counted from the model as it was made."""
