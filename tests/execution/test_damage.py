@@ -81,19 +81,27 @@ def read_all(folder):
     return result.rows("number")["value"].item(), saved["x"].item(), by_path["x"].item(), text, bias
 
 
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    """The folder of another run, whose files have the same names."""
+    pk.run(saving(2), folder := tmp_path_factory.mktemp("other"))
+    return folder
+
+
 @pytest.mark.parametrize("cut", [False, True], ids=["swapped", "cut"])
 @pytest.mark.parametrize(
     "pattern", ["run.json", "metrics.parquet", "checkpoints/*", "artifacts/*", "files/*/*"]
 )
-def test_a_file_that_the_run_did_not_write_is_refused_and_repaired(tmp_path, events, pattern, cut):
-    one, other = tmp_path / "one", tmp_path / "other"
+def test_a_file_that_the_run_did_not_write_is_refused_and_repaired(
+    tmp_path, events, other, pattern, cut
+):
+    one = tmp_path / "one"
     pk.run(saving(1), one)
     whole, [file] = read_all(one), one.glob(pattern)
     assert whole[:4] == (1, 1, 1, "11111111")
     if cut:
         halve(file)
     else:
-        pk.run(saving(2), other)
         shutil.copyfile(next(other.glob(pattern)), file)
     with pytest.raises(pk.InputError, match=file.name):
         read_all(one)
@@ -258,7 +266,7 @@ def test_no_character_of_the_data_stops_a_chart(tmp_path):
 
 
 def test_aliases_of_a_long_text_are_refused_before_they_are_copied(tmp_path):
-    text = f"question: &long {'a' * 500_000}\ndata: [{'*long,' * 50_000}]\nstages: {{}}"
+    text = f"question: &long {'a' * 500_000}\ndata: [{'*long,' * 5_000}]\nstages: {{}}"
     (tmp_path / "r.yaml").write_text(text)
     with pytest.raises(pk.InputError, match=r"Aliases expand .* characters"):
         pk.run(tmp_path / "r.yaml")

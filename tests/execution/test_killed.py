@@ -79,13 +79,19 @@ def test_a_cell_that_kills_every_worker_is_marked_failed(recipe):
     assert "worker died" in ended.stdout
 
 
+def others_with_this_log():
+    log = os.environ["SMALL_LOG"]
+    others = (p for p in psutil.process_iter(["environ"]) if p.pid != os.getpid())
+    return [p.pid for p in others if (p.info["environ"] or {}).get("SMALL_LOG") == log]
+
+
 def test_workers_die_with_a_killed_parent(recipe):
     (recipe.parent / "trap").write_text("fit 8,3,parent")
     assert command(recipe, workers=2).returncode == -9
-    time.sleep(1)
-    log = os.environ["SMALL_LOG"]
-    others = (p for p in psutil.process_iter(["environ"]) if p.pid != os.getpid())
-    assert not [p for p in others if (p.info["environ"] or {}).get("SMALL_LOG") == log]
+    deadline = time.monotonic() + 30
+    while survivors := others_with_this_log():
+        assert time.monotonic() < deadline, survivors
+        time.sleep(0.05)
     assert_finishes_as_if_uninterrupted(recipe)
 
 

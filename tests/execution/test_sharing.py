@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -37,18 +38,29 @@ def staged(**changes):
     return recipe
 
 
-def test_forked_cells_equal_cells_run_alone_bit_for_bit():
-    shared, alone = (
-        pk.run(staged(seeds=[0, 1]), share=share, workers=1) for share in (True, False)
-    )
+@pytest.fixture(scope="module")
+def forked():
+    return pk.run(staged(), workers=1)
+
+
+def assert_same_bits(shared, alone, cells):
     assert_frame_equal(shared.metrics, alone.metrics, check_exact=True)
     assert [c["fires"] for c in shared.run["cells"]] == [c["fires"] for c in alone.run["cells"]]
-    assert shared.rows("held_out", stage="read")["value"].nunique() == len(shared.cells) == 24
+    assert shared.rows("held_out", stage="read")["value"].nunique() == len(shared.cells) == cells
 
 
-def test_workers_give_the_same_bits_as_one_process():
-    one, two = (pk.run(staged(), workers=count) for count in (1, 2))
-    assert_frame_equal(one.metrics, two.metrics, check_exact=True)
+def test_forked_cells_equal_cells_run_alone_bit_for_bit(forked):
+    assert_same_bits(forked, pk.run(staged(), share=False, workers=1), 12)
+
+
+@pytest.mark.slow
+def test_forked_cells_of_two_seeds_equal_cells_run_alone_bit_for_bit():
+    shared, alone = (pk.run(staged(seeds=[0, 1]), share=s, workers=1) for s in (True, False))
+    assert_same_bits(shared, alone, 24)
+
+
+def test_workers_give_the_same_bits_as_one_process(forked):
+    assert_frame_equal(forked.metrics, pk.run(staged(), workers=2).metrics, check_exact=True)
 
 
 def test_a_shared_beginning_is_trained_once(events):
@@ -71,13 +83,15 @@ def test_a_cell_does_not_depend_on_its_arms_name_or_on_the_other_arms():
     assert among.rows("sum", arm="brief")["value"].tolist() == alone.rows("sum")["value"].tolist()
 
 
-def test_a_run_without_a_folder_leaves_no_trace(events, tmp_path, monkeypatch):
+def test_a_run_without_a_folder_leaves_no_trace(events, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    state, threads = torch.get_rng_state(), torch.get_num_threads()
-    pk.run(staged(threads=2), workers=1)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    state, arms = torch.get_rng_state(), {n: ARMS[n] for n in ("late", "grown", "steered")}
+    pk.run(staged(threads=1) | {"arms": arms}, workers=1)
     assert [path.name for path in tmp_path.iterdir()] == ["log"]
     assert torch.equal(state, torch.get_rng_state())
-    assert torch.get_num_threads() == threads
+    assert torch.get_num_threads() == 2
 
 
 def test_a_live_model_is_left_as_it_was_and_never_served_from_stored_work(tmp_path):

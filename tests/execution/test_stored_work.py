@@ -46,18 +46,20 @@ def test_a_changed_option_reruns_only_what_it_touches(run):
     run()
     assert run({"arms.wipe.interventions.wipe.after_steps": 7})[1] == ["fit", "read"]
     assert run({"stages.read.split": "train"})[1] == ["read"] * 4
-    assert run({"threads": 2})[1] == ALL
     assert run({"question": "Another title?"})[1] == []
+    control = {"arms": {"control": {}}}
+    assert run(control)[1] == []
+    assert run(control | {"threads": 2})[1] == ["fit", "read"]
 
 
 def test_changed_data_or_plugin_source_never_shows_the_old_rows(run, tmp_path):
-    salt, source = tmp_path / "salt", tmp_path / "small.py"
+    salt, code = tmp_path / "salt", tmp_path / "small.py"
     salt.write_text("1")
     first, _ = run({"data.path": "salt"})
     salt.write_text("2")
     second, work = run({"data.path": "salt"})
     assert work == ALL
-    source.write_text(source.read_text().replace("/ 8", "/ 4"))
+    code.write_text(code.read_text().replace("/ 8", "/ 4"))
     third, work = run({"data.path": "salt"})
     assert work == ALL
     values = [set(each.rows("held_out")["value"]) for each in (first, second, third)]
@@ -147,10 +149,8 @@ def test_two_recipes_of_one_name_do_not_get_the_same_folder(probekit, tmp_path):
     for name in "ab":
         (tmp_path / name).mkdir()
         small.write_recipe(tmp_path / name)
-    ends = [
-        probekit("run", f"{name}/recipe.yaml", "--trust-code", "--set", "seeds=[0]")
-        for name in "aab"
-    ]
+    brief = "--set", "seeds=[0]", "--set", "arms={control: {}}"
+    ends = [probekit("run", f"{name}/recipe.yaml", "--trust-code", *brief) for name in "aab"]
     assert [each.exit_code for each in ends] == [0, 0, 2]
     assert "Give --out" in ends[2].output
 

@@ -20,29 +20,29 @@ def trained(model, folder, arms=None, share=True, **fit):
     return pk.run(recipe, folder, share=share)
 
 
-@pytest.mark.parametrize("parts", [2, 5])
 @pytest.mark.parametrize(
     ("family", "target"), [("gpt2", None), ("gpt2", "answer"), ("t5", "answer")]
 )
-def test_any_cut_of_a_batch_gives_its_loss_and_gradient(tmp_path, family, target, parts):
+def test_any_cut_of_a_batch_gives_its_loss_and_gradient(tmp_path, family, target):
     fit = {"steps": 1, "objective": {"use": "next_token", "target": target}}
     fit["optimizers"] = [{"use": "sgd", "lr": 1}]
-    whole, cut = (
-        trained(tiny.model(family), tmp_path / str(n), accumulate=n, **fit) for n in (1, parts)
+    whole, *cuts = (
+        trained(tiny.model(family), tmp_path / str(n), accumulate=n, **fit) for n in (1, 2, 5)
     )
-    assert cut.metrics["value"].item() == pytest.approx(whole.metrics["value"].item(), abs=1e-5)
-    weights = (each.weights("main seed=0") for each in (cut, whole))
-    torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-4)
+    for cut in cuts:
+        assert cut.metrics["value"].item() == pytest.approx(whole.metrics["value"].item(), abs=1e-5)
+        weights = (result.weights("main seed=0") for result in (cut, whole))
+        torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_small_updates_add_up_in_16_bits_as_in_32(tmp_path, dtype):
-    falls = []
-    for each in (torch.float32, dtype):
+def test_small_updates_add_up_in_16_bits_as_in_32():
+    def fall(dtype):
         fit = {"steps": 60, "every": 1, "optimizers": [{"use": "adamw", "lr": 3e-5}]}
-        losses = trained(tiny.model().to(each), tmp_path / str(each)[6:], **fit).metrics["value"]
-        falls.append(losses.iloc[0] - losses.iloc[-1])
-    assert falls[1] == pytest.approx(falls[0], rel=0.15)
+        losses = trained(tiny.model().to(dtype), None, save_weights=False, **fit).metrics["value"]
+        return losses.iloc[0] - losses.iloc[-1]
+
+    narrow = [fall(torch.bfloat16), fall(torch.float16)]
+    assert narrow == pytest.approx([fall(torch.float32)] * 2, rel=0.15)
 
 
 def test_a_fork_carries_what_16_bits_cannot_hold(tmp_path):
