@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import contextmanager
@@ -5,6 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+
+
+def pytest_collection_finish():
+    """The libraries' millions of objects would be walked again at every full collection."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -33,7 +33,7 @@ class Hook:
         self.function = function
 
     def __call__(self, *args: Any) -> Any:
-        return self.function and self.function(*args)
+        return None if self.function is None else self.function(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hook, ()

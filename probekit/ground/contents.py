@@ -1,6 +1,5 @@
 """A digest of what a live value holds now, by which a change in place is noticed."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from probekit.ground.digests import digest, digest_path
+from probekit.ground.digests import digest, digest_bytes, digest_path
 
 
 def content_digest(value: Any) -> str:
@@ -23,19 +22,15 @@ def contents(value: Any, other: Callable[[Any], object] = repr) -> object:
         return value
     if isinstance(value, Tensor):
         flat = value.detach().cpu().contiguous().view(-1)
-        return [list(value.shape), str(value.dtype), _hashed(flat.view(torch.uint8).numpy())]
+        return [list(value.shape), str(value.dtype), digest_bytes(flat.view(torch.uint8).numpy())]
     if isinstance(value, np.ndarray) and value.dtype != object:
-        return [value.shape, str(value.dtype), _hashed(value.tobytes())]
+        return [value.shape, str(value.dtype), digest_bytes(value.tobytes())]
     if isinstance(value, Path):
         return digest_path(value) if value.exists() else str(value)
     if isinstance(value, nn.Module):  # its tensors, children and attributes, but not its mode
         value = {k: v for k, v in vars(value).items() if k != "training" and "hooks" not in k}
     if isinstance(value, Mapping):
-        return {str(key): contents(each, other) for key, each in value.items()}
+        return {str(key): contents(part, other) for key, part in value.items()}
     if isinstance(value, list | tuple | np.ndarray):
-        return [contents(each, other) for each in value]
+        return [contents(part, other) for part in value]
     return other(value)
-
-
-def _hashed(buffer: Any) -> str:
-    return hashlib.sha256(buffer).hexdigest()

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 
 def digest(*parts: object) -> str:
@@ -26,16 +27,17 @@ def files_under(path: Path) -> list[Path]:
 
 
 def _files_in(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    for each in folder.iterdir():
-        if each.name.startswith("."):
+    for path in folder.iterdir():
+        if path.name.startswith("."):
             continue
-        if each.is_file():
-            yield each
-        elif each.is_dir() and each.resolve() not in above:  # a link may lead in a circle
-            yield from _files_in(each, (*above, each.resolve()))
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in above:  # a link may lead in a circle
+            yield from _files_in(path, (*above, path.resolve()))
 
 
-def digest_bytes(content: bytes) -> str:
+def digest_bytes(content: Any) -> str:
+    """The SHA-256 of bytes, or of the memory of an array."""
     return hashlib.sha256(content).hexdigest()
 
 

@@ -23,8 +23,11 @@ T = TypeVar("T")
 
 def as_tuple(value: object) -> Any:
     """Options that take one value or a list hold a tuple."""
-    many = isinstance(value, Iterable) and not isinstance(value, str | Mapping | BaseModel)
-    return tuple(value) if many else value if value is None else (value,)  # type: ignore[arg-type]
+    if value is None:
+        return None
+    if isinstance(value, Iterable) and not isinstance(value, str | Mapping | BaseModel):
+        return tuple(value)
+    return (value,)
 
 
 Many = Annotated[
@@ -55,7 +58,7 @@ class Options(BaseModel):
     @classmethod
     def _find_files(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, tuple | list) and value and isinstance(value[0], Path):
-            return type(value)(cls._find_files(each, info) for each in value)
+            return type(value)(cls._find_files(path, info) for path in value)
         if not isinstance(value, Path):
             return value
         found = beside_recipe(value, info)
@@ -142,11 +145,11 @@ def plain(value: Any, leaf: Callable[[Any], object]) -> Any:
         return value
     if isinstance(value, BaseModel):
         name = {"use": value.use} if isinstance(value, Component) else {}
-        return name | {key: plain(each, leaf) for key, each in value}
+        return name | {key: plain(option, leaf) for key, option in value}
     if isinstance(value, Mapping):
-        return {str(key): plain(each, leaf) for key, each in value.items()}
+        return {str(key): plain(part, leaf) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(each, leaf) for each in value]
+        return [plain(part, leaf) for part in value]
     return leaf(value)
 
 
@@ -155,11 +158,11 @@ def components_in(value: Any) -> Iterator[Component]:
     if isinstance(value, Component):
         yield value
     if isinstance(value, BaseModel):
-        value = [each for _, each in value]
+        value = [option for _, option in value]
     if isinstance(value, list | tuple):
-        for each in value:
-            if isinstance(each, BaseModel | list | tuple):
-                yield from components_in(each)
+        for part in value:
+            if isinstance(part, BaseModel | list | tuple):
+                yield from components_in(part)
 
 
 def is_importable(cls: type) -> bool:

@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
+ADDED = "added."
+"""What the names of sites and parameters start with, in a module that an intervention added."""
 WINDOW = re.compile(r"\[(-?\d+)?:(-?\d+)?\]")
 
 
@@ -23,10 +25,6 @@ def _compile(pattern: str) -> tuple[re.Pattern[str], list[re.Match[str]]]:
         else:
             parts.append(re.escape(part).replace(r"\*", "[^.]*") + r"\.")
     return re.compile("".join(parts)), windows
-
-
-ADDED = "added."
-"""What the names of sites and parameters start with, in a module that an intervention added."""
 
 
 def _holds(pattern: str, name: str, whole: bool) -> bool:

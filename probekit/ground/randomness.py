@@ -23,16 +23,16 @@ def nth_draw(generator: torch.Generator, number: int) -> torch.Generator:
 
 def random_state() -> Callable[[], None]:
     """A function that brings back the global generators of torch, its devices, NumPy and Python."""
-    states = [(each, each.get_state()) for each in _generators()]
+    states = [(known, known.get_state()) for known in _generators()]
     python, numpy = random.getstate(), np.random.get_state()
     device = _other_accelerator()
-    own = device and device.get_rng_state()
+    on_device = device.get_rng_state() if device else None
 
     def restore() -> None:
-        for each, state in states:
-            each.set_state(state)
+        for known, state in states:
+            known.set_state(state)
         if device:
-            device.set_rng_state(own)
+            device.set_rng_state(on_device)
         random.setstate(python)
         np.random.set_state(numpy)
 
@@ -44,8 +44,8 @@ def seeded(*parts: object) -> Iterator[None]:
     """Seed those generators for one block, then put them back."""
     seed, restore = derive_seed(*parts), random_state()
     try:
-        for each in _generators():
-            each.manual_seed(seed)
+        for known in _generators():
+            known.manual_seed(seed)
         if device := _other_accelerator():
             (getattr(device, "manual_seed_all", None) or device.manual_seed)(seed)
         random.seed(seed)
