@@ -83,6 +83,7 @@ def put_at(position, value, module, arguments, output):
     return output
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_causal_tracing_equals_hooks_written_by_hand(gpt2):
     model = pk.wrap(gpt2.module, gpt2.tokenizer)

@@ -7,6 +7,7 @@ import torch
 import planted
 import probekit as pk
 import tiny
+from probekit_identity.charts import Clusters
 from probekit_identity.decision import DecisionMatrix
 
 PERSONA = {"texts": ["the cat sat on the mat"]}
@@ -62,7 +63,10 @@ def trained(split="test", **decoding):
 
 @pytest.mark.parametrize(
     ("label", "verdict"),
-    [("label", "content-specific representation"), ("parity", "specific effect, no linear signal")],
+    [
+        ("label", "content-specific representation"),
+        pytest.param("parity", "specific effect, no linear signal", marks=pytest.mark.slow),
+    ],
 )
 def test_content_that_carries_the_effect_is_content_specific(keyed, label, verdict):
     found = decide(pk.run(keyed(30, label=label) | {"seeds": [0, 1, 2]}, workers=1))
@@ -72,12 +76,20 @@ def test_content_that_carries_the_effect_is_content_specific(keyed, label, verdi
 
 @pytest.mark.parametrize(
     ("label", "verdict"),
-    [("label", "mechanical clustering, real information"), ("parity", "artefact of the loss")],
+    [
+        pytest.param("label", "mechanical clustering, real information", marks=pytest.mark.slow),
+        ("parity", "artefact of the loss"),
+    ],
 )
 def test_a_loss_that_ignores_the_content_is_mechanical(label, verdict):
     found = decide(pk.run(trained(label=label), workers=1))
     assert found.verdict == verdict
     assert "The loss optimised crit1, crit2, crit3 and crit4" in found.caption
+
+
+def test_clusters_charts_the_criteria_both_similarities_and_the_prompts(keyed):
+    charts = Clusters().analyse(pk.run(keyed(3), workers=1))
+    assert len([chart.chart.to_dict() for chart in charts]) == 4
 
 
 def test_too_few_prompts_are_inconclusive(keyed):
@@ -87,7 +99,7 @@ def test_too_few_prompts_are_inconclusive(keyed):
 
 
 def test_measuring_on_the_training_prompts_is_inconclusive():
-    found = decide(pk.run(trained(split="train"), workers=1))
+    found = decide(pk.run(trained(split="train"), set={"stages.fit.steps": 1}, workers=1))
     assert found.verdict == "inconclusive"
     assert "trained on" in found.caption
 

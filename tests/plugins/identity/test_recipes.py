@@ -31,6 +31,7 @@ def test_the_prompts_are_balanced_and_held_out_by_template():
     assert sides == {"train": 20, "test": 16}
 
 
+@pytest.mark.slow
 def test_cache_swap_runs_every_arm_and_draws_its_report(tmp_path):
     probes = ["self_clustering", {"use": "decodability", "site": "hook_embed", "shuffles": 1}]
     small = {"seeds": [0], "stages.fit.passes": 1, "stages.fit.batch_size": 60}
