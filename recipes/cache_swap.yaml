@@ -25,8 +25,8 @@ interventions:
 stages:
   fit:
     use: train
-    # Enough for the loss to near its floor of -1. With much less, GPT-2's cosines all stay near 1 and
-    # no arm learns anything.
+    # Chosen so that the training loss nears its floor of -1. With much less training, GPT-2's
+    # cosines all stay near 1 and no arm learns anything.
     passes: 6
     batch_size: 24
     clip: 0.1
