@@ -16,7 +16,10 @@ def analyse(analysis, rows, *axes):
     frame = pd.DataFrame([{"arm": "main", "stage": "fit", "epoch": 1.0} | row for row in rows])
     frame["step"] = 10 * frame["epoch"]
     frame["cell"] = frame[["arm", "seed", *axes]].map(str).agg(" ".join, axis=1)
-    result = pk.Result({"axes": axes}, frame, [])
+    ran = {"status": "ok", "error": None, "seconds": 0, "axes": {}}
+    cells = frame.drop_duplicates("cell").itertuples()
+    cells = [{"id": row.cell, "arm": row.arm, "seed": row.seed} | ran for row in cells]
+    result = pk.Result({"axes": axes, "cells": cells}, frame, [])
     return {finding.title: finding for finding in analysis.analyse(result)}
 
 
