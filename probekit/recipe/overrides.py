@@ -21,14 +21,14 @@ def replaced(root: Map, path: str, value: Any, place: str) -> Map:
 def _set(node: Any, parts: list[str], above: str, value: Any, place: str) -> Any:
     if isinstance(node, str) or node is None:  # a bare name is a plugin with its defaults
         node = Map({"use": node} if node else {}, place)
-    if not isinstance(node, Node) or (isinstance(node, Map) and "sweep" in node and above != "set"):
-        labels = isinstance(node, Map) and parts[0] in ("sweep", "as")
-        if not labels:
-            raise RecipeError(place, f'"{above}" has no parts to set. Replace it whole.')
+    swept = isinstance(node, Map) and "sweep" in node and above != "set"
+    if not isinstance(node, Node) or (swept and parts[0] not in ("sweep", "as")):
+        raise RecipeError(place, f'"{above}" has no parts to set. Replace it whole.')
     key: Any
-    key, rest = (
-        _index(node, parts, above, place) if isinstance(node, Items) else _key(node, parts, above)
-    )
+    if isinstance(node, Items):
+        key, rest = _index(node, parts, above, place)
+    else:
+        key, rest = _key(node, parts, above)
     node = copied(node)
     if not rest:
         node[key], node.places[key] = value, place

@@ -35,11 +35,14 @@ def _setting(run: Mapping[str, Any]) -> Iterator[str]:
     )
     swept = _is_swept(run["recipe"].get("model"), "name")
     if models:
-        yield f"The model{'s are' if models[1:] else ' is'} {listed(models)}{', among others' * swept}."
+        subject = "The models are" if models[1:] else "The model is"
+        yield f"{subject} {listed(models)}{', among others' if swept else ''}."
     if run["data"]:
         splits = run["data"][0]["splits"]
         sizes = listed([f"{number(size)} for {name}" for name, size in splits.items()])
-        size = counted(sum(splits.values()), "example") + f" ({sizes})" * (len(splits) > 1)
+        size = counted(sum(splits.values()), "example")
+        if len(splits) > 1:
+            size += f" ({sizes})"
         first = (
             "the first with" if len({str(each["splits"]) for each in run["data"]}) > 1 else "with"
         )
@@ -77,9 +80,8 @@ def _varied(run: Mapping[str, Any]) -> Iterator[str]:
         if numeric and len(values) > _MOST:
             span = f"{len(values)} values from {number(min(values))} to {number(max(values))}"
         else:
-            span = f"the value{'s' * (len(values) > 1)} " + listed(
-                [number(v) or "null" for v in values]
-            )
+            span = "the values " if values[1:] else "the value "
+            span += listed([number(value) or "null" for value in values])
         yield f"The axis {axis} takes {span}."
     if (seeds := len({cell["seed"] for cell in cells})) > 1:
         yield f"Each setting ran with {seeds} seeds."
@@ -89,11 +91,13 @@ def _varied(run: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _edits(written: Any) -> list[str]:
-    found = []
-    for item in written if isinstance(written, list) else [written] * bool(written):
+    if not written:
+        return []
+    edits = []
+    for item in written if isinstance(written, list) else [written]:
         options = item if isinstance(item, dict) else {"use": item}
         if "sweep" in options:
-            found.append(f"other interventions for each {options.get('as', 'setting')}")
+            edits.append(f"other interventions for each {options.get('as', 'setting')}")
             continue
         use, site = options.get("use"), options.get("site")
         name = use.strip("<>") if isinstance(use, str) else "a swept intervention"
@@ -105,9 +109,11 @@ def _edits(written: Any) -> list[str]:
             if key not in _UNSAID and isinstance(value, str | int | float | list)
             if len(str(value)) < _LONGEST
         )
+        if isinstance(site, str):
+            name += f" at {site}"
         how = ", ".join(list(stated)[:2])
-        found.append(name + f" at {site}" * isinstance(site, str) + f" with {how}" * bool(how))
-    return found
+        edits.append(f"{name} with {how}" if how else name)
+    return edits
 
 
 def _arm(written: Mapping[str, Any], has_common: bool) -> str:
@@ -131,7 +137,8 @@ def _stages(result: Reportable) -> Iterator[str]:
     for name, stage in stages.items():
         metrics = result.metrics.loc[result.metrics["stage"] == name, "metric"].unique().tolist()
         does = {"train": ["trains the model"], "generate": ["generates text"]}.get(stage["use"], [])
-        does = [*does, *[f"measures {listed(metrics, _MOST)}"] * bool(metrics)]
+        if metrics:
+            does.append(f"measures {listed(metrics, _MOST)}")
         if does:
             yield f"The stage {name} {', and '.join(does)}."
 
