@@ -1,6 +1,7 @@
 """Which cell's outputs another's are compared with."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -21,11 +22,10 @@ def baselines(result: Reportable, native: Mapping[str, Any]) -> dict[str, list[s
         natives = natives[natives[name].isna() if value is None else natives[name] == value]
     arms = dict(zip(cells["cell"], cells["arm"], strict=True))
     fits: dict[str, list[str]] = {cell: [] for cell in arms}
-    for pool in _by_axes(natives):
-        for group in _by_axes(cells):
-            paired = partners(group.set_index("cell"), pool, native, ["arm"], several=True)
-            for cell, baseline in paired["cell"].dropna().items():
-                fits[cell].append(baseline)
+    for pool, group in product(_by_axes(natives), _by_axes(cells.set_index("cell"))):
+        paired = partners(group, pool, native, ["arm"], several=True)
+        for cell, baseline in paired["cell"].dropna().items():
+            fits[cell].append(baseline)
     return {
         cell: [name for name in names if arms[name] == arms[cell]] or names
         for cell, names in fits.items()
