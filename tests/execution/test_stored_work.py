@@ -47,8 +47,11 @@ def test_a_changed_option_reruns_only_what_it_touches(run):
     assert run({"arms.wipe.interventions.wipe.after_steps": 7})[1] == ["fit", "read"]
     assert run({"stages.read.split": "train"})[1] == ["read"] * 4
     assert run({"question": "Another title?"})[1] == []
+
+
+def test_another_number_of_threads_reruns_everything(run):
     control = {"arms": {"control": {}}}
-    assert run(control)[1] == []
+    run(control)
     assert run(control | {"threads": 2})[1] == ["fit", "read"]
 
 
