@@ -69,18 +69,13 @@ class Stage(Component):
 
     @property
     def measures(self) -> bool:
-        """Whether it runs on the examples of `measured_split`."""
+        """Whether it runs on the examples of its cell."""
         return self.generates or bool(self.probes)
 
     @property
-    def measured_split(self) -> str | None:
-        """None stands for the default one."""
-        return self.split
-
-    @property
     def splits_read(self) -> list[str | None]:
-        """The splits of its cell's data that the model is run on."""
-        return [self.measured_split]
+        """The splits of its cell's data that the model is run on. None is the default one."""
+        return [self.split]
 
     @property
     def training_objective(self) -> Objective | None:
@@ -104,9 +99,7 @@ class Stage(Component):
 
     def prepare(self, cell: Cell) -> Cell:
         """The cell, with all that this stage settles about it."""
-        return replace(
-            cell, split=self.measured_split, inputs=self.inputs, generates=self.generates
-        )
+        return replace(cell, split=self.split, inputs=self.inputs, generates=self.generates)
 
     @property
     def named_probes(self) -> dict[str, Probe]:

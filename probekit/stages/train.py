@@ -78,10 +78,6 @@ class Train(Stage):
         return self.autocast is not None
 
     @property
-    def measured_split(self) -> str | None:
-        return self.eval_split
-
-    @property
     def splits_read(self) -> list[str | None]:
         return ["train", self.eval_split] if self.probes else ["train"]
 
@@ -97,9 +93,8 @@ class Train(Stage):
         return self.examples(data) if self.changes_weights else None
 
     def prepare(self, cell: Cell) -> Cell:
-        return replace(
-            super().prepare(cell), data=self._view(cell.data), batch_size=self.batch_size
-        )
+        cell, data = super().prepare(cell), self._view(cell.data)
+        return replace(cell, data=data, split=self.eval_split, batch_size=self.batch_size)
 
     def examples(self, data: Data) -> Split:
         return data.split(self.split or "train")
