@@ -2,8 +2,9 @@
 
 import re
 import shlex
-import shutil
+import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,24 +12,7 @@ from ruamel.yaml import YAML
 
 from places import ROOT
 from probekit.cli import run
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-GUIDES = [page for page in PAGES if page.parent.name == "guides"]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-def whole_recipes(page):
-    return [block for block in blocks(page, "yaml") if block.startswith("version")]
-
-
-def python_files(page):
-    """The snippets whose first line names a file, as `# net.py` does."""
-    named = (re.match(r"# (\w+\.py)\n", snippet) for snippet in blocks(page, "python"))
-    return {match[1]: match.string for match in named if match}
+from release.pages import GUIDES, PAGES, blocks, lay_out, python_files, whole_recipes
 
 
 def shipped_recipe(page):
@@ -44,20 +28,32 @@ def pages_with(language):
 
 @pytest.fixture
 def reader(page, probekit, tmp_path, monkeypatch):
-    """The command, in a folder with the files that the manual supposes its reader to have."""
-    shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
-    Path("sentences.csv").write_text("sentence\nIt froze.\nBread rises.\nWe left.\nRain fell.\n")
-    Path("facts.json").write_text(f"[{blocks(ROOT / 'docs/data.md', 'json')[0]}]")
-    Path("corpus.txt").write_text("".join(page.read_text() for page in PAGES) * 8)
-    Path("prompts.csv").write_text("text\nThe river\nBread\n")
-    for name, code in python_files(page).items():
-        Path(name).write_text(code)
-        monkeypatch.syspath_prepend(tmp_path)
-    if page in GUIDES:
-        Path(f"{page.stem}.yaml").write_text(whole_recipes(page)[0])
+    """The command, in a folder that holds only what is shipped and what the page says to save."""
+    lay_out(page)
+    monkeypatch.syspath_prepend(tmp_path)
+    for file in Path().glob("*.py"):  # the released guides have modules of the same names
+        monkeypatch.delitem(sys.modules, file.stem, raising=False)
     return probekit
 
 
+def commands(page):
+    for line in "\n".join(blocks(page, "bash")).replace("\\\n", " ").splitlines():
+        words = shlex.split(line.partition(" > ")[0], comments=True)
+        if words:
+            yield words
+
+
+def anchors(page):
+    """As GitHub makes them. A heading that comes again gets a number."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    seen = Counter()
+    for heading in re.findall(r"(?m)^#+ (.+)", prose):
+        anchor = re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+        yield f"{anchor}-{seen[anchor]}" if seen[anchor] else anchor
+        seen[anchor] += 1
+
+
+@pytest.mark.slow
 @pages_with("python")
 def test_python_snippets_run_in_order(page, reader):
     names = {"__name__": "__main__"}
@@ -65,33 +61,40 @@ def test_python_snippets_run_in_order(page, reader):
         exec(compile(snippet, page.name, "exec"), names)
 
 
+@pytest.mark.slow
 @pages_with("bash")
 def test_commands_work(page, reader):
-    """A run is only checked: each recipe has a test that runs it at a small size."""
-    for line in "\n".join(blocks(page, "bash")).replace("\\\n", " ").splitlines():
-        words = shlex.split(line.partition(" > ")[0], comments=True)
-        if words[:1] == ["make"]:
-            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
-        elif words[:1] == ["python"]:
-            assert (ROOT / words[1]).is_file()
-        elif words[:1] == ["probekit"]:
-            if words[1] == "run":
-                given = run.make_context("run", words[2:]).params
-                words = [
-                    "",
-                    "check",
-                    given["recipe"],
-                    *(f"--set={each}" for each in given["changes"]),
-                    *(word for word in words if word == "--trust-code"),
-                ]
-            ended = reader(*words[1:])
-            assert ended.exit_code == 0, f"{line}\n{ended.output}"
+    """A run is only checked here. Each recipe has a test that runs it."""
+    for program, *words in commands(page):
+        if program != "probekit":
+            continue
+        if words[0] == "run":
+            given = run.make_context("run", words[1:]).params
+            words = ["check", given["recipe"], *(f"--set={change}" for change in given["changes"])]
+            if given["trust_code"]:
+                words.append("--trust-code")
+        ended = reader(*words)
+        assert ended.exit_code == 0, f"{words}\n{ended.output}"
 
 
+@pages_with("bash")
+def test_the_scripts_and_targets_that_commands_name_exist(page):
+    for program, *words in commands(page):
+        if program == "make":
+            assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
+        elif program == "python":
+            assert (ROOT / words[0]).is_file()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "recipe"),
-    [(page, recipe) for page in PAGES for recipe in whole_recipes(page)],
-    ids=lambda each: each.stem if isinstance(each, Path) else each.splitlines()[1][:40],
+    [
+        pytest.param(page, recipe, id=page.stem)
+        for page in PAGES
+        if page not in GUIDES  # theirs are run, in test_guides.py
+        for recipe in whole_recipes(page)
+    ],
 )
 def test_whole_recipes_are_valid(page, recipe, reader):
     Path("recipe.yaml").write_text(recipe)
@@ -109,14 +112,19 @@ def test_a_guide_shows_the_shipped_recipe_that_it_names(page):
         recipe["data"].pop("note", None)
     for key in ("claims", "analyses"):
         offered = shipped.pop(key)
-        assert [each for each in shown.pop(key) if each not in offered] == []
+        assert [entry for entry in shown.pop(key) if entry not in offered] == []
     assert shown == shipped
 
 
-@each_page
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for link in set(re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text())):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
 
 
 def test_the_reference_is_what_the_options_say(probekit):

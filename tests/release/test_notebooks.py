@@ -4,32 +4,32 @@ from nbclient import NotebookClient
 
 from places import ROOT
 
-pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "examples"
 
 
 def executed(notebook, folder):
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert not [each.text for each in outputs if "cells failed" in each.get("text", "")]
-    return [each.data for each in outputs if "data" in each]
+    assert not [output.text for output in outputs if "cells failed" in output.get("text", "")]
+    return [output.data for output in outputs if "data" in output]
 
 
 def shown(name, folder, *more):
+    """`more` are further cells: code, or the number of a cell to run again."""
     notebook = nbformat.read(EXAMPLES / f"{name}.ipynb", 4)
-    notebook.cells += [
-        nbformat.v4.new_code_cell(each)
-        if isinstance(each, str)
-        else notebook.cells[each].copy() | {"id": "again"}
-        for each in more
-    ]
+    for cell in more:
+        if isinstance(cell, str):
+            notebook.cells.append(nbformat.v4.new_code_cell(cell))
+        else:
+            notebook.cells.append(notebook.cells[cell].copy() | {"id": "again"})
     return executed(nbformat.from_dict(notebook), folder)
 
 
 def having(outputs, kind, text):
-    return [each[kind] for each in outputs if text in each.get(kind, "")]
+    return [output[kind] for output in outputs if text in output.get(kind, "")]
 
 
+@pytest.mark.slow
 def test_the_tour_shows_sites_a_report_and_a_chart_and_a_cell_run_twice_stacks_no_hooks(tmp_path):
     hooks = "sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.module.modules())"
     outputs = shown("tour", tmp_path, 3, hooks)
@@ -43,6 +43,7 @@ def test_the_tour_shows_sites_a_report_and_a_chart_and_a_cell_run_twice_stacks_n
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_model_and_a_loop_of_the_users_own(tmp_path):
     outputs = shown("own_model", tmp_path)
     assert having(outputs, "text/plain", "'embedding unchanged': True")
@@ -50,6 +51,7 @@ def test_a_model_and_a_loop_of_the_users_own(tmp_path):
     assert "loss during training" in report and "could not be drawn" not in report
 
 
+@pytest.mark.slow
 def test_the_decode_sweep_shows_its_texts(tmp_path):
     assert having(shown("decode_sweep", tmp_path), "text/html", "<iframe")
 
