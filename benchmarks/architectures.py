@@ -1,8 +1,8 @@
-"""Which site names are found on a tiny random twin of every type of causal model in transformers.
+"""Which site names are found on a tiny random stand-in for every type of causal model in transformers.
 
     python benchmarks/architectures.py [TYPE ...]
 
-On each twin it also checks that the wrapper's logits and greedy tokens are the model's own, that a
+On each one it also checks that the wrapper's logits and greedy tokens are the model's own, that a
 padded batch gives each row's own loss, and that a shared sweep equals its cells run alone. Where
 there are edges, their scores must add up to the attribution at their senders.
 """
@@ -99,9 +99,9 @@ def faults(model, module, named):
 
 def edge_faults(model):
     """None without edges. The scores of a sender's edges must add up to the attribution at its site."""
-    pairs = [{"ids": row, "twin": row[::-1], "answer": 9, "distractor": 10} for row in ROWS]
+    pairs = [{"ids": row, "source": row[::-1], "answer": 9, "distractor": 10} for row in ROWS]
     try:
-        found = score_edges(model, pairs, source="twin")
+        found = score_edges(model, pairs, source="source")
     except pk.InputError:
         return None
     sums = dict(zip(found.about["senders"], found["scores"].sum(1), strict=True))
@@ -112,13 +112,15 @@ def edge_faults(model):
         for name in sums
         if name[1:].isdecimal() and name[0] == "a"
     }
-    probe = {"use": "attribution", "source": "twin", "site": list(sites.values())}
+    probe = {"use": "attribution", "source": "source", "site": list(sites.values())}
     recipe = {"model": model, "data": pairs, "stages": {"read": {"probes": [probe]}}}
     whole = pk.run(recipe).artifact("attribution")
     size = float(found["scores"].abs().max())
-    wrong = ["edge scores"] * any(abs(sums[n] - whole[s]) > 1e-3 * size for n, s in sites.items())
-    for share, column in ((0, "twin"), (1, "ids")):
-        circuit = pk.intervention("circuit", source="twin", share=share, random=0)
+    wrong = []
+    if any(abs(sums[name] - whole[site]) > 1e-3 * size for name, site in sites.items()):
+        wrong.append("edge scores")
+    for share, column in ((0, "source"), (1, "ids")):
+        circuit = pk.intervention("circuit", source="source", share=share, random=0)
         with model.intervene(circuit), torch.no_grad():
             logits = model.logits(pairs[:1])[0]
         if not torch.allclose(logits, own_logits(model.module, pairs[0][column]), 1e-3, 1e-4):
@@ -127,20 +129,22 @@ def edge_faults(model):
 
 
 def examine(kind):
-    """What a type offers and what is wrong with it; None if it has no twin."""
+    """What a type offers and what is wrong with it; None if it has no stand-in."""
     try:
         module = build(kind)
     except Exception:  # its default configuration is incomplete, or does not shrink
         return None
     model = pk.wrap(module)
     named = offered(model)
-    shortcuts = runner_of(model).adapter.shortcuts()
-    named += ["skips blocks"] * bool(shortcuts.blocks) + ["skips tokens"] * bool(
-        shortcuts.tokenwise
-    )
+    shortcuts = runner_of(model).adapter.anatomy.shortcuts()
+    if shortcuts.blocks:
+        named.append("skips blocks")
+    if shortcuts.tokenwise:
+        named.append("skips tokens")
     try:
         edges = edge_faults(model)
-        named += ["edges"] * (edges is not None)
+        if edges is not None:
+            named.append("edges")
         return named, list(dict.fromkeys([*faults(model, module, named), *(edges or ())]))
     except Exception as error:
         return named, [repr(error)[:200]]
@@ -155,7 +159,7 @@ def main(kinds):
     for kind, (named, _) in results.items():
         for name in named:
             having[name].add(kind)
-    print(f"{len(results)} of {len(kinds)} types have a twin.")
+    print(f"{len(results)} of {len(kinds)} types have a stand-in.")
     for name in (*KINDS, "skips blocks", "skips tokens", "edges"):
         print(f"{name:24} {len(having[name]):4}  {len(having[name]) / len(results):4.0%}")
     for name in ("blocks", "branches"):

@@ -1,8 +1,13 @@
-"""What torch is doing at this moment, and which hooks a module carries."""
+"""All that probekit knows of other libraries beyond their documentation.
 
+A private name may change in any release, and most of these would then fail silently. So each has a
+test in `tests/test_internals.py`, and none is used anywhere else.
+"""
+
+import sys
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,8 +18,26 @@ from torch.utils.module_tracker import ModuleTracker
 
 from probekit.ground.interrupts import uninterrupted
 
+# torch
+
+BUFFER_TABLE = "_buffers"
+MEMBER_TABLES = "_modules", "_parameters", BUFFER_TABLE
+"""The attributes in which a module keeps its members."""
+HOOK_ATTRIBUTES = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+CALL_WITH_HOOKS = "_call_impl"
+"""The method of a module that runs its hooks and its `forward`."""
 HookTable = OrderedDict[int, Callable[..., Any]]
 _TRACKER = ModuleTracker()
+
+
+def compiler_is_loaded() -> bool:
+    """Nothing was compiled until it is, and loading it takes seconds."""
+    return "torch._dynamo" in sys.modules
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """What `torch.compile` wrapped; any other module as it is."""
+    return getattr(module, "_orig_mod", module)
 
 
 def in_backward() -> bool:
@@ -31,9 +54,9 @@ def in_checkpoint() -> bool:
 
 def hooks_after(module: nn.Module | None) -> HookTable:
     """A module's forward hooks in their order; for None, those that every module gets."""
-    return _table(
-        module.register_forward_hook if module is not None else register_module_forward_hook
-    )
+    if module is None:
+        return _table(register_module_forward_hook)
+    return _table(module.register_forward_hook)
 
 
 def hooks_before(module: nn.Module | None) -> HookTable:
@@ -50,3 +73,95 @@ def _table(register: Callable[..., RemovableHandle]) -> HookTable:
         table = handle.hooks_dict_ref()
     assert table is not None
     return table
+
+
+# transformers
+
+RECORDERS = "transformers.utils.output_capturing"
+"""The module of the hooks that transformers leaves behind for `output_hidden_states`."""
+HAS_RECORDERS = "_output_capturing_hooks_installed"
+"""The attribute by which a model notes that it has them."""
+ATTENTION_KIND = "_attn_implementation_internal"
+"""The attribute of a configuration that holds `eager` or `sdpa`. The public way to set it,
+`set_attn_implementation`, leaves some models as they are and only logs that."""
+PACKED_LENGTHS = "cu_seq_lens_q"
+"""The keyword of a call whose sequences are packed into one row."""
+
+
+def float32_names(model: nn.Module, dtype: torch.dtype) -> list[str] | None:
+    """Patterns of the tensors that stay in float32 when it is loaded in this 16-bit `dtype`. None
+    unless the module is one of transformers' models."""
+    if not hasattr(model, "_keep_in_fp32_modules"):
+        return None
+    names = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ()), "(original_)?inv_freq"]
+    if dtype == torch.float16:
+        names += getattr(model, "_keep_in_fp32_modules", None) or ()
+    return names
+
+
+def spoken_languages() -> Mapping[str, str]:
+    """The code of each language's English name, as speech models spell it in their tokens."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    return TO_LANGUAGE_CODE
+
+
+# accelerate
+
+
+def execution_device(module: nn.Module) -> torch.device | str | int | None:
+    """Where accelerate runs the module, if it has placed it."""
+    placing = vars(module).get("_hf_hook")
+    for hook in getattr(placing, "hooks", [placing]):
+        if (device := getattr(hook, "execution_device", None)) is not None:
+            return device
+    return None
+
+
+def is_only_placed(module: nn.Module) -> bool:
+    """Whether its `forward` is its class's, in accelerate's wrapper that moves weights and inputs."""
+    attributes = vars(module)
+    inner = getattr(attributes.get("_old_forward"), "__func__", None)
+    wrapper = getattr(getattr(attributes.get("forward"), "func", None), "__module__", None)
+    makers = {wrapper, type(attributes.get("_hf_hook")).__module__}
+    return makers == {"accelerate.hooks"} and inner is type(module).forward
+
+
+# bitsandbytes
+
+
+def picks_outliers(layer: nn.Module) -> bool:
+    """Whether it is an 8-bit layer that chooses columns to compute in 16 bits."""
+    return bool(getattr(getattr(layer, "state", None), "threshold", 0))
+
+
+def may_repack(layer: nn.Module) -> bool:
+    """Whether it is a 4-bit layer for which this CPU has a kernel without a backward pass."""
+    return getattr(layer, "support_avx512bf16_for_cpu", False)
+
+
+def is_repacked(layer: nn.Module) -> bool:
+    return getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False)
+
+
+# PEFT
+
+UNKNOWN_SETTINGS_WARNING = "Unexpected keyword arguments"
+SPARE_WEIGHTS_WARNING = "Found unexpected adapter keys"
+
+
+def misfit_warning(method: Any) -> str:
+    """Matches the warning that a saved adapter lacks weights, or has spare ones of its `method`."""
+    from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
+
+    prefix = PEFT_TYPE_TO_PREFIX_MAPPING.get(method, "prompt_")
+    return f"Found (missing adapter keys|unexpected .*{prefix})"
+
+
+# TransformerLens
+
+BRIDGE_CODE = "transformer_lens.model_bridge."
+"""The package of the hooks and methods of which a bridge is made."""
+BRIDGED_PART = "._original_component"
+"""In a parameter's path, the step from a part of a bridge to the module that it wraps."""
+LOST_EDIT_WARNING = "A hook on .* returned a modified tensor, but"

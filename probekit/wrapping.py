@@ -6,19 +6,24 @@ from os import PathLike
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 from torch import nn
 
 from probekit.adapters.adapter import Adapter
+from probekit.adapters.convention import PlainConvention
 from probekit.adapters.discovery.survey import Declared
+from probekit.adapters.families import FAMILIES
 from probekit.adapters.huggingface.hf_adapter import HuggingFaceAdapter
+from probekit.adapters.huggingface.hf_convention import HuggingFaceConvention
+from probekit.adapters.huggingface.prompted import PromptedAdapter
+from probekit.adapters.huggingface.tabled import TabledAdapter
 from probekit.adapters.placement import move
-from probekit.adapters.prompted import PromptedAdapter
 from probekit.adapters.quantized import keep_gradients
-from probekit.adapters.transformer_lens import LensAdapter
+from probekit.adapters.transformer_lens import LensAdapter, LensConvention
 from probekit.data.chat_templates import ChatTemplate
 from probekit.encoding.inputs import InputEncoder
-from probekit.ground.errors import InputError, suggest
+from probekit.ground.errors import InputError
+from probekit.ground.validation import validate
+from probekit.internals import uncompiled
 from probekit.loading.peft_settings import check_adapters
 from probekit.loading.pretrained import Pretrained, find_device, find_dtype
 from probekit.model import Model, runner_of
@@ -49,12 +54,11 @@ def wrap(
     added, options = None, dict(chat) if isinstance(chat, Mapping) else None
     chat = chat is True or options is not None or system is not None
     if isinstance(model, Model):
-        if not chat and all(
-            each is None for each in (tokenizer, device, dtype, bos, system, anatomy, processor)
-        ):
+        stated = tokenizer, device, dtype, bos, system, anatomy, processor
+        if not chat and all(value is None for value in stated):
             return model
-        anatomy = runner_of(model).adapter.survey.declared if anatomy is None else anatomy
         old, added, model = runner_of(model).encoder, runner_of(model).added, model.module
+        anatomy = old.adapter.anatomy.survey.declared if anatomy is None else anatomy
         processor = old.processor if processor is None else processor
         tokenizer = old.tokenizer if tokenizer is None else tokenizer
         bos = old.bos if bos is None else bos
@@ -65,18 +69,16 @@ def wrap(
     if isinstance(tokenizer, str):
         tokenizer = Pretrained(tokenizer).tokenizer(required=True)
     if isinstance(model, str | PathLike):
-        source = Pretrained(str(model))
-        model = source.module(dtype or "float32")
-        tokenizer = source.tokenizer() if tokenizer is None else tokenizer
-        processor = source.processor() if processor is None else processor
+        pretrained = Pretrained(str(model))
+        model = pretrained.module(dtype or "float32")
+        tokenizer = pretrained.tokenizer() if tokenizer is None else tokenizer
+        processor = pretrained.processor() if processor is None else processor
     elif not isinstance(model, nn.Module):
         raise InputError(f"wrap() takes a torch module or a model's name, not {model!r}.")
     check_adapters(model)
     keep_gradients(model)
     move(model, target, None if dtype is None else find_dtype(dtype))
-    adapter = _adapter(
-        getattr(model, "_orig_mod", model), _declared(anatomy)
-    )  # what torch.compile wrapped
+    adapter = _adapter(uncompiled(model), _declared(anatomy))
     if tokenizer is None and isinstance(adapter, LensAdapter):
         tokenizer = getattr(model, "tokenizer", None)
     tokenizer = getattr(processor, "tokenizer", None) if tokenizer is None else tokenizer
@@ -85,7 +87,7 @@ def wrap(
     encoder = InputEncoder(
         tokenizer, bos, chat, system, options or {}, adapter=adapter, processor=processor
     )
-    runner = Runner(model, encoder, added)
+    runner = Runner(model, encoder, _convention(adapter), added)
     runner.added.follow()
     return Model(runner)
 
@@ -95,10 +97,11 @@ def stand_in(model: Model) -> Model | None:
     no weights. None if there is neither."""
     if not model.traits.weightless:
         return model
-    small = runner_of(model).adapter.stand_in()
+    small = runner_of(model).adapter.stand_in
     if small is None:
         return None
-    return model.remember(("stand-in", small), lambda: wrap(small.root))
+    declared = small.anatomy.survey.declared
+    return model.remember(("stand-in", small), lambda: wrap(small.root, anatomy=declared))
 
 
 def _check_reading(bos: object, chat: object, system: object) -> None:
@@ -113,11 +116,12 @@ def _check_reading(bos: object, chat: object, system: object) -> None:
 
 
 def _declared(anatomy: Mapping[str, Any] | Declared | None) -> Declared | None:
-    try:
-        return None if anatomy is None else Declared.model_validate(anatomy)
-    except ValidationError as failure:
-        [key, *_], known = failure.errors()[0]["loc"] or [""], Declared.model_fields
-        raise InputError(f'anatomy cannot take "{key}" like that. {suggest(key, known)}') from None
+    if isinstance(anatomy, Declared | None):
+        return anatomy
+    if not isinstance(anatomy, Mapping):
+        raise InputError(f"`anatomy` is a mapping, such as {{blocks: ...}}, not {anatomy!r:.60}.")
+    declared: Declared = validate(Declared, "anatomy", anatomy)
+    return declared
 
 
 def _adapter(root: nn.Module, declared: Declared | None) -> Adapter:
@@ -135,6 +139,14 @@ def _adapter(root: nn.Module, declared: Declared | None) -> Adapter:
         if root.active_peft_config.is_prompt_learning:
             return PromptedAdapter(root, declared)
         inner = root.get_base_model()
-    if modeling and isinstance(inner, modeling.PreTrainedModel):
-        return HuggingFaceAdapter(root, declared)
-    return Adapter(root, declared)
+    if not modeling or not isinstance(inner, modeling.PreTrainedModel):
+        return Adapter(root, declared)
+    if declared is None and inner.config.model_type in FAMILIES:
+        return TabledAdapter(root)
+    return HuggingFaceAdapter(root, declared)
+
+
+def _convention(adapter: Adapter) -> PlainConvention:
+    if isinstance(adapter, HuggingFaceAdapter):
+        return HuggingFaceConvention(adapter)
+    return LensConvention(adapter) if isinstance(adapter, LensAdapter) else PlainConvention(adapter)

@@ -1,9 +1,30 @@
 """TransformerLens's site names on Hugging Face models, as tables. A new family is one more."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from probekit.adapters.anatomy import Stack
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """One list of blocks. Paths start at the base model, and a block's at the block."""
+
+    blocks: str
+    sites: Mapping[str, str]
+    """Each name's path; after a colon may stand its tap (see `taps.TAPS`)."""
+    tokenwise: tuple[str, ...]
+    """Modules of a block that treat each token alone. The last two follow its attention pattern."""
+    embed: str
+    final_norm: str | None = None
+    name: str = "blocks"
+    stream: str = "main"
+    skippable: bool = True
+    """The blocks follow one another on a single tensor."""
+    looks_ahead: bool = False
+    """A token attends to those on its right."""
+    parallel_if: str | None = None
+    """The setting under which a block's branches run side by side, with no `hook_resid_mid`."""
+
 
 _ENDS = {"hook_resid_pre": ":input", "hook_resid_post": ""}
 
@@ -64,6 +85,7 @@ _NEOX = Stack(
     tokenwise=("attention.query_key_value", "attention.dense", "mlp"),
     embed="embed_in",
     final_norm="final_layer_norm",
+    parallel_if="use_parallel_residual",
 )
 
 _BERT = Stack(
@@ -79,6 +101,7 @@ _BERT = Stack(
     },
     tokenwise=(),  # every token attends to every other, so an edit soon changes them all
     embed="embeddings.word_embeddings",
+    looks_ahead=True,
 )
 
 _T5_ENCODER = Stack(
@@ -97,6 +120,7 @@ _T5_ENCODER = Stack(
     name="encoder_blocks",
     skippable=False,  # each block hands its position bias to the next
     stream="source",
+    looks_ahead=True,
 )
 
 _T5_DECODER = Stack(
@@ -127,3 +151,6 @@ FAMILIES: Mapping[str, tuple[Stack, ...]] = {
     "t5": (_T5_ENCODER, _T5_DECODER),
 }
 """By the `model_type` of the model's configuration."""
+
+CROSS_KEYS = re.compile(r"(EncDecAttention|encoder_attn|crossattention)\.[kv](_proj)?$")
+"""The paths of the modules of a decoder that compute keys and values of the encoder's tokens."""

@@ -44,7 +44,7 @@ def by_head(projection: nn.Module, z: Tensor) -> Tensor:
     if (matrix := _matrix(projection)) is not None:
         return torch.einsum("bphd,hdw->bphw", z.to(matrix.dtype), matrix.unflatten(0, (heads, -1)))
     alone = torch.eye(heads, dtype=z.dtype, device=z.device)[:, :, None]
-    parts = [_again(projection, (z * each).flatten(2)) for each in alone]
+    parts = [_again(projection, (z * head).flatten(2)) for head in alone]
     return torch.stack(parts, 2) - _again(projection, z.flatten(2) * 0)[:, :, None]
 
 
@@ -68,8 +68,8 @@ class HeadInputs(Tap):
 
     def install(self, visit: Visit) -> Undo:
         def change(output: Tensor, stream: Tensor, read: Tensor) -> Tensor:
-            own = self.layout.view(output)
-            given = _for_each_head(stream, own.shape[2])
+            heads = self.layout.view(output)
+            given = _for_each_head(stream, heads.shape[2])
             if (edited := visit(given)) is given:
                 return output
             before = _as_it_was_read(self.norm, stream, read)
@@ -77,12 +77,12 @@ class HeadInputs(Tap):
             laid = edited.movedim(order, 0)
             after = self._normed(laid.flatten(1, 2)).view(laid.shape).movedim(0, order)
             if (matrices := self._matrices()) is not None:
-                # At one token, that nothing but the matrix and the bias has made `own`.
-                first = self._affine(_for_each_head(before[:1, -1:], own.shape[2]), matrices)
-                if torch.allclose(first.to(own), own[:1, -1:], 1e-3, 1e-4):
-                    return self.layout.merge(output, self._affine(after, matrices).to(own.dtype))
+                # At one token, that nothing but the matrix and the bias has made `heads`.
+                first = self._affine(_for_each_head(before[:1, -1:], heads.shape[2]), matrices)
+                if torch.allclose(first.to(heads), heads[:1, -1:], 1e-3, 1e-4):
+                    return self.layout.merge(output, self._affine(after, matrices).to(heads.dtype))
             by_head = [self._projected(x)[:, :, n] for n, x in enumerate(after.unbind(2))]
-            shifted = _shifted(own, torch.stack(by_head, 2), self._projected(before))
+            shifted = _shifted(heads, torch.stack(by_head, 2), self._projected(before))
             return self.layout.merge(output, shifted)
 
         return self._around(change)
@@ -93,10 +93,13 @@ class HeadInputs(Tap):
 
         def carried_back(stream: Tensor, gradient: Tensor) -> Iterator[Tensor]:
             x, matrices = stream.requires_grad_(), self._matrices()
-            y = self._normed(x) if matrices is not None else self._projected(self._normed(x))
-            for head, own in enumerate(self.layout.view(gradient).unbind(2)):
-                start = y if matrices is not None else y[:, :, head]
-                back = own if matrices is None else own.to(matrices) @ matrices[:, head].T
+            normed = self._normed(x)
+            projected = self._projected(normed) if matrices is None else normed
+            for head, part in enumerate(self.layout.view(gradient).unbind(2)):
+                if matrices is None:
+                    start, back = projected[:, :, head], part
+                else:
+                    start, back = normed, part.to(matrices) @ matrices[:, head].T
                 yield torch.autograd.grad(start, x, back.to(start), retain_graph=True)[0]
 
         def change(output: Tensor, stream: Tensor, read: Tensor) -> Tensor:
@@ -142,7 +145,8 @@ class NormedAgain(Tap):
         stack, streams = _remembering(self.norm)
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> Any:
-            if (edited := visit(stream := streams[depth()])) is stream:
+            stream = streams[depth()]
+            if (edited := visit(stream)) is stream:
                 return None
             normed = next(tensors_in((args, kwargs)))
             old = _as_it_was_read(self.norm, stream, normed)
@@ -179,8 +183,8 @@ def _again(module: nn.Module, x: Tensor) -> Tensor:
     """Each such call draws the same dropout, which then cancels in their difference."""
     restore = random_state() if module.training else None
     try:
-        found: Tensor = module.forward(x)
-        return found
+        output: Tensor = module.forward(x)
+        return output
     finally:
         if restore:
             restore()

@@ -8,10 +8,11 @@ from functools import cache
 from torch import nn
 
 from probekit.adapters.adapter import Adapter
+from probekit.adapters.anatomy import Anatomy
 from probekit.adapters.discovery.survey import ALL, FINER, OF_THE_STREAM
 from probekit.adapters.taps import TAPS, Output
 from probekit.ground.errors import InputError, suggest
-from probekit.ground.patterns import WINDOW, covers, is_pattern, matches
+from probekit.ground.patterns import ADDED, WINDOW, covers, is_pattern, matches
 from probekit.tokens.sites import Layout, Site
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -22,19 +23,17 @@ _UNITS = re.compile(r"(.+)\[( *\d+ *(?:, *\d+ *)*)\]")
 def module_paths(adapter: Adapter, added: nn.Module) -> dict[str, nn.Module]:
     paths = dict(adapter.root.named_modules(remove_duplicate=False))
     paths |= added.named_modules(prefix="added", remove_duplicate=False)
-    return {
-        path: each for path, each in paths.items() if path and not isinstance(each, _CONTAINERS)
-    }
+    return {path: m for path, m in paths.items() if path and not isinstance(m, _CONTAINERS)}
 
 
 def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -> list[Site]:
     """Each tensor once, even if several names or patterns reach it."""
-    found: dict[Hashable, Site] = {}
-    discovered = cache(adapter.discovered)  # each asking checks that the model is as it was
+    by_tensor: dict[Hashable, Site] = {}
+    discovered = cache(adapter.anatomy.discovered)  # each asking checks the model for changes
 
     def whole(name: str) -> list[Site]:
-        given = list(_given(adapter, name)) or list(_by_path(adapter, added, name))
-        return given or list(_discovered(adapter, discovered, name))
+        without_running = _stated(adapter.anatomy, name) or list(_by_path(adapter, added, name))
+        return without_running or list(_discovered(adapter, discovered, name))
 
     for name in [names] if isinstance(names, str) else names:
         sites = whole(name)
@@ -44,15 +43,16 @@ def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -
         if not sites:
             raise InputError(f'The model has no site "{name}". {_hint(adapter, added, name)}')
         for site in sites:
-            found.setdefault((site.tensor, site.layout.units), site)
-    return list(found.values())
+            by_tensor.setdefault((site.tensor, site.layout.units), site)
+    return list(by_tensor.values())
 
 
 def common_name(adapter: Adapter, added: nn.Module, site: Site) -> str:
     """One name for a site, under whichever it was found. The model is not run for it."""
 
     def names() -> Iterator[str]:
-        yield from (n for n in adapter.given_sites() if adapter.site(n).tensor == site.tensor)
+        anatomy = adapter.anatomy
+        yield from (n for n in anatomy.stated if anatomy.stated_site(n).tensor == site.tensor)
         for path, module in module_paths(adapter, added).items():
             if module is site.module:
                 suffixes = (*filter(None, TAPS), site.layout.member or 0)
@@ -67,12 +67,12 @@ def common_name(adapter: Adapter, added: nn.Module, site: Site) -> str:
 
 
 def _hint(adapter: Adapter, added: nn.Module, name: str) -> str:
-    surveyed = adapter.stand_in() if adapter.weightless else adapter
-    anatomical = "hook_" in name and bool(adapter.discovered(False) or not adapter.given_sites())
-    first = re.sub(rf"{WINDOW.pattern}|\*", "0", name)
-    if anatomical and surveyed and (reason := surveyed.survey.why_not(first)):
-        return reason
-    named = [*adapter.given_sites(), *((anatomical and adapter.discovered(inner=True)) or ())]
+    anatomy = adapter.anatomy
+    named = list(anatomy.stated)
+    if "hook_" in name:
+        if reason := anatomy.why_not(re.sub(rf"{WINDOW.pattern}|\*", "0", name)):
+            return reason
+        named += anatomy.discovered(inner=True) or ()
     known = list(dict.fromkeys([*named, *module_paths(adapter, added)]))
     alike = [k for k in known if matches(k, re.sub(rf"{WINDOW.pattern}|\b\d+\b", "*", name))]
     return f'They run from "{alike[0]}" to "{alike[-1]}".' if alike else suggest(name, known)
@@ -89,7 +89,7 @@ def _discovered(
     adapter: Adapter, discovered: Callable[[bool], Mapping[str, Site] | None], name: str
 ) -> Iterator[Site]:
     """A wildcard in the last part matches none of the finer sites."""
-    if "hook_" not in name or name.startswith("added."):
+    if "hook_" not in name or name.startswith(ADDED):
         return
     sites = discovered(not name.endswith((*OF_THE_STREAM, "embed")))
     if sites is None:  # it will be looked for once the model has its weights
@@ -99,16 +99,18 @@ def _discovered(
         yield sites[name]
     elif is_pattern(name):
         wild = "*" in name.rpartition(".")[2]
-        chosen = (each for each in sites if matches(each, name))
-        yield from (sites[each] for each in chosen if not (wild and each.endswith(FINER)))
+        for site in sites.values():
+            if matches(site.name, name) and not (wild and site.name.endswith(FINER)):
+                yield site
 
 
-def _given(adapter: Adapter, name: str) -> Iterator[Site]:
-    names = adapter.given_sites()
+def _stated(anatomy: Anatomy, name: str) -> list[Site]:
+    names = anatomy.stated
     if name in names:
-        yield adapter.site(name)
-    elif is_pattern(name) and "hook_" in name:
-        yield from (adapter.site(each) for each in names if matches(each, name))
+        return [anatomy.stated_site(name)]
+    if is_pattern(name) and "hook_" in name:
+        return [anatomy.stated_site(stated) for stated in names if matches(stated, name)]
+    return []
 
 
 def _by_path(adapter: Adapter, added: nn.Module, name: str) -> Iterator[Site]:
@@ -128,10 +130,10 @@ def _modules(adapter: Adapter, added: nn.Module, pattern: str) -> dict[str, nn.M
         paths = module_paths(adapter, added)
         if pattern in paths:
             return {pattern: paths[pattern]}
-        return {path: each for path, each in paths.items() if matches(path, pattern)}
-    ours = pattern.startswith("added.")
+        return {path: module for path, module in paths.items() if matches(path, pattern)}
+    root = added if pattern.startswith(ADDED) else adapter.root
     try:
-        module = (added if ours else adapter.root).get_submodule(pattern.removeprefix("added."))
+        module = root.get_submodule(pattern.removeprefix(ADDED))
     except AttributeError:
         return {}
     if isinstance(module, _CONTAINERS):

@@ -20,6 +20,7 @@ from torch.nn.parameter import is_lazy
 
 from probekit.ground.changes import Override
 from probekit.ground.interrupts import uninterrupted
+from probekit.internals import HAS_RECORDERS, HOOK_ATTRIBUTES, MEMBER_TABLES
 from probekit.usercode.snapshot import is_local
 
 PLAIN = str, int, float, type(None)
@@ -28,9 +29,7 @@ _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, rando
 _SELF_ARRANGING = {"bitsandbytes", "transformer_lens"}
 """Their modules set themselves up when first run, in ways that must not be half undone."""
 _LIBRARIES = {"probekit", "torch", "transformers", "peft", *_SELF_ARRANGING}
-_NOT_STATE = {"training", "forward", "_output_capturing_hooks_installed"} | {
-    name for name in vars(nn.Module()) if "hook" in name
-}
+_NOT_STATE = {"training", "forward", HAS_RECORDERS, *HOOK_ATTRIBUTES}
 
 
 class Part(NamedTuple):
@@ -44,7 +43,7 @@ class Part(NamedTuple):
 class ModuleState:
     def __init__(self, roots: Mapping[str, nn.Module]) -> None:
         self.parts: dict[str, Part] = {}
-        self.found: dict[int, tuple[str, Any]] = {}
+        self.reached: dict[int, tuple[str, Any]] = {}
         """By identity, all that was reached and is not a plain value, with its path."""
         self._packages: set[str] = set()
         self._own: dict[type, bool] = {}
@@ -54,14 +53,14 @@ class ModuleState:
     @uninterrupted
     def include(self, path: str, root: nn.Module) -> None:
         """Note a further module as it is now, unless it is known."""
-        if id(root) in self.found:
+        if id(root) in self.reached:
             return
         self._packages.add(_package(type(root)))
         waiting: list[tuple[str, Any]] = [*root.named_buffers(path), (path, root)]
         while waiting:
             path, thing = waiting.pop()
-            if id(thing) not in self.found:
-                self.found[id(thing)] = path, thing
+            if id(thing) not in self.reached:
+                self.reached[id(thing)] = path, thing
                 members = self._note(path, thing)
                 waiting += [(_joined(path, k), v) for k, v in members if not isinstance(v, PLAIN)]
 
@@ -178,8 +177,9 @@ def differing(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> list[Any]:
 
 def _attributes(thing: Any) -> dict[str, Any]:
     if isinstance(thing, nn.Module):
-        own = vars(thing).items()
-        return {k: v for k, v in own if k not in _NOT_STATE and type(v) is not Override}
+        return {
+            k: v for k, v in vars(thing).items() if k not in _NOT_STATE and type(v) is not Override
+        }
     if isinstance(thing, type):
         return {k: v for k, v in vars(thing).items() if "__" not in k and not hasattr(v, "__get__")}
     declared = (pair for cls in type(thing).__mro__ for pair in vars(cls).items())
@@ -197,8 +197,8 @@ def _entries(thing: Any) -> dict[Any, Any] | None:
 def _is_unchanged(part: Part) -> bool:
     thing, held, entries = part
     if entries is not None:
-        own = thing if isinstance(thing, dict) else vars(thing)
-        if [*own] == [*entries] and all(map(is_, own.values(), entries.values())):
+        present = thing if isinstance(thing, dict) else vars(thing)
+        if [*present] == [*entries] and all(map(is_, present.values(), entries.values())):
             return True
     if isinstance(held, Tensor | np.ndarray | set):
         return _equal(thing, held)
@@ -248,4 +248,4 @@ def _name_of_change(path: str, part: Part) -> str:
 
 def readable(path: str) -> str:
     """As the user would write it."""
-    return ".".join(p for p in path.split(".") if p not in ("_modules", "_buffers", "_parameters"))
+    return ".".join(p for p in path.split(".") if p not in MEMBER_TABLES)

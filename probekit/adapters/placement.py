@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from probekit.ground.errors import InputError
+from probekit.internals import execution_device, float32_names
 
 _NARROW = torch.float16, torch.bfloat16
 
@@ -18,11 +19,8 @@ def device_of(module: nn.Module) -> torch.device:
     first = next(chain(module.parameters(), module.buffers()), torch.empty(0))
     if not first.is_meta:
         return first.device
-    hooks = (vars(each).get("_hf_hook") for each in module.modules())
-    devices = (
-        getattr(h, "execution_device", None) for x in hooks for h in getattr(x, "hooks", [x])
-    )
-    return torch.device(next((each for each in devices if each is not None), "meta"))
+    devices = map(execution_device, module.modules())
+    return torch.device(next((device for device in devices if device is not None), "meta"))
 
 
 def is_placed(module: nn.Module) -> bool:
@@ -32,7 +30,7 @@ def is_placed(module: nn.Module) -> bool:
 
 
 def move(module: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> None:
-    floats = {each.dtype for each in module.parameters() if each.is_floating_point()}
+    floats = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
     casts = dtype is not None and bool(floats - {dtype})
     if is_placed(module):
         moves = device is not None and device.type != device_of(module).type
@@ -61,13 +59,9 @@ def keeping_float32(module: nn.Module) -> Iterator[None]:
 
 
 def _kept(root: nn.Module, dtype: torch.dtype) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
-    for model in (each for each in root.modules() if hasattr(each, "_keep_in_fp32_modules")):
-        names = [
-            *(getattr(model, "_keep_in_fp32_modules_strict", None) or ()),
-            "(original_)?inv_freq",
-        ]
-        if dtype == torch.float16:
-            names += getattr(model, "_keep_in_fp32_modules", None) or ()
+    for model in root.modules():
+        if (names := float32_names(model, dtype)) is None:
+            continue
         pattern = re.compile(rf"(^|[._])({'|'.join(names)})($|\.)")
         for path, tensor in chain(model.named_parameters(), model.named_buffers()):
             if tensor.dtype == torch.float32 and pattern.search(path):

@@ -11,19 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from probekit.ground.changes import Override, override
+from probekit.internals import is_repacked, may_repack
 
 
 def keep_gradients(root: nn.Module) -> None:
     """For good, since the repacking is. What the layers compute does not change."""
     for layer in root.modules():
-        repacks = getattr(layer, "support_avx512bf16_for_cpu", False)
-        if repacks and not isinstance(vars(layer).get("forward"), Override):
+        if may_repack(layer) and not isinstance(vars(layer).get("forward"), Override):
             override(layer, "forward", partial(_with_gradient, layer))
 
 
 def _with_gradient(layer: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    packed = getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False)
-    if not (packed and x.requires_grad and torch.is_grad_enabled()):
+    if not (is_repacked(layer) and x.requires_grad and torch.is_grad_enabled()):
         return forward(x)
     with torch.no_grad():
         units = torch.eye(x.shape[-1], dtype=x.dtype)

@@ -11,14 +11,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from probekit.ground.changes import Hook, Undo, override
-from probekit.internals import hooks_after
+from probekit.internals import RECORDERS, hooks_after
 from probekit.tokens.containers import first_tensor, tensors_in, with_tensor
 from probekit.tokens.nesting import depth
 from probekit.tokens.sites import Tap, Visit
 
 SOFTMAXES = F.softmax, torch.softmax, Tensor.softmax
-RECORDERS = "transformers.utils.output_capturing"
-"""The module of the hooks that transformers leaves behind for `output_hidden_states`."""
 
 
 class Output(Tap):
@@ -32,7 +30,9 @@ class Output(Tap):
 
         def undo() -> None:
             handle.remove()
-            for key in reversed(order) if recorders else ():
+            if not recorders:
+                return
+            for key in reversed(order):
                 if key in table:
                     table.move_to_end(key, last=False)
 
@@ -51,10 +51,8 @@ class Input(Tap):
             declared = inspect.signature(module.forward).parameters
             return args, visit({key: kwargs[key] for key in (*declared, *kwargs) if key in kwargs})
 
-        hook = Hook(before)
-        return self.module.register_forward_pre_hook(
-            hook, prepend=self.first, with_kwargs=True
-        ).remove
+        register = self.module.register_forward_pre_hook
+        return register(Hook(before), prepend=self.first, with_kwargs=True).remove
 
 
 class Residual(Input):

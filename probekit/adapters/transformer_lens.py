@@ -11,9 +11,13 @@ from torch import Tensor, nn
 
 from probekit.adapters import generation
 from probekit.adapters.adapter import Adapter
-from probekit.adapters.anatomy import Shortcuts
+from probekit.adapters.anatomy import Anatomy
+from probekit.adapters.convention import PlainConvention
+from probekit.adapters.discovery.trial import CallArguments
+from probekit.adapters.shortcuts import Shortcuts
 from probekit.adapters.taps import Output, Residual
 from probekit.ground.changes import Undo
+from probekit.internals import BRIDGED_PART, LOST_EDIT_WARNING
 from probekit.tokens.feed import Feed
 from probekit.tokens.sites import Layout, Site
 
@@ -21,7 +25,8 @@ from probekit.tokens.sites import Layout, Site
 class LensAdapter(Adapter):
     def __init__(self, root: Any) -> None:
         super().__init__(root)
-        self.model, self.config = root, getattr(root, "cfg", None)
+        self.config = getattr(root, "cfg", None)
+        self.anatomy = _LensAnatomy(self)
         self._original: Any = getattr(root, "original_model", root)
         """The model inside a bridge."""
         self.causal = getattr(self.config, "attention_dir", "causal") == "causal"
@@ -44,11 +49,7 @@ class LensAdapter(Adapter):
         yield from super().named_parameters(remove_duplicate)
         if not remove_duplicate and self._original is not self.root:
             named = nn.Module.named_parameters(self.root, remove_duplicate=False)
-            yield from ((name.replace("._original_component", ""), p) for name, p in named)
-
-    @cached_property
-    def _points(self) -> dict[str, nn.Module]:
-        return dict(self.model.hook_dict)
+            yield from ((name.replace(BRIDGED_PART, ""), p) for name, p in named)
 
     @property
     def context_length(self) -> int | None:
@@ -61,16 +62,31 @@ class LensAdapter(Adapter):
     def generation_config(self) -> Any:
         return getattr(self._original, "generation_config", None)
 
-    def given_sites(self) -> Collection[str]:
+    def call(
+        self, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None = None
+    ) -> CallArguments:
+        args, named = super().call(feed, inputs, cache)
+        fills_cache = getattr(getattr(self._original, "config", None), "use_cache", False)
+        return args, {"use_cache": False} | named if fills_cache else named
+
+
+class _LensAnatomy(Anatomy):
+    """The model names its own sites, and no others are looked for."""
+
+    def __init__(self, adapter: LensAdapter) -> None:
+        super().__init__(adapter)
+        self._lens: Any = adapter.root
+        self._config = adapter.config
+
+    @cached_property
+    def _points(self) -> dict[str, nn.Module]:
+        return dict(self._lens.hook_dict)
+
+    @property
+    def stated(self) -> Collection[str]:
         return self._points.keys()
 
-    def discovered(self, inner: bool) -> Mapping[str, Site]:
-        return {}
-
-    def shortcuts(self) -> Shortcuts:
-        return Shortcuts()
-
-    def site(self, name: str) -> Site:
+    def stated_site(self, name: str) -> Site:
         point, last = self._points[name], name.rpartition(".")[2]
         # A bridge's hook_resid_mid is only the second norm's input: what it returns never reaches
         # the skip connection.
@@ -78,32 +94,32 @@ class LensAdapter(Adapter):
         tap = Residual if last == "hook_resid_mid" and point is norm_input else Output
         heads = last in ("hook_q", "hook_k", "hook_v", "hook_z")
         pattern = last in ("hook_pattern", "hook_attn_scores")
-        head_width = getattr(self.config, "d_head", None) if heads else None
-        return Site(
-            name, tap(point), Layout(self.stream(name), head_width, pattern), heads or pattern
-        )
+        head_width = getattr(self._config, "d_head", None) if heads else None
+        layout = Layout(self._model.stream(name), head_width, pattern)
+        return Site(name, tap(point), layout, known=heads or pattern)
 
-    def call(
-        self, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None = None
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        args, named = super().call(feed, inputs, cache)
-        fills_cache = getattr(getattr(self._original, "config", None), "use_cache", False)
-        return args, {"use_cache": False} | named if fills_cache else named
+    def discovered(self, inner: bool) -> Mapping[str, Site]:
+        return {}
 
-    def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]:
-        return [_fail_on_lost_edits] if site.pattern and edits else []
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts()
 
     def unembed(self, hidden: Tensor) -> Tensor:
-        if not hasattr(self.model, "ln_final"):
+        if not hasattr(self._lens, "ln_final"):
             return super().unembed(hidden)
-        logits: Tensor = self.model.unembed(self.model.ln_final(hidden))
-        cap = getattr(self.config, "output_logits_soft_cap", None) or 0
+        logits: Tensor = self._lens.unembed(self._lens.ln_final(hidden))
+        cap = getattr(self._config, "output_logits_soft_cap", None) or 0
         return cap * (logits / cap).tanh() if cap > 0 else logits
+
+
+class LensConvention(PlainConvention):
+    def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]:
+        return [_fail_on_lost_edits] if site.pattern and edits else []
 
 
 def _fail_on_lost_edits() -> Undo:
     """Some bridges show a pattern only after it was used, and merely warn of a lost edit."""
     stack = ExitStack()
     stack.enter_context(warnings.catch_warnings())
-    warnings.filterwarnings("error", "A hook on .* returned a modified tensor, but")
+    warnings.filterwarnings("error", LOST_EDIT_WARNING)
     return stack.close

@@ -11,7 +11,7 @@ from probekit.data.columns import Column, whole_numbers, written_list
 from probekit.data.splits import Split, input_column, name_of
 from probekit.data.values import Untyped
 from probekit.encoding import targets
-from probekit.encoding.prompts import PromptEncoder
+from probekit.encoding.prompts import PromptEncoder, trimmed
 from probekit.encoding.spacing import Join, fuses, join_of
 from probekit.ground.errors import InputError
 from probekit.ground.notes import note
@@ -22,7 +22,9 @@ class Answers:
     """A column of answers, and how to read it."""
 
     column: str
+    """Its name, or a dotted path into it."""
     join: Literal["auto", "space", "none"] = "auto"
+    """Whether a space goes before an answer that has none. `auto`: where two words would fuse."""
     stored: Literal["ids", "text"] | None = None
     """Needed where the answers are bare numbers, which may be either."""
     eos: bool | None = None
@@ -65,9 +67,8 @@ class Joiner:
 
     def join(self, examples: Split) -> list[Joined]:
         """A batch follows what was decided for the whole split that it came from."""
-        known = _DECIDED.setdefault(self.encoder, WeakKeyDictionary()).setdefault(
-            examples.whole, {}
-        )
+        by_split = _DECIDED.setdefault(self.encoder, WeakKeyDictionary())
+        known = by_split.setdefault(examples.whole, {})
         key = replace(self.answers, member=0), getattr(self.encoder.tokenizer, "chat_template", "")
         values = examples.column(self.answers.column)
         if (decided := known.get(repr(key))) is None:
@@ -196,21 +197,24 @@ class Joiner:
         texts = any(isinstance(member, str) for member in members)
         prompt = self._prompt(example) if texts else ""
         movable = texts and input_column(example) == "text" and self._is_text(example["text"])
-        kept = (movable and prompt.rstrip(" ")) or prompt
-        found, always = [], self.answers.join == "space"
+        kept = trimmed(prompt) if movable else prompt
         forced = targets.checked_opening(self.adapter, self.encoder.tokenizer)[1:]
+        answers = []
         for member in members:
-            if not isinstance(member, str) and member[: len(forced)] == forced:
-                member = member[len(forced) :] or member  # they are the decoder's prompt
             if isinstance(member, str):
-                gap = prompt[len(kept) :]
-                if member[:1].isspace():
-                    gap = gap if self.adapter.causal else ""  # the mask stands after that space
-                elif not prompt[-1:].isspace() and (always or (space and fuses(prompt, member))):
-                    gap = " "
+                gap = self._gap(prompt, prompt[len(kept) :], member, space)
                 member = self._encoded(kept, gap + member, member)
-            found.append(self._ended(member))
-        return Joined(found, kept != prompt and self.one_sequence)
+            elif member[: len(forced)] == forced:
+                member = member[len(forced) :] or member  # they are the decoder's prompt
+            answers.append(self._ended(member))
+        return Joined(answers, kept != prompt and self.one_sequence)
+
+    def _gap(self, prompt: str, moved: str, answer: str, space: bool) -> str:
+        """What goes before the answer. `moved` are the spaces that were taken from the prompt."""
+        if answer[:1].isspace():
+            return moved if self.adapter.causal else ""  # the mask stands after that space
+        wanted = self.answers.join == "space" or (space and fuses(prompt, answer))
+        return " " if wanted and not prompt[-1:].isspace() else moved
 
     def _is_text(self, prompt: Any) -> bool:
         return isinstance(prompt, str) or self.encoder.messages(prompt) is not None
@@ -225,10 +229,8 @@ class Joiner:
                 ids = whole[len(before) :]  # else a token straddles the join
         if not ids or not given:
             raise InputError(f"{given!r} has no tokens.")
-        if (
-            codec.unknown in ids[: -1 if ids[-1] == codec.eos else None]
-            and codec.decode([codec.unknown or 0]) not in answer
-        ):
+        body = ids[:-1] if ids[-1] == codec.eos else ids
+        if codec.unknown in body and codec.decode([codec.unknown or 0]) not in answer:
             raise InputError(
                 f'"{given}" is not in the model\'s vocabulary, so it cannot be scored.'
             )
@@ -256,8 +258,9 @@ class Joiner:
         if not self.answers.eos:
             return ids
         stops: Sequence[int] = self.adapter.stop_tokens
-        own = None if self.encoder.tokenizer is None else self.encoder.codec.eos
-        eos = own if own in stops or not stops else stops[0]
+        eos = None if self.encoder.tokenizer is None else self.encoder.codec.eos
+        if stops and eos not in stops:
+            eos = stops[0]
         if eos is None:
             raise InputError("`eos` is set, and the model has no EOS token.")
         return ids if ids[-1] == eos else [*ids, eos]

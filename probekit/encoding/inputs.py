@@ -12,12 +12,15 @@ from torch import Tensor
 from probekit.adapters.adapter import Adapter
 from probekit.data.chat_templates import ChatTemplate
 from probekit.data.splits import Examples, Split, TokenRows, as_rows, input_column, name_of
+from probekit.encoding import targets
 from probekit.encoding.answers import Answers, Joined, Joiner
 from probekit.encoding.locating import Locator
 from probekit.encoding.processing import is_media, processed
 from probekit.encoding.prompts import PromptEncoder, fault_of
 from probekit.ground.errors import InputError
 from probekit.tokens.feed import IGNORED, Feed, pad, unpadded
+from probekit.tokens.mirrors import on_host
+from probekit.tokens.positions import Position, Tokens
 
 
 def as_batch(inputs: Any) -> Any:
@@ -52,9 +55,8 @@ class InputEncoder(PromptEncoder):
         """As `prompts`, but a decoder that follows a picture or a sound has its first tokens."""
         if (rows := self.prompts(inputs)) is not None or self.adapter.decoder_start is None:
             return rows
-        return [
-            getattr(self.tokenizer, "prefix_tokens", None) or [self.adapter.decoder_start]
-        ] * len(inputs)
+        first = getattr(self.tokenizer, "prefix_tokens", None) or [self.adapter.decoder_start]
+        return [first] * len(inputs)
 
     def _values(self, inputs: Any, device: torch.device) -> Tensor:
         if self.chat or self.bos:
@@ -67,20 +69,21 @@ class InputEncoder(PromptEncoder):
             stacked = processed(self.processor, values, partial(name_of, inputs))
         else:
             stacked = torch.stack([torch.as_tensor(value) for value in values])
-        floats = (each.dtype for each in self.adapter.root.parameters() if each.is_floating_point())
+        floats = (
+            parameter.dtype
+            for parameter in self.adapter.root.parameters()
+            if parameter.is_floating_point()
+        )
         return stacked.to(next(floats, torch.float32)).to(device)
 
-    def prompts(self, inputs: Split | Sequence[Any], trim: bool = False) -> list[list[int]] | None:
+    def prompts(self, inputs: Split | Sequence[Any]) -> list[list[int]] | None:
         """Checked ids for each input; None if the inputs are tensors for a model without tokens."""
         if (given := _given(inputs)) is None:
             return None
         if isinstance(inputs, Split) and self.messages(given[0]) is not None:
             self._refuse_row_settings(inputs)
-        rows, limit, size = (
-            self.encode(given, trim),
-            self.adapter.context_length,
-            self.adapter.vocabulary,
-        )
+        rows = self.encode(given)
+        limit, size = self.adapter.context_length, self.adapter.vocabulary
         for index, row in enumerate(rows):
             _check_length(len(row), limit, inputs, index)
             if size and max(row) >= size:
@@ -92,9 +95,8 @@ class InputEncoder(PromptEncoder):
 
     def _refuse_row_settings(self, examples: Split) -> None:
         """Data sets of chats keep what else the template needs in columns beside the messages."""
-        unset = ChatTemplate.of(self.tokenizer, self.template_options).variables.difference(
-            self.template_options
-        )
+        template = ChatTemplate.of(self.tokenizer, self.template_options)
+        unset = template.variables.difference(self.template_options)
         for index, example in enumerate(examples):
             stated = {name: example.get(name) for name in ("tools", "documents")}
             if isinstance(more := example.get("chat_template_kwargs"), Mapping):
@@ -111,56 +113,93 @@ class InputEncoder(PromptEncoder):
         answers = Answers(answers) if isinstance(answers, str) else answers
         return Joiner(self, self.adapter, answers).join(examples)
 
+    def find_positions(self, inputs: Any, positions: Sequence[Position]) -> list[list[int]]:
+        """See `Model.find_positions`."""
+        feed = self.padded(as_batch(inputs), torch.device("cpu"))
+        if feed.main is None:
+            raise InputError("This model reads no tokens, so it has no positions.")
+        numbers, real = feed.text.gather(positions)
+        return [row[held].tolist() for row, held in zip(numbers, real, strict=True)]
+
     def feed(
         self,
         inputs: Any,
         device: torch.device,
         target: str | Answers | None = None,
         left: bool = False,
-        beside: Feed | None = None,
+        examples: Split | None = None,
     ) -> Feed:
         """`target` is a column whose text follows each prompt, and is all that `labels` score.
 
-        `beside` is the batch whose rows these inputs are paired with. They are read as its prompts
-        were, and take its examples if they have none.
+        `examples` stand behind inputs that are no split themselves.
         """
-        examples = (
-            inputs if isinstance(inputs, Split) else beside.examples if beside is not None else None
-        )
-        if isinstance(inputs, TokenRows) and not target and self.adapter.decoder_start is None:
+        inputs, encoder, answers = as_batch(inputs), self, None
+        if target:
+            joined = self.joined(as_examples(inputs), target)
+            member = 0 if isinstance(target, str) else target.member
+            answers = [row.answers[: member + 1][-1] for row in joined]
+            if any(row.trimmed for row in joined):
+                encoder = self.trimming()
+        feed = encoder.padded(inputs, device, answers, left, examples)
+        opening = targets.opening(self.adapter, self.tokenizer)
+        if len(opening) > 1 or (opening and feed.values is not None):
+            return _opened_with(feed, opening)
+        return feed
+
+    def padded(
+        self,
+        inputs: Any,
+        device: torch.device,
+        answers: Sequence[list[int]] | None = None,
+        left: bool = False,
+        examples: Split | None = None,
+    ) -> Feed:
+        """The batch, before a decoder is given its whole opening."""
+        examples = inputs if isinstance(inputs, Split) else examples
+        start = self.adapter.decoder_start
+        if isinstance(inputs, TokenRows) and answers is None and start is None:
             _check_length(inputs.length, self.adapter.context_length, inputs, 0)
             tokens = inputs.tokens().to(device)
             text = unpadded(tokens[:, :-1])
             text = replace(text, spans=Locator.of(self, text, examples))
             return Feed(text, labels=tokens[:, 1:], examples=inputs)
-        joined = self.joined(as_examples(inputs), target) if target else []
-        trim = beside.trimmed if beside is not None else any(each.trimmed for each in joined)
-        rows, values = self.prompts(inputs, trim), None
+        rows, values, source = self.prompts(inputs), None, None
         if rows is None:
             values = self._values(inputs, device)
             if (rows := self.openings(inputs)) is None:
                 return Feed(values=values, examples=examples)
-        spans = Locator(self, rows.copy, _given(inputs), examples, trim)
+        spans = Locator(self, rows.copy, _given(inputs), examples)
         fill = self.adapter.pad_token
         if fill is None:
             fill = (self.codec.pad or 0) if self.tokenizer is not None else 0
-        start, source = self.adapter.decoder_start, None
         if start is not None and values is None:
             source = replace(pad(rows, fill, False, device), spans=spans)
             rows = [[start]] * len(rows)
         whole = rows
-        if target:
-            member = 0 if isinstance(target, str) else target.member
-            answers = [each.answers[: member + 1][-1] for each in joined]
+        if answers is not None:
             whole = [row + answer for row, answer in zip(rows, answers, strict=True)]
             for index, row in enumerate(whole):
                 _check_length(len(row), self.adapter.context_length, inputs, index)
         main = pad(whole, fill, left, device, [len(row) for row in rows])
         main = replace(main, spans=spans if start is None else None)
-        assert main.ids is not None
-        scored = main.select(["generated"]) if target else main.numbers > 0
-        labels = F.pad(main.ids.where(scored, IGNORED)[:, 1:], (0, 1), value=IGNORED)
-        return Feed(main, source, values, labels=labels, examples=examples, trimmed=trim)
+        scored = main.numbers > 0 if answers is None else main.select(["generated"])
+        return Feed(main, source, values, _labels(main, scored), examples, trimmed=self.trims)
+
+
+def _opened_with(feed: Feed, opening: list[int]) -> Feed:
+    """With `opening` as the prompt of each row of the decoder."""
+    main = feed.main
+    assert main is not None and main.ids is not None
+    rows = zip(on_host(main.ids), on_host(main.mask), on_host(main.prompt), strict=True)
+    whole = [opening + ids[mask][prompt:].tolist() for ids, mask, prompt in rows]
+    main = pad(whole, opening[0], False, main.mask.device, [len(opening)] * len(whole))
+    return replace(feed, main=main, labels=_labels(main, main.select(["generated"])))
+
+
+def _labels(tokens: Tokens, scored: Tensor) -> Tensor:
+    """`[batch, position]`: the next token, where that is `scored`."""
+    assert tokens.ids is not None
+    return F.pad(tokens.ids.where(scored, IGNORED)[:, 1:], (0, 1), value=IGNORED)
 
 
 def _given(inputs: Split | Sequence[Any]) -> Sequence[Any] | None:

@@ -26,7 +26,6 @@ class Locator:
     prompts: Sequence[Any] | None = None
     """As they were given, if that is known."""
     examples: Split | None = None
-    trim: bool = False
     _tables: dict[Span, Tensor] = field(default_factory=dict)
     _offsets: dict[int, tuple[str, list[tuple[int, int]]]] = field(default_factory=dict)
 
@@ -75,23 +74,23 @@ class Locator:
         length = len(self._rows[row])
         if span.column:
             given = whole_numbers(value)
-            if given is None or not all(-length <= each < length for each in given):
+            if given is None or not all(-length <= number < length for number in given):
                 raise _Absent(
                     f'"{span.column}" holds {value!r:.60}, which is not among its {length} tokens.'
                 )
-            numbers = sorted(each % length for each in given)
+            numbers = sorted(number % length for number in given)
         else:
             numbers = self._overlapping(span, row, value)
         numbers = {"first": numbers[:1], "last": numbers[-1:], None: numbers}[span.take]
         if not 0 <= numbers[0] + span.shift <= numbers[-1] + span.shift < length:
             raise _Absent(f"the position {span} lies outside its {length} tokens.")
-        return [each + span.shift for each in numbers]
+        return [number + span.shift for number in numbers]
 
     def _overlapping(self, span: Span, row: int, value: Any) -> list[int]:
         ids = self._rows[row]
         prompt = ids if self.prompts is None else self.prompts[row]
         if row not in self._offsets:
-            self._offsets[row] = self.encoder.offsets(prompt, ids, self.trim)
+            self._offsets[row] = self.encoder.offsets(prompt, ids)
         text, ranges = self._offsets[row]
         if span.role:
             what = f"a turn of the {value}"
@@ -106,10 +105,10 @@ class Locator:
             what = f'"{wanted}"' + (f' (the column "{span.span}")' if span.span else "")
             characters = _chosen(_matches(text, wanted), span.occurrence, what, text)
         start, end = characters
-        found = [n for n, (a, b) in enumerate(ranges) if max(a, start) < min(b, end)]
-        if not found:
+        numbers = [n for n, (a, b) in enumerate(ranges) if max(a, start) < min(b, end)]
+        if not numbers:
             raise _Absent(f"no token of its prompt holds {what}.")
-        return list(range(found[0], found[-1] + 1))
+        return list(range(numbers[0], numbers[-1] + 1))
 
 
 class _Absent(Exception):
@@ -118,18 +117,18 @@ class _Absent(Exception):
 
 def _matches(text: str, wanted: str) -> list[tuple[int, int]]:
     """Whole words if there are any, so that `Ann` is not found in `Anna` as well."""
-    found = [each.span() for each in re.finditer(re.escape(wanted), text)] if wanted else []
+    spans = [match.span() for match in re.finditer(re.escape(wanted), text)] if wanted else []
 
     def inside_word(at: int) -> bool:
         return 0 < at < len(text) and text[at - 1].isalnum() and text[at].isalnum()
 
-    return [each for each in found if not any(map(inside_word, each))] or found
+    return [span for span in spans if not any(map(inside_word, span))] or spans
 
 
 def _chosen(matches: list[T], occurrence: int | None, what: str, text: str) -> T:
     if not matches:
         raise _Absent(f"its prompt does not have {what}. The prompt is {text!r:.200}.")
-    if occurrence is None and matches[1:]:
+    if occurrence is None and len(matches) > 1:
         raise _Absent(f"its prompt has {what} {len(matches)} times. Choose one with `occurrence`.")
     if not -len(matches) <= (occurrence or 0) < len(matches):
         raise _Absent(

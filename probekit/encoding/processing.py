@@ -33,11 +33,11 @@ def processed(processor: Any, values: Sequence[Any], name: Callable[[int], str])
                     f"{name(index)} lasts {len(samples) / rate:.1f} s, and the model hears "
                     f"{most / rate:g} s. Cut it into shorter clips."
                 )
-            made = sound(samples, sampling_rate=rate, return_tensors="pt")
+            read = sound(samples, sampling_rate=rate, return_tensors="pt")
         else:
             sight = getattr(processor, "image_processor", processor)
-            made = sight(media.picture(), return_tensors="pt")
-        parts.append(next(made[key] for key in _INPUTS if key in made))
+            read = sight(media.picture(), return_tensors="pt")
+        parts.append(next(read[key] for key in _INPUTS if key in read))
     if len({part.shape for part in parts}) > 1:
         raise InputError(
             "The model's processor gives these inputs different sizes. Make them equal."

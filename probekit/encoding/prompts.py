@@ -1,9 +1,10 @@
 """From a text, a chat or token ids to the ids that the model is fed, and back to their characters."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from probekit.data.codec import Codec
 from probekit.data.columns import whole_numbers
@@ -25,6 +26,14 @@ class PromptEncoder:
     chat: bool = False
     system: str | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    trims: bool = False
+    """Whether a text loses the spaces at its end, because the answer that follows it gets them."""
+
+    def trimming(self) -> Self:
+        """A copy that `trims`."""
+        other = copy.copy(self)
+        other.trims = True
+        return other
 
     @cached_property
     def codec(self) -> Codec:
@@ -54,24 +63,24 @@ class PromptEncoder:
     def _chat_text(self, messages: Sequence[Message]) -> str:
         return self.codec.chat(messages, self.template_options)
 
-    def render(self, prompt: Any, trim: bool = False) -> Rendered | None:
-        """None for token ids. `trim` takes off the spaces at its end, which an answer gets."""
+    def render(self, prompt: Any) -> Rendered | None:
+        """None for token ids."""
         if (messages := self.messages(prompt)) is None and not isinstance(prompt, str):
             return None
         text = prompt
         if messages is not None:
             text = self._chat_text(messages)
             require_printed(self._chat_text, messages)
-        return Rendered((trim and text.rstrip(" ")) or text, messages is None)
+        return Rendered(trimmed(text) if self.trims else text, messages is None)
 
-    def encode(self, prompts: Sequence[Any], trim: bool = False) -> list[list[int]]:
+    def encode(self, prompts: Sequence[Any]) -> list[list[int]]:
         """The ids that the model is fed for each prompt: a text, a list of messages, or ids."""
         rows: list[list[int]] = [[] for _ in prompts]
         texts: dict[bool, dict[int, str]] = {True: {}, False: {}}
         for index, prompt in enumerate(prompts):
             if problem := fault_of(prompt):
                 raise InputError(f"Input {index} {problem}")
-            if rendered := self.render(prompt, trim):
+            if rendered := self.render(prompt):
                 texts[rendered.special][index] = rendered.text
             else:
                 rows[index] = [int(token) for token in prompt]
@@ -82,11 +91,11 @@ class PromptEncoder:
                     rows[index] = self._with_bos(ids, bos)
         return rows
 
-    def offsets(self, prompt: Any, ids: list[int], trim: bool) -> tuple[str, list[tuple[int, int]]]:
+    def offsets(self, prompt: Any, ids: list[int]) -> tuple[str, list[tuple[int, int]]]:
         """The text behind a prompt's `ids`, and the characters of each token in it."""
-        rendered = self.render(prompt, trim) or Rendered(self.codec.decode(ids), False)
-        own, ranges = self.codec.ranges(rendered.text, rendered.special)
-        if ranges and ids in (own, own[1:], [self.codec.bos, *own]):
+        rendered = self.render(prompt) or Rendered(self.codec.decode(ids), False)
+        encoded, ranges = self.codec.ranges(rendered.text, rendered.special)
+        if ranges and ids in (encoded, encoded[1:], [self.codec.bos, *encoded]):
             return rendered.text, [(0, 0), *ranges][-len(ids) :]
         text = self.codec.decode(ids)  # a slow tokenizer, or ids that it would not have chosen
         heads = [self.codec.decode(ids[:count]) for count in range(len(ids) + 1)]
@@ -101,12 +110,12 @@ class PromptEncoder:
     def turn(self, prompt: Any, index: int, text: str) -> tuple[int, int] | None:
         """The characters of a message's content in the `text` that `offsets` gave, if it is there."""
         messages = self.messages(prompt) or ()
-        found = find_turn(self._chat_text, messages, index)
-        if found is None:
+        ends = find_turn(self._chat_text, messages, index)
+        if ends is None:
             return None
         # A text that was decoded from ids may start with a BOS, or be spelt in another way.
-        shift = text.find(self._chat_text(messages)[: found[1]].rstrip(" "))
-        return None if shift < 0 else (found[0] + shift, found[1] + shift)
+        shift = text.find(self._chat_text(messages)[: ends[1]].rstrip(" "))
+        return None if shift < 0 else (ends[0] + shift, ends[1] + shift)
 
     def _with_bos(self, ids: list[int], bos: int | None) -> list[int]:
         if self.bos and bos is None:
@@ -116,6 +125,11 @@ class PromptEncoder:
             return ids
         body = ids[1:] if ids[:1] == [bos] else ids
         return [bos, *body] if self.bos else body
+
+
+def trimmed(text: str) -> str:
+    """Without the spaces at its end, unless that is all of it."""
+    return text.rstrip(" ") or text
 
 
 def fault_of(prompt: Any) -> str | None:
@@ -128,7 +142,7 @@ def fault_of(prompt: Any) -> str | None:
         return None
     if isinstance(prompt[0], Mapping):
         return next(filter(None, map(_fault_of_message, prompt)), None)
-    if whole_numbers(prompt) is None and any(isinstance(each, str | None) for each in prompt):
+    if whole_numbers(prompt) is None and any(isinstance(part, str | None) for part in prompt):
         return "is a list of texts. Name one by its number, with a dotted path."
     return None
 

@@ -11,6 +11,7 @@ from probekit.adapters import generation
 from probekit.adapters.adapter import Adapter
 from probekit.data.codec import Codec
 from probekit.ground.errors import InputError
+from probekit.internals import spoken_languages
 
 
 class Target(NamedTuple):
@@ -137,9 +138,7 @@ def _task(config: Any, tokenizer: Any) -> str | None:
 
 
 def _language_token(language: Any, tokens: dict[str, int]) -> int:
-    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
-
     name = str(language).lower().strip("<|>")
-    if (token := tokens.get(f"<|{TO_LANGUAGE_CODE.get(name, name)}|>")) is None:
+    if (token := tokens.get(f"<|{spoken_languages().get(name, name)}|>")) is None:
         raise InputError(f"The model knows no language {language!r:.60}. Give one, such as `en`.")
     return token

@@ -53,9 +53,9 @@ def find_turn(render: Render, messages: Sequence[Message], index: int) -> tuple[
         changed = _changed(message, mark)
         with suppress(InputError):  # the marks may be more than the template can take
             marked = render([*messages[:index], changed, *messages[index + 1 :]])
-            found = _between_marks(marked, text, "".join(_texts(changed)).count(_OPEN))
-            if found:
-                return _widened(found, text, "".join(_texts(message)).strip())
+            ends = _between_marks(marked, text, "".join(_texts(changed)).count(_OPEN))
+            if ends:
+                return _widened(ends, text, "".join(_texts(message)).strip())
     return None
 
 
@@ -63,17 +63,17 @@ def _between_marks(marked: str, text: str, pairs: int) -> tuple[int, int] | None
     """Marks count only if they come out in pairs, at most once, and change nothing else."""
     if marked.replace(_OPEN, "").replace(_CLOSE, "") != text:
         return None
-    found = len(_MARKED.findall(marked))
-    if not 0 < found <= pairs or len(marked) - len(text) != 2 * found:
+    printed = len(_MARKED.findall(marked))
+    if not 0 < printed <= pairs or len(marked) - len(text) != 2 * printed:
         return None
-    return marked.index(_OPEN), marked.rindex(_CLOSE) + 1 - 2 * found
+    return marked.index(_OPEN), marked.rindex(_CLOSE) + 1 - 2 * printed
 
 
-def _widened(found: tuple[int, int], text: str, content: str) -> tuple[int, int]:
+def _widened(ends: tuple[int, int], text: str, content: str) -> tuple[int, int]:
     """With the markup at its ends, where the content is printed just as it was written."""
-    start, end = found
+    start, end = ends
     at = text.find(content, max(0, end - len(content)), start + len(content))
-    return found if at < 0 else (at, at + len(content))
+    return ends if at < 0 else (at, at + len(content))
 
 
 def _around_all(text: str) -> str:
@@ -84,7 +84,7 @@ def _around_prose(text: str) -> str:
     """Around each stretch between markup, and inside the spaces at the ends."""
     body = text.strip()
     parts = MARKUP.split(body)
-    parts[::2] = [part and _around_all(part) for part in parts[::2]]
+    parts[::2] = [_around_all(part) if part else "" for part in parts[::2]]
     return text.replace(body, "".join(parts), 1)
 
 

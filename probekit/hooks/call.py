@@ -19,6 +19,7 @@ class Prefix:
     """What stands before every prompt. Give one of the two; it is called at each pass."""
 
     length: int
+    """How many positions it takes."""
     embeddings: Callable[[], Tensor] | None = None
     """Soft tokens, `[length, width]`."""
     cache: Callable[[], Sequence[tuple[Tensor, Tensor]]] | None = None
@@ -26,12 +27,12 @@ class Prefix:
 
 
 @dataclass(eq=False)
-class SourceCache:
+class Donors:
     """Activations of other inputs, kept while one batch of examples is worked on."""
 
     sites: Sequence[Site] = ()
     """Sites that other cells will ask for, captured in the same pass."""
-    found: dict[Hashable, Any] = field(default_factory=dict)
+    kept: dict[Hashable, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -56,7 +57,7 @@ class Call:
     examples: Split | None = None
     """Those of one cell: in a shared batch every cell has the same."""
     inputs: Mapping[str, Any] = field(default_factory=dict)
-    donors: SourceCache = field(default_factory=SourceCache)
+    donors: Donors = field(default_factory=Donors)
     place: tuple[Sequence[int], int] | None = None
     """Which of the caller's inputs each row is, and how many there were."""
     trimmed: bool = False

@@ -103,9 +103,8 @@ class Recorder:
         nothing = (part.value - self._part(x, firing).value).nan_to_num()
         numbered = torch.arange(1, x.numel() + 1, device=x.device).view(x.shape)
         places = self._part(numbered, firing).value.flatten()  # 0 where a row was filled up
-        return part, F.pad(x.flatten(), (1, 0)).index_add(0, places, nothing.flatten())[1:].view_as(
-            x
-        )
+        onward = F.pad(x.flatten(), (1, 0)).index_add(0, places, nothing.flatten())
+        return part, onward[1:].view_as(x)
 
     def _part(self, x: Tensor, firing: Firing) -> _Part:
         site = firing.site
@@ -133,9 +132,6 @@ class Recorder:
         total = chosen.where(spread(real, chosen, axis), 0).sum(axis)
         return _Part(total, spread(count, total))
 
-    def value(self, name: str) -> Tensor | list[Tensor]:
-        return self.read(name)[0]
-
     def read(self, name: str) -> tuple[Tensor | list[Tensor], Tensor | None]:
         """The value, and `[batch, position]`: where it holds a token. None without a position axis."""
         if name not in self.parts:
@@ -144,7 +140,7 @@ class Recorder:
         if not self._earlier.get(name) or place is None:
             return self._of_one_call(self.parts[name], name)
         indices: list[int] = []
-        found = []
+        batches = []
         for rows, parts in [*self._earlier[name], (place[0], self.parts[name])]:
             value, real = self._of_one_call(parts, name)
             if isinstance(value, list) or name in self._patterns or value.shape[:1] != (len(rows),):
@@ -153,8 +149,8 @@ class Recorder:
                     "joined row by row. Capture one input at a time."
                 )
             indices += rows
-            found.append((value, real))
-        return in_one_batch(name, found, indices)
+            batches.append((value, real))
+        return in_one_batch(name, batches, indices)
 
     def _of_one_call(
         self, parts: list[_Part], name: str
@@ -165,14 +161,14 @@ class Recorder:
         if not masks:
             return value, None
         real = torch.cat(masks, 1)
-        if parts[1:] and self.positions:  # rows reach a position at other steps
+        if len(parts) > 1 and self.positions:  # rows reach a position at other steps
             return packed(value, real)
         return value, real
 
     def _join(self, parts: list[_Part], name: str) -> Tensor:
         total, count = parts[0].value, parts[0].count
         if count is None:
-            return torch.cat([part.value for part in parts], 1) if parts[1:] else total
+            return torch.cat([part.value for part in parts], 1) if len(parts) > 1 else total
         for part in parts[1:]:
             assert part.count is not None
             keep = (part.count == 0) if self.pool == "last" else 1

@@ -25,6 +25,7 @@ class Context:
 
     @property
     def site(self) -> str:
+        """The site's name; empty in an edit of the model's inputs."""
         return self._firing.site.name if self._firing.site else ""
 
     @property
@@ -98,12 +99,12 @@ class Context:
         stream = "source" if "source" in self._call.streams else "main"
         if stream in self._call.streams and (tokens := self._firing.stream(stream)).ids is not None:
             rows = zip(tokens.ids, tokens.mask, tokens.prompt, strict=True)
-            found = [ids[mask][:length].tolist() for ids, mask, length in rows]
-            if list(map(len, found)) != tokens.prompt.tolist():
+            prompts = [ids[mask][:length].tolist() for ids, mask, length in rows]
+            if list(map(len, prompts)) != tokens.prompt.tolist():
                 raise InputError(
                     f"{self._scope.name} needs whole prompts, and `prefill_chunk_size` feeds parts."
                 )
-            return found
+            return prompts
         if examples is not None:
             return [example.get("input") for example in examples]
         return [None] * (self._call.rows or 1) if self._firing.row is None else [None]
@@ -138,18 +139,16 @@ class Context:
     @property
     def seeds(self) -> list[int]:
         """For each row a seed of the run's seed, the stage, the intervention, the step and the example."""
-        names: Sequence[object]
-        scope, row = self._scope, self._firing.row
-        if (examples := self.examples) is not None:
-            names = examples.column("id")
-        elif None in (names := self.inputs):
+        scope, row, examples = self._scope, self._firing.row, self.examples
+        names: Sequence[object] = self.inputs if examples is None else examples.column("id")
+        if examples is None and None in names:
             names = range(self._call.rows or 1) if row is None else [row]
         return [derive_seed(scope.seed, scope.stage, scope.name, self.step, n) for n in names]
 
     @property
     def generator(self) -> torch.Generator:
         """A seeded CPU generator. An edit that uses it is called one row at a time, so that its
-        draws depend on neither batch mates, padding, the cache nor the name given to its site."""
+        draws depend on neither batch mates, padding, the key/value cache nor its site's name."""
         firing = self._firing
         if firing.generator is None:
             start = None if firing.tokens is None else self.positions[0, 0].item()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,15 +26,14 @@ class Dispatch:
     depth: int
     batch_first: Callable[[], bool]
     usage: Usage | None
-    _own: Tensor | None = None
+    _writable: Tensor | None = None
     """A copy in which the cells of a shared batch may write their rows."""
 
     def run(self, rules: Sequence[Rule], value: Any) -> Any:
+        apply = partial(self._traced, self.usage) if self.usage else self._apply
         for rule in rules:
             given = rule.site.pick(value)
-            changed = (
-                self._traced(rule, given, self.usage) if self.usage else self._apply(rule, given)
-            )
+            changed = apply(rule, given)
             if changed is not given:
                 value = with_tensor(value, changed, rule.site.layout.member)
         edited = any(isinstance(rule, EditRule) for rule in rules)
@@ -41,7 +41,7 @@ class Dispatch:
             self.call.recomputes = True
         return value
 
-    def _traced(self, rule: Rule, given: Tensor, usage: Usage) -> Tensor:
+    def _traced(self, usage: Usage, rule: Rule, given: Tensor) -> Tensor:
         marks, fired = usage.marks(given), rule.scope.fires[rule.site.name]
         with usage.paused():
             changed = self._apply(rule, given)
@@ -64,9 +64,9 @@ class Dispatch:
         part = view[rows]
         if (changed := rule.apply(part, firing, counts)) is part:
             return x
-        self._own = x if x is self._own else x.clone()
-        self._own[rows] = layout.merge(x[rows], changed)
-        return self._own
+        self._writable = x if x is self._writable else x.clone()
+        self._writable[rows] = layout.merge(x[rows], changed)
+        return self._writable
 
     def _apply_nested(self, rule: Rule, x: Tensor) -> Tensor:
         """`nn.TransformerEncoder` drops the padding in inference. A rule sees zeros there."""
@@ -97,6 +97,8 @@ class Dispatch:
                 f'A random edit cannot be repeated under gradient checkpointing at "{site.name}", '
                 "whose module runs several times in a pass. Turn checkpointing off."
             )
-        index = 0 if self.replaying else call.firings[rule]
-        call.firings[rule] += not self.replaying
+        index = 0
+        if not self.replaying:
+            index = call.firings[rule]
+            call.firings[rule] += 1
         return Firing(rule.scope, call, site, tokens, aligned is not None, index)

@@ -75,7 +75,7 @@ class Firing:
     def pieces(self, rows: int) -> Iterator["Firing"]:
         """Each row's prompt, then each later token: the parts that any way of running shares."""
         for row in range(rows):
-            tokens = self.tokens and self.tokens.rows(slice(row, row + 1))
+            tokens = self.tokens.rows(slice(row, row + 1)) if self.tokens else None
             piece = replace(self, tokens=tokens, row=row, generator=None)
             if tokens is None or not self.aligned:
                 yield piece

@@ -4,7 +4,6 @@ At a tap, edits run in the order attached, and observers after them. Of those, t
 edit come last, so that a gradient's leaf lies on the path through them.
 """
 
-import sys
 from bisect import insort
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
@@ -25,7 +24,7 @@ from probekit.hooks.rules import EditRule, Rule
 from probekit.hooks.scope import Scope
 from probekit.hooks.tracking import Arguments, CallTracker, Convention, Locate
 from probekit.hooks.usage import Usage
-from probekit.internals import in_backward
+from probekit.internals import compiler_is_loaded, in_backward
 from probekit.tokens.containers import first_tensor, tensors_in
 from probekit.tokens.nesting import nested
 from probekit.tokens.sites import Site, Tap
@@ -71,6 +70,7 @@ class Manager:
     @uninterrupted
     def add(self, rule: Rule) -> None:
         site, scope, edits = rule.site, rule.scope, isinstance(rule, EditRule)
+        self.require_open(scope)
         if any(site.module in list(module.modules())[1:] for module in self.compiled):
             raise InputError(f'"{site.name}" lies in a compiled module. Take it out of `compile`.')
         for preparation in self._convention.preparations(site, edits):
@@ -84,10 +84,17 @@ class Manager:
         insort(self._taps[site.tap][0], rule, key=_turn)
 
     def edit_inputs(self, scope: Scope, edit: InputEdit) -> None:
+        self.require_open(scope)
         self._scopes[scope].append(edit)
 
     def change(self, scope: Scope, do: Callable[[], Undo], lifts: bool = True) -> None:
+        self.require_open(scope)
         self._changes.add(scope, do, lifts)
+
+    def require_open(self, scope: Scope) -> None:
+        """What is added to a closed scope would never be undone."""
+        if scope not in self._scopes:
+            raise InputError(f"The block of {scope.name} has ended, so its hooks cannot be used.")
 
     @restoring
     def suspended(self, stays: Callable[[Scope], bool]) -> Iterator[None]:
@@ -164,7 +171,7 @@ class Manager:
             self._watch.callback(before.remove)
             self._watch.callback(after.remove)
         self._watch.callback(self._convention.follow())
-        if "torch._dynamo" in sys.modules and not self.compiled:
+        if compiler_is_loaded() and not self.compiled:
             # Compiled code ignores hooks that were added after it was traced.
             self._watch.push(torch.compiler.set_stance("force_eager"))
 
@@ -174,7 +181,8 @@ class Manager:
             return None
         scopes, changed = self.scopes(), None
         for scope in scopes:
-            scope.passes += scope.depth == self._depth
+            if scope.depth == self._depth:
+                scope.passes += 1
         edits = [(scope, edit) for scope in scopes for edit in self._scopes[scope]]
         if edits or prefix:
             named = self._convention.name_arguments(module, args, kwargs)
@@ -185,9 +193,8 @@ class Manager:
             if prefix and call.lost:
                 raise call.lost.refuse("A prefix")
             if prefix:
-                named, call.streams["main"] = self._convention.prepend(
-                    named, prefix, call.streams["main"]
-                )
+                prompt = call.streams["main"]
+                named, call.streams["main"] = self._convention.prepend(named, prefix, prompt)
             changed = (), named
         self._trace((changed or (args, kwargs), call.tensors))
         return changed

@@ -27,9 +27,7 @@ def donated(firing: Firing, inputs: Any, pair: Callable[[Tokens], Tensor]) -> tu
     if firing.index >= len(donor.values):
         raise InputError(f'"{site.name}" fires less often on the paired input than on this one.')
     value, theirs = donor.values[firing.index], donor.streams.get(layout.stream)
-    if (
-        site.frames and firing.aligned and theirs is None
-    ):  # every picture or clip has the same positions
+    if site.frames and firing.aligned and theirs is None:  # all have the same positions
         theirs = donor.streams[layout.stream] = firing.known
     if not firing.aligned or theirs is None:
         if any(t is not None and not t.mask.all() for t in (theirs, firing.tokens)):
@@ -64,16 +62,17 @@ def by_rank(
     table = torch.zeros(len(ours.mask), ours.width + 1, dtype=torch.long)
     pairs = [(positions, source_positions)] if source_positions else [([p], [p]) for p in positions]
     for here, there in pairs:
-        (mine, wanted), (other, found) = _ranked(ours, here), _ranked(theirs, there)
-        if (wrong := found != wanted if exact else (found == 0) & (wanted > 0)).any():
+        (mine, wanted), (other, offered) = _ranked(ours, here), _ranked(theirs, there)
+        wrong = offered != wanted if exact else (offered == 0) & (wanted > 0)
+        if wrong.any():
             row = int(wrong.nonzero()[0])
             raise InputError(
                 f"{firing.scope.name}: {name_of(firing.examples, row)} has {int(wanted[row])} tokens "
-                f"at {', '.join(map(str, here))}, and its source {int(found[row])}."
+                f"at {', '.join(map(str, here))}, and its source {int(offered[row])}."
             )
         if mine.shape[1]:
             ranks = torch.arange(mine.shape[1], device=mine.device).expand_as(mine)
-            sources = other.gather(1, ranks.minimum(found[:, None] - 1).clamp(min=0))
+            sources = other.gather(1, ranks.minimum(offered[:, None] - 1).clamp(min=0))
             table.scatter_(1, mine.where(ranks < wanted[:, None], ours.width), sources)
     numbers = firing.align(firing.known.numbers, -1)
     return table.to(numbers.device).gather(1, numbers.clamp(0, ours.width))

@@ -28,7 +28,8 @@ class Rule:
     """It also runs when gradient checkpointing recomputes."""
 
     def apply(self, x: Tensor, firing: Firing, counts: bool) -> Tensor:
-        self.scope.fires[self.site.name] += counts
+        if counts:
+            self.scope.fires[self.site.name] += 1
         onward = self.function(x, firing)
         return x if onward is None else onward
 
@@ -57,7 +58,8 @@ class EditRule(Rule):
             heads = on_device(_head_mask(count, tuple(self.heads)), x.device)
             heads = spread(heads[None], x, layout.head_axis or 0)
             chosen = heads if chosen is None else chosen & heads
-        self.scope.fires[self.site.name] += counts
+        if counts:
+            self.scope.fires[self.site.name] += 1
         if not self.draws:
             edited = self._call(x, firing)
             self.draws = firing.generator is not None
@@ -70,10 +72,10 @@ class EditRule(Rule):
     def _call(self, x: Tensor, firing: Firing) -> Tensor:
         edited = self.function(x.clone() if self.copies else x, firing)
         if not isinstance(edited, Tensor) or edited.shape != x.shape:
-            found = list(edited.shape) if isinstance(edited, Tensor) else type(edited).__name__
+            returned = list(edited.shape) if isinstance(edited, Tensor) else type(edited).__name__
             raise InputError(
                 f"{self.scope.name} must return a tensor of shape {list(x.shape)} at "
-                f'"{self.site.name}", and returned {found}.'
+                f'"{self.site.name}", and returned {returned}.'
             )
         if not x.is_floating_point() and edited.is_floating_point() and edited.frac().any():
             raise InputError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -21,6 +22,16 @@ class Donor(NamedTuple):
     streams: dict[str, Tokens]
 
 
+class Standing(Enum):
+    """How far an intervention counts as part of the model, and so stays on when others are lifted."""
+
+    CHANGE = auto()
+    ADDITION = auto()
+    """It owns a module. It stays on in `unedited()`, in donor passes and while others are built."""
+    PART = auto()
+    """It says that it is part of the model, so it also stays on in a baseline."""
+
+
 @dataclass(eq=False)
 class Scope:
     name: str = "The capture"
@@ -29,13 +40,11 @@ class Scope:
     stage: str = ""
     rows: slice | None = None
     """This cell's rows of a shared batch."""
-    structural: bool = False
-    """It stays on in `unedited()`, in donor passes and while others are built."""
-    declared: bool = False
-    """It says that it is part of the model, so it also stays on in a baseline."""
+    standing: Standing = Standing.CHANGE
     intervenes: bool = False
     """It belongs to an intervention, and not to a capture or the runner."""
     write: Callable[[Tensor, Tensor], None] | None = None
+    """The trainer's way to overwrite a weight for good."""
     donor: Callable[["Scope", Call, Site, Any, Split | None], Donor] | None = None
     """The runner's way to a site's value on other inputs."""
     prefix: Prefix | None = None
@@ -48,6 +57,10 @@ class Scope:
     fires: dict[str, int] = field(default_factory=dict)
     ignored: dict[str, bool] = field(default_factory=dict)
     """For each edited site that was traced: whether the model dropped the result every time."""
+
+    @property
+    def structural(self) -> bool:
+        return self.standing is not Standing.CHANGE
 
     def counts(self) -> dict[str, int]:
         """How often each site fired; without sites, the passes that it saw. Empty if none ran."""

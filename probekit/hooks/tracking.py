@@ -22,13 +22,15 @@ Locate = Callable[[Tokens], Callable[[Span], Tensor]]
 
 
 class Convention(Protocol):
-    """What the hooks must be told about a model. `adapters.adapter.Adapter` explains each."""
+    """What the hooks must be told about a model."""
 
     root: nn.Module
 
-    def entries(self) -> Sequence[nn.Module]: ...
+    def entries(self) -> Sequence[nn.Module]:
+        """The modules through which a call may come in."""
 
-    def follow(self) -> Undo: ...
+    def follow(self) -> Undo:
+        """Start watching whatever `read_call` needs beyond the arguments of a call."""
 
     def read_call(
         self,
@@ -37,21 +39,24 @@ class Convention(Protocol):
         kwargs: Any,
         previous: Call | None,
         prefix: Prefix | None,
-    ) -> Call: ...
+    ) -> Call:
+        """The tokens of a call that probekit did not make itself."""
 
     def name_arguments(self, module: nn.Module, args: Any, kwargs: Any) -> Arguments: ...
 
-    def prepend(
-        self, named: Arguments, prefix: Prefix, tokens: Tokens
-    ) -> tuple[Arguments, Tokens]: ...
+    def prepend(self, named: Arguments, prefix: Prefix, tokens: Tokens) -> tuple[Arguments, Tokens]:
+        """The arguments of a call with `prefix` before its prompts, and its tokens."""
 
-    def drop_prefix(self, output: Any, tokens: Tokens) -> Any: ...
+    def drop_prefix(self, output: Any, tokens: Tokens) -> Any:
+        """The output of such a call, without the prefix's positions."""
 
-    def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]: ...
+    def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]:
+        """Changes to the model without which the site would not fire, or its edit not count."""
 
     def batch_first(self) -> bool: ...
 
-    def traceable(self) -> bool: ...
+    def traceable(self) -> bool:
+        """False if watching its torch calls would miss some, or turn off a fused path."""
 
 
 class CallTracker:
@@ -73,7 +78,8 @@ class CallTracker:
         if module is not self._convention.root and self._entered is not None:
             return None
         self._entered, self.call = module, None
-        self.counted += module.training and torch.is_grad_enabled()
+        if module.training and torch.is_grad_enabled():
+            self.counted += 1
         counted = self.counted if module.training else 0
         known = self.announced or self._read(module, args, kwargs, prefix)
         first = first_tensor((args, kwargs))

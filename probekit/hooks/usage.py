@@ -58,14 +58,16 @@ class Usage(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if self._paused:
             return result
-        given, made = list(tensors_in((args, kwargs))), list(tensors_in(result))
-        if not made and getattr(func, "__name__", "") in _READ_NO_VALUES:
+        given, results = list(tensors_in((args, kwargs))), list(tensors_in(result))
+        if not results and getattr(func, "__name__", "") in _READ_NO_VALUES:
             return result
         marks: Marks = frozenset().union(*map(self.marks, given))
-        if not made:
+        if not results:
             self.used |= marks
-        for tensor in made:
-            if any(tensor is each for each in given):  # in place, so its views have changed too
+        for tensor in results:
+            if any(
+                tensor is argument for argument in given
+            ):  # in place, so its views have changed too
                 self.used |= marks - self.marks(tensor)
             self._marks[tensor] = marks
         return result

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from probekit.ground.errors import InputError
+from probekit.internals import SPARE_WEIGHTS_WARNING, UNKNOWN_SETTINGS_WARNING, misfit_warning
 from probekit.loading.peft_settings import check_saved
 
 _HEADS = {
@@ -57,27 +58,27 @@ class SavedAdapter:
                 "does not know. Upgrade PEFT."
             )
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Unexpected keyword arguments")  # judged below
+            warnings.filterwarnings("ignore", UNKNOWN_SETTINGS_WARNING)  # judged below
             config = peft.PeftConfig.from_pretrained(self.name, revision=self.commit)
         check_saved(config, self.settings, self.name)
         config.inference_mode = False
         return config
 
-    def base_class(self, own: Any, config: Any) -> Any:
-        """The class that it was trained on. `own` is the one that the base was saved from."""
+    def base_class(self, saved_as: Any, config: Any) -> Any:
+        """The class that it was trained on. `saved_as` is the one that the base was saved from."""
         import transformers
 
         task = getattr(self.config.task_type, "value", self.config.task_type)
         if task is None:
-            name = (self.config.auto_mapping or {}).get("base_model_class", own.__name__)
+            name = (self.config.auto_mapping or {}).get("base_model_class", saved_as.__name__)
             if not hasattr(transformers, name):
                 raise InputError(
                     f'The `auto_mapping` of the adapter "{self.name}" names the class {name}, which '
                     "transformers does not have. Load the model yourself, and use `pk.wrap`."
                 )
             return getattr(transformers, name)
-        if task in ("CAUSAL_LM", "SEQ_2_SEQ_LM") and own.can_generate():
-            return own
+        if task in ("CAUSAL_LM", "SEQ_2_SEQ_LM") and saved_as.can_generate():
+            return saved_as
         if task not in _HEADS or type(config) not in getattr(transformers, _HEADS[task]):
             raise InputError(
                 f'The adapter "{self.name}" has the `task_type` {task}, and a {config.model_type} '
@@ -91,21 +92,20 @@ class SavedAdapter:
 
         with warnings.catch_warnings():
             # PEFT saves some embeddings twice, and then finds the second copy unexpected.
-            own = peft.mapping.PEFT_TYPE_TO_PREFIX_MAPPING.get(self.config.peft_type, "prompt_")
-            warnings.filterwarnings("ignore", "Found unexpected adapter keys")
-            warnings.filterwarnings("error", f"Found (missing adapter keys|unexpected .*{own})")
-            warnings.filterwarnings("ignore", "Unexpected keyword arguments")
+            warnings.filterwarnings("ignore", SPARE_WEIGHTS_WARNING)
+            warnings.filterwarnings("error", misfit_warning(self.config.peft_type))
+            warnings.filterwarnings("ignore", UNKNOWN_SETTINGS_WARNING)
             try:
                 self._resize(base)
                 trainable = not self.config.is_prompt_learning  # PEFT refuses it for these
-                made = peft.PeftModel.from_pretrained(
+                adapted = peft.PeftModel.from_pretrained(
                     base, self.name, is_trainable=trainable, revision=self.commit
                 )
             except (RuntimeError, IndexError, UserWarning) as error:
                 raise InputError(
                     f'The adapter "{self.name}" does not fit "{base.name_or_path}": {error!s:.300}'
                 ) from error
-        return made.eval()
+        return adapted.eval()
 
     def _resize(self, base: Any) -> None:
         """An adapter that was trained with added tokens holds the whole of both embeddings."""

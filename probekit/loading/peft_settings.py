@@ -54,25 +54,15 @@ _REASONS = {
     "sample_at_inference": "it gives another output at each call",
 }
 # These starts leave the base weights alone, or change them in the same way at each loading.
-_REPEATABLE = (
-    True,
-    False,
-    "gaussian",
-    "eva",
-    "orthogonal",
-    "mica",
-    "nora",
-    "olora",
-    "pissa",
-    "loftq",
-)
+_REPEATABLE = "gaussian", "eva", "orthogonal", "mica", "nora", "olora", "pissa", "loftq"
 
 
 def check_adapters(root: nn.Module) -> None:
     """PEFT and transformers both keep the configurations of a model's adapters in `peft_config`."""
     for module in root.modules():
-        configs = vars(module).get("peft_config") or vars(module).get("_peft_config")
-        if isinstance(configs, Mapping):
+        # Not by `hasattr`: a wrapper would pass the question on to the module inside it.
+        has_configs = "peft_config" in vars(module) or hasattr(type(module), "peft_config")
+        if has_configs and isinstance(configs := getattr(module, "peft_config", None), Mapping):
             for name, config in configs.items():
                 check_settings(config, name)
 
@@ -110,7 +100,7 @@ def check_saved(config: Any, saved: Mapping[str, Any], name: str) -> None:
                 "Upgrade PEFT, or remove that key from adapter_config.json if it changes nothing."
             )
     start = getattr(config, "init_lora_weights", True)
-    if start not in _REPEATABLE:
+    if start not in (True, False, *_REPEATABLE):
         raise InputError(
             f'The adapter "{name}" has `init_lora_weights: {start}`, so it was trained on changed '
             "base weights, which loading may not bring back. Save it as a plain LoRA, with PEFT's "

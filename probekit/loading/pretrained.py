@@ -62,7 +62,7 @@ def allotted_gpus(visible: int) -> list[int] | None:
     if "SLURM_JOB_ID" not in os.environ or "CUDA_VISIBLE_DEVICES" in os.environ:
         return None
     listed = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS", "")
-    numbers = [int(each) for each in listed.split(",") if each.isdecimal()]
+    numbers = [int(number) for number in listed.split(",") if number.isdecimal()]
     return numbers if 0 < len(numbers) < visible else None
 
 
@@ -72,6 +72,7 @@ class Pretrained:
 
     name: str
     revision: str | None = None
+    """A branch, tag or commit on the hub."""
     overrides: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Values that replace those of its configuration."""
     weights: bool = True
@@ -80,18 +81,18 @@ class Pretrained:
     """A PEFT adapter's hub name or folder. A `name` that is such a folder brings its base model."""
 
     def __post_init__(self) -> None:
-        own = Path(self.name, "adapter_config.json")
-        if own.is_file() and not Path(self.name, "config.json").exists():
+        settings = Path(self.name, "adapter_config.json")
+        if settings.is_file() and not Path(self.name, "config.json").exists():
             if self.adapter and Path(self.adapter).resolve() != Path(self.name).resolve():
                 raise InputError(
                     f'"{self.name}" is an adapter itself, so it cannot take the `adapter` '
                     f'"{self.adapter}". Name a base model.'
                 )
             with self._loading():
-                base = json.loads(own.read_bytes()).get("base_model_name_or_path")
+                base = json.loads(settings.read_bytes()).get("base_model_name_or_path")
             if not base:
                 raise InputError(
-                    f"{own} names no base model. Name that, and this as its `adapter`."
+                    f"{settings} names no base model. Name that, and this as its `adapter`."
                 )
             object.__setattr__(self, "adapter", self.name)
             object.__setattr__(self, "name", base)
@@ -104,6 +105,7 @@ class Pretrained:
 
     @cached_property
     def config(self) -> Any:
+        """transformers' configuration, with the `overrides`."""
         from transformers import AutoConfig
 
         with self._loading():
@@ -114,34 +116,34 @@ class Pretrained:
             else:
                 make = partial(AutoConfig.from_pretrained, self.name, **self._options)
             config = make()
-            unknown = [key for key in self.overrides if not hasattr(config, key)]
-            if unknown := [key for key in unknown if not key.endswith("_token_id")]:
-                hint = suggest(unknown[0], [*config.to_dict(), *config.attribute_map])
-                raise InputError(f'The configuration of {self.name} has no "{unknown[0]}". {hint}')
+            for key in self.overrides:
+                if not hasattr(config, key) and not key.endswith("_token_id"):
+                    hint = suggest(key, [*config.to_dict(), *config.attribute_map])
+                    raise InputError(f'The configuration of {self.name} has no "{key}". {hint}')
             # By their own names, so that values derived from them follow.
             stated = {config.attribute_map.get(k, k): v for k, v in self.overrides.items()}
             config = make(**stated) if stated else config
             if getattr(config, "attn_logit_softcapping", None):  # SDPA would leave the cap out
                 config = make(**stated, attn_implementation="eager")
         if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
-            config.decoder_start_token_id = config.pad_token_id or 0 if self._is_type else None
+            config.decoder_start_token_id = (config.pad_token_id or 0) if self._is_type else None
         return config
 
     def fingerprint(self) -> str:
         """The commit that is loaded, or the digest of a folder. In a run it is always the same."""
-        own = self.name if self._is_type else self._commit or held_digest(Path(self.name))
+        base = self.name if self._is_type else self._commit or held_digest(Path(self.name))
         if self.adapter is None:
-            return own
-        return f"{own}+{self._adapter_commit or held_digest(Path(self.adapter))}"
+            return base
+        return f"{base}+{self._adapter_commit or held_digest(Path(self.adapter))}"
 
     def used_libraries(self) -> list[str]:
         """The optional packages through which it is loaded."""
-        found = []
+        libraries = []
         if self.adapter or Path(self.name, "adapter_config.json").is_file():
-            found.append("peft")
+            libraries.append("peft")
         if quantized := getattr(self.config, "quantization_config", None):
-            found.append(str(dict(quantized).get("quant_method", "bitsandbytes")))
-        return found
+            libraries.append(str(dict(quantized).get("quant_method", "bitsandbytes")))
+        return libraries
 
     @cached_property
     def _commit(self) -> str | None:
@@ -179,29 +181,27 @@ class Pretrained:
 
     def processor(self) -> Any:
         """None for a model that reads text, or a folder that holds no processor."""
-        folder, reads = Path(self.name), model_class(self.config).main_input_name
-        absent = self._is_type or (
-            folder.is_dir() and not any(folder.glob("*processor_config.json"))
-        )
-        if reads == "input_ids":
+        if model_class(self.config).main_input_name == "input_ids":
             return None
+        folder = Path(self.name)
+        absent = folder.is_dir() and not any(folder.glob("*processor_config.json"))
         with self._loading(), suppress(ImportError):  # tensors can still be given
             from transformers import AutoProcessor
 
-            own = self._from_adapter(
-                AutoProcessor, "preprocessor_config.json", "processor_config.json"
-            )
-            if own is not None or absent:
-                return own
+            files = "preprocessor_config.json", "processor_config.json"
+            of_adapter = self._from_adapter(AutoProcessor, *files)
+            if of_adapter is not None or absent or self._is_type:
+                return of_adapter
             return AutoProcessor.from_pretrained(self.name, **self._options)
         return None
 
     def tokenizer(self, required: bool = False) -> Any:
-        """None for a model that reads no text, or a folder that holds no tokenizer."""
+        """None for a model that reads no text, or a folder that holds no tokenizer. If it is
+        `required`, that is an error."""
         from transformers import AutoTokenizer
 
-        if (own := self._adapter_tokenizer()) is not None or self._is_type:
-            return own
+        if (of_adapter := self._adapter_tokenizer()) is not None or self._is_type:
+            return of_adapter
         folder = Path(self.name)
         saved = not folder.is_dir() or any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
         if not required and not (saved and hasattr(self.config.get_text_config(), "vocab_size")):
@@ -232,21 +232,22 @@ class Pretrained:
                 **_quantizing(quantize, find_dtype(dtype)) | placement | self._options,
             )
         unfilled = [*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])]
-        brought = set(
-            (self.adapter and getattr(self._adapter_config, "modules_to_save", None)) or ()
-        )
-        if unfilled := sorted(key for key in unfilled if not brought & set(key.split("."))):
+        brought = set()
+        if self.adapter:
+            brought = set(getattr(self._adapter_config, "modules_to_save", None) or ())
+        unfilled = sorted(key for key in unfilled if not brought & set(key.split(".")))
+        if unfilled:
             raise InputError(
                 f'"{self.name}" has no weights that fit {len(unfilled)} of the model\'s parameters, '
                 f'such as "{unfilled[0]}", so they would be random.'
             )
-        made: nn.Module = module
+        loaded: nn.Module = module
         if self.adapter:
             with self._loading():
-                made = self._saved_adapter.applied(module)
+                loaded = self._saved_adapter.applied(module)
         if in_run():
             self.fingerprint()  # which raises if a folder is no longer the one that was keyed
-        return made
+        return loaded
 
     def untrained(self) -> nn.Module:
         """The same architecture with random weights."""
@@ -270,11 +271,11 @@ class Pretrained:
 
     @property
     def _class(self) -> Any:
-        own = model_class(self.config)
+        saved_as = model_class(self.config)
         if not self.adapter:
-            return own
+            return saved_as
         _require("peft")
-        return self._saved_adapter.base_class(own, self.config)
+        return self._saved_adapter.base_class(saved_as, self.config)
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -312,8 +313,8 @@ def _find_commit(name: str, revision: str | None, files: Sequence[str]) -> str |
         errors = []
         for file in files:
             try:
-                if found := cached_file(name, file, revision=revision):
-                    return Path(found).parent.name  # a snapshot's folder is named by its commit
+                if path := cached_file(name, file, revision=revision):
+                    return Path(path).parent.name  # a snapshot's folder is named by its commit
             except OSError as error:
                 errors.append(error)
         raise errors[0] if errors else OSError(f"{name} has no {files[0]}")

@@ -115,7 +115,7 @@ class Added:
 
     def _placement(self) -> tuple[torch.device, torch.dtype]:
         tensors = chain(self._root.parameters(), self._root.buffers())
-        like = next((each for each in tensors if each.is_floating_point()), torch.empty(0))
+        like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
         return device_of(self._root), like.dtype
 
 

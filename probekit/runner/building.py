@@ -17,7 +17,7 @@ from probekit.ground.errors import InputError
 from probekit.ground.interrupts import interruptibly
 from probekit.ground.options import describe, with_defaults
 from probekit.ground.randomness import generator, seeded
-from probekit.hooks.scope import Scope
+from probekit.hooks.scope import Scope, Standing
 from probekit.runner import donors
 from probekit.runner.added import Origin
 from probekit.runner.runner import Runner
@@ -104,11 +104,23 @@ class BuiltIntervention:
 
     def attach(self, runner: Runner, stack: ExitStack, **fields: Any) -> Scope:
         """`fields` are those of the scope that the stage decides: `stage`, `rows` and `write`."""
-        scope = Scope(self.name, self.built, self.seed, **fields)
-        scope.intervenes, scope.structural = True, self.adds_module
-        scope.donor = partial(donors.donor, runner)
+        scope = intervention_scope(runner, self.name, self.built, self.seed, **fields)
         interruptibly(self.fill, stack.enter_context(runner.manager.opened(scope)))
         return scope
+
+
+def intervention_scope(runner: Runner, name: str, built: Any, seed: int, **fields: Any) -> Scope:
+    scope = Scope(name, built, seed, intervenes=True, donor=partial(donors.donor, runner), **fields)
+    if isinstance(built, nn.Module):
+        scope.standing = Standing.ADDITION
+    return scope
+
+
+def require_effect(scope: Scope) -> None:
+    """At the end of a user's block. One in which the model never ran is let pass."""
+    if scope.passes:
+        require_fired(scope.name, scope.counts())
+    scope.require_heeded()
 
 
 def require_fired(name: str, fires: Mapping[str, int]) -> None:

@@ -10,9 +10,11 @@ from probekit.ground.errors import InputError
 from probekit.ground.interrupts import restoring
 from probekit.hooks.capture import Pool, Recorder, in_one_batch
 from probekit.hooks.context import Context
+from probekit.hooks.firing import Firing
 from probekit.hooks.pairing import CAPTURED_MASKS
 from probekit.hooks.rules import Rule
-from probekit.runner import attaching, passes
+from probekit.hooks.scope import Scope
+from probekit.runner import passes
 from probekit.runner.batching import batches
 from probekit.runner.building import require_fired
 from probekit.runner.runner import Runner
@@ -48,12 +50,26 @@ def recording(
             require_fired(scope.name, scope.counts())
 
 
+def observe(
+    runner: Runner,
+    scope: Scope,
+    sites: Sequence[Site],
+    function: Callable[[Tensor, Context], object],
+    replayed: bool = False,
+) -> None:
+    def show(x: Tensor, firing: Firing) -> None:
+        function(x, Context(firing))
+
+    for site in sites:
+        runner.manager.add(Rule(scope, site, show, replayed))
+
+
 @restoring
 def observing(
     runner: Runner, sites: Sequence[Site], function: Callable[[Tensor, Context], object]
 ) -> Iterator[None]:
     with runner.manager.opened() as scope:
-        attaching.observe(runner, scope, sites, function)
+        observe(runner, scope, sites, function)
         yield
 
 
@@ -105,15 +121,15 @@ def activations(
             pooling = pool if feed.main or all(site.frames for site in sites) else None
             with recording(runner, sites, positions=positions, pool=pooling) as recorder:
                 passes.run_for(runner, feed, inputs, sites)
-            for name, own in parts.items():
+            for name, of_site in parts.items():
                 value, real = recorder.read(name)
                 if isinstance(value, list):
                     raise InputError(f'"{name}" fires {len(value)} times in a pass.')
-                own.append((value.cpu(), None if real is None else real.cpu()))
+                of_site.append((value.cpu(), None if real is None else real.cpu()))
             order += indices
-    found = {}
+    joined = {}
     for name in list(parts):
-        found[name], real = in_one_batch(name, parts.pop(name), order)
+        joined[name], real = in_one_batch(name, parts.pop(name), order)
         if real is not None and tuple(positions or ALL) == ALL:
-            CAPTURED_MASKS[found[name]] = real
-    return found
+            CAPTURED_MASKS[joined[name]] = real
+    return joined

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from probekit.adapters.module_state import ModuleState, differing, has_values, read, readable, write
 from probekit.ground.errors import InputError
+from probekit.internals import BUFFER_TABLE
 
 _SEQUENCES: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, torch.Size)}
 _MAPPINGS: dict[str, Any] = {cls.__name__: cls for cls in (dict, OrderedDict, Counter)}
@@ -41,7 +42,7 @@ def changes_of(state: ModuleState, stored: Collection[Tensor]) -> dict[str, Any]
             entries = []
             for key in differing(now, held):
                 name = f"{path}.{key}"
-                by_name = path.endswith("._buffers") and id(now.get(key)) in skipped
+                by_name = path.endswith(f".{BUFFER_TABLE}") and id(now.get(key)) in skipped
                 if key in now and not by_name:
                     entries.append([encoder.encode(key), encoder.encode(now[key])])
             changes[path] = [[encoder.encode(key) for key in now], entries]
@@ -72,21 +73,21 @@ def apply(state: ModuleState, changes: Mapping[str, Any], device: torch.device) 
 
 class _Encoder:
     def __init__(self, state: ModuleState) -> None:
-        self._found = state.found
-        self._made: dict[int, tuple[int, Any]] = {}
+        self._reached = state.reached
+        self._numbered: dict[int, tuple[int, Any]] = {}
         """So that a value which two attributes share stays one value."""
 
     def encode(self, value: Any) -> Any:
         if value is None or type(value) in (str, int, float, bool):
             return value
-        if id(value) in self._found and not isinstance(value, tuple):
-            return ["found", self._found[id(value)][0]]
+        if id(value) in self._reached and not isinstance(value, tuple):
+            return ["found", self._reached[id(value)][0]]
         if isinstance(value, tuple):
             return self._new(value)
-        if id(value) in self._made:
-            return ["again", self._made[id(value)][0]]
-        self._made[id(value)] = len(self._made), value
-        return ["first", self._made[id(value)][0], self._new(value)]
+        if id(value) in self._numbered:
+            return ["again", self._numbered[id(value)][0]]
+        self._numbered[id(value)] = len(self._numbered), value
+        return ["first", self._numbered[id(value)][0], self._new(value)]
 
     def _new(self, value: Any) -> list[Any]:
         kind = type(value).__name__
@@ -100,35 +101,29 @@ class _Encoder:
             content = safetensors.torch.save({"": value.detach().cpu().contiguous()})
             return [kind, base64.b64encode(content).decode(), value.is_cpu]
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-            content, scalar = value.tobytes(), isinstance(value, np.generic)
-            return [
-                "array",
-                base64.b64encode(content).decode(),
-                value.dtype.str,
-                value.shape,
-                scalar,
-            ]
+            text = base64.b64encode(value.tobytes()).decode()
+            return ["array", text, value.dtype.str, value.shape, isinstance(value, np.generic)]
         if isinstance(value, torch.dtype | torch.device):
             return [kind, str(value).removeprefix("torch.")]
-        if id(value) in self._found:
-            return ["found", self._found[id(value)][0]]
+        if id(value) in self._reached:
+            return ["found", self._reached[id(value)][0]]
         raise _Unstorable(kind)
 
 
 class _Decoder:
     def __init__(self, state: ModuleState, device: torch.device) -> None:
-        self._found, self._device = dict(state.found.values()), device
-        self._made: dict[int, Any] = {}
+        self._reached, self._device = dict(state.reached.values()), device
+        self._numbered: dict[int, Any] = {}
 
     def decode(self, data: Any) -> Any:
         match data:
             case ["found", path]:
-                return self._found[path]
+                return self._reached[path]
             case ["again", number]:
-                return self._made[number]
+                return self._numbered[number]
             case ["first", number, new]:
-                self._made[number] = self.decode(new)
-                return self._made[number]
+                self._numbered[number] = self.decode(new)
+                return self._numbered[number]
             case ["Tensor", text, on_cpu]:
                 tensor = safetensors.torch.load(base64.b64decode(text))[""]
                 return tensor.to("cpu" if on_cpu else self._device, copy=True)

@@ -7,17 +7,17 @@ from functools import lru_cache
 from typing import Annotated, Any
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from probekit.adapters import generation
 from probekit.data.splits import Split
 from probekit.encoding import targets
 from probekit.encoding.inputs import as_batch
-from probekit.ground.errors import InputError, ProbekitError, suggest
+from probekit.ground.errors import InputError, ProbekitError
 from probekit.ground.notes import note
 from probekit.ground.options import Many
-from probekit.hooks.call import SourceCache
+from probekit.hooks.call import Donors
 from probekit.runner import passes
 from probekit.runner.runner import Runner
 from probekit.runner.sampling import Sampler, row_seeds
@@ -29,35 +29,26 @@ class Decoding(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     max_new_tokens: Annotated[int, Field(gt=0)] = 32
+    """The most tokens that an output may have."""
     temperature: Annotated[float, Field(ge=0)] = 0
     """0 is greedy. Above 0, each row is sampled from a seed of its own."""
     top_k: Annotated[int, Field(gt=0)] | None = None
+    """Sample only among this many likeliest tokens."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    """Sample only among the likeliest tokens that together have this probability."""
     stop_at_eos: bool = True
+    """End an output at the model's EOS token."""
     stop: Many[Annotated[str, Field(min_length=1)]] = ()
     """Further texts that end an output, such as a line break. The output does not include them."""
     candidates: Annotated[int, Field(ge=0, le=20)] = 0
     """Above 0, keep each step's entropy, EOS probability and this many likeliest tokens."""
     cache: bool = True
-    """False recomputes the whole sequence at each step."""
+    """Use the model's key/value cache. False recomputes the whole sequence at each step."""
 
     def unused_options(self) -> dict[str, str]:
         stated = {"top_k": self.top_k is not None, "top_p": self.top_p < 1}
         reason = "decoding is greedy unless `temperature` is above 0"
         return {name: reason for name, given in stated.items() if given and not self.temperature}
-
-
-def settings_of(**given: Any) -> Decoding:
-    try:
-        return Decoding(**given)
-    except ValidationError as failure:
-        error = failure.errors()[0]
-    name = error["loc"][0]
-    if error["type"] == "extra_forbidden":
-        raise InputError(
-            f'generate has no setting "{name}". {suggest(name, Decoding.model_fields)}'
-        )
-    raise InputError(f"{name}: {error['msg']}, not {error['input']!r}.")
 
 
 class Generation(list[int]):
@@ -66,6 +57,7 @@ class Generation(list[int]):
     def __init__(self, input_ids: list[int], ids: Iterable[int] = ()) -> None:
         super().__init__(ids)
         self.input_ids = input_ids
+        """The ids of its prompt."""
         self.eos = False
         """It ended by itself: at EOS, or at a text in `stop`."""
         self.steps: dict[str, list[Any]] = {}
@@ -94,26 +86,31 @@ def generate(
     for name, reason in settings.unused_options().items():
         note(f"`{name}` has no effect: {reason}.")
     seeds = row_seeds(seed, rows)
-    groups: dict[int, list[int]] = {}
-    alone, longest = (
-        runner.adapter.batch_mates_matter,
-        max(map(len, rows)) + settings.max_new_tokens,
-    )
-    padded = runner.decodes_padded and runner.adapter.pads(longest)
-    for index, row in enumerate(rows):
-        groups.setdefault(index if alone else 0 if padded else len(row), []).append(index)
-    found: dict[int, Generation] = {}
+    outputs: dict[int, Generation] = {}
     whole = object()
+    groups = _decoded_together(runner, rows, settings.max_new_tokens)
     with runner.evaluating():
-        for group in groups.values():
-            part = (
-                prompts.take(group) if isinstance(prompts, Split) else [prompts[i] for i in group]
-            )
-            feed = runner.feed(part, left=True)
+        for group in groups:
+            if isinstance(prompts, Split):
+                feed = runner.feed(prompts.take(group), left=True)
+            else:
+                feed = runner.feed([prompts[index] for index in group], left=True)
             feed.place, feed.whole = (group, len(rows)), whole
-            made = decode(runner, feed, settings, [seeds[i] for i in group], inputs)
-            found.update(zip(group, made, strict=True))
-    return [found[index] for index in range(len(rows))]
+            decoded = decode(runner, feed, settings, [seeds[index] for index in group], inputs)
+            outputs.update(zip(group, decoded, strict=True))
+    return [outputs[index] for index in range(len(rows))]
+
+
+def _decoded_together(runner: Runner, rows: list[list[int]], new_tokens: int) -> list[list[int]]:
+    """The indices of the rows that can share a batch without changing each other's outputs."""
+    if runner.adapter.batch_mates_matter:
+        return [[index] for index in range(len(rows))]
+    if runner.decodes_padded and runner.adapter.pads(max(map(len, rows)) + new_tokens):
+        return [list(range(len(rows)))]
+    by_length: dict[int, list[int]] = {}
+    for index, row in enumerate(rows):
+        by_length.setdefault(len(row), []).append(index)
+    return list(by_length.values())
 
 
 def check(runner: Runner, longest: int, settings: Decoding) -> None:
@@ -139,7 +136,7 @@ def decode(
     settings: Decoding,
     seeds: Sequence[object],
     inputs: Mapping[str, Any],
-    donors: SourceCache | None = None,
+    donors: Donors | None = None,
     first_step: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> list[Generation]:
     """Continue each row of `feed`, which is padded on the left or not at all."""
@@ -154,7 +151,9 @@ def decode(
     prompts = zip(on_host(feed.ids), on_host(feed.mask), strict=True)
     results = [Generation(ids[mask].tolist()) for ids, mask in prompts]
     eos = runner.encoder.codec.eos if runner.encoder.tokenizer is not None else None
-    stops = list(runner.adapter.stop_tokens) or ([] if eos is None else [eos])
+    stops = list(runner.adapter.stop_tokens)
+    if not stops and eos is not None:
+        stops = [eos]
     sampler = None
     if settings.temperature:
         sampler = Sampler(
@@ -162,7 +161,7 @@ def decode(
         )
     head = passes.private_head(runner)
     cache: dict[str, Any] | None = {} if settings.cache else None
-    tokens, donors = replace(feed.main, growing=True), donors or SourceCache()
+    tokens, donors = replace(feed.main, growing=True), donors or Donors()
     for step in range(settings.max_new_tokens):
         last = torch.full_like(tokens.prompt[:, None], tokens.width - 1)
         with nullcontext() if step else first_step():
@@ -179,10 +178,10 @@ def decode(
             raise ProbekitError(f"The logits are NaN or infinite at new token {step + 1}.")
         if settings.candidates:
             _record_uncertainty(results, running, logits, stops, settings.candidates)
-        for row, token in ((row, read[row]) for row in running):
-            results[row].eos = settings.stop_at_eos and token in stops
+        for row in running:
+            results[row].eos = settings.stop_at_eos and read[row] in stops
             if not results[row].eos:
-                results[row].append(token)
+                results[row].append(read[row])
                 _end_at_stop(runner, results[row], (*settings.stop, *limits.stop))
         if all(result.eos for result in results):
             break
@@ -194,9 +193,8 @@ def decode(
 def _without(logits: Tensor, banned: tuple[int, ...]) -> Tensor:
     if not banned:
         return logits
-    return logits.masked_fill(
-        on_device(_marked(banned, logits.shape[1]), logits.device), -torch.inf
-    )
+    marked = on_device(_marked(banned, logits.shape[1]), logits.device)
+    return logits.masked_fill(marked, -torch.inf)
 
 
 @lru_cache(maxsize=8)
@@ -206,14 +204,16 @@ def _marked(tokens: tuple[int, ...], vocabulary: int) -> Tensor:
 
 def _end_at_stop(runner: Runner, result: Generation, stop: Sequence[str]) -> None:
     text = continuation(runner, result) if stop else ""
-    if found := [text.index(each) for each in stop if each in text]:
-        cut = text[: min(found)]
+    if starts := [text.index(ending) for ending in stop if ending in text]:
+        cut = text[: min(starts)]
         while result:
             if not continuation(runner, Generation(result.input_ids, result[:-1])).startswith(cut):
                 break
             result.pop()
         result.eos, result.cut = True, cut
-        result.steps = {name: each[: len(result.ids) + 1] for name, each in result.steps.items()}
+        result.steps = {
+            name: values[: len(result.ids) + 1] for name, values in result.steps.items()
+        }
 
 
 def _record_uncertainty(
@@ -232,16 +232,16 @@ def _record_uncertainty(
             results[row].steps.setdefault(name, []).append(value)
 
 
-def continuation(runner: Runner, made: Generation) -> str:
+def continuation(runner: Runner, output: Generation) -> str:
     """The new text. Some tokenizers write a word's space only when they see what came before."""
-    if made.cut is not None:
-        return made.cut
+    if output.cut is not None:
+        return output.cut
     codec = runner.encoder.codec
     if runner.adapter.decoder_start is None:
-        before = codec.decode(made.input_ids)
-        whole = codec.decode(made.input_ids + made)
+        before = codec.decode(output.input_ids)
+        whole = codec.decode(output.input_ids + output)
         if whole.startswith(before):
             return whole[len(before) :]
-        return codec.decode(made)
+        return codec.decode(output)
     lead = targets.target_of(runner.encoder.tokenizer, "a").lead  # BART's <s> is no text
-    return codec.decode(made[len(lead) :] if made[: len(lead)] == lead else made)
+    return codec.decode(output[len(lead) :] if output[: len(lead)] == lead else output)

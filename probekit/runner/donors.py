@@ -12,7 +12,6 @@ from probekit.hooks.rules import Rule
 from probekit.hooks.scope import Donor, Scope
 from probekit.runner import passes
 from probekit.runner.runner import Runner
-from probekit.tokens.feed import Feed
 from probekit.tokens.sites import Site
 
 
@@ -25,13 +24,13 @@ def donor(
     examples: Split | None,
 ) -> Donor:
     """Interventions that own a module stay on, but for the one that asks."""
-    manager, found = runner.manager, call.donors.found
+    manager, kept = runner.manager, call.donors.kept
     if examples is not None and len(examples) != len(inputs):
         examples = None
     whose = () if examples is None else [example["id"] for example in examples]
     key = asking if asking.structural else None, *whose, *map(_identity, inputs)
-    if (site.name, key) not in found:
-        wanted = {each.name: each for each in (site, *call.donors.sites, *manager.sites())}
+    if (site.name, key) not in kept:
+        wanted = {other.name: other for other in (site, *call.donors.sites, *manager.sites())}
         values: dict[str, list[Tensor]] = {name: [] for name in wanted}
 
         def keep(x: Tensor, firing: Firing) -> None:
@@ -43,17 +42,17 @@ def donor(
             runner.evaluating(),
             manager.opened() as scope,
         ):
-            beside = Feed(examples=examples, trimmed=call.trimmed)
-            feed = runner.feed_beside(inputs, beside)
+            encoder = runner.encoder.trimming() if call.trimmed else runner.encoder
+            feed = encoder.feed(inputs, runner.device, examples=examples)
             feed.place = call.place if call.place and len(call.place[0]) == len(feed) else None
             runner.require_blind_to_pads(feed, call.inputs)
-            for each in wanted.values():
-                manager.add(Rule(scope, each, keep))
+            for other in wanted.values():
+                manager.add(Rule(scope, other, keep))
             passes.run_for(runner, feed, call.inputs, list(wanted.values()))
         for name in wanted:
             # `inputs` is held so that no other object can take the identity of one of them.
-            found[name, key] = Donor(values[name], feed.streams), inputs
-    return found[site.name, key][0]
+            kept[name, key] = Donor(values[name], feed.streams), inputs
+    return kept[site.name, key][0]
 
 
 def _copy(x: Tensor) -> Tensor:
@@ -65,10 +64,6 @@ def _copy(x: Tensor) -> Tensor:
 def _identity(value: Any) -> object:
     if isinstance(value, Tensor):
         return value.data_ptr(), value.shape
-    return (
-        value
-        if isinstance(value, str)
-        else (repr(value),)
-        if isinstance(value, list)
-        else id(value)
-    )
+    if isinstance(value, list):
+        return (repr(value),)
+    return value if isinstance(value, str) else id(value)

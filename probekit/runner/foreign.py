@@ -4,13 +4,12 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from probekit.adapters.taps import RECORDERS
 from probekit.ground.changes import Hook, Override
-from probekit.internals import hooks_after, hooks_before
+from probekit.internals import BRIDGE_CODE, RECORDERS, hooks_after, hooks_before, is_only_placed
 from probekit.runner.runner import Runner
 
 # Hooks that only take note, as a profiler's do, and those of which a TransformerLens model is made.
-_HARMLESS = (RECORDERS, "torch.utils.module_tracker", "transformer_lens.model_bridge.")
+_HARMLESS = (RECORDERS, "torch.utils.module_tracker", BRIDGE_CODE)
 
 
 def obstacle_to_sharing(runner: Runner) -> str | None:
@@ -25,7 +24,11 @@ def obstacle_to_sharing(runner: Runner) -> str | None:
     for module in dict.fromkeys(runner.modules()):
         hooked = _any_foreign([*hooks_before(module).values(), *hooks_after(module).values()])
         if hooked or is_replaced(module):
-            paths = (path for path, each in runner.adapter.root.named_modules() if each is module)
+            paths = (
+                path
+                for path, candidate in runner.adapter.root.named_modules()
+                if candidate is module
+            )
             path = next(paths, type(module).__name__)
             where = f'"{path}"' if path else "the model"
             return f"{where} has {'a hook' if hooked else 'a `forward`'} that is not probekit's"
@@ -41,16 +44,7 @@ def output_is_watched(modules: Iterable[nn.Module]) -> bool:
 
 def is_replaced(module: nn.Module) -> bool:
     """Whether others' code runs in place of its `forward`, and does more than place its weights."""
-    return _has_own_forward(module) and not _only_placed(module)
-
-
-def _only_placed(module: nn.Module) -> bool:
-    """accelerate wraps a `forward` to bring its weights and inputs to one device."""
-    own = vars(module)
-    inner = getattr(own.get("_old_forward"), "__func__", None)
-    wrapper = getattr(getattr(own.get("forward"), "func", None), "__module__", None)
-    makers = {wrapper, type(own.get("_hf_hook")).__module__}
-    return makers == {"accelerate.hooks"} and inner is type(module).forward
+    return _has_own_forward(module) and not is_only_placed(module)
 
 
 def _any_foreign(hooks: Iterable[object]) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from probekit.adapters.module_state import read, write
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import uninterrupted
 from probekit.ground.randomness import random_state
@@ -24,9 +25,10 @@ class Fork:
     def __init__(self, runner: Runner, others: Sequence[Any]) -> None:
         self._runner = runner
         parameters = {parameter for _, parameter in runner.named_parameters()}
-        for optimizer in (each for each in others if isinstance(each, torch.optim.Optimizer)):
-            parameters.update(p for group in optimizer.param_groups for p in group["params"])
-        with runner.manager.suspended(lambda scope: False):  # an overwrite is not the weights
+        for other in others:
+            if isinstance(other, torch.optim.Optimizer):
+                parameters.update(p for group in other.param_groups for p in group["params"])
+        with runner.bare():  # an overwrite is not the weights
             self._restores: list[Restore] = [
                 runner.added.snapshot(),
                 runner.state().restore,
@@ -40,7 +42,7 @@ class Fork:
     @uninterrupted
     def restore(self) -> None:
         """Put everything back in place, so that the same model and optimizer go on from there."""
-        with self._runner.manager.suspended(lambda scope: False):
+        with self._runner.bare():
             for restore in self._restores:
                 restore()
 
@@ -85,12 +87,8 @@ def _other(thing: Any) -> Restore:
         return _optimizer(thing)
     if isinstance(thing, Tensor):
         return _tensor(thing)
-    if isinstance(thing, torch.Generator):
-        return partial(thing.set_state, thing.get_state())
-    if isinstance(thing, np.random.Generator):
-        return partial(setattr, thing.bit_generator, "state", thing.bit_generator.state)
-    if isinstance(thing, random.Random):
-        return partial(thing.setstate, thing.getstate())
+    if isinstance(thing, torch.Generator | np.random.Generator | random.Random):
+        return partial(write, thing, read(thing))
     if not hasattr(thing, "state_dict") or not hasattr(thing, "load_state_dict"):
         raise InputError(
             f"A {type(thing).__name__} cannot be forked. Give optimizers, tensors, generators, or "
@@ -111,8 +109,8 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Restore:
     settings = copied(groups)
     states = {
         parameter: {
-            key: _held(each) if isinstance(each, Tensor) else partial(copied, copied(each))
-            for key, each in state.items()
+            key: _held(value) if isinstance(value, Tensor) else partial(copied, copied(value))
+            for key, value in state.items()
         }
         for parameter, state in optimizer.state.items()
     }

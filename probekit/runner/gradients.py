@@ -30,25 +30,24 @@ Show = Callable[[str, Tensor, int | None], object]
 
 def gradients(runner: Runner, sites: Sequence[Site], run: Callable[[], Tensor]) -> dict[str, Any]:
     """`run` makes one pass, and returns the metric. See `Model.gradients`."""
-    found: dict[str, list[Any]] = {site.name: [] for site in sites}
+    firings: dict[str, list[Any]] = {site.name: [] for site in sites}
 
     def keep(name: str, x: Tensor, head: int | None) -> None:
-        if not head:  # tensors that are added to each other get one gradient, hence the copy
-            found[name].append(x.clone() if head is None else [x])
+        if head is None:  # tensors that are added to each other get one gradient, hence the copy
+            firings[name].append(x.clone())
+        elif head == 0:
+            firings[name].append([x])
         else:
-            found[name][-1].append(x)
+            firings[name][-1].append(x)
 
     each_gradient(runner, sites, run, keep)
-    for each in found.values():
-        each[:] = [torch.stack(x, 2) if isinstance(x, list) else x for x in each]
-    return {name: each if each[1:] else each[0] for name, each in found.items()}
+    for values in firings.values():
+        values[:] = [torch.stack(x, 2) if isinstance(x, list) else x for x in values]
+    return {name: values if len(values) > 1 else values[0] for name, values in firings.items()}
 
 
 def each_gradient(
-    runner: Runner,
-    sites: Sequence[Site],
-    run: Callable[[], Tensor],
-    show: Show,
+    runner: Runner, sites: Sequence[Site], run: Callable[[], Tensor], show: Show
 ) -> None:
     manager = runner.manager
     leaves: list[tuple[str, Tensor, ByHead | None]] = []
@@ -82,15 +81,15 @@ def each_gradient(
                 "differentiable torch operations: no argmax, comparison, .item() or .detach()."
             )
         raw = torch.autograd.grad(values.sum(), [x for _, x, _ in leaves], materialize_grads=True)
-        if (
-            not torch.stack([x.sum(dtype=torch.float32).cpu() for x in (values, *raw)])
-            .isfinite()
-            .all()
-        ):
+        sums = torch.stack([x.sum(dtype=torch.float32).cpu() for x in (values, *raw)])
+        if not sums.isfinite().all():
             raise ProbekitError("The metric or its gradient is NaN or infinite.")
         for (name, _, by_head), gradient in zip(leaves, raw, strict=True):
-            for head, own in enumerate(by_head(gradient) if by_head else [gradient]):
-                show(name, own, head if by_head else None)
+            if by_head is None:
+                show(name, gradient, None)
+                continue
+            for head, of_head in enumerate(by_head(gradient)):
+                show(name, of_head, head)
 
 
 def of_logits(
@@ -100,9 +99,9 @@ def of_logits(
     logits = runner.adapter.logits(output)
     values = metric(logits)
     if not isinstance(values, Tensor) or values.shape not in ((len(logits),), ()):
-        found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        returned = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
         raise InputError(
-            f"The metric must return one value for each of {len(logits)} rows, not {found}."
+            f"The metric must return one value for each of {len(logits)} rows, not {returned}."
         )
     if mask is None or logits.shape[:-1] != mask.shape or on_host(mask).all():
         return values
@@ -126,17 +125,17 @@ def _minds_padding(
 ) -> bool:
     """Whether its values change with what the padding holds, or with how much there is."""
     other = logits.where(mask[..., None], logits.roll(1, -1) + 1)
-    found = [metric(other)]
+    others = [metric(other)]
     if mask[:, 0].all():
         with suppress(RuntimeError, IndexError):  # one that holds the mask fits only this width
-            found.append(metric(torch.cat([logits, logits[:, -1:].roll(1, -1) + 1], 1)))
-    return not all(torch.allclose(changed, values, atol=1e-5) for changed in found)
+            others.append(metric(torch.cat([logits, logits[:, -1:].roll(1, -1) + 1], 1)))
+    return not all(torch.allclose(changed, values, atol=1e-5) for changed in others)
 
 
 @restoring
 def _differentiating(runner: Runner) -> Iterator[None]:
     """By name, since offloading replaces a parameter each time that it is used."""
-    trained = {name for name, each in runner.named_parameters() if each.requires_grad}
+    trained = {name for name, parameter in runner.named_parameters() if parameter.requires_grad}
 
     def train(on: bool) -> None:
         for name, parameter in runner.named_parameters():

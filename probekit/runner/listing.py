@@ -23,6 +23,8 @@ from probekit.tokens.containers import first_tensor, members
 
 @dataclass(frozen=True)
 class SiteInfo:
+    """One line of `model.sites()`."""
+
     name: str
     shape: tuple[int, ...]
     calls: int
@@ -52,7 +54,7 @@ def example_for(runner: Runner) -> Any:
         return [{"input": torch.zeros(shape)}]
     if runner.encoder.tokenizer is not None:
         return ["The cat sat on the"]
-    if (declared := runner.adapter.survey.declared) and declared.example is not None:
+    if (declared := runner.adapter.anatomy.survey.declared) and declared.example is not None:
         return torch.as_tensor(declared.example).to(runner.device)
     if any(isinstance(module, nn.Embedding) for module in runner.adapter.modules()):
         return [[1, 2, 3, 4, 5]]
@@ -71,16 +73,18 @@ def list_sites(runner: Runner, run: Callable[[], object]) -> SiteList:
     def returned(path: str, listed: bool, output: Any) -> Any:
         if (x := first_tensor(output)) is not None:
             paths.setdefault(path, []).append(_outline(x))
-        for index, key in enumerate(members(output) if listed else ()):
+        if not listed:
+            return output
+        for index, key in enumerate(members(output)):
             if isinstance(output[key], Tensor) and output[key] is not x:
                 paths.setdefault(f"{path}:{index}", []).append(_outline(output[key]))
         return output
 
-    adapter = runner.adapter
-    known = {name: adapter.site(name) for name in adapter.given_sites()}
-    taken = {*known, *lookup.module_paths(adapter, runner.added.modules)}
-    discovered = (adapter.discovered(inner=True) or {}).items()
-    sites = [*known.values(), *(site for name, site in discovered if name not in taken)]
+    anatomy = runner.adapter.anatomy
+    modules = lookup.module_paths(runner.adapter, runner.added.modules)
+    sites = [anatomy.stated_site(name) for name in anatomy.stated]
+    taken = {*anatomy.stated, *modules}
+    sites += [s for name, s in (anatomy.discovered(inner=True) or {}).items() if name not in taken]
     attention = {site.module for site in sites if site.pattern}  # SDPA returns no second member
     with (
         runner.unedited(),
@@ -88,11 +92,11 @@ def list_sites(runner: Runner, run: Callable[[], object]) -> SiteList:
         observing(runner, sites, seen),
         ExitStack() as stack,
     ):
-        for path, module in lookup.module_paths(runner.adapter, runner.added.modules).items():
+        for path, module in modules.items():
             stack.callback(Output(module).install(partial(returned, path, module not in attention)))
         run()
-    found = (named | {k: v for k, v in paths.items() if k not in named}).items()
-    return SiteList(SiteInfo(name, tuple(calls[0].shape), len(calls)) for name, calls in found)
+    fired = (named | {k: v for k, v in paths.items() if k not in named}).items()
+    return SiteList(SiteInfo(name, tuple(calls[0].shape), len(calls)) for name, calls in fired)
 
 
 def _outline(x: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from probekit.adapters.anatomy import first_replaced
+from probekit.adapters.shortcuts import Head, first_replaced
 from probekit.adapters.taps import Output
 from probekit.ground.changes import override
 from probekit.ground.errors import InputError
@@ -27,26 +26,17 @@ _ROWS_AT_ONCE = 8192  # of a head's weight, so that no float32 copy of the whole
 _COARSEST = 0.25
 
 
-@dataclass(frozen=True)
-class Head:
-    """An unembedding whose output nothing sees but the pass itself, so it may compute less."""
-
-    module: nn.Linear
-    by_columns: bool
-    """It may also leave out tokens of the vocabulary."""
-
-
 def private_head(runner: Runner) -> Head | None:
-    head = runner.adapter.head()
-    around = [] if head is None else _down_to(runner.adapter.root, head)
-    if head is None or not around or first_replaced(around) is not None:
+    """The unembedding, if nothing sees its output but the pass itself, so that it may compute less."""
+    if (head := runner.adapter.narrowable_head()) is None:
         return None
-    if not runner.adapter.tokenwise_after_head():
+    around = _down_to(runner.adapter.root, head.module)
+    if not around or first_replaced(around) is not None:
         return None
     tapped = {site.module for site in runner.manager.sites() if isinstance(site.tap, Output)}
     if tapped.intersection(around) or output_is_watched({runner.module, *around}):
         return None
-    return Head(head, type(head) is nn.Linear and runner.adapter.elementwise_after_head())
+    return head
 
 
 def _down_to(root: nn.Module, module: nn.Module) -> list[nn.Module]:
@@ -126,7 +116,7 @@ def unembed_precisely(runner: Runner, scope: Scope) -> None:
 
 
 def _is_coarse(x: Tensor) -> bool:
-    return x.dtype in (torch.bfloat16, torch.float16)
+    return x.dtype.itemsize == 2
 
 
 def _require_fine_enough(logits: Tensor) -> None:
@@ -154,9 +144,9 @@ def run_for(runner: Runner, feed: Feed, inputs: Mapping[str, Any], sites: Sequen
             raise _Enough
 
     with manager.opened() as scope, suppress(_Enough):
-        as_tried = not inputs and not runner.inputs
-        once = all(site.known for site in sites) and (as_tried or runner.adapter.given_sites())
-        if once and not any(each.edits for each in manager.scopes()):
+        as_known = runner.adapter.anatomy.holds_under({**runner.inputs, **inputs})
+        once = as_known and all(site.known for site in sites)
+        if once and not any(other.edits for other in manager.scopes()):
             for site in sites:
                 manager.add(Rule(scope, site, seen))
         if (head := private_head(runner)) and head.by_columns:

@@ -15,25 +15,29 @@ from probekit.adapters.module_state import ModuleState
 from probekit.adapters.placement import device_of
 from probekit.encoding import targets
 from probekit.encoding.answers import Answers
-from probekit.encoding.inputs import InputEncoder, as_batch
+from probekit.encoding.inputs import InputEncoder
 from probekit.encoding.locating import Locator
 from probekit.ground.changes import assign
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import interruptibly, restoring
-from probekit.hooks.call import Call, SourceCache
+from probekit.ground.patterns import ADDED
+from probekit.hooks.call import Call, Donors
 from probekit.hooks.manager import Manager
+from probekit.hooks.scope import Standing
+from probekit.hooks.tracking import Convention
 from probekit.runner.added import Added
 from probekit.tokens.feed import Feed
 from probekit.tokens.mirrors import on_host
-from probekit.tokens.positions import Position
 from probekit.tokens.sites import Site
 
 
 class Runner:
-    def __init__(self, module: nn.Module, encoder: InputEncoder, added: Added | None) -> None:
+    def __init__(
+        self, module: nn.Module, encoder: InputEncoder, convention: Convention, added: Added | None
+    ) -> None:
         self.module, self.encoder, self.adapter = module, encoder, encoder.adapter
         self.added = added or Added(self.adapter.root)
-        self.manager = Manager(self.adapter, partial(Locator.of, encoder))
+        self.manager = Manager(convention, partial(Locator.of, encoder))
         self.adapter.lift = self.bare
         self.remembered: dict[Hashable, Any] | None = None
         """What `Model.remember` keeps. None unless the weights are known to stay as they are."""
@@ -46,7 +50,7 @@ class Runner:
         feed: Feed,
         inputs: Mapping[str, Any],
         cache: dict[str, Any] | None = None,
-        donors: SourceCache | None = None,
+        donors: Donors | None = None,
         tensors: Sequence[Tensor | None] = (),
     ) -> Any:
         """Call the model, having told the hooks what its arguments do not show."""
@@ -55,11 +59,16 @@ class Runner:
         calls, before = self.manager.calls, self.manager.calls.announced
         if calls.step and torch.is_grad_enabled() and not self.manager.reads_inputs:
             named = self.adapter.for_training(feed, named, inputs)
-        donors = donors or SourceCache()
         calls.announced = Call(
-            feed.streams, None, feed.examples, inputs, donors, feed.place, feed.trimmed, tensors
+            feed.streams,
+            examples=feed.examples,
+            inputs=inputs,
+            donors=donors or Donors(),
+            place=feed.place,
+            trimmed=feed.trimmed,
+            tensors=tensors,
+            whole=feed.whole,
         )
-        calls.announced.whole = feed.whole
         try:
             return interruptibly(self.module, *args, **named)
         finally:
@@ -80,31 +89,19 @@ class Runner:
         self.manager.calls.step = step
 
     def feed(self, inputs: Any, target: str | Answers | None = None, left: bool = False) -> Feed:
-        return self._opened(self.encoder.feed(as_batch(inputs), self.device, target, left))
-
-    def feed_beside(self, inputs: Any, beside: Feed) -> Feed:
-        """Inputs that are paired with the rows of another batch."""
-        return self._opened(self.encoder.feed(as_batch(inputs), self.device, beside=beside))
+        return self.encoder.feed(inputs, self.device, target, left)
 
     def checked_opening(self) -> list[int]:
         """A decoder's prompt. It is refused if that leaves the language unstated."""
         return targets.checked_opening(self.adapter, self.encoder.tokenizer)
 
-    def _opened(self, feed: Feed) -> Feed:
-        opening = targets.opening(self.adapter, self.encoder.tokenizer)
-        needed = opening[1:] or (opening and feed.values is not None)
-        return feed.opened_with(opening) if needed else feed
-
-    def find_positions(self, inputs: Any, positions: Sequence[Position]) -> list[list[int]]:
-        """See `Model.find_positions`."""
-        feed = self.encoder.feed(as_batch(inputs), torch.device("cpu"))
-        if feed.main is None:
-            raise InputError("This model reads no tokens, so it has no positions.")
-        numbers, real = feed.text.gather(positions)
-        return [row[held].tolist() for row, held in zip(numbers, real, strict=True)]
-
     def find_sites(self, names: str | Sequence[str]) -> list[Site]:
         return lookup.find_sites(self.adapter, self.added.modules, names)
+
+    def find_parameters(
+        self, patterns: str | Sequence[str], required: bool = True
+    ) -> dict[str, nn.Parameter]:
+        return lookup.find_parameters(list(self.named_parameters(False)), patterns, required)
 
     def named_parameters(self, remove_duplicate: bool = True) -> Iterator[tuple[str, nn.Parameter]]:
         yield from self.adapter.named_parameters(remove_duplicate)
@@ -133,11 +130,11 @@ class Runner:
 
     def baseline(self) -> AbstractContextManager[None]:
         """Without the interventions, but for those that declare themselves part of the model."""
-        return self.manager.suspended(lambda scope: scope.declared)
+        return self.manager.suspended(lambda scope: scope.standing is Standing.PART)
 
     def state(self) -> ModuleState:
         """What the model and its added modules hold now, but for their parameters' values."""
-        added = {f"added.{name}": module for name, module in self.added.modules.items()}
+        added = {ADDED + name: module for name, module in self.added.modules.items()}
         return ModuleState({"model": self.adapter.root} | added)
 
     @restoring
@@ -180,9 +177,9 @@ class Runner:
         if self._pads_checked or feed.mask.all():
             return
         other = replace(feed.text, ids=feed.ids.where(feed.mask, (feed.ids == 0).long()))
-        feeds = feed, replace(feed, **{"source" if feed.source else "main": other})  # type: ignore[arg-type]
+        repadded = replace(feed, source=other) if feed.source else replace(feed, main=other)
         with self.baseline(), self.evaluating(), self.leaving_no_trace():
-            one, two = (self.adapter.logits(self.run(each, inputs)) for each in feeds)
+            one, two = (self.adapter.logits(self.run(fed, inputs)) for fed in (feed, repadded))
         real = feed.mask if one.shape[:2] == feed.mask.shape and not feed.source else slice(None)
         if not torch.allclose(one[real], two[real], atol=1e-5):
             raise InputError(

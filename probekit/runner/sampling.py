@@ -45,7 +45,7 @@ class Sampler:
         """`seeds` has one for each row. The cells of a shared batch repeat them, and share noise."""
         self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
         distinct: dict[int, int] = {}
-        rows = [distinct.setdefault(derive_seed("sample", each), len(distinct)) for each in seeds]
+        rows = [distinct.setdefault(derive_seed("sample", seed), len(distinct)) for seed in seeds]
         self._rows, self._steps, self._ahead = torch.tensor(rows), steps, list[Tensor]()
         self._generators = [np.random.default_rng(seed) for seed in distinct]
 

@@ -18,11 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probekit.adapters.anatomy import Shortcuts, first_rows, passed_on
 from probekit.adapters.discovery.attention import projections
+from probekit.adapters.shortcuts import Shortcuts, first_rows, passed_on
 from probekit.ground.changes import Hook, Undo, override
 from probekit.ground.errors import Unshareable
-from probekit.hooks.call import SourceCache
+from probekit.hooks.call import Donors
 from probekit.runner import passes
 from probekit.runner.runner import Runner
 from probekit.tokens.feed import Feed
@@ -37,7 +37,7 @@ class Sharing:
 
     def __init__(self, runner: Runner, sites: Sequence[Site], shortcuts: bool) -> None:
         self._runner, self._sites = runner, sites
-        self._shortcuts = runner.adapter.shortcuts() if shortcuts else Shortcuts()
+        self._shortcuts = runner.adapter.anatomy.shortcuts() if shortcuts else Shortcuts()
         self.withdrawn = self._shortcuts.withdrawn
         blocks = self._shortcuts.blocks
         self._block_of = {module: i for i, block in enumerate(blocks) for module in block.modules()}
@@ -64,8 +64,8 @@ class Sharing:
             return True
         return site.known and site.name.partition("[")[0].endswith(_BEFORE_CLOSING)
 
-    def donors(self) -> SourceCache:
-        return SourceCache(self._sites)
+    def donors(self) -> Donors:
+        return Donors(self._sites)
 
 
 class PassCache:
@@ -105,7 +105,7 @@ class PassCache:
     @contextmanager
     def reused(self, joins: Sequence[int] = (), read: Tensor | None = None) -> Iterator[None]:
         """`joins` gives each cell's first block, in rising order. Without it all rows start at 0,
-        as they must when the pass also fills a cache. `read` has the only slots `[batch, n]` whose
+        as they must when the pass also fills a key/value cache. `read` has the only slots `[batch, n]` whose
         logits count."""
         every = self.feed.mask if self.feed.source is None else None  # no real token reads a pad
         last = every
@@ -117,13 +117,19 @@ class PassCache:
                 needed = last if module in self._closing else every
                 changed_only = partial(self._changed_only, module, needed)
                 change(partial(override, module, "forward", changed_only))
-            for index, block in enumerate(self._blocks if joins else ()):
-                cells = sum(min(join, len(self._blocks) - 1) <= index for join in joins)
-                if not cells:
-                    change(partial(override, block, "forward", partial(passed_on, self._members)))
-                join = partial(self._join, index, cells, len(joins))
-                change(partial(_before, block, join, prepend=True, with_kwargs=True))
+            if joins:
+                self._join_late(joins, change)
             yield
+
+    def _join_late(
+        self, joins: Sequence[int], change: Callable[[Callable[[], Undo]], None]
+    ) -> None:
+        for index, block in enumerate(self._blocks):
+            cells = sum(min(join, len(self._blocks) - 1) <= index for join in joins)
+            if not cells:
+                change(partial(override, block, "forward", partial(passed_on, self._members)))
+            join = partial(self._join, index, cells, len(joins))
+            change(partial(_before, block, join, prepend=True, with_kwargs=True))
 
     def _join(
         self, index: int, cells: int, total: int, block: nn.Module, args: Any, kwargs: Any
@@ -133,10 +139,8 @@ class PassCache:
         rows = call.rows = cells * size
         hidden = args[0][:rows]  # block 0 gets every row, and later blocks those that have joined
         if index and len(hidden) < rows:
-            hidden = torch.cat(
-                [hidden, self._entering[block].repeat(cells - len(hidden) // size, 1, 1)]
-            )
-
+            joining = self._entering[block].repeat(cells - len(hidden) // size, 1, 1)
+            hidden = torch.cat([hidden, joining])
         cut = partial(first_rows, rows, total * size)
         return (hidden, *cut(args[1:])), {name: cut(value) for name, value in kwargs.items()}
 

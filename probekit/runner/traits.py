@@ -20,6 +20,7 @@ class Traits:
 
     @property
     def encoder_decoder(self) -> bool:
+        """An encoder reads the input, and the logits are those of a decoder."""
         return self._adapter.decoder_start is not None
 
     @property
@@ -34,6 +35,7 @@ class Traits:
 
     @property
     def context_length(self) -> int | None:
+        """The most tokens that it can read, if there is a known limit."""
         return self._adapter.context_length
 
     @property
@@ -63,8 +65,9 @@ class Traits:
 
     @property
     def unembedding(self) -> nn.Linear | None:
+        """The layer that turns the last state into logits, if it is known."""
         return self._adapter.head()
 
     def site_names(self) -> Sequence[str]:
         """The names that it has beyond the paths of its modules, such as `blocks.0.hook_mlp_out`."""
-        return self._adapter.site_names()
+        return self._adapter.anatomy.site_names()

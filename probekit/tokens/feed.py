@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from probekit.data.splits import Split
-from probekit.tokens.mirrors import mirrored, on_host, sent
+from probekit.tokens.mirrors import mirrored, sent
 from probekit.tokens.positions import Tokens
 
 IGNORED = -100
@@ -60,17 +59,6 @@ class Feed:
     def __len__(self) -> int:
         return len(self.mask if self.values is None else self.values)
 
-    def opened_with(self, opening: list[int]) -> "Feed":
-        """With `opening` as the prompt of each row of a decoder."""
-        main = self.main
-        assert main is not None and main.ids is not None
-        rows = zip(on_host(main.ids), on_host(main.mask), on_host(main.prompt), strict=True)
-        whole = [opening + ids[mask][prompt:].tolist() for ids, mask, prompt in rows]
-        main = pad(whole, opening[0], False, main.mask.device, [len(opening)] * len(whole))
-        assert main.ids is not None
-        scored = main.ids.where(main.select(["generated"]), IGNORED)
-        return replace(self, main=main, labels=F.pad(scored[:, 1:], (0, 1), value=IGNORED))
-
     def repeat(self, times: int) -> "Feed":
         """The whole batch once for each cell of a shared batch."""
 
@@ -78,8 +66,8 @@ class Feed:
             if tokens is None or tokens.ids is None:
                 return None
             ids, mask, prompt, origin = (
-                mirrored(lambda x: x.repeat(times, *[1] * (x.ndim - 1)), each)
-                for each in (tokens.ids, tokens.mask, tokens.prompt, tokens.origins)
+                mirrored(lambda x: x.repeat(times, *[1] * (x.ndim - 1)), tensor)
+                for tensor in (tokens.ids, tokens.mask, tokens.prompt, tokens.origins)
             )
             return replace(tokens, ids=ids, mask=mask, prompt=prompt, origin=origin)
 

@@ -15,8 +15,8 @@ def on_host(x: Tensor) -> Tensor:
         return x
     if x not in _ON_HOST:
         _ON_HOST[x] = x.cpu()
-    found: Tensor = _ON_HOST[x]
-    return found
+    mirror: Tensor = _ON_HOST[x]
+    return mirror
 
 
 def on_device(x: Tensor, device: torch.device) -> Tensor:
@@ -25,8 +25,8 @@ def on_device(x: Tensor, device: torch.device) -> Tensor:
         return x
     if x not in _ON_DEVICE or _ON_DEVICE[x].device != device:
         _ON_DEVICE[x] = x.to(device)
-    found: Tensor = _ON_DEVICE[x]
-    return found
+    mirror: Tensor = _ON_DEVICE[x]
+    return mirror
 
 
 def sent(parts: Sequence[Tensor], device: torch.device) -> list[Tensor]:
@@ -42,7 +42,7 @@ def sent(parts: Sequence[Tensor], device: torch.device) -> list[Tensor]:
 
 def mirrored(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`function(x)`, worked out on both sides."""
-    made = function(x)
+    result = function(x)
     if not x.is_cpu:
-        _ON_HOST[made] = function(on_host(x))
-    return made
+        _ON_HOST[result] = function(on_host(x))
+    return result

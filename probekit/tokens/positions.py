@@ -13,11 +13,12 @@ from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field
 from torch import Tensor
 
-from probekit.ground.errors import InputError, suggest
+from probekit.ground.errors import InputError
 from probekit.ground.options import as_tuple
+from probekit.ground.validation import validate
 from probekit.tokens.mirrors import mirrored, on_device, on_host
 from probekit.tokens.spans import Span
 
@@ -28,19 +29,12 @@ _WORDS = ("prefix", "prompt", "generated", "all")
 def as_position(value: Any) -> Any:
     """A checked position, from however Python or a recipe writes one."""
     if isinstance(value, slice) and value.step is None:
-        value = f"{'' if value.start is None else value.start}:{'' if value.stop is None else value.stop}"
+        value = ":".join("" if end is None else str(end) for end in (value.start, value.stop))
     if isinstance(value, Mapping):
-        try:
-            return Span.model_validate(value)
-        except ValidationError as failure:
-            error = failure.errors()[0]
-        key = next(iter(error["loc"]), "")
-        if error["type"] == "extra_forbidden":
-            hint = 'A slice needs quotes: "1:".' if re.fullmatch(r"-?\d+", str(key)) else ""
-            raise InputError(
-                f'a position has no key "{key}". {hint or suggest(key, Span.model_fields)}'
-            )
-        raise InputError(f"{key and f'{key}: '}{error['msg'].removeprefix('Value error, ')}")
+        for key in value:
+            if re.fullmatch(r"-?\d+", str(key)):  # as YAML reads `[1:]`
+                raise InputError(f'a position has no key "{key}". A slice needs quotes: "1:".')
+        return validate(Span, "a position", value)
     if isinstance(value, str) and value not in _WORDS and not re.match(f"{_SLICE}|^-?\\d+$", value):
         raise InputError(
             f'"{value}" is not a position. Give a token\'s number, a slice such as "1:", '
@@ -107,9 +101,8 @@ class Tokens:
     @property
     def prompts(self) -> "Tokens":
         """The prompts alone, padded on the right, so that a token's slot is its number."""
-        mask = (
-            torch.arange(int(self.prompt.max()), device=self.prompt.device) < self.prompt[:, None]
-        )
+        numbers = torch.arange(int(self.prompt.max()), device=self.prompt.device)
+        mask = numbers < self.prompt[:, None]
         return Tokens(None, mask, self.prompt, spans=self.spans, origin=self.origin)
 
     @property
@@ -129,7 +122,7 @@ class Tokens:
     def rows(self, rows: slice) -> "Tokens":
         ids = None if self.ids is None else self.ids[rows]
         mask, prompt, origin = (
-            mirrored(lambda x: x[rows], each) for each in (self.mask, self.prompt, self.origins)
+            mirrored(lambda x: x[rows], tensor) for tensor in (self.mask, self.prompt, self.origins)
         )
         return replace(self, ids=ids, mask=mask, prompt=prompt, origin=origin)
 
@@ -166,7 +159,8 @@ class Tokens:
             return (numbers >= 0) & (numbers < prompt)
         if position == "generated":
             return numbers >= prompt
-        if isinstance(position := as_position(position), Span):
+        position = as_position(position)
+        if isinstance(position, Span):
             if self.spans is None:
                 raise InputError(
                     f"The position {position} lies in the prompt's text, and these tokens have none. "
@@ -203,7 +197,9 @@ def _counted(rows: Tensor) -> Tensor:
 
 
 def _bound(written: str | None, prompt: Tensor) -> Tensor | int | None:
-    return None if written is None else int(written) + (prompt if int(written) < 0 else 0)
+    if written is None:
+        return None
+    return int(written) + prompt if int(written) < 0 else int(written)
 
 
 def compact(chosen: Tensor) -> tuple[Tensor, Tensor]:

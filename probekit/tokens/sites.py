@@ -51,7 +51,9 @@ class Layout:
 
     @property
     def head_axis(self) -> int | None:
-        return 1 if self.pattern else 2 if self.head_width else None
+        if self.pattern:
+            return 1
+        return 2 if self.head_width else None
 
     def view(self, x: Tensor) -> Tensor:
         """The tensor as users see it: heads that the model keeps joined get an axis."""
@@ -115,6 +117,6 @@ class Site:
                 held = f"members 0 to {len(keys) - 1}" if keys else "one tensor and no members"
                 raise InputError(f'There is no site "{self.name}": its module returns {held}.')
             value = value[keys[member]] if keys else value
-        if (found := first_tensor(value)) is None:
+        if (tensor := first_tensor(value)) is None:
             raise InputError(f'The site "{self.name}" holds no tensor.')
-        return found
+        return tensor

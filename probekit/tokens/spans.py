@@ -29,8 +29,8 @@ class Span(Options):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if sum(each is not None for each in (self.span, self.text, self.role, self.column)) != 1:
-            raise ValueError("a named position takes one of `span`, `text`, `role` and `column`")
+        if sum(kind is not None for kind in (self.span, self.text, self.role, self.column)) != 1:
+            raise ValueError("give one of `span`, `text`, `role` and `column`")
         if self.column and self.occurrence is not None:
             raise ValueError("`occurrence` chooses among matches of a text, and `column` has none")
         return self

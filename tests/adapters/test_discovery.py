@@ -3,6 +3,7 @@
 import copy
 import runpy
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import tiny
 from places import ROOT
 from probekit.model import runner_of
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
 ARCHITECTURES = runpy.run_path(str(ROOT / "benchmarks/architectures.py"))
 IDS = tiny.ids(tiny.TEXTS[2])
 
@@ -116,7 +118,7 @@ def test_the_search_changes_nothing_and_ignores_what_is_attached():
         model.capture("head") as seen,
     ):
         assert len(model.find_sites("blocks.*.attn.hook_v")) == 3 and not seen
-    assert runner_of(model).adapter.shortcuts().blocks == net.layers
+    assert runner_of(model).adapter.anatomy.shortcuts().blocks == net.layers
     torch.testing.assert_close(net.state_dict(), state, atol=0, rtol=0)
     assert torch.equal(torch.get_rng_state(), random) and all(m.training for m in net.modules())
 
@@ -176,23 +178,15 @@ def test_a_block_that_needs_more_than_the_stream_is_never_skipped():
     first, third = net.layers[0].forward, net.layers[2].forward
     net.layers[0].forward = lambda x: kept.update(early=first(x)) or kept["early"]
     net.layers[2].forward = lambda x: third(x) + kept["early"]
-    shortcuts = pk.wrap(net).adapter.shortcuts()
+    shortcuts = runner_of(pk.wrap(net)).adapter.anatomy.shortcuts()
     assert shortcuts.tokenwise and not shortcuts.blocks
 
 
 @pytest.mark.parametrize(
     "kind",
     [
-        "opt",
-        "bloom",
-        "gptj",
-        "falcon",
-        "phi3",
-        "roberta",
-        "olmo2",
-        "qwen2_moe",
-        "cohere",
-        "granite",
+        *("opt", "gptj", "qwen2_moe"),
+        *map(slow, ("bloom", "falcon", "phi3", "roberta", "olmo2", "cohere", "granite")),
     ],
 )
 def test_a_sample_of_architectures_has_its_names_and_its_own_outputs(kind):
@@ -202,7 +196,7 @@ def test_a_sample_of_architectures_has_its_names_and_its_own_outputs(kind):
     assert faults == []
 
 
-def test_check_learns_the_names_from_a_twin(probekit, tmp_path):
+def test_check_learns_the_names_from_a_stand_in(probekit, tmp_path):
     recipe = """
 model: {use: hf, name: gptj, pretrained: false}
 data: [[1, 2, 3]]

@@ -1,5 +1,7 @@
 """Queries, keys, values, each head's result and the inputs of heads, against TransformerLens."""
 
+from functools import partial
+
 import peft
 import pytest
 import torch
@@ -8,6 +10,7 @@ import transformers
 import probekit as pk
 import tiny
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
 IDS = tiny.ids(tiny.TEXTS[2])
 OF_HEADS = [f"attn.hook_{each}" for each in ("q", "k", "v", "result")]
 OF_HEADS += [f"hook_{each}_input" for each in "qkv"]
@@ -50,7 +53,7 @@ def test_values_and_edits_are_those_of_transformer_lens(pair, part):
     assert not torch.allclose(plain, expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "bert", "t5"])
+@pytest.mark.parametrize("family", [slow("gpt2"), "qwen3", slow("bert"), "t5"])
 def test_a_shared_sweep_over_them_equals_its_cells_alone(family):
     stack = "encoder_blocks" if family == "t5" else "blocks"
     sites = [f"{stack}.1.{part}" for part in (*OF_HEADS, "hook_mlp_in", "attn.hook_z")]

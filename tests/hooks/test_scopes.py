@@ -165,12 +165,12 @@ def test_a_copy_made_inside_a_block_has_no_edits_and_its_own_weights(duplicate):
     plain, text = model.logits(IDS), model.module.generate(IDS, max_new_tokens=3)
     sites = ["blocks.0.attn.hook_pattern", "blocks.1.hook_resid_mid", SITE]
     with model.intervene(pk.intervention("scale", site=sites, factor=0)):
-        twin = duplicate(model.module)
+        copied = duplicate(model.module)
         assert not torch.allclose(model.logits(IDS), plain, atol=0.1)
-        assert torch.allclose(twin(IDS).logits, plain, atol=1e-5)
+        assert torch.allclose(copied(IDS).logits, plain, atol=1e-5)
     model.module.transformer.h[0].attn.c_attn.weight.data.zero_()
-    assert torch.allclose(twin(IDS).logits, plain, atol=1e-5)
-    assert torch.equal(twin.generate(IDS, max_new_tokens=3), text)
+    assert torch.allclose(copied(IDS).logits, plain, atol=1e-5)
+    assert torch.equal(copied.generate(IDS, max_new_tokens=3), text)
 
 
 def test_hidden_states_show_an_edit_though_they_were_asked_for_before():

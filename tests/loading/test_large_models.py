@@ -12,6 +12,7 @@ import probekit as pk
 import tiny
 from probekit_circuits import score_edges
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
 DATA = [
     {"text": text, "other": other, "answer": " cat", "distractor": " dog"}
     for text, other in zip(tiny.TEXTS, tiny.PAIRED, strict=True)
@@ -61,8 +62,9 @@ def by_hand(net, tokenizer, layers, heads, data=DATA):
     return found
 
 
-@pytest.fixture
-def saved(tmp_path):
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("saved")
     tiny.module("llama", **WIDE).save_pretrained(tmp_path / "base")
     tiny.tokenizer().save_pretrained(tmp_path / "base")
     base = str(tmp_path / "base")
@@ -70,7 +72,9 @@ def saved(tmp_path):
     return base, str(tmp_path / "lora")
 
 
-@pytest.mark.parametrize("way", ["lora", "4bit", "8bit", "offloaded", "4bit lora"])
+@pytest.mark.parametrize(
+    "way", [slow("lora"), slow("4bit"), slow("8bit"), "offloaded", "4bit lora"]
+)
 def test_a_head_sweep_equals_hooks_from_python_and_from_a_recipe(saved, tmp_path, way):
     (base, adapter), options, loading = saved, {}, {}
     if "bit" in way:

@@ -1,5 +1,8 @@
 """Gradients at sites equal those of hand-written hooks, and finite differences."""
 
+from functools import partial
+from itertools import product
+
 import pytest
 import torch
 from torch import nn
@@ -7,9 +10,10 @@ from torch import nn
 import probekit as pk
 import tiny
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
 EXAMPLES = [
-    {"text": text, "twin": twin, "answer": " cat", "distractor": " dog", "long": " cat sat on"}
-    for text, twin in zip(tiny.TEXTS, tiny.PAIRED, strict=True)
+    {"text": text, "source": source, "answer": " cat", "distractor": " dog", "long": " cat sat on"}
+    for text, source in zip(tiny.TEXTS, tiny.PAIRED, strict=True)
 ]
 CAT, DOG = (tiny.VOCABULARY.index(word) for word in ("cat", "dog"))
 
@@ -49,8 +53,11 @@ SITES = ["hook_resid_pre", "hook_resid_mid", "attn.hook_pattern", "attn.hook_z",
 SITES += ["attn.hook_result", "hook_q_input", "hook_v_input", "hook_mlp_in", "mlp.hook_post[3,9]"]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "opt"])
-@pytest.mark.parametrize("edited", [None, "attn.hook_q", "hook_q_input", "hook_resid_mid"])
+CASES = product(["gpt2", "qwen3", "opt"], [None, "attn.hook_q", "hook_q_input", "hook_resid_mid"])
+SAMPLE = [("gpt2", "hook_resid_mid"), ("qwen3", "hook_q_input"), ("opt", "attn.hook_q")]
+
+
+@pytest.mark.parametrize(("family", "edited"), [c if c in SAMPLE else slow(*c) for c in CASES])
 def test_gradients_at_every_kind_of_site_equal_finite_differences_under_an_edit(family, edited):
     smooth = {"activation_function": "gelu"} if family == "opt" else {}
     model, metric = tiny.model(family, **smooth).double(), pk.Metric(use="logit_diff")

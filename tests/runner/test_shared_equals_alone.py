@@ -93,8 +93,7 @@ def numbers(result):
     return [*result.metrics["value"], *(each for step in steps for each in step["entropy"])]
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=60)
-@given(
+SWEEPS = given(
     family=st.sampled_from(["gpt2", "llama"]),
     cells=st.lists(st.lists(edits(), max_size=2), min_size=3, max_size=5),
     data=st.lists(examples(), min_size=1, max_size=4),
@@ -102,7 +101,14 @@ def numbers(result):
     user_code=st.sampled_from(["none", "none", *USER_CODE]),
     layer=st.integers(0, 2),
 )
-def test_a_shared_sweep_equals_its_cells_run_alone(family, cells, data, stage, user_code, layer):
+
+
+@pytest.mark.parametrize("count", [10, pytest.param(60, marks=pytest.mark.slow)])
+def test_a_shared_sweep_equals_its_cells_run_alone(count):
+    settings(derandomize=True, database=None, deadline=None, max_examples=count)(SWEEPS(compare))()
+
+
+def compare(family, cells, data, stage, user_code, layer):
     model = tiny.model(family)
     USER_CODE[user_code](
         model.module, model.find_sites(f"blocks.{layer}.hook_resid_post")[0].module
@@ -131,6 +137,16 @@ def test_the_users_code_acts_as_in_a_plain_call_and_the_run_says_so_once(user_co
     )
     assert [str(each.message) for each in said] == result.run["notes"]
     assert len(said) == (user_code != "none")
+
+
+def test_replaced_code_that_reads_padding_is_given_none():
+    model = tiny.model()
+    subclass(model.module.transformer.h[0].mlp)
+    for output in model.generate_ids(tiny.TEXTS, 3, stop_at_eos=False, candidates=1):
+        ids = torch.tensor([output.input_ids + output.ids[:-1]])
+        probabilities = model.module(ids).logits[0, -3:].softmax(1)
+        expected = torch.special.entr(probabilities).sum(1).tolist()
+        assert output.steps["entropy"] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("probe", ["logit_lens", "kl", "loss", "logit_diff"])

@@ -1,5 +1,7 @@
 """Cells in one batch give what each gives alone, for less work."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -8,6 +10,7 @@ import probekit as pk
 import tiny
 from probekit.stages import measuring
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
 DATA = [
     {"text": text, "clean": clean, "answer": "cat", "distractor": "dog", "rest": rest}
     for text, clean, rest in zip(
@@ -64,21 +67,19 @@ def companies(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "probes", "tokens"),
     [
-        ("gpt2", ["logit_diff"], 4096),
+        slow("gpt2", ["logit_diff"], 4096),
         ("gpt2", ["logit_diff", "kl", {"use": "logit_lens", "answer": "answer"}], 150),
         ("llama", [{"use": "loss", "target": "rest"}, "logit_diff"], 4096),
-        ("gemma2", ["logit_diff"], 60),
-        ("gpt_neox", ["loss"], 4096),
-        ("bert", [{"use": "kl", "positions": -1}], 4096),
+        slow("gemma2", ["logit_diff"], 60),
+        slow("gpt_neox", ["loss"], 4096),
+        slow("bert", [{"use": "kl", "positions": -1}], 4096),
         ("t5", [{"use": "loss", "target": "rest"}], 4096),
     ],
 )
 def test_a_shared_forward_pass_equals_each_cell_alone(family, probes, tokens, companies):
     stage = {"use": "forward", "probes": probes, "batch_tokens": tokens}
     setup = tiny.model(family), stage, mixed_arms("encoder_blocks" if family == "t5" else "blocks")
-    if (
-        family == "gemma2"
-    ):  # SDPA has no cap, and a pattern's cell switches its whole batch to eager
+    if family == "gemma2":  # SDPA has no cap, and a pattern's cell switches its batch to eager
         setup[0].module.set_attn_implementation("eager")
     shared = run(*setup).metrics
     assert companies == [29]
@@ -88,7 +89,7 @@ def test_a_shared_forward_pass_equals_each_cell_alone(family, probes, tokens, co
     assert shared["value"].round(3).nunique() > 40
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+@pytest.mark.parametrize("family", [slow("gpt2"), "llama", slow("t5")])
 def test_shared_sampling_equals_each_cell_alone(family, companies):
     stage = {"use": "generate", "max_new_tokens": 4, "temperature": 1}
     setup = tiny.model(family), stage, mixed_arms("encoder_blocks" if family == "t5" else "blocks")

@@ -20,7 +20,7 @@ from probekit.adapters.head_taps import HeadResults, by_head
 from probekit.adapters.taps import SOFTMAXES, Input, Output, Softmax
 from probekit.tokens.sites import Layout
 
-NAMES = tuple(f"attn.hook_{each}" for each in ("pattern", "z", "result", "q", "k", "v"))
+NAMES = tuple(f"attn.hook_{part}" for part in ("pattern", "z", "result", "q", "k", "v"))
 _PRODUCTS = (
     *(torch.matmul, Tensor.matmul, Tensor.__matmul__),
     *(torch.bmm, Tensor.bmm, torch.baddbmm, Tensor.baddbmm),
@@ -39,55 +39,54 @@ class _Watched:
     """The last of those as attention gave it, heads first and with its graph."""
     read: dict[nn.Module, Tensor] = field(default_factory=dict)
     """The projections' inputs, with their graphs."""
-    found: dict[str, tuple[nn.Module, Layout]] = field(default_factory=dict)
+    roles: dict[str, tuple[nn.Module, Layout]] = field(default_factory=dict)
+    """Where `q`, `k`, `v` and `pattern` were found."""
 
 
 def projections(modules: Sequence[nn.Module]) -> list[nn.Module]:
     """Linear layers of any library. One with an adapter inside counts once."""
-    linear = [each for each in modules if hasattr(each, "in_features") or hasattr(each, "nf")]
-    inner = {part for each in linear for part in list(each.modules())[1:]}
-    return [each for each in linear if each not in inner]
+    linear = [layer for layer in modules if hasattr(layer, "in_features") or hasattr(layer, "nf")]
+    inner = {part for layer in linear for part in list(layer.modules())[1:]}
+    return [layer for layer in linear if layer not in inner]
 
 
 def offer_attention(trial: Trial, blocks: Sequence[Block]) -> None:
     watched, trace = [_Watched(block) for block in blocks if block.attention], Trace()
-    edits = [each.block.pinned() for each in watched]
-    for each in watched:
-        for module in projections(each.block.attention):
-            edits.append((Input(module), partial(_keep, each, module)))
-            edits.append((Output(module), partial(_leaf, each, module)))
+    edits = [seen.block.pinned() for seen in watched]
+    for seen in watched:
+        for module in projections(seen.block.attention):
+            edits.append((Input(module), partial(_keep, seen, module)))
+            edits.append((Output(module), partial(_leaf, seen, module)))
     undo = trial.subject.show_attention()
     try:
         with torch.enable_grad(), _Watcher(trial, trace, watched):
             trial.run(edits, trace)
     finally:
         undo()
-    for each in watched:
-        if len(each.z) == 1:
-            _offer(trial, trace, each)
+    for seen in watched:
+        if len(seen.z) == 1:
+            _offer(trial, trace, seen)
+            seen.block.deny("its attention does not compute that as a tensor of its own", *NAMES)
     for block in blocks:
-        seen = any(each.block is block and len(each.z) == 1 for each in watched)
-        reason = "its attention does not compute that as a tensor of its own"
-        block.deny(
-            reason
-            if seen
-            else "no single attention of one softmax between two products was seen in it",
-            *NAMES,
-        )
+        reason = "no single attention of one softmax between two products was seen in it"
+        block.deny(reason, *(name for name in NAMES if name not in block.lacks))
 
 
 def _as_product(args: Any, result: Tensor, weighs_values: bool) -> list[Tensor] | None:
     """An einsum of attention as `[batch, head, m, k] @ [batch, head, k, n]`, and its result."""
     operands = args[1] if isinstance(args[1], list | tuple) else args[1:]
     terms = re.fullmatch(r"(\w{4}),(\w{4})->(\w{4})", str(args[0]).replace(" ", ""))
-    if terms is None or len(summed := set(terms[1]) & set(terms[2]) - set(terms[3])) != 1:
+    if terms is None:
+        return None
+    summed = set(terms[1]) & set(terms[2]) - set(terms[3])
+    if len(summed) != 1:
         return None
     parts, [k] = dict(zip(terms.groups()[:2], operands, strict=True)), summed
     square = next((t for t, x in parts.items() if t[3] == k and x.shape[2] == x.shape[3]), None)
     if (layout := square if weighs_values else terms[3]) is None:
         return None
     left, right = sorted(parts, key=lambda term: layout[2] not in term)
-    n = next(each for each in terms[3] if each not in left)
+    n = next(axis for axis in terms[3] if axis not in left)
     wanted = layout[:3] + k, layout[:2] + k + n, layout[:3] + n
     given = (left, right, terms[3])
     if any(set(old) != set(new) for old, new in zip(given, wanted, strict=True)):
@@ -110,17 +109,18 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, trial: Trial, trace: Trace, watched: Sequence[_Watched]) -> None:
         super().__init__()
         self.trial, self.trace = trial, trace
-        self.blocks = {each.block.module: each for each in watched}
+        self.blocks = {seen.block.module: seen for seen in watched}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs := kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         if func not in (*SOFTMAXES, *_PRODUCTS, torch.einsum, F.scaled_dot_product_attention):
             return result
         watched = next((self.blocks[m] for m in self.trace.running if m in self.blocks), None)
         if watched is None or self._past_attention(watched.block):
             return result
         rows, length = watched.block.entering.shape[:2]
-        given = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         returned = result
         if func is torch.einsum:
             if (product := _as_product(args, result, bool(watched.softmaxes))) is None:
@@ -138,9 +138,8 @@ class _Watcher(TorchFunctionMode):
         elif result.ndim > 2 and not watched.scored and result.shape[-2:] == (length, length):
             watched.scored = True
             self._trace_back(watched, "q", given[-2].reshape(rows, -1, *given[-2].shape[-2:]))
-            self._trace_back(
-                watched, "k", given[-1].mT.reshape(rows, -1, length, given[-2].shape[-1])
-            )
+            keys = given[-1].mT.reshape(rows, -1, length, given[-2].shape[-1])
+            self._trace_back(watched, "k", keys)
         elif watched.softmaxes and result.ndim > 2 and given[-2].shape[-2:] == (length, length):
             self._trace_back(watched, "v", given[-1].reshape(rows, -1, *given[-1].shape[-2:]))
             z = result.detach().reshape(rows, -1, *result.shape[-2:])
@@ -149,7 +148,7 @@ class _Watcher(TorchFunctionMode):
             module, pattern = watched.softmaxes[-1]
             used = self.trial.close(given[-2].reshape(-1, length), pattern.flatten(0, -2))
             if used and pattern.shape == (*z.shape[:3], length):
-                watched.found["pattern"] = module, Layout(watched.block.stream, pattern=True)
+                watched.roles["pattern"] = module, Layout(watched.block.stream, pattern=True)
         return returned
 
     def _past_attention(self, block: Block) -> bool:
@@ -168,26 +167,26 @@ class _Watcher(TorchFunctionMode):
         if len(columns) % width or x.shape[1] % (len(columns) // width):
             return
         for head in (0, -1):  # a norm over all heads lets a little through to the others
-            own = self._reaching(watched, x[:, head]).get(module, weights * 0)
-            if own[columns.view(-1, width)[head]].sum() <= 0.5 * own.sum():
+            of_head = self._reaching(watched, x[:, head]).get(module, weights * 0)
+            if of_head[columns.view(-1, width)[head]].sum() <= 0.5 * of_head.sum():
                 return
-        span, chosen = range(int(columns[0]), int(columns[-1]) + 1), tuple(columns.tolist())
-        part = (
-            None if len(columns) == len(weights) else span if len(span) == len(chosen) else chosen
-        )
-        watched.found[role] = module, Layout(watched.block.stream, width, columns=part)
+        part: Sequence[int] | None = None
+        if len(columns) < len(weights):
+            span = range(int(columns[0]), int(columns[-1]) + 1)
+            part = span if len(span) == len(columns) else tuple(columns.tolist())
+        watched.roles[role] = module, Layout(watched.block.stream, width, columns=part)
 
     def _reaching(self, watched: _Watched, x: Tensor) -> dict[nn.Module, Tensor]:
         """How much each column of a projection's output matters to `x`."""
         leaves, direction = list(watched.projected.values()), self.trial.noise(x, 1)
-        found = torch.autograd.grad(x, leaves, direction, retain_graph=True, allow_unused=True)
-        pairs = zip(watched.projected, found, strict=True)
+        gradients = torch.autograd.grad(x, leaves, direction, retain_graph=True, allow_unused=True)
+        pairs = zip(watched.projected, gradients, strict=True)
         return {m: g.float().abs().flatten(0, -2).sum(0).cpu() for m, g in pairs if g is not None}
 
 
 def _offer(trial: Trial, trace: Trace, watched: _Watched) -> None:
     block, [z] = watched.block, watched.z
-    for role, (module, layout) in watched.found.items():
+    for role, (module, layout) in watched.roles.items():
         if role != "pattern" and not trace[module].y.flat and trace[module].calls == 1:
             block.offer(f"attn.hook_{role}", Output(module), layout)
         elif role == "pattern" and len(watched.softmaxes) == 1 and module in block.attention:
@@ -226,10 +225,10 @@ def _reads_gated(trial: Trial, watched: _Watched, module: nn.Module) -> bool:
 
 def _query_and_gate(watched: _Watched) -> Layout | None:
     """If the queries' projection has an equal part for each head, which begins with its query."""
-    if "q" not in watched.found:
+    if "q" not in watched.roles:
         return None
-    (module, layout), heads = watched.found["q"], watched.z[0].shape[2]
-    if any(other is module for role, (other, _) in watched.found.items() if role in ("k", "v")):
+    (module, layout), heads = watched.roles["q"], watched.z[0].shape[2]
+    if any(other is module for role, (other, _) in watched.roles.items() if role in ("k", "v")):
         return None
     part, width = watched.projected[module].shape[-1] // heads, layout.head_width or 0
     queries = [head * part + column for head in range(heads) for column in range(width)]
@@ -237,5 +236,5 @@ def _query_and_gate(watched: _Watched) -> Layout | None:
 
 
 def _is_linear(trial: Trial, module: nn.Module, z: Tensor) -> bool:
-    whole, bias = (module.forward(each.flatten(2)) for each in (z, z * 0))
+    whole, bias = (module.forward(probe.flatten(2)) for probe in (z, z * 0))
     return trial.close(by_head(module, z).sum(2) + bias, whole)

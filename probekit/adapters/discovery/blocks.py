@@ -1,5 +1,6 @@
 """The lists of blocks, and the stream that runs through them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +12,8 @@ from probekit.adapters.discovery.trial import Edit, Trace, Trial, Value
 from probekit.adapters.taps import ByToken, Input, Output
 from probekit.tokens.sites import Layout, Site, Tap
 
-_LISTS = nn.ModuleList, nn.Sequential, nn.ModuleDict
+LISTS = nn.ModuleList, nn.Sequential, nn.ModuleDict
+_TWO_SIDED_NAMES = {"source": "encoder_blocks", "main": "decoder_blocks"}
 
 
 @dataclass(eq=False)
@@ -28,6 +30,7 @@ class Block:
     clean: Tensor | None = None
     """Its whole input in the unedited trial."""
     frames: bool = False
+    """See `Site.frames`."""
     post_norm: bool = False
     attention: Sequence[nn.Module] = ()
     mlp: Sequence[nn.Module] = ()
@@ -76,15 +79,18 @@ def find_stacks(trial: Trial, trace: Trace, declared: Sequence[nn.Module]) -> li
         stream = trial.subject.stream(trial.paths[members[0]])
         if _in_a_row(members, trace) and _size(members) > _size(best.get(stream, ())):
             best[stream] = members
+    two_sided = "source" in best or trial.subject.stream("encoder") == "source"
     stacks = []
-    for stream, members in sorted(best.items(), key=lambda each: trace[each[1][0]].start):
-        two_sided = "source" in best or trial.subject.stream("encoder") == "source"
-        name = ("encoder_" if stream == "source" else "decoder_") * two_sided + "blocks"
-        stack = [Block(m, f"{name}.{n}", stream, trace[m].x) for n, m in enumerate(members)]
+    for stream, members in sorted(best.items(), key=lambda pair: trace[pair[1][0]].start):
+        name = _TWO_SIDED_NAMES[stream] if two_sided else "blocks"
         given = trace[trial.root].x.like
-        for block in stack if given is not None and given.is_floating_point() else ():
-            block.frames = not name.startswith("decoder")
-        stacks.append(stack)
+        frames = given is not None and given.is_floating_point() and name != "decoder_blocks"
+        stacks.append(
+            [
+                Block(module, f"{name}.{number}", stream, trace[module].x, frames=frames)
+                for number, module in enumerate(members)
+            ]
+        )
     return stacks
 
 
@@ -126,23 +132,31 @@ def find_embedding(
 
 def _lists(trial: Trial) -> Iterator[list[nn.Module]]:
     for module in trial.paths:
-        members = list(module.children()) if isinstance(module, _LISTS) else []
+        if not isinstance(module, LISTS):
+            continue
+        members = list(module.children())
+        if not members or len(members) < len(module):  # one of them repeats
+            continue
         if isinstance(module, nn.Sequential):  # it may hold the embedding and the head as well
-            kind = max(map(type, members), key=[*map(type, members)].count, default=None)
-            members = [each for each in members if type(each) is kind]
-        repeats = isinstance(module, _LISTS) and len([*module.children()]) < len(module)
-        if members and not repeats and all(next(m.children(), None) is not None for m in members):
+            [(commonest, _)] = Counter(map(type, members)).most_common(1)
+            members = [member for member in members if type(member) is commonest]
+        if not any(map(is_leaf, members)):
             yield members
 
 
+def is_leaf(module: nn.Module) -> bool:
+    return next(module.children(), None) is None
+
+
 def _in_a_row(members: Sequence[nn.Module], trace: Trace) -> bool:
+    """Whether they ran once each and in order, all on floats of one shape `[batch, position, width]`."""
     if trace.once(members) != list(members):
         return False
-    ends = [each for module in members for each in (trace[module].x, trace[module].y)]
-    floats = all(each.like is not None and each.like.is_floating_point() for each in ends)
-    batch = trace[next(iter(trace.seen))].x.shape[:1]
-    shape = ends[0].shape
-    return floats and len(shape) == 3 and shape[:1] == batch and {e.shape for e in ends} == {shape}
+    ends = [end for module in members for end in (trace[module].x, trace[module].y)]
+    if not all(end.like is not None and end.like.is_floating_point() for end in ends):
+        return False
+    shape, batch = ends[0].shape, trace[next(iter(trace.seen))].x.shape[:1]
+    return len(shape) == 3 and shape[:1] == batch and all(end.shape == shape for end in ends)
 
 
 def _size(members: Sequence[nn.Module]) -> int:

@@ -9,7 +9,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from probekit.adapters.discovery.attention import projections
-from probekit.adapters.discovery.blocks import Block
+from probekit.adapters.discovery.blocks import Block, is_leaf
 from probekit.adapters.discovery.trial import KEPT, Edit, Trace, Trial
 from probekit.adapters.head_taps import HeadInputs, NormedAgain
 from probekit.adapters.taps import Input
@@ -23,7 +23,7 @@ def offer_inputs(trial: Trial, clean: Trace, blocks: Sequence[Block]) -> None:
         taps = {block: find(trial, clean, block) for block in blocks if block.mlp}
         tried = [(b, name, tap, b.sites["hook_mlp_out"]) for b, tap in taps.items() if tap]
         _offer_bottlenecks(trial, tried)
-    _offer_bottlenecks(trial, [each for block in blocks for each in _heads(trial, clean, block)])
+    _offer_bottlenecks(trial, [entry for block in blocks for entry in _heads(trial, clean, block)])
     taps = {block: _attention_input(trial, clean, block) for block in blocks if block.attention}
     wholes = [(b, _WHOLE, tap, b.sites["hook_attn_out"]) for b, tap in taps.items() if tap]
     _offer_bottlenecks(trial, wholes)
@@ -35,15 +35,16 @@ def offer_inputs(trial: Trial, clean: Trace, blocks: Sequence[Block]) -> None:
 
 
 def _hidden(trial: Trial, trace: Trace, block: Block) -> Tap | None:
-    layers = [each for each in projections(block.mlp) if block.x(trace, each) is not None]
-    return block.tap(Input, layers[-1], trace) if layers[1:] else None
+    layers = [layer for layer in projections(block.mlp) if block.x(trace, layer) is not None]
+    return block.tap(Input, layers[-1], trace) if len(layers) > 1 else None
 
 
 def _mlp_input(trial: Trial, trace: Trace, block: Block) -> Tap | None:
     middles = (block.sites.get(name) for name in ("hook_resid_mid2", "hook_resid_mid"))
     middle, stream = next(filter(None, middles), None), block.x(trace)
     if middle is not None:
-        stream = (block.y if block.post_norm else block.x)(trace, middle.module)
+        side = block.y if block.post_norm else block.x
+        stream = side(trace, middle.module)
     if (tap := _reading(trial, trace, block, block.mlp, stream)) or block.post_norm:
         return tap
     norm = _norm_before(trial, trace, block, block.mlp[0])  # shared with attention
@@ -60,10 +61,11 @@ def _reading(
     trial: Trial, trace: Trace, block: Block, branch: Sequence[nn.Module], stream: Tensor | None
 ) -> Tap | None:
     """The branch's norm, if it has one, since a module around that may keep a skip connection."""
-    readers = [each for each in branch if trial.close(block.x(trace, each), stream)]
-    norms = [m for m in readers if next(m.children(), None) is None and not projections([m])]
-    found = readers if block.post_norm else norms or readers
-    return block.tap(Input, found[0], trace) if found else None
+    readers = [module for module in branch if trial.close(block.x(trace, module), stream)]
+    norms = [m for m in readers if is_leaf(m) and not projections([m])]
+    if norms and not block.post_norm:
+        readers = norms
+    return block.tap(Input, readers[0], trace) if readers else None
 
 
 def _heads(trial: Trial, trace: Trace, block: Block) -> Iterator[tuple[Block, str, Tap, Site]]:
@@ -71,16 +73,17 @@ def _heads(trial: Trial, trace: Trace, block: Block) -> Iterator[tuple[Block, st
         if (site := block.sites.get(f"attn.hook_{role}")) and trace[site.module].simple:
             norm = _norm_before(trial, trace, block, site.module)
             if norm is not None or trial.close(block.x(trace, site.module), block.x(trace)):
-                layout = (role == "q" and block.query_and_gate) or site.layout
+                gated = block.query_and_gate if role == "q" else None
+                layout = gated or site.layout
                 yield block, f"hook_{role}_input", HeadInputs(site.module, norm, layout), site
 
 
 def _norm_before(trial: Trial, trace: Trace, block: Block, module: nn.Module) -> nn.Module | None:
-    for each in block.inner(trace):
-        before = trace[each].simple and trace[each].end < trace[module].start
-        reads = before and trial.close(block.x(trace, each), block.x(trace))
-        if reads and trial.close(block.y(trace, each), block.x(trace, module)):
-            return each
+    for norm in block.inner(trace):
+        before = trace[norm].simple and trace[norm].end < trace[module].start
+        reads = before and trial.close(block.x(trace, norm), block.x(trace))
+        if reads and trial.close(block.y(trace, norm), block.x(trace, module)):
+            return norm
     return None
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probekit.adapters.anatomy import Shortcuts, first_replaced, first_rows, passed_on
 from probekit.adapters.discovery.attention import projections
 from probekit.adapters.discovery.blocks import Block
 from probekit.adapters.discovery.trial import Trace, Trial
+from probekit.adapters.shortcuts import Shortcuts, first_replaced, first_rows, passed_on
 from probekit.adapters.taps import Output
 from probekit.ground.changes import Hook, override
 
@@ -129,12 +129,14 @@ def find_tail(trial: Trial, last: Block, caps: Sequence[float]) -> Tail | None:
     for module in trace.once(trial.paths):
         follows = trace[module].start > trace[latest].end and trace[module].simple
         if follows and trial.close(last.x(trace, module), last.y(trace, latest)):
-            chain.append(latest := module)
+            chain.append(module)
+            latest = module
     logits = trial.subject.logits(trace.output).float()
-    if not chain or (plain := Tail(chain)(states[0]).float()).shape != logits.shape:
+    plain = Tail(chain)(states[0]).float()
+    if not chain or plain.shape != logits.shape:
         return None
     tails = [Tail(chain, 1, cap) for cap in caps] or [Tail(chain)]
     for cap in (*caps, None):
         uncapped = logits if cap is None else cap * torch.atanh(logits / cap)
         tails.append(Tail(chain, float((uncapped / plain).nanmedian()), cap))
-    return next((each for each in tails if trial.close(each(states[0]), logits)), None)
+    return next((tail for tail in tails if trial.close(tail(states[0]), logits)), None)

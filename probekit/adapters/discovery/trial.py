@@ -1,6 +1,5 @@
 """Short passes through a model that leave it as it was, and what each module saw in them."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
@@ -15,12 +14,17 @@ from probekit.adapters.module_state import ModuleState
 from probekit.ground.changes import Hook, Undo
 from probekit.ground.interrupts import interruptibly, restoring
 from probekit.ground.randomness import generator, seeded
+from probekit.internals import compiler_is_loaded
 from probekit.tokens.containers import first_tensor, tensors_in, with_tensor
 from probekit.tokens.sites import Tap
 
 KEPT = 8
 """A trace keeps this many positions of each tensor. A trial's tokens are no more."""
+_QUANTIZED = 0.03
+"""The relative error that is allowed where weights are whole numbers."""
 Edit = Callable[[Tensor], Tensor]
+CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
+"""By position, and by name."""
 
 
 class Subject(Protocol):
@@ -29,7 +33,7 @@ class Subject(Protocol):
     root: nn.Module
     lift: Callable[[], AbstractContextManager[Any]]
 
-    def trial_call(self, other_source: bool = False) -> tuple[tuple[Any, ...], dict[str, Any]]: ...
+    def trial_call(self, other_source: bool = False) -> CallArguments: ...
 
     def stream(self, path: str) -> str: ...
 
@@ -52,8 +56,10 @@ class Value:
         x = first_tensor(value)
         if x is None or x.is_nested or x.is_sparse:
             return cls()
-        kept = x[:, :KEPT] if x.ndim == 3 else x if x.ndim == 2 and len(x) <= KEPT**2 else None
-        data = None if kept is None else kept.detach().to("cpu", torch.float32, copy=True)
+        data = None
+        if x.ndim == 3 or (x.ndim == 2 and len(x) <= KEPT**2):
+            kept = x[:, :KEPT] if x.ndim == 3 else x
+            data = kept.detach().to("cpu", torch.float32, copy=True)
         return cls(data, tuple(x.shape), x.detach().new_empty(0))
 
     @property
@@ -96,25 +102,24 @@ class Trace:
 
     def once(self, modules: Any) -> list[nn.Module]:
         """Those that ran exactly once, in the order in which they began."""
-        ran = (each for each in modules if each in self.seen and self[each].calls == 1)
-        return sorted(ran, key=lambda each: self[each].start)
+        ran = (module for module in modules if module in self.seen and self[module].calls == 1)
+        return sorted(ran, key=lambda module: self[module].start)
 
 
 class Trial:
     def __init__(self, subject: Subject) -> None:
         self.subject, self.root = subject, subject.root
         self.paths = {module: path for path, module in self.root.named_modules()}
-        dtypes = {each.dtype for each in self.root.parameters()}
-        floats = (torch.finfo(each).eps for each in dtypes if each.is_floating_point)
-        quantized = any(not each.is_floating_point for each in dtypes)
-        self.tolerance = max(1e-4, 0.03 * quantized, *(4 * each for each in floats))
+        dtypes = {parameter.dtype for parameter in self.root.parameters()}
+        errors = [4 * torch.finfo(d).eps if d.is_floating_point else _QUANTIZED for d in dtypes]
+        self.tolerance = max([1e-4, *errors])
         self._draws = count()
 
     def close(self, one: Tensor | None, other: Tensor | None) -> bool:
         """To rounding, at every token."""
         if one is None or other is None or one.shape != other.shape:
             return False
-        one, other = (each.detach().to("cpu", torch.float32) for each in (one, other))
+        one, other = (x.detach().to("cpu", torch.float32) for x in (one, other))
         return bool(((one - other).norm(dim=-1) <= self.tolerance * other.norm(dim=-1)).all())
 
     def noise(self, like: Tensor, size: float) -> Tensor:
@@ -174,9 +179,9 @@ def isolated(subject: Subject) -> Iterator[Trial]:
         stack.enter_context(seeded("trial"))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        for kind in {each.device.type for each in subject.root.parameters()} - {"meta"}:
+        for kind in {parameter.device.type for parameter in subject.root.parameters()} - {"meta"}:
             stack.enter_context(torch.autocast(kind, enabled=False))
-        if "torch._dynamo" in sys.modules:
+        if compiler_is_loaded():
             stack.push(torch.compiler.set_stance("force_eager"))
         stack.callback(ModuleState({"model": subject.root}).restore)
         for module in subject.root.modules():

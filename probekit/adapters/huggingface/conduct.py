@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from probekit.adapters.discovery.trial import Subject, Trial, isolated
+from probekit.adapters.adapter import Adapter
+from probekit.adapters.discovery.trial import CallArguments, Trial, isolated
 from probekit.ground.changes import override
 from probekit.ground.interrupts import interruptibly, uninterrupted
 from probekit.tokens.feed import Feed, pad
@@ -30,33 +31,25 @@ class Conduct:
     """Its output is the logits."""
 
 
-class Called(Subject, Protocol):
-    @property
-    def pad_token(self) -> int | None: ...
-
-    def call_by(
-        self, conduct: Conduct, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]: ...
-
-    def keep(self, output: Any, cache: dict[str, Any]) -> bool: ...
-
-    def head(self) -> nn.Linear | None: ...
+CallBy = Callable[[Conduct, Feed, Mapping[str, Any], dict[str, Any] | None], CallArguments]
+"""As `Adapter.call`, in a way that is given."""
 
 
 @uninterrupted
-def find_conduct(model: Called, first_positions: list[int], generates: bool) -> Conduct:
+def find_conduct(model: Adapter, call_by: CallBy, first_positions: list[int]) -> Conduct:
     """`first_positions` are those to try. What cannot be compared is left as is usual."""
     usual = Conduct(next(iter(first_positions), None), head_narrows=False, head_is_last=False)
     try:
         with isolated(model) as trial:
-            return _Comparison(model, trial).conduct(first_positions, generates)
+            return _Comparison(model, call_by, trial).conduct(first_positions, model.causal)
     except Exception:  # it reads no tokens, or needs more than these
         return usual
 
 
 class _Comparison:
-    def __init__(self, model: Called, trial: Trial) -> None:
-        self.model, self.trial, named = model, trial, model.trial_call()[1]
+    def __init__(self, model: Adapter, call_by: CallBy, trial: Trial) -> None:
+        self.model, self.call_by, self.trial = model, call_by, trial
+        _, named = model.trial_call()
         self.two_sided, self.device = "decoder_input_ids" in named, named["input_ids"].device
         self.rows = named["input_ids"].tolist()
         self.decoded = named["decoder_input_ids"].tolist() if self.two_sided else []
@@ -64,32 +57,24 @@ class _Comparison:
 
     def conduct(self, first_positions: list[int], generates: bool) -> Conduct:
         long, short = self.rows[0], self.rows[1][:_SHORT]
-        own = self._result([long])[0], self._result([short])[0]
+        long_alone, short_alone = self._result([long])[0], self._result([short])[0]
         for first in first_positions:
             self.way = Conduct(first)
-            if self._same(lambda: self._result([long])[0], own[0]):
+            if self._same(lambda: self._result([long])[0], long_alone):
                 break
         else:
             self.way = Conduct(None)
-        whole = self.two_sided or own[1].ndim == 1  # one result, whatever the input's length
-        right = self._same(
-            lambda: self._result([long, short])[1, : None if whole else _SHORT], own[1]
-        )
-        numbered = generates and self.way.first_position is not None
-        left = numbered and self._same(
-            lambda: self._result([long, short], True)[1, -_SHORT:], own[1]
-        )
-        found = replace(
-            self.way,
-            pads_right=right,
-            pads_left=left,
-            rows_alone=self._same(lambda: self._result([self.rows[1], long, long])[2], own[0]),
-            caches=generates and self._same(lambda: self._stepped([long]), own[0][-1:]),
-        )
-        if left and found.caches:
-            padded = self._same(lambda: self._stepped([long, short])[1:], own[1][-1:])
-            found = replace(found, pads_left=padded)
-        return replace(found, **self._head(own[0]))
+        one_result = self.two_sided or short_alone.ndim == 1  # whatever the input's length
+        real = slice(None) if one_result else slice(_SHORT)
+        right = self._same(lambda: self._result([long, short])[1, real], short_alone)
+        left = False
+        if generates and self.way.first_position is not None:
+            left = self._same(lambda: self._result([long, short], True)[1, -_SHORT:], short_alone)
+        alone = self._same(lambda: self._result([self.rows[1], long, long])[2], long_alone)
+        caches = generates and self._same(lambda: self._stepped([long]), long_alone[-1:])
+        if left and caches:
+            left = self._same(lambda: self._stepped([long, short])[1:], short_alone[-1:])
+        return Conduct(self.way.first_position, right, left, caches, alone, *self._head(long_alone))
 
     def _same(self, compute: Callable[[], Tensor], expected: Tensor) -> bool:
         try:
@@ -104,12 +89,12 @@ class _Comparison:
         return Feed(pad(self.decoded[:1] * len(rows), 0, False, self.device), text)
 
     def _run(self, feed: Feed, cache: dict[str, Any] | None = None) -> Tensor:
-        args, named = self.model.call_by(self.way, feed, {}, cache)
+        args, named = self.call_by(self.way, feed, {}, cache)
         output = interruptibly(self.model.root, *args, **named)
         if cache is not None and not self.model.keep(output, cache):
             raise LookupError("It returns no cache.")
-        found: Tensor = output["logits"] if "logits" in output else output[0]
-        return found.clamp(min=-1e4)  # some tokens may be ruled out
+        logits: Tensor = output["logits"] if "logits" in output else output[0]
+        return logits.clamp(min=-1e4)  # some tokens may be ruled out
 
     def _result(self, rows: list[list[int]], left: bool = False) -> Tensor:
         return self._run(self._feed(rows, left))
@@ -124,21 +109,20 @@ class _Comparison:
             logits, past = self._run(replace(feed, main=tokens), cache), end
         return logits[:, -1]
 
-    def _head(self, own: Tensor) -> dict[str, Any]:
-        if (head := self.model.head()) is None:
-            return {"head_narrows": False, "head_is_last": False}
+    def _head(self, alone: Tensor) -> tuple[bool, bool]:
+        """`head_narrows` and `head_is_last`. `alone` has the first row's logits."""
+        if (head := self.model.head()) is None or alone.ndim != 2:
+            return False, False
         outputs: list[Tensor] = []
 
         def narrowed(whole: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
             outputs.append(whole(x[:, [2, 0]]))
             return outputs[-1].clone()
 
+        expected = alone[[2, 0]]
         undo = override(head, "forward", narrowed)
         try:
-            narrows = own.ndim == 2 and self._same(
-                lambda: self._result(self.rows[:1])[0], own[[2, 0]]
-            )
+            narrows = self._same(lambda: self._result(self.rows[:1])[0], expected)
         finally:
             undo()
-        last = narrows and len(outputs) == 1 and self.trial.close(outputs[0][0], own[[2, 0]])
-        return {"head_narrows": narrows, "head_is_last": last}
+        return narrows, narrows and len(outputs) == 1 and self.trial.close(outputs[0][0], expected)

@@ -32,7 +32,7 @@ class _Settings:
 
     def __getattr__(self, name: str) -> Any:
         stored = (getattr(config, name, None) for config in self.configs)
-        return self.named.get(name, next((each for each in stored if each is not None), None))
+        return self.named.get(name, next((value for value in stored if value is not None), None))
 
 
 @dataclass
@@ -74,15 +74,16 @@ class Generating:
         else:  # no cache yet, none at all, or a state of another kind
             total = max(given.shape[1], ids.shape[1] + self.unseen)
         past = total - given.shape[1]
+        if earlier is not None and earlier.mask.shape != (rows, past):
+            earlier = None
         if mask is None or mask.shape[1] != total:
             mask = given.new_ones(rows, total, dtype=torch.bool)
-            if earlier is not None and earlier.mask.shape == (rows, past):
+            if earlier is not None:
                 mask[:, :past] = earlier.mask
         mask = mask.to(given.device, torch.bool)
         whole: Tensor | None = ids.to(given.device)
         if ids.shape[1] != total:
-            follows = earlier is not None and earlier.mask.shape == (rows, past)
-            whole = extended(earlier, given) if follows and not self.tentative else None
+            whole = None if self.tentative else extended(earlier, given)
         prompt = mask[:, : self.width].sum(1)
         if total < self.width:  # the prompt comes in chunks
             rest = self.width - total if self.mask is None else self.mask[:, total:].sum(1)
@@ -129,7 +130,7 @@ class Follower:
 
     def _prepare(self, prepare: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.current is not None:
-            side = "decoder_" * self._model.config.is_encoder_decoder
+            side = "decoder_" if self._model.config.is_encoder_decoder else ""
             ids = args[0] if args else first_given(kwargs, f"{side}input_ids", "input_ids")
             self.current.step = ids, kwargs.get(f"{side}attention_mask")
         elif kwargs.get("use_cache") is False:
@@ -153,8 +154,10 @@ def _start(model: Any, named: Mapping[str, Any], args: tuple[Any, ...]) -> Gener
         given = named.get("decoder_input_ids") is not None  # they count as generated
         forced = len(listed(settings, "forced_bos_token_id"))
         return Generating(mode, _lost(settings, mode), rows, int(given), None, 0, forced)
-    rows, width = (1, 1) if shaped is None else shaped.shape[:2]
-    unseen = 0 if shaped is None else width - (0 if ids is None else ids.shape[1])
+    rows, width, unseen = 1, 1, 0
+    if shaped is not None:
+        rows, width = shaped.shape[:2]
+        unseen = width if ids is None else width - ids.shape[1]
     lost = _lost(settings, mode)
     padded = ids is not None and settings.pad_token_id in ids.flatten().tolist()
     if settings.prefill_chunk_size and mask is None and padded:
@@ -170,11 +173,11 @@ def _with_ends(generating: Generating, model: Any, named: Mapping[str, Any]) -> 
 
 
 def _lost(settings: Any, mode: str) -> Lost | None:
+    paged = settings.cache_implementation == "paged"
     reasons = {
         mode.replace("_", " "): mode not in (*_SETTLED, *_TENTATIVE),
         "custom_generate": settings.custom_generate is not None,
-        'continuous batching (cache_implementation="paged")': settings.cache_implementation
-        == "paged",
+        'continuous batching (cache_implementation="paged")': paged,
         "token_healing": settings.token_healing,
         "guidance_scale": settings.guidance_scale not in (None, 1),
     }

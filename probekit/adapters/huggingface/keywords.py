@@ -16,15 +16,14 @@ def known_keywords(model: nn.Module) -> frozenset[str] | None:
 
     if not type(model).__module__.startswith("transformers."):
         return None
-    layers: set[Any] = {type(layer) for layer in model.modules()}
-    return frozenset({"return_dict", *TransformersKwargs.__annotations__}).union(
-        *map(_parameters, layers)
-    )
+    kinds: set[Any] = {type(layer) for layer in model.modules()}
+    common = frozenset({"return_dict", *TransformersKwargs.__annotations__})
+    return common.union(*map(_parameters, kinds))
 
 
-def require_known(names: Iterable[str], known: frozenset[str] | None) -> None:
+def require_known(names: Iterable[str], known: frozenset[str]) -> None:
     for name in names:
-        if known is not None and name not in known:
+        if name not in known:
             raise InputError(
                 f'The model would ignore "{name}" in `inputs`. {suggest(name, sorted(known))}'
             )

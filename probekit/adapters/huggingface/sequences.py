@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from probekit.adapters.adapter import tokens_of
+from probekit.adapters.convention import tokens_of
 from probekit.ground.errors import InputError
 from probekit.tokens.positions import Tokens
 
@@ -35,23 +35,21 @@ def continued(
         raise InputError("This cache was not filled with the prefix in place. Start a new one.")
     flat = flat_mask(mask, past, given)
     if flat is None or flat.shape != (len(given), past + width):
-        flat = given.new_ones(len(given), past + width, dtype=torch.bool)
-        flat = F.pad(earlier.mask, (0, width), value=True) if earlier else flat
+        if earlier:
+            flat = F.pad(earlier.mask, (0, width), value=True)
+        else:
+            flat = given.new_ones(len(given), past + width, dtype=torch.bool)
     elif earlier and flat is not mask:  # a sliding window hides real tokens too
         flat = torch.cat([earlier.mask, flat[:, past:]], 1)
     flat = flat.bool()
-    return Tokens(
-        extended(earlier, given),
-        flat,
-        earlier.prompt if earlier else flat.sum(1),
-        past,
-        growing=True,
-    )
+    prompt = earlier.prompt if earlier else flat.sum(1)
+    return Tokens(extended(earlier, given), flat, prompt, past, growing=True)
 
 
 def extended(earlier: Tokens | None, given: Tensor) -> Tensor | None:
-    known = earlier is not None and earlier.ids is not None and given.ndim == 2
-    return torch.cat([earlier.ids, given], 1) if known else None  # type: ignore[union-attr, list-item]
+    if earlier is None or earlier.ids is None or given.ndim != 2:
+        return None
+    return torch.cat([earlier.ids, given], 1)
 
 
 def flat_mask(mask: Any, past: int, given: Tensor) -> Tensor | None:

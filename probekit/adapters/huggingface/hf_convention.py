@@ -1,0 +1,107 @@
+"""What the hooks are told about the calls of a Hugging Face model, also inside its `generate`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from probekit.adapters import generation
+from probekit.adapters.convention import PlainConvention, tokens_of
+from probekit.adapters.huggingface import prefixes
+from probekit.adapters.huggingface.following import Follower
+from probekit.adapters.huggingface.hf_adapter import HuggingFaceAdapter
+from probekit.adapters.huggingface.sequences import continued, first_given, flat_mask
+from probekit.adapters.taps import Softmax
+from probekit.ground.changes import Undo
+from probekit.hooks.call import Call, Lost, Prefix
+from probekit.internals import PACKED_LENGTHS
+from probekit.tokens.positions import Tokens
+from probekit.tokens.sites import Site
+
+
+class HuggingFaceConvention(PlainConvention):
+    _adapter: HuggingFaceAdapter
+
+    def __init__(self, adapter: HuggingFaceAdapter) -> None:
+        super().__init__(adapter)
+        self._model, self._two_sided = adapter.model, adapter.two_sided
+        self._follower = Follower(adapter.model)
+
+    def entries(self) -> Sequence[nn.Module]:
+        """Its own `generate` calls the encoder apart, and users call the base model."""
+        inner = self._model.get_encoder() if self._two_sided else self._model.base_model
+        return list(dict.fromkeys([self.root, self._model, inner]))
+
+    def follow(self) -> Undo:
+        return self._follower.watch() if self._adapter.causal else super().follow()
+
+    def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]:
+        return [self._adapter.show_attention] if isinstance(site.tap, Softmax) else []
+
+    def read_call(
+        self,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        previous: Call | None,
+        prefix: Prefix | None,
+    ) -> Call:
+        named = self.name_arguments(module, args, kwargs)
+        earlier = previous.streams if previous else {}
+        generating, stray = self._follower.current, self._follower.stray
+        self._follower.stray = None
+        if lost := (generating.lost if generating else stray):
+            return Call(lost=lost)
+        if named.get(PACKED_LENGTHS) is not None:
+            return Call(lost=Lost("sequences packed into one row, as in continuous batching"))
+        side = "decoder_" if self._two_sided else ""
+        given = first_given(named, f"{side}input_ids", f"{side}inputs_embeds")
+        if given is None and self._two_sided and named.get("labels") is not None:
+            start = self._adapter.decoder_start
+            given = F.pad(named["labels"][:, :-1].clamp(min=0), (1, 0), value=start)
+        call, cache = Call(), named.get("past_key_values")
+        if self._two_sided and (source := _source(named, earlier.get("source"))):
+            call.streams["source"] = source
+        if given is None:
+            return call
+        hidden, before = prefix.length if prefix else 0, earlier.get("main")
+        if generating and generating.step:
+            main = generating.sequence(given, cache, before, hidden)
+            call.place, call.tentative = generating.place(len(given)), generating.tentative
+            call.ends_unseen, generating.step = generating.ends_unseen, None
+        else:
+            main = continued(given, named.get(f"{side}attention_mask"), cache, before, hidden)
+            if self._two_sided:
+                forced = generation.listed(self._adapter.generation_config, "forced_bos_token_id")
+                main = replace(main, prompt=torch.full_like(main.prompt, 1 + len(forced)))
+        call.streams["main"] = main
+        return call
+
+    def prepend(
+        self, named: dict[str, Any], prefix: Prefix, tokens: Tokens
+    ) -> tuple[dict[str, Any], Tokens]:
+        if self._two_sided or not self._adapter.causal:
+            return super().prepend(named, prefix, tokens)
+        first = self._adapter.conduct.first_position
+        return prefixes.prepend(self._model, named, prefix, tokens, first)
+
+    def drop_prefix(self, output: Any, tokens: Tokens) -> Any:
+        return prefixes.drop(output, tokens)
+
+
+def _source(named: Mapping[str, Any], earlier: Tokens | None) -> Tokens | None:
+    """The encoder's tokens. While decoding they are those of an earlier call, once for each beam."""
+    given, encoded = first_given(named, "input_ids", "inputs_embeds"), named.get("encoder_outputs")
+    if given is None and encoded is None:
+        return earlier
+    states = encoded[0] if given is None else given  # type: ignore[index]
+    tokens = tokens_of(states, flat_mask(named.get("attention_mask"), 0, states))
+    if given is not None:
+        return tokens
+    if earlier is None or earlier.ids is None:
+        return None
+    ids = earlier.ids.repeat_interleave(max(1, len(states) // len(earlier.ids)), 0)
+    return replace(tokens, ids=ids) if ids.shape == tokens.mask.shape else tokens
