@@ -1,4 +1,7 @@
-"""Each guide's recipe is run, and the figures in its text are compared with the result."""
+"""Each guide's recipe is run, and the figures in its text are compared with the result.
+
+The large sweeps are cut down to the settings that the text quotes, and their neighbours.
+"""
 
 import re
 import sys
@@ -82,7 +85,8 @@ def test_patch_activations(guide):
 
 
 def test_trace_a_fact(guide):
-    result = guide.run()
+    tokens = {"subject last": {"span": "subject", "take": "last"}, "last": -1}
+    result = guide.run({"axes.layer": [0, 1, 2, 3, 8, 9, 10, 11], "axes.token": tokens})
     ends = (mean(result, "prob", arm=arm) for arm in ("clean", "corrupt"))
     guide.says("probability is # in the arm `clean`, and # in `corrupt`", *ends)
     stream, mlp, attention = (
