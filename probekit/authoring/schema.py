@@ -47,7 +47,7 @@ def recipe_schema() -> Schema:
             {"type": "object", "not": {"required": ["use"]}},
         ]
     }
-    stage_classes = {"": Stage, **STAGES}
+    stage_classes: dict[str, type[Stage]] = {"": Stage, **STAGES}
     stages = {name: _options(cls, name, definitions) for name, cls in stage_classes.items()}
     for stage in stages.values():
         stage["properties"] |= {"data": data, "probes": _many(_ref("probes"))}
