@@ -16,7 +16,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as TYPES
 
 import probekit as pk
-from probekit.adapters.huggingface.stand_in import twin
+from probekit.adapters.huggingface.stand_in import shrunken
 from probekit.model import runner_of
 from probekit_circuits import score_edges
 
@@ -40,7 +40,7 @@ def build(kind):
         config = config.get_text_config()
     vars(config).update({"is_decoder": True} if "is_decoder" in vars(config) else {})
     torch.manual_seed(0)
-    module = twin(cls, config, layers=4)
+    module = shrunken(cls, config, layers=4)
     assert own_logits(module, ROWS[0]).amax(1).isfinite().all()
     return module
 

@@ -14,7 +14,7 @@ import pandas as pd
 from playwright.sync_api import sync_playwright
 
 import probekit as pk
-from probekit.report.outputs import render_outputs
+from probekit.report.viewer.outputs import render_outputs
 
 # Reading a height makes the browser lay the page out before the clock stops.
 REFILTER = """() => {

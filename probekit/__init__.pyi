@@ -5,8 +5,10 @@ from .claims.estimates import mean_interval as mean_interval
 from .claims.scales import Scale as Scale
 from .comparing import compare as compare
 from .components.analyses import Analysis as Analysis
+from .components.architectures import Architecture as Architecture
 from .components.artifact_source import ArtifactSource as ArtifactSource
 from .components.cell import Cell as Cell
+from .components.datasets import Dataset as Dataset
 from .components.interventions import Edit as Edit
 from .components.interventions import Intervention as Intervention
 from .components.probes import Answering as Answering
@@ -16,8 +18,6 @@ from .components.probes import Reading as Reading
 from .components.probes import Readout as Readout
 from .components.probes import Request as Request
 from .components.probes import Row as Row
-from .components.providers import Architecture as Architecture
-from .components.providers import Dataset as Dataset
 from .components.registry import intervention as intervention
 from .components.training import Objective as Objective
 from .components.training import Optimizer as Optimizer

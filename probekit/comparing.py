@@ -1,6 +1,6 @@
 """Several runs side by side: what differs between them, and their charts laid over each other."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from probekit.components.analyses import DEFAULT_ANALYSIS, Analysis
 from probekit.components.registry import Registry
 from probekit.ground.digests import digest_bytes
 from probekit.ground.errors import InputError
@@ -16,8 +17,6 @@ from probekit.report.findings import as_data
 from probekit.report.page import Page, framed
 from probekit.results import differences
 from probekit.results.result import Result, load
-
-_OVERLAID = "response", "curves", "heatmap"
 
 
 class Comparison:
@@ -59,27 +58,35 @@ class Comparison:
 
     def _charts(self) -> list[dict[str, Any]]:
         """The recipes' own plain charts, or else the usual ones. Nothing of a recipe's code runs."""
-        written = (
-            each
+        written = {
+            repr(options): options
             for result in self.results.values()
-            for each in _as_list(result.recipe.get("analyses"))
-            if isinstance(each, dict) and each.get("use") in _OVERLAID
-        )
-        own = list({repr(each): each for each in written}.values())
-        return list(self._overlaid(own)) or list(self._overlaid([{"use": "overview"}]))
+            for options in _as_list(result.recipe.get("analyses"))
+            if isinstance(options, dict) and _overlays(options.get("use"))
+        }
+        return self._overlaid(written.values()) or self._overlaid([{"use": DEFAULT_ANALYSIS}])
 
-    def _overlaid(self, analyses: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
-        made = [
+    def _overlaid(self, written: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        analyses = [
             Registry().create("analyses", f"probekit-lab:{options.pop('use')}", options)
-            for options in map(dict, analyses)
+            for options in map(dict, written)
         ]
-        return (each for each in _joined(self.results, made).findings if each["kind"] != "table")
+        findings = _joined(self.results, analyses).findings
+        return [finding for finding in findings if finding["kind"] != "table"]
 
     def _repr_html_(self) -> str:
         return framed(self._page.html)
 
     def __repr__(self) -> str:
         return "\n".join(f"{table.title}: {table.caption}" for table in self.differences)
+
+
+def _overlays(use: object) -> bool:
+    try:
+        cls = Registry().find("analyses", f"probekit-lab:{use}")
+    except InputError:
+        return False
+    return issubclass(cls, Analysis) and cls.overlays_runs
 
 
 def _seal(page: bytes) -> bytes:

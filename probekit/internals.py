@@ -165,3 +165,8 @@ BRIDGE_CODE = "transformer_lens.model_bridge."
 BRIDGED_PART = "._original_component"
 """In a parameter's path, the step from a part of a bridge to the module that it wraps."""
 LOST_EDIT_WARNING = "A hook on .* returned a modified tensor, but"
+
+# Ray
+
+NODE_ADDRESS = "_node_ip_address"
+"""The keyword of `ray.init` for the address on which a new cluster listens."""

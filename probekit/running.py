@@ -8,10 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from probekit.execution.assembly import Course, assemble
+from probekit.execution.assembly import assemble
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
-from probekit.execution.provenance import events, provenance
+from probekit.execution.provenance import provenance
 from probekit.execution.resources import Resources
 from probekit.execution.rounding import with_nudged_cells
 from probekit.execution.scheduling import Scheduler
@@ -87,15 +87,6 @@ def execute(
         outcomes = scheduler.run(progress)
         finished = datetime.now(UTC).isoformat(timespec="seconds")
         facts |= {"finished": finished, "seconds": time.perf_counter() - began}
-        courses = [
-            Course(
-                spec,
-                {name: outcomes[key] for name, key in keys.items()},
-                events(plan, spec),
-                scheduler.reused.issuperset(keys.values()),
-            )
-            for spec, keys in plan.record_keys.items()
-        ]
-        result, outputs = assemble(recipe, resources, courses, facts, workspace.files)
+        result, outputs = assemble(recipe, plan, outcomes, scheduler.reused, facts, workspace.files)
         workspace.keep(result, outputs, outcomes)
     return result

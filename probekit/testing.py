@@ -36,10 +36,11 @@ from probekit.data.splits import Split
 from probekit.ground.changes import override
 from probekit.ground.errors import InputError
 from probekit.ground.randomness import generator
+from probekit.internals import CALL_WITH_HOOKS, HOOK_ATTRIBUTES
 from probekit.model import Model, bind, runner_of
 from probekit.runner.building import BuiltIntervention
+from probekit.stages.forward import Forward
 from probekit.stages.measuring import measure_cells
-from probekit.stages.stage import Forward
 from probekit.tokens.containers import first_tensor
 from probekit.tokens.feed import Feed
 from probekit.wrapping import wrap
@@ -307,7 +308,7 @@ def _checkpointing(root: Any) -> Iterator[None]:
         for block in root.modules():
             if isinstance(block, GradientCheckpointingLayer):
                 # Around the call and not `forward`, so that its hooks are recomputed with it.
-                stack.callback(override(block, "_call_impl", recomputed))
+                stack.callback(override(block, CALL_WITH_HOOKS, recomputed))
         yield
 
 
@@ -320,7 +321,7 @@ def _state(model: Model) -> dict[str, object]:
     for path, module in model.module.named_modules():
         for name, value in vars(module).items():
             where = f"{path}.{name}".lstrip(".")
-            if name.endswith("_hooks") and isinstance(value, dict):
+            if name in HOOK_ATTRIBUTES and isinstance(value, dict):
                 state[where] = list(value)
             elif isinstance(value, str | int | float | None) or name == "forward":
                 state[where] = repr(value)

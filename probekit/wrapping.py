@@ -24,8 +24,9 @@ from probekit.encoding.inputs import InputEncoder
 from probekit.ground.errors import InputError
 from probekit.ground.validation import validate
 from probekit.internals import uncompiled
+from probekit.loading.devices import find_device, find_dtype
 from probekit.loading.peft_settings import check_adapters
-from probekit.loading.pretrained import Pretrained, find_device, find_dtype
+from probekit.loading.pretrained import Pretrained
 from probekit.model import Model, runner_of
 from probekit.runner.runner import Runner
 

@@ -158,3 +158,8 @@ def test_a_bridge_is_made_of_these_parts_and_warns_of_a_lost_edit_in_these_words
     assert any(internals.BRIDGED_PART in name for name, _ in nn.Module.named_parameters(bridge))
     code = ast.unparse(ast.parse(inspect.getsource(attention)))  # which joins a text's lines
     assert re.search(internals.LOST_EDIT_WARNING, code)
+
+
+def test_ray_takes_its_nodes_address_by_that_keyword():
+    ray = pytest.importorskip("ray")
+    assert f'"{internals.NODE_ADDRESS}"' in inspect.getsource(ray.init)

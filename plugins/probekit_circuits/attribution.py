@@ -73,7 +73,7 @@ class Attribution(pk.Probe):
             raise pk.InputError("`source` has activations only for the positions of the prompt.")
         self._patch(self.site, self.positions).check(cell.model, pk.Data({"test": cell.examples}))
         for site in cell.model.find_sites(kit.not_added(self.site)):
-            if "head" in self.by and site.layout.head_axis is None:
+            if "head" in self.by and not site.has_heads:
                 raise pk.InputError(f'"{site.name}" has no heads: use attn.hook_z or hook_result.')
             if "unit" in self.by and site.pattern:
                 raise pk.InputError(
@@ -135,7 +135,7 @@ class Attribution(pk.Probe):
         at = {
             "position": written if isinstance(written, int) else str(written),
             "head": head,
-            "unit": site.layout.units[unit] if site.layout.units else unit,
+            "unit": site.units[unit] if site.units else unit,
         }
         pattern, layer = layer_of(site.name)
         chosen = {f"at_{axis}": at[axis] for axis in _AXES if axis in self.by}

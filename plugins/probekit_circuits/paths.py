@@ -106,7 +106,7 @@ def _has_gates(model: pk.Model, layer: int) -> bool:
     if not all(has_site(model, name) for name in names):
         return False
     query, reading = (model.find_sites(name)[0] for name in names)
-    return bool(getattr(reading.tap, "layout", query.layout) != query.layout)
+    return not reading.feeds_only(query)
 
 
 def _holding(model: pk.Model, layer: int) -> list[str]:

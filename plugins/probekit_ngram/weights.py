@@ -62,7 +62,7 @@ class TableReset(OnTables):
         ours = _redrawn(hooks.model)
         for name, parameter in self.tables(hooks.model).items():
             initial = ours[parameter]() if parameter in ours else hooks.built[name]
-            if parameter not in ours and not hooks.write and initial.equal(parameter.cpu()):
+            if parameter not in ours and not hooks.training and initial.equal(parameter.cpu()):
                 raise pk.InputError(
                     f'table_reset did not see the initial value of "{name}". Let it act in the '
                     "`train` stage, or in your own loop keep a copy and call load_state_dict."

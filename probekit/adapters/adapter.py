@@ -12,7 +12,7 @@ from the names of its `forward` parameters:
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -25,7 +25,7 @@ from probekit.adapters.anatomy import Anatomy
 from probekit.adapters.discovery.survey import Declared
 from probekit.adapters.discovery.trial import KEPT, CallArguments
 from probekit.adapters.placement import device_of
-from probekit.adapters.shortcuts import Head, Shortcuts
+from probekit.adapters.shortcuts import Head
 from probekit.ground.changes import Undo
 from probekit.ground.errors import InputError
 from probekit.ground.randomness import generator
@@ -138,12 +138,6 @@ class Adapter:
 
     def named_parameters(self, remove_duplicate: bool) -> Iterator[tuple[str, nn.Parameter]]:
         return self.root.named_parameters(remove_duplicate=remove_duplicate)
-
-    def given_sites(self) -> Collection[str]:
-        return self.anatomy.stated
-
-    def shortcuts(self) -> Shortcuts:
-        return self.anatomy.shortcuts()
 
     def stream(self, path: str) -> str:
         """Whose tokens the module at `path` works on."""

@@ -94,8 +94,7 @@ class Judge:
         try:
             self._weigh(claim, evidence)
         except _TooLittle as reason:
-            evidence.entry |= {"reason": str(reason), "method": None}
-            evidence.spread = None
+            evidence.entry["reason"] = str(reason)
         return evidence
 
     def _weigh(self, claim: Claim, evidence: Evidence) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from probekit.ground.words import counted, number
-from probekit.ground.words import printable as printable
 
 JUDGED_BY = 2
 """The version of the method for verdicts. Raise it when the same rows may get another verdict."""

@@ -11,9 +11,10 @@ from types import new_class
 from typing import Any
 
 from probekit.components.analyses import Analysis
+from probekit.components.architectures import Architecture
+from probekit.components.datasets import Dataset
 from probekit.components.interventions import Edit, Intervention
 from probekit.components.probes import Probe
-from probekit.components.providers import Architecture, Dataset
 from probekit.components.training import Objective, Optimizer
 from probekit.ground.errors import InputError, cause, suggest
 from probekit.ground.notes import note

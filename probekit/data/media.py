@@ -23,7 +23,7 @@ class Media:
 
     kind: Kind
     """`image` or `audio`."""
-    source: Path | bytes
+    file: Path | bytes
     """The path of its file, or the file's contents."""
 
     @classmethod
@@ -68,9 +68,9 @@ class Media:
 
     def _read_with(self, reader: Any) -> Any:
         """What `reader` makes of it, as an open file."""
-        name = self.source if isinstance(self.source, Path) else "This"
+        name = self.file if isinstance(self.file, Path) else "This"
         try:
-            stored = self.source.read_bytes() if isinstance(self.source, Path) else self.source
+            stored = self.file.read_bytes() if isinstance(self.file, Path) else self.file
             return reader(io.BytesIO(stored))
         except FileNotFoundError:
             raise InputError(f"There is no file {name}.") from None
@@ -80,7 +80,7 @@ class Media:
 
     def __repr__(self) -> str:
         """By its contents, so that the data's digest follows them."""
-        file = self.source
+        file = self.file
         digest = digest_bytes(file) if isinstance(file, bytes) else content_digest(file)
         return f"Media({self.kind}, {digest[:32]})"
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from probekit.data.columns import Column
-from probekit.data.frames import as_rows as as_rows
+from probekit.data.frames import as_rows
 from probekit.data.media import Media
 from probekit.data.values import ClassName
 from probekit.ground.contents import contents

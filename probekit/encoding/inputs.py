@@ -11,7 +11,8 @@ from torch import Tensor
 
 from probekit.adapters.adapter import Adapter
 from probekit.data.chat_templates import ChatTemplate
-from probekit.data.splits import Examples, Split, TokenRows, as_rows, input_column, name_of
+from probekit.data.frames import as_rows
+from probekit.data.splits import Examples, Split, TokenRows, input_column, name_of
 from probekit.encoding import targets
 from probekit.encoding.answers import Answers, Joined, Joiner
 from probekit.encoding.locating import Locator

@@ -1,9 +1,8 @@
 """From what each cell gave in each stage to one result. A failed cell gives no rows at all."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
-from functools import cached_property
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import astuple, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,8 @@ from probekit.claims.judging import scales_of, verdicts, with_recovered
 from probekit.claims.verdicts import Judge
 from probekit.data.splits import Examples
 from probekit.execution.claim_inputs import ClaimInputs
+from probekit.execution.plan import Plan
+from probekit.execution.provenance import events
 from probekit.execution.resources import Resources
 from probekit.ground.digests import digest
 from probekit.ground.words import first_few
@@ -26,44 +27,38 @@ from probekit.results.manifest import FORMAT
 from probekit.results.reserved import METRIC_COLUMNS, OUTPUT_COLUMNS, ROW_COLUMNS
 from probekit.results.result import Result
 from probekit.results.tables import frame_of
-from probekit.stages.record import Failure, Record
+from probekit.stages.record import Failure, Outcome, Record
 
 Finished = Sequence[tuple[CellSpec, str, Record]]
 """Records, each after its cell and its stage."""
 
 
-@dataclass(frozen=True)
-class Course:
-    """How one cell went."""
-
-    spec: CellSpec
-    stages: Mapping[str, Record | Failure]
-    events: Sequence[Mapping[str, Any]]
-    reused: bool
-
-    @cached_property
-    def records(self) -> dict[str, Record]:
-        return {name: end for name, end in self.stages.items() if isinstance(end, Record)}
-
-
 def assemble(
     recipe: Recipe,
-    resources: Resources,
-    courses: Sequence[Course],
+    plan: Plan,
+    outcomes: Mapping[str, Outcome],
+    reused: Collection[str],
     facts: Mapping[str, Any],
     files: Path | None,
 ) -> tuple[Result, list[dict[str, Any]]]:
-    """The result, and its generated texts as they are stored."""
+    """The result, and its generated texts as they are stored. `outcomes` come by their keys, and
+    `reused` holds the keys of those that an earlier run made."""
     axes, design, disclosure = recipe.axes, recipe.design, recipe.disclosure
-    stated = [course for course in courses if not course.spec.nudged]
-    failures = {course.spec: failure for course in stated if (failure := _failure(course, axes))}
+    resources, records = plan.resources, dict[CellSpec, dict[str, Record]]()
+    failures: dict[CellSpec, Failure] = {}
+    for spec, keys in plan.record_keys.items():
+        ends = {stage: outcomes[key] for stage, key in keys.items()}
+        records[spec] = {stage: end for stage, end in ends.items() if isinstance(end, Record)}
+        if not spec.nudged and (failure := _failure(ends.values(), axes)):
+            failures[spec] = failure
+    stated = [spec for spec in records if not spec.nudged]
     told = _as_stored(failures, disclosure, resources)
-    cells = [_entry(course, told.get(course.spec)) for course in stated]
+    cells = [_entry(plan, spec, records[spec], told.get(spec), reused) for spec in stated]
     finished = [
-        (course.spec, stage, record)
-        for course in stated
-        if course.spec not in failures
-        for stage, record in course.records.items()
+        (spec, stage, record)
+        for spec in stated
+        if spec not in failures
+        for stage, record in records[spec].items()
     ]
     distinct = {id(record): (spec.stages[stage], record) for spec, stage, record in finished}
     examples = ClaimExamples(design, ClaimInputs(resources, (r for _, r in distinct.values())))
@@ -71,10 +66,10 @@ def assemble(
     metrics = with_recovered(design, _table(finished, examples), problems)
     scales = scales_of((stage, record.rows) for stage, record in distinct.values())
     judge = Judge(metrics, design.cells, {spec.id for spec in failures}, scales, examples)
-    _add_nudged(judge, courses, examples)
+    _add_nudged(judge, records, examples)
     run = {"format": FORMAT, **facts, "axes": axes, "cells": cells}
     run |= verdicts(design, judge, problems)
-    notes = (note for c in stated for record in c.records.values() for note in record.notes)
+    notes = (note for spec in stated for record in records[spec].values() for note in record.notes)
     run["notes"], run["problems"] = [*run.get("notes", ()), *notes], problems
     outputs = [output for done in finished for output in _outputs(*done, axes)]
     run["shown_columns"] = _named_columns(recipe, set[str]().union(*outputs))
@@ -86,13 +81,13 @@ def assemble(
     return result, outputs
 
 
-def _add_nudged(judge: Judge, courses: Sequence[Course], examples: ClaimExamples) -> None:
+def _add_nudged(
+    judge: Judge, records: Mapping[CellSpec, Mapping[str, Record]], examples: ClaimExamples
+) -> None:
     """Give the judge the rows of cells that were measured again, with their rounding disturbed."""
-    again = [(replace(c.spec, nudged=None), c.spec.nudged, c) for c in courses if c.spec.nudged]
+    again = [(replace(s, nudged=None), s.nudged, records[s]) for s in records if s.nudged]
     if again:
-        finished = [
-            (spec, stage, c.records[stage]) for spec, stage, c in again if stage in c.records
-        ]
+        finished = [(spec, stage, done[stage]) for spec, stage, done in again if stage in done]
         judge.nudged = with_recovered(examples.design, _table(finished, examples), problems=[])
         judge.narrow = {(spec.id, stage) for spec, stage, _ in again}
 
@@ -166,11 +161,12 @@ def _artifact_entry(
     return {"name": artifact.name, "stage": stage, **where, "cells": cells}
 
 
-def _failure(course: Course, axes: Sequence[str]) -> Failure | None:
-    for outcome in course.stages.values():
+def _failure(outcomes: Iterable[Outcome], axes: Sequence[str]) -> Failure | None:
+    columns: set[str] = set()
+    for outcome in outcomes:
         if isinstance(outcome, Failure):
             return outcome
-    columns = set[str]().union(*(row for record in course.records.values() for row in record.rows))
+        columns.update(*outcome.rows)
     for name in columns.intersection(axes):
         return Failure(f'"{name}" is both an axis and a column of a probe. Rename the axis.')
     return None
@@ -189,8 +185,13 @@ def _as_stored(
     return {spec: stored[failure] for spec, failure in failures.items()}
 
 
-def _entry(course: Course, failure: Failure | None) -> dict[str, Any]:
-    spec, records = course.spec, course.records
+def _entry(
+    plan: Plan,
+    spec: CellSpec,
+    records: Mapping[str, Record],
+    failure: Failure | None,
+    reused: Collection[str],
+) -> dict[str, Any]:
     return {
         "id": spec.id,
         "arm": spec.arm,
@@ -200,9 +201,9 @@ def _entry(course: Course, failure: Failure | None) -> dict[str, Any]:
         "error": failure.message if failure else None,
         "traceback": failure.traceback if failure else None,
         "seconds": round(sum(record.seconds for record in records.values()), 4),
-        "reused": course.reused,
+        "reused": all(key in reused for key in plan.record_keys[spec].values()),
         "fires": {stage: record.fires for stage, record in records.items() if record.fires},
-        "events": course.events,
+        "events": events(plan, spec),
     }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from probekit.claims.examples import ClaimExamples
-from probekit.components.providers import Inline
+from probekit.components.datasets import Inline
 from probekit.data.splits import Split
 from probekit.execution.claim_inputs import ClaimInputs
 from probekit.execution.resources import Resources

@@ -94,7 +94,7 @@ def _measuring(plan: Plan, preflight: Preflight, name: str) -> Iterator[str]:
             continue
         yield "Cells share batches, but for those whose sites are not laid out as [batch, position, ...]."
         adapter = runner_of(model).adapter
-        shortcuts = adapter.shortcuts()
+        shortcuts = adapter.anatomy.shortcuts()
         if shortcuts.blocks or shortcuts.tokenwise:
             yield "What lies below the first edited site is computed once."
         else:

@@ -21,7 +21,7 @@ from probekit.ground.errors import InputError, StorageError
 from probekit.ground.storage import Cache, atomic, temporary_folder
 from probekit.recipe.plugin_files import PluginFile, own_code
 from probekit.stages.record import Failure, Outcome
-from probekit.usercode.reach import Sources
+from probekit.usercode.reach import ReachedCode
 from probekit.usercode.snapshot import Snapshot, current
 
 _Reply = tuple[list[tuple[str, Outcome]], Failure | None, dict[str, bytes]]
@@ -85,7 +85,7 @@ def _software(jobs: Sequence[Job]) -> dict[str, str]:
     """Stored work is keyed by the driver's code, so a node must have the same."""
     packages = {name for job in jobs for spec in job.cells for name in spec.packages()}
     installed = (name for name in packages if not own_code(name))
-    return library_versions() | {n: Sources.reached(current(), [n]).digest for n in installed}
+    return library_versions() | {n: ReachedCode.reached(current(), [n]).digest for n in installed}
 
 
 def _take_in(queue: JobQueue, job: Job, reply: _Reply) -> None:

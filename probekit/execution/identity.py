@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from probekit.components.artifact_source import model_name
-from probekit.components.providers import Dataset, Inline
+from probekit.components.datasets import Dataset, Inline
 from probekit.execution.plan import Plan
 from probekit.ground.contents import contents
 from probekit.ground.digests import digest_file, digest_path
@@ -65,7 +65,7 @@ class _Marks:
         return mark(self._model(spec), stages, spec.seed)
 
     def outline(self, spec: CellSpec) -> Iterator[str]:
-        dataset = self._resources.source(spec)
+        dataset = self._resources.dataset(spec)
         yield from self._once(("providers", id(spec.model), id(dataset)), self._providers, spec)
         for name, stage in spec.stages.items():
             yield from stage_marks(name, stage.use, [probe.use for probe in stage.probes])
@@ -73,7 +73,7 @@ class _Marks:
 
     def _providers(self, spec: CellSpec) -> list[str]:
         """By their options, with files by name: data that is corrected is still that data."""
-        marks, dataset = [], self._resources.source(spec)
+        marks, dataset = [], self._resources.dataset(spec)
         if spec.model:
             marks.append(mark("model", _without(_stated(spec.model, self._by_name), _PLACEMENT)))
         if isinstance(dataset, Inline):

@@ -8,8 +8,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from probekit.components.architectures import Architecture, Live
+from probekit.components.datasets import Dataset
 from probekit.components.interventions import TIMING, Intervention
-from probekit.components.providers import Architecture, Dataset, Live
 from probekit.data.codec import Codec
 from probekit.execution.resources import Resources
 from probekit.ground.digests import digest
@@ -17,7 +18,7 @@ from probekit.ground.options import Component, components_in, defined_at, descri
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.plugin_files import own_code
 from probekit.usercode.pins import held_digest, installed_versions, used_versions
-from probekit.usercode.reach import Sources
+from probekit.usercode.reach import ReachedCode
 from probekit.usercode.snapshot import current
 
 _LIBRARIES = ("torch", "numpy", "transformers", "tokenizers", "scikit-learn", "scipy", "sacrebleu")
@@ -58,7 +59,7 @@ class Keys:
             return self._identity(data)
 
         def make() -> str:
-            dataset, tokenizer = self._resources.source(spec, stage), data.tokenizer
+            dataset, tokenizer = self._resources.dataset(spec, stage), data.tokenizer
             words = None
             if tokenizer is not None:
                 words = self._once(tokenizer, lambda: Codec.of(tokenizer).digest())
@@ -130,6 +131,6 @@ class Keys:
 def _read(package: str) -> tuple[str, int, bool]:
     """The digest of a package with the local modules that it imports, when it was last edited, and
     whether this process holds an older version of one of those modules."""
-    sources = Sources.reached(current(), [package])
-    others = sources.files.keys() - {package, "probekit"}
-    return sources.digest, sources.edited_at(package), any(map(sources.outdated, others))
+    reached = ReachedCode.reached(current(), [package])
+    others = reached.files.keys() - {package, "probekit"}
+    return reached.digest, reached.edited_at(package), any(map(reached.outdated, others))

@@ -16,7 +16,7 @@ from probekit.ground.changes import assign
 from probekit.ground.errors import InputError
 from probekit.ground.notes import note
 from probekit.ground.randomness import seeded
-from probekit.loading.pretrained import find_device
+from probekit.loading.devices import find_device
 from probekit.model import Model, runner_of
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.recipe import Recipe
@@ -98,11 +98,11 @@ class Preflight:
         self._once(spec.model, (), partial(self._check_model, spec))
         for stage in (None, *spec.stages):
             load = partial(resources.data, spec, stage)
-            self._once(resources.source(spec, stage), (id(spec.model),), load)
+            self._once(resources.dataset(spec, stage), (id(spec.model),), load)
         model, outline = self._model(spec), self.outline(spec)
         if outline is not None and runner_of(outline).remembered is None:
             self._stack.callback(assign(runner_of(outline), "remembered", {}))
-        with self._blaming(resources.source(spec)):
+        with self._blaming(resources.dataset(spec)):
             for message in self._held_out.trained_on(spec):
                 note(message)
         for name in spec.stages:

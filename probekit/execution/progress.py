@@ -10,8 +10,8 @@ from typing import Any, Self
 from rich import progress
 from rich.console import Console
 
-from probekit.claims.wording import printable
 from probekit.execution.jobs import Job
+from probekit.ground.words import printable
 
 _REDRAW, _LOG_EVERY = 0.5, 30
 

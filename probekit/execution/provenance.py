@@ -3,8 +3,9 @@
 import platform
 from typing import Any
 
+from probekit.components.architectures import Live
 from probekit.components.artifact_source import model_name
-from probekit.components.providers import Inline, Live
+from probekit.components.datasets import Inline
 from probekit.execution.keys import library_versions
 from probekit.execution.plan import Plan
 from probekit.ground.digests import digest
@@ -44,7 +45,7 @@ def provenance(plan: Plan) -> dict[str, Any]:
         (dataset.use, resources.data(spec, stage).digest): (dataset, resources.data(spec, stage))
         for spec in recipe.cells
         for stage in spec.stages
-        if (dataset := resources.source(spec, stage))
+        if (dataset := resources.dataset(spec, stage))
     }
     first_cells = {spec.arm: spec for spec in reversed(recipe.cells) if not spec.nudged}
     models = {resources.name(spec.model): spec.model for spec in recipe.cells if spec.model}

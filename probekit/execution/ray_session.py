@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from probekit.ground.errors import InputError
-from probekit.loading.pretrained import allotted_gpus
+from probekit.internals import NODE_ADDRESS
+from probekit.loading.devices import allotted_gpus
 
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process
 
@@ -49,7 +50,7 @@ def connected(address: str) -> Iterator[Any]:
             variables = private_environment(Path(home))
             options |= {
                 "include_dashboard": False,
-                "_node_ip_address": "127.0.0.1",
+                NODE_ADDRESS: "127.0.0.1",
                 "runtime_env": {"env_vars": {"HOME": str(Path.home())}},
             }
             if gpus := allotted_gpus(torch.cuda.device_count()):

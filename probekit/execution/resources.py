@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from probekit.components.architectures import Live
 from probekit.components.cell import Cell
-from probekit.components.providers import Dataset, Live
+from probekit.components.datasets import Dataset
 from probekit.data.data import Data
 from probekit.ground.digests import digest
 from probekit.ground.errors import ProbekitError
@@ -44,7 +45,7 @@ class Resources:
             self._tokenizers[name] = spec.model.load_tokenizer() if spec.model else None
         return self._tokenizers[name]
 
-    def source(self, spec: CellSpec, stage: str | None = None) -> Dataset | None:
+    def dataset(self, spec: CellSpec, stage: str | None = None) -> Dataset | None:
         """A stage's data set; without a stage, the one that the model is made for."""
         if stage is None:
             choices = [spec.data, *(options.data for options in spec.stages.values())]
@@ -59,7 +60,7 @@ class Resources:
         return self._by_identity[parts][0]
 
     def _load(self, spec: CellSpec, stage: str | None) -> Data:
-        dataset, main = self.source(spec, stage), self.source(spec)
+        dataset, main = self.dataset(spec, stage), self.dataset(spec)
         tokenizer, owner = self.tokenizer(spec), self.name(spec.model)
         if tokenizer is None and dataset is not main:
             tokenizer, owner = self.data(spec).tokenizer, self.name(main)

@@ -13,15 +13,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from probekit.components.architectures import Live
 from probekit.components.interventions import Intervention
-from probekit.components.providers import Live
 from probekit.execution.resources import Resources
 from probekit.ground.changes import Hook, Undo
 from probekit.model import Hooks
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.recipe import Recipe
-
-_NARROW = torch.float16, torch.bfloat16
 
 
 class Nudge(Intervention):
@@ -41,7 +39,7 @@ def _hook_layers(root: nn.Module) -> Undo:
 
 def _nudged(module: nn.Module, arguments: Any, output: Any) -> Any:
     """A number's last bits decide, so no batch matters, and zero and the extremes stay."""
-    if not isinstance(output, Tensor) or output.dtype not in _NARROW:
+    if not isinstance(output, Tensor) or not output.is_floating_point() or output.itemsize != 2:
         return None
     value = output.detach()
     bits = value.view(torch.int16)
@@ -60,7 +58,7 @@ def _is_narrow(spec: CellSpec, stage: str) -> bool:
     if spec.stages[stage].autocasts:
         return True
     if isinstance(spec.model, Live):
-        narrow = any(weight.dtype in _NARROW for weight in spec.model.model.parameters())
+        narrow = any(weight.itemsize == 2 for weight in spec.model.model.parameters())
         return narrow or torch.is_autocast_enabled(spec.model.model.device.type)
     return spec.model is not None and spec.model.dtype not in ("float32", "float64")
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save, save_file
+from safetensors.torch import load, load_file, save, save_file
 from torch import Tensor
 
 from probekit.ground.digests import digest
@@ -118,17 +118,36 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str,
 
 
 @contextmanager
-def open_tensors(path: Path) -> Iterator[TensorFile]:
-    """A file that is missing, cut off or not ours raises `OSError`."""
+def open_tensors(path: Path, anyones: bool = False) -> Iterator[TensorFile]:
+    """A file that is missing or cut off raises `OSError`. So does another's, without `anyones`."""
     try:
         with safe_open(path, "pt") as file:
-            names, text = file.keys(), (file.metadata() or {})[_KEY]
+            names, metadata = file.keys(), file.metadata() or {}
+            text = metadata.get(_KEY, "{}") if anyones else metadata[_KEY]
             if _LONG_HEADER in names:
                 names.remove(_LONG_HEADER)
                 text = file.get_tensor(_LONG_HEADER).numpy().tobytes()
             yield TensorFile(json.loads(text), names, file)
     except (SafetensorError, KeyError, ValueError) as error:
         raise OSError(str(error)) from error
+
+
+def to_bytes(tensors: Mapping[str, Any], metadata: dict[str, str] | None = None) -> bytes:
+    """A plain safetensors file, for anyone's tools. Equal contents give equal bytes."""
+    content = save(separate({name: torch.as_tensor(t) for name, t in tensors.items()}), metadata)
+    if metadata is None:
+        return content
+    # safetensors writes the metadata in a random order.
+    length = int.from_bytes(content[:8], "little")
+    header = json.loads(content[8 : 8 + length])
+    header["__metadata__"] = dict(sorted(metadata.items()))
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text + content[8 + length :]
+
+
+def from_bytes(content: bytes) -> dict[str, Tensor]:
+    return load(content)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import nn
 
+from probekit.components.architectures import Architecture, Factory, Live
 from probekit.components.artifact_source import awaited
+from probekit.components.datasets import Dataset, Inline
 from probekit.components.interventions import Intervention
 from probekit.components.probes import Readout, artifact_name
-from probekit.components.providers import Architecture, Dataset, Factory, Inline, Live
 from probekit.components.registry import KINDS, SINGULAR, Registry
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.options import Component
@@ -31,8 +32,9 @@ from probekit.recipe.tree import (
     to_python,
 )
 from probekit.runner.building import name_all, scheduled
+from probekit.stages.forward import Forward
 from probekit.stages.generate import Generate
-from probekit.stages.stage import Forward, Stage
+from probekit.stages.stage import Stage
 from probekit.stages.train import Train
 from probekit.wrapping import wrap
 

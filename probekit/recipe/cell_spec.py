@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from probekit.components.architectures import Architecture
 from probekit.components.artifact_source import awaited
+from probekit.components.datasets import Dataset
 from probekit.components.interventions import Intervention
-from probekit.components.providers import Architecture, Dataset
 from probekit.components.training import Objective
 from probekit.ground.options import Component, components_in
 from probekit.runner.building import builds, scheduled

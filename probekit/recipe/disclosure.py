@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from probekit.components.analyses import Analysis
-from probekit.components.providers import Dataset
+from probekit.components.datasets import Dataset
 from probekit.components.registry import is_shipped
 from probekit.ground.options import Component
 from probekit.ground.paths import Paths, is_absolute

@@ -26,7 +26,7 @@ class PluginFile:
         text = snapshot.read(self.path)
         name = f"probekit_file_{digest(digest_bytes(text), self.path.name)}"
         if getattr(sys.modules.get(name), "__snapshot__", None) != (snapshot.id, self.path):
-            code = OwnCode((), modules_in(text), self.path.parent, source=text)
+            code = OwnCode((), modules_in(text), self.path.parent, text=text)
             module = sys.modules[name] = ModuleType(name)
             vars(module).update(__file__=str(self.path), __own_code__=code)
             try:

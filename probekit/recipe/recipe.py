@@ -13,7 +13,7 @@ from probekit.claims.checks import check_claim, check_recovered
 from probekit.claims.claim import Claim
 from probekit.claims.design import Design, stages_of
 from probekit.claims.recovered import Recovered
-from probekit.components.analyses import Analysis
+from probekit.components.analyses import DEFAULT_ANALYSIS, Analysis
 from probekit.components.registry import Registry
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.notes import collected
@@ -150,7 +150,7 @@ def _load(
         registry = Registry([cls for file in files for cls in file.load()])
     builder = Builder(registry, locate, trust_code, device)
     cells = _cells(tree, header, builder)
-    asked = listed(tree, "analyses") if "analyses" in tree else Items(["overview"])
+    asked = listed(tree, "analyses") if "analyses" in tree else Items([DEFAULT_ANALYSIS])
     analyses = [builder.plugin("analyses", asked, index) for index in range(len(asked))]
     recovered = _statements(listed(tree, "recovered"), Recovered, builder)
     claims = _statements(listed(tree, "claims"), Claim, builder)

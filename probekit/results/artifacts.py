@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors import torch as stored
 from torch import Tensor
 
 from probekit.ground.digests import digest_file
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.storage import atomic
-from probekit.ground.tensor_files import read_tensors, separate
+from probekit.ground.tensor_files import from_bytes, open_tensors, read_tensors, to_bytes
 from probekit.ground.words import encodable
 from probekit.results.manifest import checked_if_listed, listing, matches
 
@@ -62,9 +60,9 @@ class Artifact(Mapping[str, Tensor]):
         texts = {
             k: encodable(v) if isinstance(v, str) else json.dumps(v) for k, v in self.about.items()
         }
-        own = json.dumps({"name": self.name, "about": dict(self.about), "order": list(self)})
+        header = json.dumps({"name": self.name, "about": dict(self.about), "order": list(self)})
         with atomic(Path(path).expanduser()) as temporary:
-            temporary.write_bytes(_in_order(stored.save(_on_cpu(self), texts | {"probekit": own})))
+            temporary.write_bytes(to_bytes(self, texts | {"probekit": header}))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Artifact":
@@ -80,16 +78,14 @@ class Artifact(Mapping[str, Tensor]):
 
 def read(path: Path) -> Artifact:
     try:
-        with safe_open(path, "pt") as file:
-            own = json.loads((file.metadata() or {}).get("probekit", "{}"))
-            tensors = {
-                name: file.get_tensor(name).clone() for name in own.get("order", file.keys())
-            }
-    except (OSError, ValueError, SafetensorError) as error:
+        with open_tensors(path, anyones=True) as file:
+            header = file.header
+            tensors = {name: file.tensor(name).clone() for name in header.get("order", file.names)}
+    except OSError as error:
         raise InputError(
             f"{path} is missing, or is no whole safetensors file ({error})."
         ) from error
-    return Artifact(own.get("name", path.stem), tensors, own.get("about", {}))
+    return Artifact(header.get("name", path.stem), tensors, header.get("about", {}))
 
 
 def pack(artifact: Artifact) -> dict[str, Any]:
@@ -102,7 +98,7 @@ def pack(artifact: Artifact) -> dict[str, Any]:
         ) from error
     folder = artifact.folder
     return {
-        "tensors": base64.b64encode(stored.save(_on_cpu(artifact))).decode(),
+        "tensors": base64.b64encode(to_bytes(artifact)).decode(),
         "order": list(artifact),
         "about": dict(artifact.about),
         "folder": folder.name if folder else None,
@@ -121,20 +117,6 @@ def has_its_files(packed: Mapping[str, Any], files: Path | None) -> bool:
 
 
 def unpack(name: str, packed: Mapping[str, Any], files: Path | None) -> Artifact:
-    tensors = stored.load(base64.b64decode(packed["tensors"]))
+    tensors = from_bytes(base64.b64decode(packed["tensors"]))
     folder = files / packed["folder"] if files and packed["folder"] else None
     return Artifact(name, {key: tensors[key] for key in packed["order"]}, packed["about"], folder)
-
-
-def _on_cpu(artifact: Artifact) -> dict[str, Tensor]:
-    return separate({name: torch.as_tensor(tensor) for name, tensor in artifact.items()})
-
-
-def _in_order(content: bytes) -> bytes:
-    """safetensors writes its metadata in a random order. Equal artifacts must have equal digests."""
-    length = int.from_bytes(content[:8], "little")
-    header = json.loads(content[8 : 8 + length])
-    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text + content[8 + length :]

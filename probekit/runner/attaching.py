@@ -55,10 +55,6 @@ class ScopeHooks:
         return self._scope.write is not None
 
     @property
-    def write(self) -> Callable[[Tensor, Tensor], None] | None:
-        return self._scope.write
-
-    @property
     def structural(self) -> bool:
         """It stays on in `model.unedited()`, as an intervention that owns a module does. Setting it
         to True declares it part of the model, which the baseline of a probe keeps too."""

@@ -81,7 +81,7 @@ def token_text(model: Model, token: int) -> str:
 def _output(model: Model, example: Example, generation: decoding.Generation) -> dict[str, Any]:
     prompt = example.get("text")
     if isinstance(media := example.get("input"), Media):
-        prompt = getattr(media.source, "name", example["id"])
+        prompt = getattr(media.file, "name", example["id"])
     if not isinstance(prompt, str):
         prompt = _text(model, generation.input_ids)
     if model.tokenizer is None:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-_NARROW = torch.float16, torch.bfloat16
 LOSS_SCALES = 2.0**12, 2.0**6, 1.0
 """For float16, whose small gradients would be zero: each is tried until none overflows."""
 
@@ -19,7 +18,7 @@ class Masters:
     def stepped(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
         """For each of these, what the optimizer gets: a new master, or the parameter itself."""
         for parameter in parameters.values():
-            if parameter.dtype in _NARROW:
+            if parameter.itemsize == 2:
                 self.of[parameter] = nn.Parameter(parameter.detach().float())
         return {name: self.of.get(parameter, parameter) for name, parameter in parameters.items()}
 

@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 import torch
 from pydantic import PositiveInt, field_validator
 
+from probekit.components.architectures import Architecture
 from probekit.components.artifact_source import stamped
 from probekit.components.cell import Cell
+from probekit.components.datasets import Dataset
 from probekit.components.interventions import Intervention
 from probekit.components.probes import Probe, Readout, artifact_name
-from probekit.components.providers import Architecture, Dataset
 from probekit.components.training import Objective, Optimizer
 from probekit.data.columns import Column
 from probekit.data.data import Data
@@ -197,7 +198,3 @@ def _by_example(examples: Split, column: str) -> dict[str, Any]:
     return {
         name: v if isinstance(v, int | float) else str(v) for name, v in values if v is not None
     }
-
-
-class Forward(Stage):
-    """Pass each example through the model, for the probes to read."""

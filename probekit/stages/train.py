@@ -5,10 +5,10 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from probekit.components.architectures import Architecture
 from probekit.components.cell import Cell
 from probekit.components.interventions import Intervention
 from probekit.components.probes import Answering
-from probekit.components.providers import Architecture
 from probekit.components.training import Objective, Optimizer
 from probekit.data.data import Data
 from probekit.data.splits import Split

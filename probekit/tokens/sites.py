@@ -101,6 +101,12 @@ class Site:
         return self.tap.module
 
     @property
+    def stream(self) -> str | None:
+        """Whose tokens its positions are: `main`, or `source` in an encoder that feeds a decoder.
+        None where the model's anatomy does not say."""
+        return self.layout.stream if self.known else None
+
+    @property
     def pattern(self) -> bool:
         return self.layout.pattern
 
@@ -108,6 +114,20 @@ class Site:
     def tensor(self) -> Hashable:
         """Equal for two names of one tensor, whichever units they take."""
         return self.tap, self.layout.member or 0, self.layout.columns
+
+    @property
+    def has_heads(self) -> bool:
+        """Whether its tensor has an axis of heads."""
+        return self.layout.head_axis is not None
+
+    @property
+    def units(self) -> tuple[int, ...] | None:
+        """The entries of the last axis that its name picks, as `[17]` does. None for all."""
+        return self.layout.units
+
+    def feeds_only(self, other: "Site") -> bool:
+        """Whether this input of the heads feeds `other` alone. That of a query may feed a gate too."""
+        return bool(getattr(self.tap, "layout", other.layout) == other.layout)
 
     def pick(self, value: Any) -> Tensor:
         """Its tensor, out of what the tap reached."""

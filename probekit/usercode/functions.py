@@ -35,6 +35,11 @@ class NamedFunction:
     @classmethod
     def locate(cls, written: str, info: ValidationInfo) -> "NamedFunction":
         """In an option's validator, the function that `written` names. Nothing is imported yet."""
+        if not (info.context or {}).get("trusted", True):
+            raise ValueError(
+                f'"{written}" is code that the recipe names. If you trust that code, pass '
+                "--trust-code (in Python, trust_code=True)"
+            )
         module, _, function = written.rpartition(":")
         if not module or not function:
             raise ValueError(f'write file.py:function or package.module:function, not "{written}"')

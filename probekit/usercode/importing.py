@@ -13,7 +13,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from probekit.ground.digests import digest, digest_bytes
-from probekit.usercode.reach import Sources, imports_of, locations, python_files
+from probekit.usercode.reach import ReachedCode, imports_of, locations, python_files
 from probekit.usercode.snapshot import Snapshot, SnapshotLoader, current, is_local
 
 _LOADS_CODE = re.compile(
@@ -35,7 +35,7 @@ class OwnCode:
     folder: Path | None = None
     first: bool = False
     """Modules in `folder` win over installed ones, as beside a script."""
-    source: bytes = b""
+    text: bytes = b""
     """Code that is run with these, and is no module of theirs."""
 
     def fingerprint(self) -> str:
@@ -47,29 +47,29 @@ class OwnCode:
 
     def libraries(self) -> set[str]:
         """The names of the installed packages that it imports."""
-        sources = self._sources(current())
-        imported = {name for text in self._texts(sources) for name in imports_of(text)}
-        return imported - sources.files.keys() - sys.stdlib_module_names
+        reached = self._reached(current())
+        imported = {name for text in self._texts(reached) for name in imports_of(text)}
+        return imported - reached.files.keys() - sys.stdlib_module_names
 
     def _digest(self, snapshot: Snapshot) -> str:
-        sources, beside = self._sources(snapshot), []
-        if any(map(_LOADS_CODE.search, self._texts(sources))):  # so any file may be the one
+        reached, beside = self._reached(snapshot), []
+        if any(map(_LOADS_CODE.search, self._texts(reached))):  # so any file may be the one
             beside = [digest_bytes(snapshot.read(file)) for file in self._beside()]
         else:
-            sources = self._used(sources)
-        held = (_fixed(sources.files) & sources.files.keys()) - {"probekit"}
-        stale = any(map(sources.outdated, held))
-        return digest(sources.digest, beside, uuid.uuid4().hex if stale else False)
+            reached = self._used(reached)
+        held = (_fixed(reached.files) & reached.files.keys()) - {"probekit"}
+        stale = any(map(reached.outdated, held))
+        return digest(reached.digest, beside, uuid.uuid4().hex if stale else False)
 
-    def _used(self, sources: Sources) -> Sources:
+    def _used(self, reached: ReachedCode) -> ReachedCode:
         modules = {*self.roots, *self.imports, *_IMPORTED.get(self, ())}
-        return sources.narrowed(modules, _fixed(sources.files))
+        return reached.narrowed(modules, _fixed(reached.files))
 
-    def _texts(self, sources: Sources) -> list[bytes]:
+    def _texts(self, reached: ReachedCode) -> list[bytes]:
         """The text of what it runs, without probekit, plugin packages and libraries."""
-        used = self._used(sources).files
+        used = self._used(reached).files
         files = [file for top in used.keys() - _fixed(used) for file in used[top]]
-        return [self.source, *map(sources.snapshot.read, files)]
+        return [self.text, *map(reached.snapshot.read, files)]
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -92,10 +92,12 @@ class OwnCode:
             if self.first:
                 sys.path.remove(str(self.folder))
 
-    def _sources(self, snapshot: Snapshot) -> Sources:
+    def _reached(self, snapshot: Snapshot) -> ReachedCode:
         modules = {*self.imports, *_IMPORTED.get(self, ())}
         imported = {name.partition(".")[0] for name in modules}
-        return Sources.reached(snapshot, self.roots, imported, self.folder if self.first else None)
+        return ReachedCode.reached(
+            snapshot, self.roots, imported, self.folder if self.first else None
+        )
 
     def _beside(self) -> list[Path]:
         """The code in its folder. probekit is left out: the folder may be its checkout."""
@@ -113,8 +115,8 @@ class OwnCode:
         loaders = {name: _loader(module) for name, module in list(sys.modules.items())}
         pinned = {name: x for name, x in loaders.items() if isinstance(x, SnapshotLoader)}
         _forget(name for name, x in pinned.items() if x.own and x.snapshot != snapshot.id)
-        sources = self._sources(snapshot)
-        loaded = (sources.files.keys() & sys.modules.keys()) - _fixed(sources.files)
+        reached = self._reached(snapshot)
+        loaded = (reached.files.keys() & sys.modules.keys()) - _fixed(reached.files)
 
         def doubtful(name: str) -> bool:
             places = locations(snapshot, name, self.folder if self.first else None)
@@ -122,7 +124,7 @@ class OwnCode:
                 return True
             if name in pinned and pinned[name].snapshot == snapshot.id:
                 return False
-            return sources.outdated(name) or any(path.parent == self.folder for path in places)
+            return reached.outdated(name) or any(path.parent == self.folder for path in places)
 
         if any(map(doubtful, loaded)):
             _forget(loaded)  # all, since one may hold parts of another

@@ -17,7 +17,7 @@ from probekit.usercode.snapshot import EXECUTED, Snapshot, is_local
 
 
 @dataclass(frozen=True)
-class Sources:
+class ReachedCode:
     """Top-level modules by name. A package counts whole, until it is `narrowed`."""
 
     snapshot: Snapshot
@@ -32,7 +32,7 @@ class Sources:
         roots: Iterable[str],
         imported: Iterable[str] = (),
         folder: Path | None = None,
-    ) -> "Sources":
+    ) -> "ReachedCode":
         """`roots` count even if they are installed; of the rest, only what is local. A module in
         `folder` wins over any other of its name."""
         roots, packages = list(roots), dict[str, list[Path]]()
@@ -58,7 +58,7 @@ class Sources:
         """Of names and contents, wherever they lie."""
         return digest({name: [*map(self._digest, files)] for name, files in self.files.items()})
 
-    def narrowed(self, modules: Iterable[str], whole: Container[str]) -> "Sources":
+    def narrowed(self, modules: Iterable[str], whole: Container[str]) -> "ReachedCode":
         """Only the files that importing `modules` runs, and all those of the packages `whole`."""
         known = {name: file for file, name in self.names.items()}
         waiting, seen = list(modules), set[str]()

@@ -4,7 +4,7 @@ import torch
 import probekit as pk
 import small
 import tiny
-from probekit.loading.pretrained import find_device
+from probekit.loading.devices import find_device
 
 
 @pytest.mark.parametrize("family", ["t5", "llama"])

@@ -11,6 +11,8 @@ _MOST_TO_HOVER = 3000
 class Curves(Contrasting):
     """Metrics against the training step, a line for each arm, with interventions marked."""
 
+    overlays_runs = True
+
     metrics: pk.Many[str]
     """The metrics to draw, each in a panel of its own."""
 

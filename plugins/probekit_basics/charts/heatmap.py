@@ -20,6 +20,8 @@ class Heatmap(Contrasting):
     Every other column that varies gives a panel for each of its values.
     """
 
+    overlays_runs = True
+
     metric: str
     """The metric to draw."""
     x: str

@@ -28,6 +28,8 @@ class Response(Contrasting):
     An arm without that axis is drawn as a level line.
     """
 
+    overlays_runs = True
+
     metric: str
     """The metric to draw."""
     x: str = "arm"

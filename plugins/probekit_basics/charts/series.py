@@ -11,7 +11,7 @@ from probekit import kit
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["coordinates", "labelled", "require_columns"]
+__all__ = ["colours", "coordinates", "labelled", "require_columns"]
 
 _NOT_COORDINATES = "cell seed step epoch example group metric value low high".split()  # noqa: SIM905
 _ALWAYS_SAID = "arm", "stage"

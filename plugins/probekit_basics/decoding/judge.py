@@ -47,11 +47,6 @@ class Judge(pk.Probe):
         if (self.label is None) != (self.classifier is None):
             raise ValueError("`classifier` needs a `label`, and nothing else takes one")
         if isinstance(self.function, str) and self._named is None:
-            if not (info.context or {}).get("trusted", True):
-                raise ValueError(
-                    "`function` runs code that the recipe names. If you trust that code, pass "
-                    "--trust-code (in Python, trust_code=True)"
-                )
             self._named = pk.NamedFunction.locate(self.function, info)
         return self
 

@@ -74,7 +74,7 @@ class Patch(pk.Edit):
         """Only a site of known layout is sure to have the prompt's positions."""
         stream = "source" if model.traits.encoder_decoder else "main"
         sites = model.find_sites(kit.not_added(self.site))
-        if not any(site.known and site.layout.stream == stream for site in sites):
+        if not any(site.stream == stream for site in sites):
             return
 
         def lengths(trim: bool) -> list[tuple[int, int]]:

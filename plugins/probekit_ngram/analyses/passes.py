@@ -10,6 +10,7 @@ from pydantic import Field
 
 import probekit as pk
 from probekit import kit
+from probekit_basics.charts.series import colours
 from probekit_ngram import fits
 from probekit_ngram.analyses.drawing import BANDS, lines
 from probekit_ngram.analyses.seeds import INTERVALS, bounds, fit_each_seed, groups, with_series
@@ -51,9 +52,10 @@ class NetGap(AgainstBaseline):
         if self.x:
             shown = with_series(result, last.dropna(subset=self.x), [self.x])
             log = "x" if (shown[self.x] > 0).all() else ""
-            chart = lines(shown, (self.x, self.x), ("net", title), log=log)
+            chart = lines(shown, (self.x, self.x), ("net", title), log, colours(shown, result))
         else:
-            chart = lines(with_series(result, rows), ("epoch", "passes"), ("net", title))
+            shown = with_series(result, rows)
+            chart = lines(shown, ("epoch", "passes"), ("net", title), "", colours(shown, result))
         yield pk.Chart("What the tables add to the gap", chart, BANDS)
         table = [
             {**names, "passes": group["epoch"].max(), self.metric: group["value"].mean()}
@@ -90,9 +92,8 @@ class Recurrence(AgainstBaseline):
                 curve = {"epoch": mean.index, "net": fit.curve(len(mean))}
                 curves.append(pd.DataFrame(names | curve | {"kind": kind}))
             plateaus += [group[group["epoch"] <= n].assign(window=n) for n in windows]
-        chart = lines(
-            pd.concat(curves), ("epoch", "passes"), ("net", f"net {self.metric}"), dash="kind"
-        )
+        drawn, y = pd.concat(curves), ("net", f"net {self.metric}")
+        chart = lines(drawn, ("epoch", "passes"), y, colour=colours(rows, result), dash="kind")
         yield pk.Chart("The recurrence", chart, BANDS)
         table = fit_each_seed(pd.concat(plateaus), ["series", "window"], partial(_fit, self.rate))
         yield pk.Table(

@@ -19,7 +19,7 @@ _SHORTEST = 4
 
 
 class _PythonReference(Documents):
-    def source(self) -> str:
+    def origin(self) -> str:
         return f"The language reference that comes with Python {platform.python_version()} (PSF licence)"
 
     def read(self) -> Sequence[str]:
@@ -46,8 +46,8 @@ class HeapWindows(pk.Dataset):
     def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
         # The corpus gives id 0 to the end of a document, and 1 to 512 to its BPE pieces.
         options: dict[str, Any] = {"vocabulary": TOKENS, "length": LEAVES - 1, "seed": self.seed}
-        source = Text(path=self.path, **options) if self.path else _PythonReference(**options)
-        corpus = source.load(None, cache)
+        documents = Text(path=self.path, **options) if self.path else _PythonReference(**options)
+        corpus = documents.load(None, cache)
         rows = corpus.split("train")
         assert isinstance(rows, kit.TokenRows)
         tokens = rows.take(range(min(len(rows), 10 * self.windows))).tokens().tolist()
@@ -56,7 +56,7 @@ class HeapWindows(pk.Dataset):
         pool = [window for window in dict.fromkeys(cut) if all(window)][: self.windows]
         if len(pool) < self.windows:
             raise pk.InputError(
-                f"{source.source()} gives {len(pool):,} distinct windows, and `windows` is "
+                f"{documents.origin()} gives {len(pool):,} distinct windows, and `windows` is "
                 f"{self.windows:,}. Give more text, or ask for fewer."
             )
         examples = [{"id": index, "ids": list(window)} for index, window in enumerate(pool)]

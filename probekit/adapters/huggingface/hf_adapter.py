@@ -17,7 +17,7 @@ from probekit.adapters.families import CROSS_KEYS
 from probekit.adapters.huggingface.conduct import Conduct, find_conduct
 from probekit.adapters.huggingface.input_shapes import media_shape
 from probekit.adapters.huggingface.keywords import known_keywords, require_known
-from probekit.adapters.huggingface.stand_in import twin
+from probekit.adapters.huggingface.stand_in import shrunken
 from probekit.adapters.placement import device_of
 from probekit.adapters.shortcuts import Head, first_replaced
 from probekit.ground.changes import Undo, assign
@@ -109,7 +109,7 @@ class HuggingFaceAdapter(Adapter):
     @cached_property
     def stand_in(self) -> Adapter | None:
         with suppress(Exception), seeded("twin"):  # not every configuration can be shrunk
-            return type(self)(twin(type(self.model), self.config), self.anatomy.survey.declared)
+            return type(self)(shrunken(type(self.model), self.config), self.anatomy.survey.declared)
         return None
 
     @property

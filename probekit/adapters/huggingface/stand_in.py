@@ -39,7 +39,7 @@ _DEPTHS = (
 )
 
 
-def twin(cls: type, config: Any, layers: int | None = None) -> nn.Module:
+def shrunken(cls: type, config: Any, layers: int | None = None) -> nn.Module:
     """It keeps the number of layers, unless `layers` is given. Whatever the class raises at a
     configuration that it cannot take so small is passed on."""
     small = _shrunk(config, layers)

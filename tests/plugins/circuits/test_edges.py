@@ -9,7 +9,7 @@ import transformers
 
 import probekit as pk
 import tiny
-from probekit.adapters.huggingface.stand_in import twin
+from probekit.adapters.huggingface.stand_in import shrunken
 from probekit_circuits import score_edges
 from probekit_circuits.edges import ranked
 
@@ -230,7 +230,9 @@ def test_gpt2s_edges_are_those_of_the_eap_ig_library(outside_data, steps, column
 def test_latent_attention_is_one_part_a_layer():
     config = transformers.AutoConfig.for_model("deepseek_v3")
     torch.manual_seed(0)
-    model = pk.wrap(twin(transformers.DeepseekV3ForCausalLM, config, layers=2), tiny.tokenizer())
+    model = pk.wrap(
+        shrunken(transformers.DeepseekV3ForCausalLM, config, layers=2), tiny.tokenizer()
+    )
     with pytest.warns(UserWarning, match="whole attention is one part, such as a0"):
         scores = score_edges(model, EXAMPLES[:1], source="twin")
     assert scores.about["receivers"] == ["a0", "m0", "a1", "m1", "logits"]

@@ -32,7 +32,7 @@ _BREAKS = re.compile(r"(?<=\n)"), re.compile(r"(?=\s)")
 
 
 class Documents(Corpus):
-    """A corpus that starts as text. Implement `read` and `source`."""
+    """A corpus that starts as text. Implement `read` and `origin`."""
 
     vocabulary: Annotated[int, Field(ge=257)] = 1024
     """The size of the byte-level BPE that is trained, on the training side, if there is no tokenizer."""
@@ -40,7 +40,7 @@ class Documents(Corpus):
     def read(self) -> Sequence[str]:
         raise NotImplementedError
 
-    def source(self) -> str:
+    def origin(self) -> str:
         raise NotImplementedError
 
     def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
@@ -49,7 +49,7 @@ class Documents(Corpus):
             require_size(self, tokenizer, self.vocabulary)
         documents = [text.strip("\n") for text in self.read() if text.strip()]
         if not documents:
-            raise pk.InputError(f"The corpus is empty: there is no text in {self.source()}.")
+            raise pk.InputError(f"The corpus is empty: there is no text in {self.origin()}.")
         separator = _separator(tokenizer)
         if separator != _BLANK_LINE:  # a file may hold many documents, with this token between them
             documents = [part for document in documents for part in document.split(separator)]
@@ -61,7 +61,7 @@ class Documents(Corpus):
         content = hashlib.sha256(text.encode()).hexdigest()
         code = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
         key = [content, code, self.length, self.held_out, self.seed, tokenizers.__version__]
-        note = f"{self.source()}: {len(text):,} characters, SHA-256 {content[:12]}."
+        note = f"{self.origin()}: {len(text):,} characters, SHA-256 {content[:12]}."
         if len(documents) < given:
             note += f" Copies of a document that were left out: {given - len(documents):,}."
         if tokenizer is None:

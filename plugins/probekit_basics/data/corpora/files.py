@@ -31,7 +31,7 @@ class Text(Documents):
             raise ValueError("`files` chooses among the files of a folder, and `path` is one file")
         return self
 
-    def source(self) -> str:
+    def origin(self) -> str:
         return self.path.name
 
     def read(self) -> Sequence[str]:
@@ -72,7 +72,7 @@ class PythonStdlib(Documents):
     It needs no download. It differs between Python versions, so results record its digest.
     """
 
-    def source(self) -> str:
+    def origin(self) -> str:
         return f"The standard library of Python {platform.python_version()} (PSF licence)"
 
     def fingerprint(self) -> object:

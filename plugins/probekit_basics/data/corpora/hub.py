@@ -30,7 +30,7 @@ class HubText(Documents):
     documents: PositiveInt | None = None
     """Stream only this many from the start. Default: download them all."""
 
-    def source(self) -> str:
+    def origin(self) -> str:
         return f"The data set {self.name}, split {self.split}"
 
     def read(self) -> Sequence[str]:

@@ -1,4 +1,4 @@
-"""Where a recipe's model and data come from."""
+"""Where a recipe's model comes from."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
@@ -8,23 +8,14 @@ from pydantic import BeforeValidator
 from torch import nn
 
 from probekit.adapters.placement import is_placed, move
-from probekit.data.data import Data, as_it_is_now
+from probekit.data.data import Data
 from probekit.ground.digests import digest
 from probekit.ground.errors import InputError
 from probekit.ground.options import Component, describe
-from probekit.ground.storage import Cache
-from probekit.loading.pretrained import DType, dtype_name, find_device, find_dtype
+from probekit.loading.devices import DType, dtype_name, find_device, find_dtype
 from probekit.model import Model, runner_of
 from probekit.usercode.pins import asked_by
 from probekit.wrapping import wrap
-
-
-class Dataset(Component):
-    """A kind of data. Implement `load`."""
-
-    def load(self, tokenizer: Any, cache: Cache) -> Data:
-        """`tokenizer` is the one that the model will use, or None if the data must bring it."""
-        raise NotImplementedError(f"{type(self).__name__} must implement load(tokenizer, cache).")
 
 
 class Architecture(Component):
@@ -69,15 +60,6 @@ class Architecture(Component):
 
 def _wrapped(model: nn.Module | Model, data: Data) -> Model:
     return model if isinstance(model, Model) else wrap(model, data.tokenizer)
-
-
-class Inline(Dataset):
-    """Examples written in the recipe itself, or handed over from Python."""
-
-    examples: Any
-
-    def load(self, tokenizer: Any, cache: Cache) -> Data:
-        return as_it_is_now(self.examples)
 
 
 class Factory(Architecture):
