@@ -3,7 +3,7 @@
 import io
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,9 +26,8 @@ class _Command(click.Command):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.params.append(
-            click.Option(["--traceback"], is_flag=True, help="Show where an error arose.")
-        )
+        flag = click.Option(["--traceback"], is_flag=True, help="Show where an error arose.")
+        self.params.append(flag)
 
     def invoke(self, context: click.Context) -> Any:
         context.meta["traceback"] = context.params.pop("traceback")
@@ -64,25 +63,16 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in (
-        click.option(
-            "--trust-code", is_flag=True, help="Let the recipe run the Python code that it names."
-        ),
-        click.option(
-            "--device", metavar="D", help="cpu, cuda, cuda:N or mps, in place of the model's."
-        ),
-        click.option(
-            "--set",
-            "changes",
-            multiple=True,
-            metavar="KEY=VALUE",
-            help="Replace a value: KEY is a dotted path, VALUE is YAML.",
-        ),
-        click.argument("recipe"),
-    ):
-        command = option(command)
-    return command
+def _recipe_parameters() -> list[click.Parameter]:
+    changes = "Replace a value: KEY is a dotted path, VALUE is YAML."
+    device = "cpu, cuda, cuda:N or mps, in place of the model's."
+    trust = "Let the recipe run the Python code that it names."
+    return [
+        click.Argument(["recipe"]),
+        click.Option(["--set", "changes"], multiple=True, metavar="KEY=VALUE", help=changes),
+        click.Option(["--device"], metavar="D", help=device),
+        click.Option(["--trust-code"], is_flag=True, help=trust),
+    ]
 
 
 def _load(recipe: str, changes: Iterable[str], device: str | None, trust_code: bool) -> "Recipe":
@@ -103,8 +93,7 @@ def _say(lines: Iterable[object]) -> None:
         click.echo(printable(line))
 
 
-@main.command()
-@_recipe_options
+@main.command(params=_recipe_parameters())
 @click.option("--out", type=Path, metavar="DIR", help="The result folder. Default: runs/<recipe>.")
 @click.option(
     "--workers", type=click.IntRange(1), metavar="N", help="Processes. Default: as many as help."
@@ -152,8 +141,7 @@ def run(
         sys.exit(_BAD_INPUT)
 
 
-@main.command()
-@_recipe_options
+@main.command(params=_recipe_parameters())
 @click.option("--tokens", is_flag=True, help="Show the first examples as the model is fed them.")
 def check(tokens: bool, **named: Any) -> None:
     """Validate a recipe without loading weights, and list its cells and their shared work."""

@@ -58,12 +58,12 @@ class Comparison:
 
     def _charts(self) -> list[dict[str, Any]]:
         """The recipes' own plain charts, or else the usual ones. Nothing of a recipe's code runs."""
-        written = {
-            repr(options): options
-            for result in self.results.values()
-            for options in _as_list(result.recipe.get("analyses"))
-            if isinstance(options, dict) and _overlays(options.get("use"))
-        }
+        written = {}
+        for result in self.results.values():
+            analyses = result.recipe.get("analyses")
+            for options in analyses if isinstance(analyses, list) else [analyses]:
+                if isinstance(options, dict) and _overlays(options.get("use")):
+                    written[repr(options)] = options
         return self._overlaid(written.values()) or self._overlaid([{"use": DEFAULT_ANALYSIS}])
 
     def _overlaid(self, written: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -97,10 +97,6 @@ def _is_sealed(content: bytes) -> bool:
     return content.endswith(_seal(content[: -len(_seal(b""))]))
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
 def _joined(results: Mapping[str, Result], analyses: Sequence[Any]) -> Result:
     """One result, with a further axis that names the run."""
     axis = "run"
@@ -109,13 +105,12 @@ def _joined(results: Mapping[str, Result], analyses: Sequence[Any]) -> Result:
     cells, rows = [], []
     for name, result in results.items():
         for cell in result.run["cells"]:
-            cells.append(
-                cell | {"id": f"{name}: {cell['id']}", "axes": cell["axes"] | {axis: name}}
-            )
+            named = {"id": f"{name}: {cell['id']}", "axes": cell["axes"] | {axis: name}}
+            cells.append(cell | named)
         cell_ids = f"{name}: " + result.metrics["cell"].astype(str)
         rows.append(result.metrics.assign(cell=cell_ids, **{axis: name}))
     axes = [*dict.fromkeys(name for result in results.values() for name in result.axes), axis]
-    scales = {k: v for result in results.values() for k, v in result.run.get("scales", {}).items()}
+    scales = {k: v for result in results.values() for k, v in result.run["scales"].items()}
     run = {"cells": cells, "axes": axes, "claims": [], "recipe": {}, "scales": scales}
     return Result(run, pd.concat(rows, ignore_index=True), [], analyses)
 

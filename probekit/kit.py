@@ -1,6 +1,6 @@
 """Helpers for those who write plugins. The manual's page on plugins says what each is for."""
 
-from probekit.claims.controls import partners
+from probekit.claims.selectors import partners
 from probekit.claims.statistics import interval
 from probekit.data.codec import Codec
 from probekit.data.columns import Column, whole_numbers
@@ -18,6 +18,7 @@ from probekit.ground.storage import Cache
 from probekit.ground.tensor_files import read_tensors
 from probekit.loading.pretrained import Pretrained
 from probekit.report.baselines import baselines
+from probekit.report.style import HUES
 from probekit.runner.traits import Traits
 from probekit.tokens.positions import Position
 from probekit.tokens.spans import Span
@@ -25,6 +26,7 @@ from probekit.usercode.pins import pinned, unchanged
 from probekit.wrapping import stand_in
 
 __all__ = [
+    "HUES",
     "Answers",
     "Cache",
     "ClassName",

@@ -6,7 +6,6 @@ import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel
@@ -18,15 +17,7 @@ from probekit.stages.metric import Metric
 Group = type[BaseModel]
 """The class of a mapping with options of its own, such as a span."""
 
-_WORDS = {
-    str: "text",
-    int: "integer",
-    float: "number",
-    bool: "true/false",
-    Path: "path",
-    Any: "any",
-    Metric: "readout",
-}
+_WORDS = {str: "text", int: "integer", float: "number", bool: "true/false", Metric: "readout"}
 _COUNTABLE = ("text", "integer", "number", "path", "probe", "optimizer")
 
 

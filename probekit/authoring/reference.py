@@ -40,15 +40,14 @@ def overview() -> Iterator[str]:
     for kind, names in installed().items():
         yield kind
         for point, loaded in _plugins(kind):
+            package = package_of(point)
             if isinstance(loaded, InputError):
                 about = str(loaded)
             else:
                 about = textwrap.shorten(_about(loaded).split("\n\n")[0], 80, placeholder="...")
             if len(names[point.name]) > 1:
-                about = (
-                    f'Its name is taken twice: write "{package_of(point)}:{point.name}". {about}'
-                )
-            yield f"  {point.name:20} {package_of(point):14} {about}"
+                about = f'Its name is taken twice: write "{package}:{point.name}". {about}'
+            yield f"  {point.name:20} {package:14} {about}"
         yield ""
     yield f"stages\n  {', '.join(STAGES)}\n\n`probekit plugins NAME` shows the options."
 
@@ -88,9 +87,10 @@ def markdown() -> Iterator[str]:
     """Each option is described once, under the class that declares it, and linked from the others."""
     sections = _sections()
     titles = {cls: heading.lstrip("# ") for heading, _, cls in sections if cls}
-    shared = _shared_sections(titles)
-    sections += [("## Shared options", "", None), *shared]
-    titles |= {cls: heading.lstrip("# ") for heading, _, cls in shared if cls}
+    shared = _shared_titles(titles)
+    sections.append(("## Shared options", "", None))
+    sections += [(f"### {title}", "", base) for base, title in shared.items()]
+    titles |= shared
     yield _OPENING
     for heading, about, cls in sections:
         yield f"{heading}\n"
@@ -130,7 +130,7 @@ def _groups_under(cls: Group) -> Iterator[Group]:
                 yield from _groups_under(group)
 
 
-def _shared_sections(titles: dict[Group, str]) -> list[Section]:
+def _shared_titles(titles: dict[Group, str]) -> dict[Group, str]:
     """One for each base class that gives several options to several of the titled classes."""
     heirs: dict[Group, dict[str, None]] = defaultdict(dict)
     for cls, title in titles.items():
@@ -138,11 +138,9 @@ def _shared_sections(titles: dict[Group, str]) -> list[Section]:
         for base in bases:
             if base not in titles and bases.count(base) > 1:
                 heirs[base][title] = None
-    return [
-        (f"### Shared by {', '.join(names)}", "", base)
-        for base, names in heirs.items()
-        if len(names) > 1
-    ]
+    return {
+        base: f"Shared by {', '.join(names)}" for base, names in heirs.items() if len(names) > 1
+    }
 
 
 def _for_page(cls: Group, titles: dict[Group, str]) -> Iterator[str]:

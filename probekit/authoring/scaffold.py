@@ -40,27 +40,19 @@ def recipe(name: str) -> Iterator[str]:
 def plugin(name: str) -> Iterator[str]:
     folder = Path(name)
     use = folder.name.replace("-", "_")
-    cls = use.title().replace("_", "")
+    cls, package = use.title().replace("_", ""), f"probekit_{use}"
     if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", use) or keyword.iskeyword(cls):
         raise InputError(
             f'A plugin is named in lower-case words, such as soft_clamp, not "{folder.name}".'
         )
-    hides_a_package = use == "lab" or find_spec(f"probekit_{use}")  # probekit-lab is probekit
+    hides_a_package = use == "lab" or find_spec(package)  # probekit-lab is probekit
     if hides_a_package or use in installed()["interventions"]:
         raise InputError(f'The name "{use}" is taken. Choose another.')
     _require_free(folder)
-    words = {
-        "use": use,
-        "cls": cls,
-        "package": f"probekit_{use}",
-        "project": f"probekit-{use}".replace("_", "-"),
-    }
-    files = {
-        "pyproject.toml": "pyproject.toml",
-        f"{words['package']}/__init__.py": "plugin.py",
-        f"tests/test_{use}.py": "test_plugin.py",
-    }
-    for path, template in files.items():
-        write_text(folder / path, _filled(template, **words))
-    yield f"Wrote {folder}: edit {folder / words['package'] / '__init__.py'}. Next:"
+    words = {"use": use, "cls": cls, "package": package, "project": package.replace("_", "-")}
+    code = folder / package / "__init__.py"
+    write_text(folder / "pyproject.toml", _filled("pyproject.toml", **words))
+    write_text(code, _filled("plugin.py", **words))
+    write_text(folder / "tests" / f"test_{use}.py", _filled("test_plugin.py", **words))
+    yield f"Wrote {folder}: edit {code}. Next:"
     yield f'  pip install -e "{folder.resolve()}[test]"\n  pytest {folder}\n  probekit plugins {use}'

@@ -1,6 +1,5 @@
 """The JSON Schema of recipes, for completion in editors. `probekit check` is the stricter judge."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +10,6 @@ from probekit.claims.claim import Claim
 from probekit.claims.recovered import Recovered
 from probekit.components.registry import KINDS, installed, load, package_of
 from probekit.ground.errors import InputError
-from probekit.ground.options import Component
 from probekit.recipe.cell_plugins import STAGES
 from probekit.recipe.recipe import Header
 from probekit.stages.stage import Stage
@@ -38,30 +36,28 @@ class _Lenient(GenerateJsonSchema):
 def recipe_schema() -> Schema:
     definitions: Schema = {"axis": {"anyOf": [_SWEEP, {"type": "string", "pattern": r"^\$\w+$"}]}}
     for kind in KINDS:
-        plugins = {name: _options(cls, name, definitions) for name, cls in _working_plugins(kind)}
+        plugins = {}
+        for name, points in installed()[kind].items():
+            for point in points:
+                use = f"{package_of(point)}:{name}" if len(points) > 1 else name
+                with suppress(InputError):  # a broken plugin spoils nothing else
+                    plugins[use] = _options(load(kind, point), use, definitions)
         definitions[kind] = _choice(plugins)
-    data = {
-        "anyOf": [
-            _ref("datasets"),
-            {"type": "array"},
-            {"type": "object", "not": {"required": ["use"]}},
-        ]
-    }
-    stage_classes: dict[str, type[Stage]] = {"": Stage, **STAGES}
-    stages = {name: _options(cls, name, definitions) for name, cls in stage_classes.items()}
-    for stage in stages.values():
+    splits = {"type": "object", "not": {"required": ["use"]}}
+    data = {"anyOf": [_ref("datasets"), {"type": "array"}, splits]}
+    bare = _options(Stage, "", definitions)
+    stages = {name: _options(cls, name, definitions) for name, cls in STAGES.items()}
+    for stage in (bare, *stages.values()):
         stage["properties"] |= {"data": data, "probes": _many(_ref("probes"))}
     stages["train"]["properties"] |= {
         "objective": _ref("objectives"),
         "optimizers": _many(_ref("optimizers")),
     }
-    bare = stages.pop("")
     definitions["stages"] = {"if": {"required": ["use"]}, "then": _choice(stages), "else": bare}
     interventions = _many(_ref("interventions"))
-    arm = {
-        "set": {"type": "object", "description": "Dotted paths and their new values."},
-        "interventions": interventions,
-    }
+    changes = {"type": "object", "description": "Dotted paths and their new values."}
+    in_an_arm = {"set": changes, "interventions": interventions}
+    arm = {"properties": in_an_arm, "additionalProperties": False}
     claim = Claim.model_json_schema(ref_template="#/definitions/{model}", schema_generator=_Lenient)
     definitions |= {key: _widened(part, False) for key, part in claim.pop("$defs").items()}
     header = _options(Header, "recipe", definitions, swept=False)
@@ -71,24 +67,13 @@ def recipe_schema() -> Schema:
         "stages": {"type": "object", "additionalProperties": _ref("stages")},
         "interventions": interventions,
         "axes": {"type": "object", "additionalProperties": _VALUES},
-        "arms": {
-            "type": "object",
-            "additionalProperties": {"properties": arm, "additionalProperties": False},
-        },
+        "arms": {"type": "object", "additionalProperties": arm},
         "analyses": _many(_ref("analyses")),
         "claims": _many(claim),
         "recovered": _many(_widened(Recovered.model_json_schema(schema_generator=_Lenient), False)),
     }
     about = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "probekit recipe"}
     return about | header | {"description": "", "required": ["stages"], "definitions": definitions}
-
-
-def _working_plugins(kind: str) -> Iterator[tuple[str, type[Component]]]:
-    for name, points in installed()[kind].items():
-        for point in points:
-            use = f"{package_of(point)}:{name}" if len(points) > 1 else name
-            with suppress(InputError):  # a broken plugin spoils nothing else
-                yield use, load(kind, point)
 
 
 def _ref(name: str) -> Schema:
@@ -113,10 +98,8 @@ def _choice(plugins: dict[str, Schema]) -> Schema:
         }
         for name, options in plugins.items()
     ]
-    return {
-        "anyOf": [use, {"type": "object", "properties": {"use": use}, "required": ["use"]}],
-        "allOf": cases,
-    }
+    with_options = {"type": "object", "properties": {"use": use}, "required": ["use"]}
+    return {"anyOf": [use, with_options], "allOf": cases}
 
 
 def _options(cls: type[BaseModel], name: str, definitions: Schema, swept: bool = True) -> Schema:

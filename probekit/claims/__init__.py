@@ -2,7 +2,7 @@
 
 claim, recovered      what a recipe states
 design                what claims know of the experiment, which the layers above supply
-selectors, controls   which cells and rows a selector names, and each row's partner in a control
+selectors             which rows a selector names, and each row's partner in a control
 checks, data_checks   what is refused before the run, by the recipe and by the data
 examples              which examples repeat an input, or are not held out
 judging, verdicts     from rows to verdicts, by way of choosing, independence and estimates

@@ -1,12 +1,12 @@
 """What the recipe alone shows to be wrong with a claim."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 from typing import Any, cast
 
 from probekit.claims.claim import Claim
-from probekit.claims.design import Design, JudgedCell, axes_of, stages_of
+from probekit.claims.design import Design, JudgedCell, axes_of, select_cells, stages_of
 from probekit.claims.recovered import Recovered
-from probekit.claims.selectors import select_cells
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.options import Component, describe
 
@@ -30,8 +30,13 @@ def check_claim(claim: Claim, design: Design) -> None:
         for name in choose.over:
             if name in design.axes and name not in axes_of(sides[0]):
                 raise InputError(f'No cell that `left` names has the axis "{name}" to choose from.')
-    for fraction in design.recovered:
-        _check_parts(claim, fraction, design)
+    for fraction, selector in product(design.recovered, claim.selectors):
+        parts = design.kept.intersection(selector) - set(fraction.by)
+        if parts and selector["metric"] == fraction.name:
+            raise InputError(
+                f"{fraction.name} is a fraction of all the examples together. For one of each "
+                f'"{min(parts)}", give it `by: {min(parts)}`.'
+            )
 
 
 def check_recovered(fraction: Recovered, design: Design) -> None:
@@ -71,16 +76,6 @@ def _differs(column: str, points: Sequence[Mapping[str, Any]], free: Sequence[st
     moving = () if column in ("arm", "seed", "stage", "probe") else free
     distinct = {(at.get(column), *map(at.get, moving)) for at in points}
     return len(distinct) > len({point[1:] for point in distinct})
-
-
-def _check_parts(claim: Claim, fraction: Recovered, design: Design) -> None:
-    for selector in claim.selectors:
-        parts = design.kept.intersection(selector) - set(fraction.by)
-        if parts and selector["metric"] == fraction.name:
-            raise InputError(
-                f"{fraction.name} is a fraction of all the examples together. For one of each "
-                f'"{min(parts)}", give it `by: {min(parts)}`.'
-            )
 
 
 def _check_columns(

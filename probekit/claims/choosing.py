@@ -5,8 +5,7 @@ from typing import Any
 import pandas as pd
 
 from probekit.claims.claim import Choose, Claim, Selector
-from probekit.claims.controls import fills
-from probekit.claims.selectors import require_one_setting, select
+from probekit.claims.selectors import fills, require_one_setting, select
 from probekit.ground.errors import InputError
 
 
@@ -32,7 +31,8 @@ def tuning_rows(claim: Claim, choose: Choose, metrics: pd.DataFrame) -> pd.DataF
 
 def _rows(claim: Claim, choose: Choose, metrics: pd.DataFrame, metric: str) -> pd.DataFrame:
     rows = select(metrics, {"metric": metric, "stage": choose.stage}, last=False)
-    return select(rows, _applying(claim.left, rows, but=("metric", "stage")), last=False)
+    setting = {name: value for name, value in claim.left.items() if name not in ("metric", "stage")}
+    return select(rows, _applying(setting, rows), last=False)
 
 
 def _means(claim: Claim, choose: Choose, metrics: pd.DataFrame, metric: str) -> pd.DataFrame:
@@ -54,8 +54,7 @@ def bound(claim: Claim, chosen: Selector, metrics: pd.DataFrame) -> list[Selecto
     have and that it does not name itself."""
     left, *rights = claim.selectors
     stated: Selector = {name: value for name, value in chosen.items() if value is not None}
-    for index, right in enumerate(rights):
-        rights[index] = _applying(stated, select(metrics, right, last=False)) | right
+    rights = [_applying(stated, select(metrics, right, last=False)) | right for right in rights]
     return [left | chosen, *rights]
 
 
@@ -75,9 +74,6 @@ def require_other_examples(
         )
 
 
-def _applying(selector: Selector, rows: pd.DataFrame, but: tuple[str, ...] = ()) -> Selector:
-    return {
-        name: value
-        for name, value in selector.items()
-        if name not in but and (name not in rows or fills(rows, name))
-    }
+def _applying(selector: Selector, rows: pd.DataFrame) -> Selector:
+    """Without the columns that these rows leave empty."""
+    return {key: value for key, value in selector.items() if key not in rows or fills(rows, key)}

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 from probekit.claims.claim import Claim
 from probekit.claims.recovered import Recovered
 from probekit.claims.scales import Scale
-from probekit.claims.selectors import Located, select_cells
+from probekit.claims.selectors import same
+from probekit.ground.errors import InputError, suggest
 
 
 class JudgedProbe(Protocol):
@@ -35,11 +36,13 @@ class JudgedStage(Protocol):
     def named_probes(self) -> Mapping[str, JudgedProbe]: ...
 
 
-class JudgedCell(Located, Protocol):
+class JudgedCell(Protocol):
     @property
     def id(self) -> str: ...
     @property
     def axes(self) -> Mapping[str, Any]: ...
+    @property
+    def coordinates(self) -> dict[str, Any]: ...
     @property
     def trains(self) -> bool: ...
     @property
@@ -98,6 +101,21 @@ class Design:
             if fraction.name in claimed:
                 selectors += fraction.ends
         return list(dict.fromkeys(place for side in selectors for place in self.places(side)))
+
+
+def select_cells(cells: Sequence[JudgedCell], selector: Mapping[str, Any]) -> list[JudgedCell]:
+    """By arm, seed and axes. The selector's other columns choose among a cell's rows."""
+    chosen = [(cell, cell.coordinates) for cell in cells]
+    known = {name for _, at in chosen for name in at}
+    for column, wanted in selector.items():
+        if column not in known:
+            continue
+        present = [at[column] for _, at in chosen if column in at]
+        chosen = [(cell, at) for cell, at in chosen if same(at.get(column), wanted)]
+        if not chosen:
+            hint = suggest(wanted, present)
+            raise InputError(f"No cell of this claim has {column}: {wanted}. {hint}")
+    return [cell for cell, _ in chosen]
 
 
 def axes_of(cells: Iterable[JudgedCell]) -> list[str]:

@@ -43,9 +43,8 @@ class Side(NamedTuple):
     def term(self, weighted: Any, of_rows: bool = True) -> Term:
         """From its part of each unit's value."""
         units = weighted.to_numpy() / (self.weight or 1)
-        return Term(
-            self.weight, units, self.rows["value"].to_numpy() if of_rows else units, self.scale
-        )
+        rows = self.rows["value"].to_numpy() if of_rows else units
+        return Term(self.weight, units, rows, self.scale)
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ def estimate(sides: Sequence[Side], over: str, picked_from: int = 1) -> Estimate
     terms = [side.term(side.by("seed")) for side in sides]
     seeds = statistics.over_repeats(_sum(sides, "seed").to_numpy(), terms).best_of(among["seed"])
     if all(side.whole_set for side in sides):
-        both = statistics.independent(f"{seeds.method} widened by the metric's own", seeds, data)
+        both = statistics.combined(f"{seeds.method} widened by the metric's own", seeds, data)
         return replace(mean, spread=both, lack="", agree=False)
     return replace(mean, spread=_both(seeds, data), lack="", crossed=_counted(sides), agree=False)
 
@@ -177,7 +176,7 @@ def _with_data(mean: Estimate, sides: Sequence[Side], axis: str) -> Estimate:
     if not mean.spread or not (data := _error_of_data(sides, axis)):
         return mean
     method = f"{mean.spread.method}, widened by the error of the examples"
-    mean = replace(mean, spread=statistics.independent(method, mean.spread, data), agree=False)
+    mean = replace(mean, spread=statistics.combined(method, mean.spread, data), agree=False)
     if any(side.whole_set for side in sides):
         return mean
     return replace(mean, crossed=_counted(sides))
@@ -199,7 +198,7 @@ def _with_seeds(mean: Estimate, sides: Sequence[Side], unit: str, picked_from: i
 
 def _both(seeds: Spread, data: Spread) -> Spread:
     method = f"{data.method}, combined with a t interval over the seeds"
-    return statistics.independent(method, seeds, data)
+    return statistics.combined(method, seeds, data)
 
 
 def _error_of_data(sides: Sequence[Side], repeats: str = "seed") -> Spread | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Protocol
 
 import pandas as pd
@@ -46,6 +46,7 @@ class ClaimExamples:
 
     def __init__(self, design: Design, inputs: Inputs) -> None:
         self.design, self.inputs = design, inputs
+        self._cells = {cell.id: cell for cell in design.cells}
         self._repeated, self._with_marks = cache(repeated_inputs), cache(with_marks)
         self._marks = cache(lambda split: frozenset(m for _, m in input_marks(split) if m))
         self._overlaps: dict[object, list[str]] = {}
@@ -131,7 +132,3 @@ class ClaimExamples:
     def _origins(self, rows: pd.DataFrame) -> list[tuple[JudgedCell, str, str]]:
         origins = rows[["cell", "stage", "metric"]].drop_duplicates().itertuples(index=False)
         return [(self._cells[cell], stage, metric) for cell, stage, metric in origins]
-
-    @cached_property
-    def _cells(self) -> dict[str, JudgedCell]:
-        return {cell.id: cell for cell in self.design.cells}

@@ -1,12 +1,13 @@
 """From the rows of all cells to the fractions recovered and the verdicts."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
 from probekit.claims.design import Design, JudgedStage
-from probekit.claims.scales import RIGHT_OR_WRONG, UNKNOWN, Scale, stored_scales, widest
+from probekit.claims.scales import RIGHT_OR_WRONG, UNKNOWN, Scale
 from probekit.claims.verdicts import Evidence, Judge, holm
 from probekit.claims.wording import JUDGED_BY
 from probekit.ground.errors import InputError
@@ -26,7 +27,11 @@ def scales_of(
             ]
             scales = [RIGHT_OR_WRONG] if kind is bool else stated or [UNKNOWN]
             by_metric.setdefault(metric, set()).update(scales)
-    return {metric: widest(scales) for metric, scales in sorted(by_metric.items())}
+    widest = {}
+    for metric in sorted(by_metric):  # several probes may yield it
+        lows, highs, tails = zip(*by_metric[metric], strict=True)
+        widest[metric] = Scale(min(lows), max(highs), any(tails))
+    return widest
 
 
 def with_recovered(design: Design, metrics: pd.DataFrame, problems: list[str]) -> pd.DataFrame:
@@ -53,5 +58,9 @@ def verdicts(design: Design, judge: Judge, problems: list[str]) -> dict[str, Any
         "judged_by": JUDGED_BY,
         "correction": design.correction,
         "claims": holm(evidence) if corrected else [weighed.verdict() for weighed in evidence],
-        "scales": stored_scales(judge.scales),
+        "scales": {  # JSON has no infinity
+            metric: {key: value for key, value in scale._asdict().items() if math.isfinite(value)}
+            for metric, scale in judge.scales.items()
+            if scale != UNKNOWN
+        },
     }

@@ -7,9 +7,8 @@ import pandas as pd
 from pydantic import Field
 
 from probekit.claims.claim import Selector
-from probekit.claims.controls import NUMBERS, partners
 from probekit.claims.independence import in_units
-from probekit.claims.selectors import select
+from probekit.claims.selectors import NUMBERS, partners, select
 from probekit.ground.errors import InputError
 from probekit.ground.options import Many, Options
 

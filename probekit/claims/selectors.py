@@ -1,23 +1,16 @@
-"""Which cells and which rows a selector names. A selector gives values of columns."""
+"""Finding rows: those that a selector names by values of columns, and their partners in a control."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import pandas as pd
 
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.paths import ELIDED
 
-
-class Located(Protocol):
-    @property
-    def coordinates(self) -> dict[str, Any]:
-        """A cell's arm, its seed and its axes."""
-
-
-C = TypeVar("C", bound=Located)
+NUMBERS = ("value", "low", "high")
 
 
 def same(value: Any, wanted: Any) -> bool:
@@ -33,19 +26,9 @@ def same(value: Any, wanted: Any) -> bool:
     return math.isclose(value, wanted, rel_tol=1e-12)
 
 
-def select_cells(cells: Sequence[C], selector: Mapping[str, Any]) -> list[C]:
-    """By arm, seed and axes. The selector's other columns choose among a cell's rows."""
-    chosen = [(cell, cell.coordinates) for cell in cells]
-    known = {name for _, at in chosen for name in at}
-    for column, wanted in selector.items():
-        if column not in known:
-            continue
-        present = [at[column] for _, at in chosen if column in at]
-        chosen = [(cell, at) for cell, at in chosen if same(at.get(column), wanted)]
-        if not chosen:
-            hint = suggest(wanted, present)
-            raise InputError(f"No cell of this claim has {column}: {wanted}. {hint}")
-    return [cell for cell, _ in chosen]
+def fills(rows: pd.DataFrame, column: str) -> bool:
+    """Whether the rows have that setting at all. An arm may lack an axis."""
+    return column in rows and bool(rows[column].notna().any())
 
 
 def select(frame: pd.DataFrame, selector: Mapping[str, Any], last: bool) -> pd.DataFrame:
@@ -66,9 +49,34 @@ def select(frame: pd.DataFrame, selector: Mapping[str, Any], last: bool) -> pd.D
     return frame
 
 
+def partners(
+    rows: pd.DataFrame,
+    control: pd.DataFrame,
+    chosen_by: Mapping[str, Any],
+    ignored: Collection[str] = (),
+) -> pd.DataFrame:
+    """For each of `rows`, under its index, its partner among the rows of `control`.
+
+        control = result.rows("loss", arm="plain")
+        rows["value"] - kit.partners(rows, control, {"arm": "plain"})["value"]
+
+    A partner has the same seed, step, example and other settings, as far as the control has them.
+    The columns that the control was `chosen_by` do not count, nor do the `ignored`. A row without a
+    partner gets NaN. Several partners are an error.
+    """
+    if control.empty:
+        return control.reindex(rows.index)
+    free = {"cell", *NUMBERS, *chosen_by, *ignored}
+    keys = [column for column in rows if column not in free and fills(control, column)]
+    if control.duplicated(keys).any():
+        metric = control["metric"].iloc[0]
+        raise InputError(f"Several rows of {metric} have {chosen_by}. Name the arm.")
+    return rows[keys].merge(control, how="left", on=keys).set_axis(rows.index)
+
+
 def varying(frame: pd.DataFrame, within: Sequence[str]) -> list[str]:
     """The columns that tell apart rows which agree on `within`."""
-    others = [c for c in frame if c not in (*within, "cell", "epoch", "value", "low", "high")]
+    others = [c for c in frame if c not in (*within, "cell", "epoch", *NUMBERS)]
     if not within:
         return [column for column in others if frame[column].nunique(dropna=False) > 1]
     counts = frame.groupby(list(within), dropna=False)[others].nunique(dropna=False)

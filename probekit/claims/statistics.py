@@ -98,7 +98,7 @@ def interval(
         return Interval(mean, *(own or (math.nan, math.nan)))
     spread = student(sample, prediction)
     if own:
-        spread = independent("", spread, stated(mean, *own))
+        spread = combined("", spread, stated(mean, *own))
     return spread.around(mean)
 
 
@@ -120,12 +120,10 @@ def stated(value: float, low: float, high: float) -> Spread:
     )
 
 
-def independent(method: str, one: Spread, other: Spread) -> Spread:
-    return Spread(
-        method,
-        lambda alpha: np.hypot(one.widths(alpha), other.widths(alpha)),
-        doubt=one.doubt or other.doubt,
-    )
+def combined(method: str, one: Spread, other: Spread, by: np.ufunc = np.hypot) -> Spread:
+    """By default as independent errors, which add in quadrature."""
+    doubt = one.doubt or other.doubt
+    return Spread(method, lambda alpha: by(one.widths(alpha), other.widths(alpha)), doubt=doubt)
 
 
 def correlated(spreads: Sequence[Spread]) -> Spread:
@@ -158,7 +156,7 @@ def over_repeats(values: Array, terms: Sequence[Term], prediction: bool = False)
         return np.array([0, reach])[::sign]
 
     skewed = Spread("", widths).times(terms[0].weight)
-    return _wider(f"{spread.method} that allows for skew", spread, skewed)
+    return combined(f"{spread.method} that allows for skew", spread, skewed, np.maximum)
 
 
 def spread_of(terms: Sequence[Term], repeats: bool = False) -> Spread:
@@ -192,7 +190,7 @@ def spread_of(terms: Sequence[Term], repeats: bool = False) -> Spread:
         lambda alpha: np.where(open_to, tail.widths(alpha), 0),
         doubt=_SKEWED.format(count=len(values)),
     )
-    return _wider(f"{spread.method} that allows for skew", spread, skewed)
+    return combined(f"{spread.method} that allows for skew", spread, skewed, np.maximum)
 
 
 def _with_exceptions(values: Array, sides: Sequence[Array], usual: Array, ends: Array) -> Spread:
@@ -207,12 +205,6 @@ def _with_exceptions(values: Array, sides: Sequence[Array], usual: Array, ends: 
     possible = np.where(np.isfinite(ends), ends, common + reach)
     spread = _bounded("interval that allows for rare exceptions", values, possible)
     return spread._replace(doubt=_UNBOUNDED.format(share="All" if usual.all() else "Most"))
-
-
-def _wider(method: str, one: Spread, other: Spread) -> Spread:
-    return Spread(
-        method, lambda alpha: np.maximum(one.widths(alpha), other.widths(alpha)), doubt=other.doubt
-    )
 
 
 def alike(values: Array) -> bool:

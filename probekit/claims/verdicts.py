@@ -9,12 +9,12 @@ import pandas as pd
 
 from probekit.claims import choosing
 from probekit.claims.claim import Choose, Claim, Selector
-from probekit.claims.design import JudgedCell
+from probekit.claims.design import JudgedCell, select_cells
 from probekit.claims.estimates import Side, estimate, unit_of
 from probekit.claims.examples import ClaimExamples
 from probekit.claims.independence import OF_DATA, in_units
 from probekit.claims.scales import UNKNOWN, Scale
-from probekit.claims.selectors import require_one_setting, select, select_cells
+from probekit.claims.selectors import require_one_setting, select
 from probekit.claims.statistics import ALPHA, Spread
 from probekit.ground.errors import InputError
 from probekit.ground.words import as_written
@@ -84,7 +84,7 @@ class Judge:
     failed: Collection[str]
     scales: Mapping[str, Scale] = field(default_factory=dict)
     examples: ClaimExamples | None = None
-    nudged: pd.DataFrame | None = None
+    nudged: pd.DataFrame = field(default_factory=pd.DataFrame)
     """The metrics of 16-bit cells once more, with their rounding disturbed."""
     narrow: Collection[tuple[str, str]] = ()
     """The cells and stages that should have such rows."""
@@ -155,18 +155,15 @@ class Judge:
     def _with_rounding(
         self, spread: Spread, sides: Sequence[Side], selectors: Sequence[Selector]
     ) -> Spread:
-        shifts = [
-            abs(side.weight * self._shift(selector))
-            for side, selector in zip(sides, selectors, strict=True)
-            if any(
-                at in self.narrow for at in zip(side.rows["cell"], side.rows["stage"], strict=True)
-            )
-        ]
+        shifts = []
+        for side, selector in zip(sides, selectors, strict=True):
+            places = zip(side.rows["cell"], side.rows["stage"], strict=True)
+            if any(place in self.narrow for place in places):
+                shifts.append(abs(side.weight * self._shift(selector)))
         return spread.plus(sum(shifts), "16-bit rounding") if shifts else spread
 
     def _shift(self, selector: Selector) -> float:
         """By how much rounding moves a side's mean. In training that is known for the last step."""
-        assert self.nudged is not None
         at_end = {name: value for name, value in selector.items() if name not in ("step", "epoch")}
         try:
             again = select(self.nudged, at_end, last=True)
@@ -176,9 +173,8 @@ class Judge:
                 "Use float32."
             ) from None
         first = select(self.metrics, at_end, last=True)
-        return float(
-            again["value"].mean() - first[first["cell"].isin(again["cell"])]["value"].mean()
-        )
+        first = first[first["cell"].isin(again["cell"])]
+        return float(again["value"].mean() - first["value"].mean())
 
     def _rows(self, selector: Selector) -> pd.DataFrame:
         self._require_finished(selector)

@@ -1,13 +1,14 @@
 """Which cell's outputs another's are compared with."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
-import pandas as pd
+from probekit.data.frames import as_rows
+from probekit.report.findings import Reportable
 
-from probekit.claims.controls import partners
-from probekit.report.reportable import Reportable
+_Cells = list[dict[str, Any]]
 
 
 def baselines(result: Reportable, native: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -16,25 +17,28 @@ def baselines(result: Reportable, native: Mapping[str, Any]) -> dict[str, list[s
     A baseline has the `native` values, and the cell's own seed and value on every other axis that
     both have. It is in the cell's arm if one there fits.
     """
-    cells = result.cells[["cell", "arm", "seed", *result.axes]]
-    natives = cells
-    for name, value in native.items():
-        natives = natives[natives[name].isna() if value is None else natives[name] == value]
-    arms = dict(zip(cells["cell"], cells["arm"], strict=True))
-    fits: dict[str, list[str]] = {cell: [] for cell in arms}
-    for pool, group in product(_by_axes(natives), _by_axes(cells.set_index("cell"))):
-        paired = partners(group, pool, native, ["arm"], several=True)
-        for cell, baseline in paired["cell"].dropna().items():
-            fits[cell].append(baseline)
-    return {
-        cell: [name for name in names if arms[name] == arms[cell]] or names
-        for cell, names in fits.items()
-    }
+    cells = as_rows(result.cells)
+    held = [name for name in ("seed", *result.axes) if name not in native]
+    natives = [cell for cell in cells if all(cell[name] == native[name] for name in native)]
+    pools, groups = _by_axes(natives, held), _by_axes(cells, held)
+    fits: dict[str, _Cells] = defaultdict(list)
+    for pool_axes, axes in product(pools, groups):
+        shared = [name for name in axes if name in pool_axes]
+        by_values = defaultdict(list)
+        for baseline in pools[pool_axes]:
+            by_values[tuple(baseline[name] for name in shared)].append(baseline)
+        for cell in groups[axes]:
+            fits[cell["cell"]] += by_values[tuple(cell[name] for name in shared)]
+    names = {}
+    for cell in cells:
+        in_its_arm = [other for other in fits[cell["cell"]] if other["arm"] == cell["arm"]]
+        names[cell["cell"]] = [other["cell"] for other in in_its_arm or fits[cell["cell"]]]
+    return names
 
 
-def _by_axes(cells: pd.DataFrame) -> list[pd.DataFrame]:
-    """In groups that have the same axes, each without the columns of the others."""
-    groups: dict[tuple[bool, ...], list[int]] = {}
-    for position, filled in enumerate(cells.notna().to_numpy().tolist()):
-        groups.setdefault(tuple(filled), []).append(position)
-    return [cells.iloc[positions, list(filled)] for filled, positions in groups.items()]
+def _by_axes(cells: _Cells, axes: list[str]) -> dict[tuple[str, ...], _Cells]:
+    """By those of the axes that they have."""
+    groups = defaultdict(list)
+    for cell in cells:
+        groups[tuple(name for name in axes if cell[name] is not None)].append(cell)
+    return groups

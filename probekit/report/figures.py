@@ -1,6 +1,5 @@
 """Charts as static pictures, drawn without a browser or a network."""
 
-import copy
 import re
 import uuid
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import vl_convert
 from markupsafe import Markup
 
@@ -18,30 +18,11 @@ from probekit.ground.storage import atomic
 from probekit.ground.validation import validate
 from probekit.report import specs
 from probekit.report.spreadsheet import spreadsheet
-from probekit.report.style import FORMATS, Style, Styles
+from probekit.report.style import FORMATS, HUES, Style, Styles
 from probekit.report.templates import TEMPLATES
 
 _INK, _MUTED, _LINE = "#1c2430", "#5b6675", "#e3e7ec"
-_COLOURS = "#2563b0 #e0762a #2a9068 #c23f55 #7d5bb5 #8c6239 #d16ba5 #6b7785 #a9a020 #2aa5b8"
-_TEXT = {
-    "labelColor": _MUTED,
-    "titleColor": _INK,
-    "labelFontSize": 11,
-    "titleFontSize": 12,
-    "titleFontWeight": 500,
-    "labelLimit": 0,
-    "titleLimit": 0,
-}
-THEME = {
-    "font": "Helvetica Neue, Arial, Liberation Sans, Noto Sans CJK SC, sans-serif",
-    "background": "white",
-    "view": {"stroke": None, "continuousWidth": 420, "continuousHeight": 260},
-    "axis": {**_TEXT, "gridColor": _LINE, "domainColor": "#b9c1cb", "tickColor": "#b9c1cb"},
-    "legend": {**_TEXT, "labelColor": _INK},
-    "header": {**_TEXT, "labelColor": _INK, "labelFontSize": 12, "labelFontWeight": 600},
-    "title": {"color": _INK, "fontSize": 13, "fontWeight": 600, "anchor": "start"},
-    "range": {"category": _COLOURS.split()},
-}
+_ID = re.compile(r' id="|url\(#')
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -103,17 +84,13 @@ class Figure:
     @cached_property
     def csv(self) -> str:
         """The numbers that it draws."""
-        import pandas as pd
-
         table = pd.DataFrame(specs.table_of(dict(self.spec)))
         nested = table.map(lambda value: isinstance(value, list | dict))
         return spreadsheet(table.mask(nested, table.map(str)) if nested.any(axis=None) else table)
 
     def inline(self, name: str) -> str:
         """For a page with other figures: ids of its own, and each mark's values on hover."""
-        svg = re.sub(
-            r"<[^>]+>", lambda tag: re.sub(r'( id="|url\(#)', rf"\1{name}-", tag[0]), self.svg
-        )
+        svg = re.sub(r"<[^>]+>", lambda tag: _ID.sub(rf"\g<0>{name}-", tag[0]), self.svg)
         return re.sub(r'(<(path|line) aria-label="([^"<>]*)"[^>]*)/>', _with_tooltip, svg)
 
     def _repr_svg_(self) -> str:
@@ -133,11 +110,25 @@ def _with_tooltip(mark: re.Match[str]) -> str:
 
 
 def _theme(style: Style, spec: specs.Spec) -> dict[str, Any]:
-    theme: dict[str, Any] = copy.deepcopy(THEME)
-    if size := style.font_size:
-        for guide in ("axis", "legend", "header"):
-            theme[guide] |= {"labelFontSize": size, "titleFontSize": size}
-        theme["title"]["fontSize"] = size + 1
+    size = style.font_size
+    text = {"labelFontSize": size or 11, "titleFontSize": size or 12, "titleFontWeight": 500}
+    guide = {**text, "labelColor": _INK, "titleColor": _INK, "labelLimit": 0, "titleLimit": 0}
+    lines = {"gridColor": _LINE, "domainColor": "#b9c1cb", "tickColor": "#b9c1cb"}
+    theme: dict[str, Any] = {
+        "font": "Helvetica Neue, Arial, Liberation Sans, Noto Sans CJK SC, sans-serif",
+        "background": "white",
+        "view": {"stroke": None, "continuousWidth": 420, "continuousHeight": 260},
+        "axis": {**guide, **lines, "labelColor": _MUTED},
+        "legend": guide,
+        "header": {**guide, "labelFontSize": size or 12, "labelFontWeight": 600},
+        "title": {
+            "color": _INK,
+            "fontSize": (size or 12) + 1,
+            "fontWeight": 600,
+            "anchor": "start",
+        },
+        "range": {"category": list(HUES)},
+    }
     if style.legend in ("top", "bottom"):
         longest = specs.longest_in_legend(spec, style)
         column = 0.55 * (size or 11) * longest + 30  # in points, with its symbol

@@ -1,9 +1,10 @@
-"""What analyses yield. It is stored as JSON-like data, so a report is rebuilt without any plugin."""
+"""What a report is made from. Findings are stored as JSON-like data, so it needs no plugin."""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from probekit.ground.errors import InputError
 
@@ -94,6 +95,24 @@ class Shaded:
 Finding = Table | Chart | Charts | Verdict | OutputView | Shaded
 
 
+class Reportable(Protocol):
+    """What a report reads. `pk.Result` has all of it."""
+
+    run: dict[str, Any]
+    metrics: "pd.DataFrame"
+    folder: Path | None
+    failures: dict[str, tuple[str, str]]
+
+    @property
+    def outputs(self) -> "pd.DataFrame": ...
+    @property
+    def cells(self) -> "pd.DataFrame": ...
+    @property
+    def axes(self) -> list[str]: ...
+    @property
+    def findings(self) -> list[dict[str, Any]]: ...
+
+
 def as_data(finding: Finding) -> dict[str, Any]:
     return json.loads(json.dumps(_stored(finding), default=_native))
 
@@ -113,12 +132,8 @@ def _stored(finding: Finding) -> dict[str, Any]:
         rows = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
         return {"kind": "table", **words, "columns": list(map(str, frame.columns)), "rows": rows}
     if isinstance(finding, Chart):
-        return {
-            "kind": "chart",
-            **words,
-            "spec": _spec(finding.chart),
-            "cells": list(finding.cells),
-        }
+        spec = _spec(finding.chart)
+        return {"kind": "chart", **words, "spec": spec, "cells": list(finding.cells)}
     specs = {str(label): _spec(chart) for label, chart in finding.charts.items()}
     start = str(finding.start or next(iter(specs), ""))
     if start not in specs:

@@ -17,8 +17,7 @@ from probekit.claims import wording
 from probekit.ground import words
 from probekit.ground.errors import suggest
 from probekit.report.figures import Figure, Figures, figure_of
-from probekit.report.findings import OutputView
-from probekit.report.reportable import Reportable
+from probekit.report.findings import OutputView, Reportable
 from probekit.report.style import Styles
 from probekit.report.summary import summary
 from probekit.report.templates import TEMPLATES, script

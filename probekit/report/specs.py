@@ -21,8 +21,7 @@ _LINE = 44
 
 def _views(spec: Spec, inherited: Mapping[str, Any]) -> Iterator[tuple[Spec, Spec]]:
     """Each view at any depth, with the encodings that hold in it."""
-    own = spec.get("encoding", {})
-    encoding = {**inherited, **own}
+    encoding = {**inherited, **spec.get("encoding", {})}
     yield spec, encoding
     for part in (*(each for key in _PARTS for each in spec.get(key, ())), spec.get("spec")):
         if part:
@@ -140,9 +139,7 @@ def describe(spec: Spec) -> None:
         parts = [" + '; ' + ".join(dict.fromkeys(each)) or "''" for each in (names, values)]
         between = json.dumps(VALUES_FOLLOW + "; " * bool(names and values))
         expression = f"{parts[0]} + {between} + {parts[1]}"
-        view["encoding"] = view.get("encoding", {}) | {
-            "description": {"value": {"expr": expression}}
-        }
+        view.setdefault("encoding", {})["description"] = {"value": {"expr": expression}}
 
 
 def _as_stored(channel: Spec) -> bool:
@@ -168,9 +165,8 @@ def _said_by_channels(encoding: Spec) -> tuple[list[str], list[str]]:
 
 def _said(channel: Spec) -> str:
     title = channel.get("title") or channel["field"]
-    bare = channel.get("type") != "quantitative" and (
-        title == "series" or channel.get("title", "") is None
-    )
+    untitled = title == "series" or channel.get("title", "") is None
+    bare = untitled and channel.get("type") != "quantitative"
     return _value(channel) if bare else f"{json.dumps(f'{title}: ')} + {_value(channel)}"
 
 

@@ -1,15 +1,13 @@
 """Tables as CSV that a spreadsheet opens as it was meant."""
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import pandas as pd
+import pandas as pd
 
 
-def spreadsheet(table: "pd.DataFrame") -> str:
+def spreadsheet(table: pd.DataFrame) -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-    import pandas as pd
 
     def inert(value: Any) -> Any:
         risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)

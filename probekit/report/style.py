@@ -8,6 +8,11 @@ from pydantic import BeforeValidator, Field
 from probekit.ground.options import Many, Options
 
 FORMATS = "svg", "png", "pdf", "csv"
+HUES = (
+    *("#2563b0", "#d9631e", "#23865f", "#7d5bb5", "#b8324a", "#8c6239"),
+    *("#c2559b", "#1f98ad", "#8f8a12", "#5b6675", "#16356b", "#e0a526"),
+)
+"""The colours that tell a chart's series apart, in the order in which they are given out."""
 _POINTS = {"pt": 1, "in": 72, "cm": 72 / 2.54, "mm": 72 / 25.4}
 
 

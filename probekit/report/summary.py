@@ -4,15 +4,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from probekit.claims.selectors import select
 from probekit.claims.wording import older_method
 from probekit.ground.words import counted, listed, number
-from probekit.report.reportable import Reportable
+from probekit.report.findings import Reportable
 
-_ANSWERS = {
-    "supported": "The results support",
-    "refuted": "They refute",
-    "inconclusive": "They do not settle",
-}
+_VERBS = {"supported": "support", "refuted": "refute", "inconclusive": "do not settle"}
 _MOST, _LONGEST, _UNSAID = 6, 24, ("use", "site", "id", "during")
 
 
@@ -29,11 +26,11 @@ def summary(result: Reportable) -> dict[str, str]:
 
 def _setting(run: Mapping[str, Any]) -> Iterator[str]:
     arms = list(run["settings"].values())
-    models, sources = (
-        list(dict.fromkeys(_name(arm[key]) for arm in arms if arm.get(key)))
-        for key in ("model", "data")
-    )
-    swept = _is_swept(run["recipe"].get("model"), "name")
+    models = list(dict.fromkeys(_name(arm["model"]) for arm in arms if arm.get("model")))
+    datasets = list(dict.fromkeys(_name(arm["data"]) for arm in arms if arm.get("data")))
+    model = run["recipe"].get("model")
+    written = model.get("name") if isinstance(model, dict) else None
+    swept = isinstance(written, dict) or "$" in str(written)
     if models:
         subject = "The models are" if models[1:] else "The model is"
         yield f"{subject} {listed(models)}{', among others' if swept else ''}."
@@ -43,15 +40,9 @@ def _setting(run: Mapping[str, Any]) -> Iterator[str]:
         size = counted(sum(splits.values()), "example")
         if len(splits) > 1:
             size += f" ({sizes})"
-        first = (
-            "the first with" if len({str(each["splits"]) for each in run["data"]}) > 1 else "with"
-        )
-        yield f"The data is {listed(sources) or run['data'][0]['use']}, {first} {size}."
-
-
-def _is_swept(options: Any, key: str) -> bool:
-    value = options.get(key) if isinstance(options, dict) else None
-    return isinstance(value, dict) or "$" in str(value)
+        alike = len({str(data["splits"]) for data in run["data"]}) == 1
+        first = "with" if alike else "the first with"
+        yield f"The data is {listed(datasets) or run['data'][0]['use']}, {first} {size}."
 
 
 def _name(plugin: Mapping[str, Any]) -> str:
@@ -85,9 +76,7 @@ def _varied(run: Mapping[str, Any]) -> Iterator[str]:
         yield f"The axis {axis} takes {span}."
     if (seeds := len({cell["seed"] for cell in cells})) > 1:
         yield f"Each setting ran with {seeds} seeds."
-    yield (
-        f"That makes {counted(len(cells), 'cell')}." if cells[1:] else "Nothing: there is one cell."
-    )
+    yield f"That makes {len(cells):,} cells." if cells[1:] else "Nothing: there is one cell."
 
 
 def _edits(written: Any) -> list[str]:
@@ -144,19 +133,18 @@ def _stages(result: Reportable) -> Iterator[str]:
 
 
 def _answer(result: Reportable) -> Iterator[str]:
-    run, said = result.run, False
-    for finding in [each for each in result.findings if each["kind"] == "verdict"][:_MOST]:
-        said = True
+    run = result.run
+    verdicts = [finding for finding in result.findings if finding["kind"] == "verdict"]
+    for finding in verdicts[:_MOST]:
         yield f"{finding['title']}: {finding['verdict'].rstrip('.')}."
-    opening = True
-    for verdict, words in _ANSWERS.items():
+    subject, total = "The results", counted(len(run["claims"]), "claim")
+    for verdict, verb in _VERBS.items():
         if claims := [f"“{c['says']}”" for c in run["claims"] if c["verdict"] == verdict]:
-            words = words.replace("They", "The results") if opening else words
-            opening, said = False, True
-            yield f"{words} {len(claims)} of {counted(len(run['claims']), 'claim')}: {listed(claims, 4)}."
+            yield f"{subject} {verb} {len(claims)} of {total}: {listed(claims, 4)}."
+            subject = "They"
     if remark := older_method(run):
         yield remark
-    if not said:
+    if not verdicts and not run["claims"]:
         yield "The recipe makes no claim."
         yield from _extremes(result)
     if failed := sum(cell["status"] == "failed" for cell in run["cells"]):
@@ -166,18 +154,14 @@ def _answer(result: Reportable) -> Iterator[str]:
 def _extremes(result: Reportable) -> Iterator[str]:
     """Of the first metric that has one value for each example of a cell."""
     for metric, rows in result.metrics.groupby("metric", sort=False):
-        rows = rows[rows["stage"] == rows["stage"].iloc[-1]]
-        rows = rows[
-            rows["step"].isna() | (rows["step"] == rows.groupby("cell")["step"].transform("max"))
-        ]
+        rows = select(rows[rows["stage"] == rows["stage"].iloc[-1]], {}, last=True)
         if rows.duplicated(["cell", "example"]).any():
             continue
         means = rows.groupby(rows["cell"].str.replace(r" seed=\S+", "", regex=True))["value"].mean()
         if len(means) == 1:
             yield f"The mean of {metric} is {number(float(means.iloc[0]))}."
         else:
-            least, most = (
-                f"{number(float(means[at]))} in {at}" for at in (means.idxmin(), means.idxmax())
-            )
+            least = f"{number(float(means.min()))} in {means.idxmin()}"
+            most = f"{number(float(means.max()))} in {means.idxmax()}"
             yield f"The mean of {metric} ranges from {least} to {most}."
         return

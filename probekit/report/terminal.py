@@ -12,12 +12,11 @@ from rich.text import Text
 from probekit.claims import wording
 from probekit.ground.words import counted, duration, first_few, number, printable
 from probekit.report import findings
-from probekit.report.reportable import Reportable
 
 _COLOURS = {"supported": "green", "refuted": "red", "inconclusive": "yellow"}
 
 
-def show(result: Reportable, tracebacks: bool = False) -> None:
+def show(result: findings.Reportable, tracebacks: bool = False) -> None:
     console, run = Console(), result.run
 
     def say(text: object, style: str = "") -> None:
@@ -25,20 +24,15 @@ def show(result: Reportable, tracebacks: bool = False) -> None:
 
     if run["question"]:
         say(run["question"], "bold")
-    table = Table(
-        "Verdict", "Claim", "Difference [95%]", "Over", box=box.SIMPLE_HEAD, pad_edge=False
-    )
+    headings = "Verdict", "Claim", "Difference [95%]", "Over"
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
     table.columns[0].no_wrap = table.columns[2].no_wrap = True
     for claim in run["claims"]:
         remarks = "".join(f"\n{line}" for line in (wording.choice(claim), claim["reason"]) if line)
         says = Text.assemble(printable(claim["says"]), (printable(remarks), "dim"))
         verdict = Text(claim["verdict"], _COLOURS[claim["verdict"]])
-        table.add_row(
-            verdict,
-            says,
-            Text.assemble(wording.estimate(claim), (f"\n{wording.sides(claim)}".rstrip(), "dim")),
-            Text(printable(wording.basis(claim))),
-        )
+        gap = Text.assemble(wording.estimate(claim), (f"\n{wording.sides(claim)}".rstrip(), "dim"))
+        table.add_row(verdict, says, gap, Text(printable(wording.basis(claim))))
     if run["claims"]:
         console.print(table)
     if remark := wording.older_method(run):
@@ -69,9 +63,8 @@ def show(result: Reportable, tracebacks: bool = False) -> None:
 def show_tables(tables: Sequence[findings.Table], most: int = 20) -> None:
     console = Console()
     for shown in tables:
-        console.print(
-            Text.assemble((printable(shown.title), "bold"), f": {printable(shown.caption)}")
-        )
+        title, caption = printable(shown.title), printable(shown.caption)
+        console.print(Text.assemble((title, "bold"), f": {caption}"))
         if rows := findings.as_data(replace(shown, frame=shown.frame.head(most)))["rows"]:
             columns = (Column(Text(printable(name)), overflow="fold") for name in shown.frame)
             table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)

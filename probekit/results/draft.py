@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from itertools import count
 from pathlib import Path, PurePosixPath
@@ -27,9 +27,8 @@ _CHUNK = 1 << 20
 
 
 class Draft:
-    def __init__(self, held: Holdings, reads: Collection[Path] = ()) -> None:
-        self._held, self._reads = held, reads
-        self._folder, self._swap = held.folder, Swap(held.folder)
+    def __init__(self, held: Holdings) -> None:
+        self._held, self._folder, self._swap = held, held.folder, Swap(held.folder)
         self.files: dict[str, str] = {}
         """The digest of each file of the new result."""
         self.notes: list[str] = []
@@ -99,9 +98,8 @@ class Draft:
             name = next(others)
         if name != wanted:
             file = file.replace(self._swap.new / name)
-            why = (
-                "the recipe reads it" if self._is_read(wanted) else "it is not as probekit left it"
-            )
+            read = self._held.is_read(wanted)
+            why = "the recipe reads it" if read else "it is not as probekit left it"
             if name not in self._held.files:
                 self.notes.append(f"{wanted} stays as it is, because {why}. The new one is {name}.")
         self.files[name] = digest_file(file)
@@ -113,13 +111,10 @@ class Draft:
             return True
         if not os.path.lexists(self._folder / name):
             return False
-        if self._is_read(name):
+        if self._held.is_read(name):
             return not matches(self._folder / name, digest_file(new))
         ours = self._held.is_intact(name) or name in self._held.doubtful
         return name.startswith("figures/") and not ours and not _begins(self._folder / name, new)
-
-    def _is_read(self, name: str) -> bool:
-        return self._held.is_read(name, self._reads)
 
     def commit(self, run: dict[str, Any], replace: bool = False) -> None:
         """With `replace`, old weights are deleted even if the new result does not have them."""
@@ -131,7 +126,7 @@ class Draft:
         dropped = {*self._held.files, *self._held.doubtful} - self.files.keys()
         leaving, spared = [], []
         for name in sorted({*arriving, *dropped}):
-            if not os.path.lexists(self._folder / name) or self._is_read(name):
+            if not os.path.lexists(self._folder / name) or self._held.is_read(name):
                 continue
             if self._is_expendable(name, replace):
                 leaving.append(name)

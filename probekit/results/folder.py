@@ -33,27 +33,24 @@ class Folder:
     def require_usable(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Results need a folder.")
+        noted = (self.path / NOTE).exists()
         if (self.path / "run.json").exists():
             try:
                 read_run(self.path)
-            except Damaged:
-                if not self._looks_ours():
+            except Damaged:  # a run may replace it, if the folder looks like ours
+                tables = (self.path / name for name in ("metrics.parquet", "findings.json"))
+                if not noted and not all(table.exists() for table in tables):
                     raise InputError(
                         f"{self.path} is not a result folder: it has no readable run.json."
                     ) from None
             return
-        if (self.path / NOTE).exists():
+        if noted:
             return
         harmless = (self.path / ".lock", self.path / ".DS_Store", *unfinished(self.path))
         if others := sorted(path.name for path in self.path.glob("*") if path not in harmless):
             raise InputError(
                 f'{self.path} holds other things, such as "{others[0]}". Choose a new or empty folder.'
             )
-
-    def _looks_ours(self) -> bool:
-        """Then a run may replace its damaged `run.json`."""
-        tables = all((self.path / name).exists() for name in ("metrics.parquet", "findings.json"))
-        return tables or (self.path / NOTE).exists()
 
     def require_same_file(self, recipe: Path | None) -> None:
         """Two recipes of one name would get the same folder by default."""
@@ -62,30 +59,27 @@ class Folder:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        lock, swap = FileLock(self.path / ".lock", timeout=0), Swap(self.path)
         try:
-            lock.acquire()
+            lock = FileLock(self.path / ".lock", timeout=0).acquire()
         except Timeout:
             raise InputError(
                 f"Another run is using {self.path}. Wait for it, or choose another folder."
             ) from None
         except OSError as error:
             raise StorageError(f"Could not write in {self.path}: {error.strerror}.") from error
-        try:
-            swap.settle()
+        with lock:
+            Swap(self.path).settle()
             try:
                 yield
             finally:
-                swap.settle()
-        finally:
-            lock.release()
+                Swap(self.path).settle()
 
     @contextmanager
     def held_for(self, new: Newcomer, fresh: bool) -> Iterator[None]:
         """Hold the folder for a run, or refuse the run if it would cost what the folder has."""
         with self._locked():
             self.require_usable()
-            held = Holdings(self.path)
+            held = Holdings(self.path, new.reads)
             held.require_room(new)
             if not held.files:
                 if not (self.path / "run.json").exists():
@@ -103,12 +97,12 @@ class Folder:
         weights: Mapping[tuple[str, str], Path],
     ) -> None:
         """`weights` has the checkpoints to save, by cell and stage."""
-        held, run = Holdings(self.path), result.run
+        held, run = Holdings(self.path, new.reads), result.run
         if held.has_result and all(cell["status"] == "failed" for cell in run["cells"]):
             run["complete"] = False
             run["notes"].append("Every cell failed, so the folder keeps its earlier result.")
             return
-        draft = Draft(held, new.reads)
+        draft = Draft(held)
         result.folder, run["files"] = self.path, draft.files  # analyses may read what is there
         for (cell, stage), file in weights.items():
             draft.add_weights(result, cell, stage, file)

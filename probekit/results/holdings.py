@@ -36,9 +36,8 @@ class Newcomer:
 
 
 class Holdings:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._note = _read_note(folder)
+    def __init__(self, folder: Path, reads: Collection[Path] = ()) -> None:
+        self.folder, self._reads = folder, reads
         self._run = self._best_record()
         listed = self._run.get("files", {})
         self.files: dict[str, str] = {n: d for n, d in listed.items() if is_own_name(n)}
@@ -52,7 +51,7 @@ class Holdings:
         self.has_result |= self._run.get("has_result", False)
 
     def _best_record(self) -> dict[str, Any]:
-        note = self._note if isinstance(self._note, dict) else {}
+        note = _read_note(self.folder)
         try:
             run = read_run(self.folder)
         except InputError:
@@ -67,13 +66,13 @@ class Holdings:
     def is_intact(self, name: str) -> bool:
         return name in self.files and matches(self.folder / name, self.files[name])
 
-    def is_read(self, name: str, reads: Collection[Path]) -> bool:
+    def is_read(self, name: str) -> bool:
         file = (self.folder / name).resolve()
-        return file.exists() and any(path in reads for path in (file, *file.parents))
+        return file.exists() and any(path in self._reads for path in (file, *file.parents))
 
     def require_room(self, new: Newcomer) -> None:
         for name in (*TABLES, REPORT):
-            if self.is_read(name, new.reads):
+            if self.is_read(name):
                 raise InputError(
                     f"The recipe reads {self.folder / name}, which this run would replace. "
                     "Choose another folder, or let the recipe read a copy."
@@ -95,26 +94,24 @@ class Holdings:
             )
 
     def _is_anothers(self, new: Newcomer) -> bool:
+        has_work = any(self.folder.glob("work/*/*"))
         if "origin" in self._run:
             stored = self._run["origin"]
             old = Origin(**{field.name: stored[field.name] for field in fields(Origin)})
             if self.has_result:
                 return not new.origin.goes_on_from(old)
-            return new.origin.is_apart_from(old) and self._has_work()
+            return new.origin.is_apart_from(old) and has_work
         copied = bool(new.path and other_recipe_file(self.folder, new.path))
         if self.has_result and "recipe" in self._run:
             return not older.is_same_recipe(self._run, new.written, new.origin.outline, copied)
-        return copied and self._has_work()
-
-    def _has_work(self) -> bool:
-        return any(self.folder.glob("work/*/*"))
+        return copied and has_work
 
     def _would_lose(self, name: str, new: Newcomer) -> bool:
         if "origin" in self._run:
             again = self._run["origin"]["weights"].get(name) in new.weights.values()
         else:
             again = self.weights[name] in new.weights
-        return not again and self.is_intact(name) and not self.is_read(name, new.reads)
+        return not again and self.is_intact(name) and not self.is_read(name)
 
 
 def origin_entry(new: Newcomer, run: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,16 +138,16 @@ def _way(folder: Path, recipe: Path) -> str | None:
 
 def other_recipe_file(folder: Path, recipe: Path) -> Path | None:
     """The file that the folder's last run came from, if it is still there and is not `recipe`."""
-    note = _read_note(folder)
-    if isinstance(note, dict):
-        other = (folder / note["recipe"]).resolve() if note.get("recipe") else None
-    else:
-        other = older.recipe_file(note)
+    way = _read_note(folder).get("recipe")
+    other = (folder / way).resolve() if way else None
     return other if other and other != recipe and other.exists() else None
 
 
-def _read_note(folder: Path) -> object:
+def _read_note(folder: Path) -> dict[str, Any]:
     try:
-        return json.loads((folder / NOTE).read_bytes())
+        note = json.loads((folder / NOTE).read_bytes())
     except (OSError, ValueError):
-        return None
+        return {}
+    if isinstance(note, str):  # an earlier release noted only the recipe's whole path
+        return {"recipe": note}
+    return note if isinstance(note, dict) else {}

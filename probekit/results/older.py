@@ -15,7 +15,7 @@ from probekit.claims.verdicts import side_means
 from probekit.ground.digests import digest_file
 from probekit.ground.options import plain
 from probekit.ground.paths import Paths
-from probekit.report.reportable import Reportable
+from probekit.report.findings import Reportable
 from probekit.report.withholding import OF_PLUGINS, holds_plugins, withheld
 from probekit.results.manifest import REPORT, is_own_name, listing, slug, weight_files
 from probekit.results.origin import intervention_mark, stage_marks
@@ -112,19 +112,12 @@ def _predates_run(folder: Path, name: str) -> bool:
 def figures(folder: Path) -> list[str]:
     """Those that are named after the result's charts. Nothing says whether they were edited."""
     try:
-        titles = [
-            finding["title"] for finding in json.loads((folder / "findings.json").read_bytes())
-        ]
+        findings = json.loads((folder / "findings.json").read_bytes())
     except (OSError, ValueError):
         return []
-    slugs = "|".join(map(slug, titles))
+    slugs = "|".join(slug(finding["title"]) for finding in findings)
     named = re.compile(rf"\d\d+-({slugs})\.(svg|png|pdf|csv)")
     return [f"figures/{name}" for name in listing(folder / "figures") if named.fullmatch(name)]
-
-
-def recipe_file(note: object) -> Path | None:
-    """`note` is what `work/origin.json` holds, which was the recipe's whole path."""
-    return Path(note) if isinstance(note, str) else None
 
 
 def is_same_recipe(

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 import pandas as pd
 from torch import Tensor
 
-from probekit.claims.controls import NUMBERS, partners
 from probekit.claims.scales import Scale
-from probekit.claims.selectors import select, varying
+from probekit.claims.selectors import NUMBERS, partners, select, varying
 from probekit.ground.errors import InputError, cause, suggest
 from probekit.ground.tensor_files import open_tensors
 from probekit.report.findings import Finding, as_data
@@ -94,9 +93,8 @@ class Result:
     @cached_property
     def events(self) -> pd.DataFrame:
         """The steps after which interventions started and stopped in mid-training."""
-        rows = [
-            {"cell": cell["id"], **event} for cell in self.run["cells"] for event in cell["events"]
-        ]
+        cells = self.run["cells"]
+        rows = [{"cell": cell["id"], **event} for cell in cells for event in cell["events"]]
         return frame_of(rows, ("cell", "stage", "intervention", "event", "step"))
 
     @property
@@ -186,17 +184,16 @@ class Result:
     @cached_property
     def findings(self) -> list[dict[str, Any]]:
         """What the analyses found, each with its `kind`, `title` and `caption`."""
-        analysed = self._analysed() if len(self.metrics) or self._outputs else ()
-        return [*analysed, *self.shown[:_MOST_SHOWN]]
-
-    def _analysed(self) -> Iterator[dict[str, Any]]:
-        """An analysis that fails becomes a finding that says so, and the others go on."""
-        for analysis in self._analyses:
-            try:
-                yield from map(as_data, analysis.analyse(self))
-            except Exception as error:  # whatever a plugin raises
-                title = f"The analysis {analysis.use} failed"
-                yield {"kind": "problem", "title": title, "caption": self._withhold(cause(error))}
+        findings: list[dict[str, Any]] = []
+        if len(self.metrics) or self._outputs:
+            for analysis in self._analyses:
+                try:
+                    for finding in analysis.analyse(self):
+                        findings.append(as_data(finding))
+                except Exception as error:  # whatever a plugin raises; the others go on
+                    title, why = f"The analysis {analysis.use} failed", self._withhold(cause(error))
+                    findings.append({"kind": "problem", "title": title, "caption": why})
+        return findings + self.shown[:_MOST_SHOWN]
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:

@@ -47,9 +47,9 @@ class Swap:
         with writing(self._folder):
             if (self.new / "run.json").exists():
                 self._undo()
-            for name in self._waiting(SPARED):
+            for name in listing(self._folder / SPARED):
                 _move(self._folder / SPARED / name, _free_name(self._folder / KEPT / name))
-            for name in self._waiting(LEAVING):
+            for name in listing(self._folder / LEAVING):
                 remove_if_empty(*(self._folder / above for above in Path(name).parents[:-1]))
             shutil.rmtree(self.new.parent)
 
@@ -59,15 +59,12 @@ class Swap:
             if arrived and matches(self._folder / name, digest):
                 _move(self._folder / name, self.new / name)
         for place in (LEAVING, SPARED):
-            for name in self._waiting(place):
+            for name in listing(self._folder / place):
                 home = self._folder / name
                 if os.path.lexists(home):  # someone has put a file there since
                     _move(home, _free_name(self._folder / KEPT / name))
                 _move(self._folder / place / name, home)
         (self.new / "run.json").unlink()
-
-    def _waiting(self, place: str) -> list[str]:
-        return listing(self._folder / place)
 
 
 def _move(file: Path, target: Path) -> None:

@@ -1,6 +1,7 @@
 """Rows as DataFrames that keep every value, also in a Parquet file."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import pandas as pd
@@ -14,11 +15,9 @@ _EXACT = 2**53  # a float holds every integer up to this
 def frame_of(rows: Sequence[Mapping[str, Any]], first: Sequence[str]) -> pd.DataFrame:
     """`first` are there even when no row has them. A column that mixes kinds becomes text.
     One with integers too long for a float holds Python's own, so that a gap cannot round them."""
-    names = dict.fromkeys(
-        [*first, *(name for keys in dict.fromkeys(map(tuple, rows)) for name in keys)]
-    )
+    layouts = dict.fromkeys(map(tuple, rows))
     columns = {}
-    for name in names:
+    for name in dict.fromkeys(chain(first, *layouts)):
         values = [row.get(name) for row in rows]
         kinds = set(map(type, values)) - {type(None)}
         long = int in kinds and any(type(v) is int and abs(v) > _EXACT for v in values)

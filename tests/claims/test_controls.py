@@ -49,3 +49,9 @@ def test_a_partner_agrees_in_what_the_control_has_and_keeps_the_rows_index():
     assert list(values.fillna(-1).items()) == [(7, 20), (7, 10), (5, -1)]
     with pytest.raises(pk.InputError, match="Several rows of m"):
         kit.partners(rows, control, {"arm": "plain"}, ignored=["seed"])
+
+
+def test_without_control_rows_no_row_has_a_partner():
+    rows = pd.DataFrame({"metric": "m", "arm": "deep", "value": [1.0, 2.0]}, index=[7, 7])
+    values = kit.partners(rows, rows.head(0), {"arm": "plain"})["value"]
+    assert list(values.isna().items()) == [(7, True), (7, True)]

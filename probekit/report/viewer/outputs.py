@@ -13,10 +13,10 @@ from urllib.parse import urlencode
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
+from probekit.data.frames import as_rows
 from probekit.ground.words import as_written
 from probekit.report.baselines import baselines
-from probekit.report.findings import OutputView
-from probekit.report.reportable import Reportable
+from probekit.report.findings import OutputView, Reportable
 from probekit.report.templates import TEMPLATES, script
 
 _SCRIPTS = "address.js", "viewer/outputs_text.js", "viewer/outputs_state.js", "viewer/outputs.js"
@@ -82,9 +82,8 @@ def _payload(
     metrics = set(result.metrics["metric"])
     extra = [name for name in frame if name not in {*_OWN_COLUMNS, *names}]
     measures = [name for name in extra if name in metrics]
-    columns = [
-        name for name in extra if name not in metrics and name in result.run["shown_columns"]
-    ]
+    shown = set(result.run["shown_columns"]) - metrics
+    columns = [name for name in extra if name in shown]
 
     settings = _settings(result, outputs)
     values = {name: _values([at[name] for at in settings.values()]) for name in names}
@@ -134,10 +133,9 @@ def _settings(
     """Each cell in each stage where it wrote something. A failed cell is in every stage, as a gap."""
     written = dict.fromkeys((row["cell"], row["stage"]) for row in outputs)
     stages = dict.fromkeys(stage for _, stage in written)
-    cells = result.cells.astype(object)
     return {
         (cell["cell"], stage): cell | {"stage": stage}
-        for cell in cells.where(cells.notna(), None).to_dict("records")
+        for cell in as_rows(result.cells)
         for stage in stages
         if (cell["cell"], stage) in written or cell["error"]
     }
@@ -170,13 +168,10 @@ def _steps(steps: Mapping[str, Any] | None, tokens: _Pool) -> list[list[int]] | 
     """For each step, in thousandths: entropy, EOS probability, then each candidate and its share."""
     if not steps:
         return None
-    return [
-        [
-            round(1000 * entropy),
-            round(1000 * eos),
-            *(part for text, p in top for part in (tokens[text], round(1000 * p))),
-        ]
-        for entropy, eos, top in zip(
-            steps["entropy"], steps["eos_probability"], steps["top"], strict=True
-        )
-    ]
+    rows = []
+    for entropy, eos, top in zip(
+        steps["entropy"], steps["eos_probability"], steps["top"], strict=True
+    ):
+        shares = (part for text, p in top for part in (tokens[text], round(1000 * p)))
+        rows.append([round(1000 * entropy), round(1000 * eos), *shares])
+    return rows
