@@ -6,7 +6,7 @@ Both are thin faces over the runner, which keeps its state apart and leaves the 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -19,7 +19,7 @@ from probekit.encoding.inputs import as_batch, as_examples
 from probekit.ground.contents import contents
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import gated, interruptibly, restoring
-from probekit.ground.options import as_tuple
+from probekit.ground.options import Options, as_tuple
 from probekit.ground.validation import validate
 from probekit.hooks.capture import Activations, Pool
 from probekit.hooks.scope import Scope
@@ -36,15 +36,6 @@ from probekit.tokens.positions import ALL, Position, as_positions
 from probekit.tokens.sites import Site
 
 T = TypeVar("T")
-
-
-@runtime_checkable
-class HasGradients(Protocol):
-    """A `pk.Metric`, as a model knows one."""
-
-    def gradients(
-        self, model: "Model", examples: Any, sites: str | Sequence[str], **keywords: Any
-    ) -> dict[str, Any]: ...
 
 
 class Model(AsModule):
@@ -166,10 +157,8 @@ class Model(AsModule):
         texts = isinstance(given, list | tuple) and not any(isinstance(x, Tensor) for x in given)
         if not texts and not isinstance(given, Split):
             return given if isinstance(given, Feed) else None
-        left = (
-            self._runner.adapter.pads_left and self.tokenizer is not None and self.codec.pads_left
-        )
-        return self.feed(given, left=left)
+        left = self._runner.adapter.pads_left and self.tokenizer is not None
+        return self.feed(given, left=left and self.codec.pads_left)
 
     def generate(
         self,
@@ -226,7 +215,7 @@ class Model(AsModule):
         self,
         inputs: Any,
         sites: str | Sequence[str],
-        metric: Callable[[Tensor], Tensor] | HasGradients,
+        metric: Callable[[Tensor], Tensor] | Options,
         **keywords: Any,
     ) -> dict[str, Any]:
         """For each site, the gradient of `metric` there, shaped like a capture of it.
@@ -234,7 +223,7 @@ class Model(AsModule):
         `metric` turns the logits into one value for each row, or is a `pk.Metric`. The pass is made
         in eval mode, under whatever is attached, and leaves no `.grad` behind.
         """
-        if isinstance(metric, HasGradients):
+        if hasattr(metric, "gradients"):
             with gated():
                 return metric.gradients(self, inputs, sites, **keywords)
         if not callable(metric):

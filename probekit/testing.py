@@ -20,7 +20,6 @@ import pickle
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -32,8 +31,7 @@ from probekit.components.cell import Cell
 from probekit.components.interventions import Edit, Intervention
 from probekit.components.probes import Reading, Readout, Row
 from probekit.data.data import Data
-from probekit.data.splits import Split
-from probekit.ground.changes import override
+from probekit.ground.changes import assign, override
 from probekit.ground.errors import InputError
 from probekit.ground.randomness import generator
 from probekit.internals import CALL_WITH_HOOKS, HOOK_ATTRIBUTES
@@ -83,7 +81,7 @@ def check_identity(
     model: nn.Module | Model, inputs: Any, neutral: Intervention, **options: Any
 ) -> None:
     """A neutral setting gives the unedited output."""
-    trial = _Trial.of(model, inputs, **options)
+    trial = _Trial(model, inputs, **options)
     plain = trial.outputs()
     with trial.under(neutral):
         _require_close(trial.outputs(), plain, "Identity: the neutral setting")
@@ -93,7 +91,7 @@ def check_liveness(
     model: nn.Module | Model, inputs: Any, strong: Intervention, **options: Any
 ) -> None:
     """A strong setting fires, and changes the output or, as a freeze does, the gradients."""
-    trial = _Trial.of(model, inputs, **options)
+    trial = _Trial(model, inputs, **options)
     plain = trial.outputs()
     with trial.under(strong):
         if _distance(trial.outputs(), plain) > TOLERANCE:
@@ -108,7 +106,7 @@ def check_invariance(
 ) -> None:
     """Batch mates, padding side, the key/value cache, gradient checkpointing, sharing and the
     order of cells change nothing beyond rounding, wherever the model has them."""
-    trial = _Trial.of(model, inputs, **options)
+    trial = _Trial(model, inputs, **options)
     model, rows = trial.model, trial.rows
     with trial.under(item):
         together = trial.outputs()
@@ -138,7 +136,7 @@ def check_restoration(
 ) -> None:
     """Hooks, weights, modes, `requires_grad`, attributes and random state are as before, also
     after an error or Ctrl-C in the middle of a pass."""
-    trial = _Trial.of(model, inputs, **options)
+    trial = _Trial(model, inputs, **options)
     plain, before = trial.outputs(), _state(trial.model)
     for ending in (None, RuntimeError, KeyboardInterrupt):
         stop = type("Stop", (ending or Exception,), {})
@@ -162,7 +160,7 @@ def check_oracle(
     model: nn.Module | Model, inputs: Any, item: Intervention, oracle: Oracle, **options: Any
 ) -> None:
     """It equals the same change made by hand, on one batch that is padded on the right."""
-    trial = _Trial.of(model, inputs, **options)
+    trial = _Trial(model, inputs, **options)
     plain = trial.outputs()
     with trial.under(item):
         outputs = trial.outputs()
@@ -180,27 +178,14 @@ class _LastOutput(Readout):
             yield {"metric": "logit", "value": column}
 
 
-@dataclass
 class _Trial:
-    model: Model
-    inputs: Data
-    data: Data
-    keywords: Mapping[str, Any]
-
-    @classmethod
-    def of(
-        cls, model: Any, inputs: Any, data: Any = None, keywords: Mapping[str, Any] | None = None
-    ) -> "_Trial":
-        inputs = Data.of(inputs)
-        return cls(wrap(model), inputs, inputs if data is None else Data.of(data), keywords or {})
-
-    @property
-    def examples(self) -> Split:
-        return self.inputs.split()
-
-    @property
-    def rows(self) -> list[int]:
-        return list(range(len(self.examples)))
+    def __init__(
+        self, model: Any, inputs: Any, data: Any = None, keywords: Mapping[str, Any] | None = None
+    ) -> None:
+        self.model, self.inputs, self.keywords = wrap(model), Data.of(inputs), keywords or {}
+        self.data = self.inputs if data is None else Data.of(data)
+        self.examples = self.inputs.split()
+        self.rows = list(range(len(self.examples)))
 
     @contextmanager
     def under(self, item: Intervention) -> Iterator[None]:
@@ -229,11 +214,9 @@ class _Trial:
 
     def gradients(self) -> list[Tensor]:
         """Of a fixed random projection of the outputs, for the module's own parameters."""
-        parameters = list(self.model.parameters())
-        held = [parameter.grad for parameter in parameters]
-        try:
-            for parameter in parameters:
-                parameter.grad = None
+        with ExitStack() as stack:
+            for parameter in self.model.parameters():
+                stack.callback(assign(parameter, "grad", None))
             with self.model.in_mode(training=False), torch.enable_grad():
                 output = torch.cat([row.flatten() for row in self._run(self.rows)])
                 if output.requires_grad:
@@ -241,9 +224,6 @@ class _Trial:
                     output.backward(weights.to(output))
             own = self.model.module.parameters()
             return [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in own]
-        finally:
-            for parameter, gradient in zip(parameters, held, strict=True):
-                parameter.grad = gradient
 
     def has_logits(self) -> bool:
         with self.model.evaluating(), suppress(InputError):
@@ -301,9 +281,7 @@ def _checkpointing(root: Any) -> Iterator[None]:
     from torch.utils.checkpoint import checkpoint
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    def recomputed(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(call, *args, use_reentrant=False, **kwargs)
-
+    recomputed = partial(checkpoint, use_reentrant=False)
     with ExitStack() as stack:
         for block in root.modules():
             if isinstance(block, GradientCheckpointingLayer):

@@ -26,6 +26,16 @@ def assign(target: Any, name: str, value: Any) -> Undo:
     return partial(setattr, target, name, old)
 
 
+@restoring
+def restored(snapshot: Callable[[], Undo]) -> Iterator[None]:
+    """Call `snapshot` when the block begins, and the function that it returns when the block ends."""
+    restore = snapshot()
+    try:
+        yield
+    finally:
+        restore()
+
+
 class Hook:
     """A torch hook that is known to be probekit's."""
 

@@ -69,8 +69,7 @@ class Options(BaseModel):
 
 def beside_recipe(name: str | Path, info: ValidationInfo) -> Path:
     """In an option's validator, where a path that the recipe gives leads. It need not exist."""
-    found: Path = (info.context or {}).get("locate", Path.resolve)(Path(name).expanduser())
-    return found
+    return (info.context or {}).get("locate", Path.resolve)(Path(name).expanduser())
 
 
 _DEFINED_AT: WeakKeyDictionary[type, int] = WeakKeyDictionary()

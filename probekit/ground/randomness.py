@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from probekit.ground.changes import restored
 from probekit.ground.digests import derive_seed
 from probekit.ground.interrupts import restoring
 
@@ -42,8 +43,8 @@ def random_state() -> Callable[[], None]:
 @restoring
 def seeded(*parts: object) -> Iterator[None]:
     """Seed those generators for one block, then put them back."""
-    seed, restore = derive_seed(*parts), random_state()
-    try:
+    seed = derive_seed(*parts)
+    with restored(random_state):
         for known in _generators():
             known.manual_seed(seed)
         if device := _other_accelerator():
@@ -51,8 +52,6 @@ def seeded(*parts: object) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         yield
-    finally:
-        restore()
 
 
 def _generators() -> list[torch.Generator]:

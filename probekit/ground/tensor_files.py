@@ -101,9 +101,7 @@ def _digest(tensors: Iterable[tuple[str, Tensor]]) -> str:
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
     stored = separate(tensors)
     # Of the complex dtypes, safetensors has only complex64.
-    pairs = [
-        name for name, tensor in stored.items() if tensor.is_complex() and tensor.itemsize != 8
-    ]
+    pairs = [name for name, x in stored.items() if x.is_complex() and x.itemsize != 8]
     stored |= {name: torch.view_as_real(stored[name]) for name in pairs}
     header = {**header, _PAIRS: pairs}
     header[_SEAL] = digest(path.name, header, _digest(sorted(stored.items())))

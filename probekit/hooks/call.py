@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probekit.data.splits import Split
 from probekit.ground.errors import InputError
+from probekit.tokens.feed import Feed
 from probekit.tokens.positions import Tokens
 from probekit.tokens.sites import Site
 
@@ -53,19 +53,15 @@ class Lost:
 @dataclass(eq=False)
 class Call:
     streams: dict[str, Tokens] = field(default_factory=dict)
-    rows: int | None = None
-    examples: Split | None = None
-    """Those of one cell: in a shared batch every cell has the same."""
+    feed: Feed = field(default_factory=Feed)
+    """Empty unless the runner made the call. In a shared batch its examples are those of one cell."""
     inputs: Mapping[str, Any] = field(default_factory=dict)
     donors: Donors = field(default_factory=Donors)
-    place: tuple[Sequence[int], int] | None = None
-    """Which of the caller's inputs each row is, and how many there were."""
-    trimmed: bool = False
-    """Spaces that ended a prompt have moved to its answer, so a donor's must go too."""
     tensors: Sequence[Tensor | None] = ()
     """What the runner's own changes to the model will read, beside the arguments."""
-    whole: object = None
-    """What the calls share that each ran a part of the caller's inputs."""
+    place: tuple[Sequence[int], int] | None = None
+    """Which of the caller's inputs each row is, and how many there were."""
+    rows: int | None = None
     ends_unseen: bool = False
     """Some rows of a decoding may have ended, and the tokens do not show which."""
     lost: Lost | None = None

@@ -48,7 +48,6 @@ class Recorder:
 
     def record(self, x: Tensor, firing: Firing) -> Tensor | None:
         site, tokens = firing.site, firing.tokens
-        assert site is not None
         self._require_settled(firing)
         continues = tokens is not None and tokens.past > 0
         before = self._calls.get(site.name)
@@ -70,7 +69,7 @@ class Recorder:
         return onward
 
     def _begin(self, name: str, before: Call | None, call: Call) -> None:
-        if before is None or call.whole is None or call.whole is not before.whole:
+        if before is None or call.feed.whole is None or call.feed.whole is not before.feed.whole:
             self._earlier[name] = []
         elif before.place and before.place != call.place:
             self._earlier[name].append((before.place[0], self.parts[name]))
@@ -108,7 +107,6 @@ class Recorder:
 
     def _part(self, x: Tensor, firing: Firing) -> _Part:
         site = firing.site
-        assert site is not None
         if self.heads is not None:
             heads = torch.tensor(self.heads, device=x.device) % head_count(site, x, self.heads)
             x = x.index_select(require_heads(site), heads)

@@ -26,7 +26,7 @@ class Context:
     @property
     def site(self) -> str:
         """The site's name; empty in an edit of the model's inputs."""
-        return self._firing.site.name if self._firing.site else ""
+        return self._firing.site.name
 
     @property
     def step(self) -> int:
@@ -117,7 +117,7 @@ class Context:
     @property
     def trimmed(self) -> bool:
         """Whether spaces that ended the prompts have moved to their answers."""
-        return self._call.trimmed
+        return self._call.feed.trimmed
 
     def pair(self, values: Sequence[Any] | Tensor) -> list[Any]:
         """Each row's member of `values`, which hold one for each input of the call, or one for all."""
@@ -194,5 +194,4 @@ class Context:
 
     def where(self, chosen: Tensor, edited: Tensor, x: Tensor) -> Tensor:
         """`edited` at the `[batch, position]` places that are `chosen`, and `x` elsewhere."""
-        assert self._firing.site is not None
         return torch.where(spread(chosen, x, self._firing.site.layout.position_axis), edited, x)

@@ -18,8 +18,8 @@ from probekit.tokens.sites import Site
 class Firing:
     scope: Scope
     call: Call
-    site: Site | None
-    """None for an edit of the model's inputs."""
+    site: Site
+    """It has no name in an edit of the model's inputs."""
     tokens: Tokens | None
     """Of the scope's own rows."""
     aligned: bool
@@ -40,7 +40,7 @@ class Firing:
 
     @property
     def examples(self) -> Split | None:
-        examples = self.call.examples
+        examples = self.call.feed.examples
         return examples if examples is None or self.row is None else examples.take([self.row])
 
     def require_followed(self) -> None:
@@ -51,7 +51,6 @@ class Firing:
         """The tokens along the position axis of `x`, which must have one."""
         self.require_followed()
         if not self.aligned:
-            assert self.site is not None
             raise InputError(
                 f'`positions` cannot be used at "{self.site.name}": its shape {list(x.shape)} is not '
                 "clearly [batch, position, ...] for this call. Leave it out, or choose another site."
@@ -67,13 +66,9 @@ class Firing:
         values = self.known.visible(values, fill)
         return values if self.slots is None else values[:, self.slots]
 
-    @property
-    def _in_decoder(self) -> bool:
-        has_encoder = "source" in self.call.streams
-        return has_encoder and self.site is not None and self.site.layout.stream == "main"
-
     def pieces(self, rows: int) -> Iterator["Firing"]:
         """Each row's prompt, then each later token: the parts that any way of running shares."""
+        in_decoder = "source" in self.call.streams and self.site.layout.stream == "main"
         for row in range(rows):
             tokens = self.tokens.rows(slice(row, row + 1)) if self.tokens else None
             piece = replace(self, tokens=tokens, row=row, generator=None)
@@ -82,7 +77,7 @@ class Firing:
                 continue
             first = tokens.select(["prefix", "prompt"])[0].nonzero()[:, 0]
             # transformers feeds a decoder its forced tokens one at a time.
-            opening = list(first[:, None]) if self._in_decoder else [first]
+            opening = list(first[:, None]) if in_decoder else [first]
             for slots in (*opening, *tokens.select(["generated"])[0].nonzero()):
                 if len(slots):
                     yield replace(piece, slots=slots)

@@ -5,7 +5,7 @@ edit come last, so that a gradient's leaf lies on the path through them.
 """
 
 from bisect import insort
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -18,9 +18,8 @@ from probekit.ground.changes import Changes, Hook, Undo
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import restoring, uninterrupted
 from probekit.hooks.call import Call, Prefix
-from probekit.hooks.dispatch import Dispatch
 from probekit.hooks.firing import Firing
-from probekit.hooks.rules import EditRule, Rule
+from probekit.hooks.rules import Dispatch, EditRule, Rule
 from probekit.hooks.scope import Scope
 from probekit.hooks.tracking import Arguments, CallTracker, Convention, Locate
 from probekit.hooks.usage import Usage
@@ -66,6 +65,16 @@ class Manager:
             yield scope
         finally:
             self._close(scope)
+
+    @restoring
+    def observing(
+        self, sites: Iterable[Site], function: Callable[[Tensor, Firing], Any]
+    ) -> Iterator[Scope]:
+        """A scope that starts with an observer at each site."""
+        with self.opened() as scope:
+            for site in sites:
+                self.add(Rule(scope, site, function))
+            yield scope
 
     @uninterrupted
     def add(self, rule: Rule) -> None:
@@ -166,10 +175,8 @@ class Manager:
 
     def _watch_calls(self) -> None:
         for module in self._convention.entries():
-            before = module.register_forward_pre_hook(Hook(self._enter), with_kwargs=True)
-            after = module.register_forward_hook(Hook(self._leave), always_call=True)
-            self._watch.callback(before.remove)
-            self._watch.callback(after.remove)
+            self._watch.push(module.register_forward_pre_hook(Hook(self._enter), with_kwargs=True))
+            self._watch.push(module.register_forward_hook(Hook(self._leave), always_call=True))
         self._watch.callback(self._convention.follow())
         if compiler_is_loaded() and not self.compiled:
             # Compiled code ignores hooks that were added after it was traced.
@@ -187,8 +194,8 @@ class Manager:
         if edits or prefix:
             named = self._convention.name_arguments(module, args, kwargs)
             for scope, edit in edits:
-                main = call.streams.get("main")
-                named = edit(dict(named), Firing(scope, call, None, main, main is not None))
+                main, site = call.streams.get("main"), Site("", Tap(module))
+                named = edit(dict(named), Firing(scope, call, site, main, main is not None))
                 self.calls.reread(named, prefix)
             if prefix and call.lost:
                 raise call.lost.refuse("A prefix")
@@ -200,7 +207,7 @@ class Manager:
         return changed
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if not self.calls.ends_with(module):
+        if module is not self.calls.entered:
             return None
         if self._usage and output is not None:
             self._conclude(self._usage, output)

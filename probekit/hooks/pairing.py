@@ -21,7 +21,7 @@ def donated(firing: Firing, inputs: Any, pair: Callable[[Tokens], Tensor]) -> tu
     """See `Context.donor`. From the donor's tokens, `pair` gives the number of the one that goes
     with each position of the tensor."""
     site, scope = firing.site, firing.scope
-    assert site is not None and scope.donor is not None
+    assert scope.donor is not None
     firing.require_followed()
     donor, layout = scope.donor(scope, firing.call, site, inputs, firing.examples), site.layout
     if firing.index >= len(donor.values):
@@ -86,10 +86,9 @@ def _ranked(prompts: Tokens, positions: Sequence[Position]) -> tuple[Tensor, Ten
 
 def lined_up(firing: Firing, captured: Tensor, rows: list[int], x: Tensor) -> Tensor | None:
     """See `Context.line_up`. `rows` says which row of the capture goes with each row of `x`."""
-    mask = CAPTURED_MASKS.get(captured)
-    if mask is None or not firing.aligned or captured.shape[1] == 1:
+    if not firing.aligned or captured.shape[1] == 1:
         return None
-    tokens, mask = firing.known, mask[rows].to(x.device)
+    tokens, mask = firing.known, CAPTURED_MASKS[captured][rows].to(x.device)
     lengths = mask.sum(1)
     fits = (lengths == tokens.prompt) | (lengths == tokens.mask.sum(1))
     if not (fits | (tokens.growing & (lengths > tokens.prompt))).all():

@@ -68,16 +68,16 @@ class CallTracker:
         self.step: int | None = None
         """Set by the trainer. Without it, calls in training mode are counted."""
         self.counted = 0
-        self._entered: nn.Module | None = None
+        self.entered: nn.Module | None = None
         self._previous: Call | None = None
 
     def begin(
         self, module: nn.Module, args: Any, kwargs: Any, prefix: Prefix | None
     ) -> Call | None:
         """None if the module is only a part of the call that is under way."""
-        if module is not self._convention.root and self._entered is not None:
+        if module is not self._convention.root and self.entered is not None:
             return None
-        self._entered, self.call = module, None
+        self.entered, self.call = module, None
         if module.training and torch.is_grad_enabled():
             self.counted += 1
         counted = self.counted if module.training else 0
@@ -97,8 +97,8 @@ class CallTracker:
 
     def reread(self, named: Arguments, prefix: Prefix | None) -> None:
         """Follow an edit of the inputs, keeping what the caller knew of prompts and cached tokens."""
-        assert self.call is not None and self._entered is not None
-        read = self._read(self._entered, (), named, prefix).streams
+        assert self.call is not None and self.entered is not None
+        read = self._read(self.entered, (), named, prefix).streams
         streams = read | self.call.streams
         for name, new in read.items():
             old = streams[name]
@@ -115,26 +115,23 @@ class CallTracker:
             text.spans = self._locate(text)
         return call
 
-    def ends_with(self, module: nn.Module) -> bool:
-        return module is self._entered
-
     def end(self) -> None:
-        self._previous, self.call, self._entered = self.call, None, None
+        self._previous, self.call, self.entered = self.call, None, None
 
     def current(self, replaying: bool) -> Call:
         """An empty call if a module was reached by some other way than the model's entries."""
-        return self.call if self.call and (self._entered is not None or replaying) else Call()
+        return self.call if self.call and (self.entered is not None or replaying) else Call()
 
     def reset(self) -> None:
-        self.call = self._previous = self._entered = None
+        self.call = self._previous = self.entered = None
         self.counted = 0
 
     @contextmanager
     def aside(self) -> Iterator[None]:
         """For calls of the model from inside a call."""
-        saved = self.call, self.announced, self._entered, self._previous
-        self.call = self.announced = self._entered = self._previous = None
+        saved = self.call, self.announced, self.entered, self._previous
+        self.call = self.announced = self.entered = self._previous = None
         try:
             yield
         finally:
-            self.call, self.announced, self._entered, self._previous = saved
+            self.call, self.announced, self.entered, self._previous = saved

@@ -65,9 +65,7 @@ class Usage(TorchFunctionMode):
         if not results:
             self.used |= marks
         for tensor in results:
-            if any(
-                tensor is argument for argument in given
-            ):  # in place, so its views have changed too
+            if any(tensor is x for x in given):  # in place, so its views have changed too
                 self.used |= marks - self.marks(tensor)
             self._marks[tensor] = marks
         return result

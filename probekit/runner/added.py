@@ -1,7 +1,8 @@
 """The modules that interventions add to a model, and when one may serve again."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 from torch import nn
 
 from probekit.adapters.placement import device_of
+from probekit.ground.changes import restored
 from probekit.ground.contents import content_digest
-from probekit.ground.interrupts import restoring, uninterrupted
+from probekit.ground.interrupts import uninterrupted
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,8 @@ class Added:
             return self._built(name, holder, origin, build)
         if kept.origin.cls is not origin.cls or kept.origin.options != origin.options:
             if kept.origin.options == origin.options and _trained(kept):
-                _warn(
-                    f"The class of {name} was defined again, so its trained module is built anew."
-                )
+                cause = f"The class of {name} was defined again"
+                warnings.warn(f"{cause}, so its trained module is built anew.", stacklevel=5)
             return self._built(name, holder, origin, build)
         if kept.origin.contents == origin.contents and origin.data in (None, kept.origin.data):
             return kept.module
@@ -80,21 +81,17 @@ class Added:
         if content_digest(built) != kept.as_built:  # else the difference does not matter to it
             if not _trained(kept):
                 return built
-            _warn(
+            warnings.warn(
                 f"{name} keeps its trained module, which was built from other data or tensors. "
-                f'To build it anew, first run: del model.added["{name}"]'
+                f'To build it anew, first run: del model.added["{name}"]',
+                stacklevel=5,
             )
         self.modules[name], self._kept[name] = kept.module, replace(kept, origin=origin)
         return kept.module
 
-    @restoring
-    def temporary(self) -> Iterator[None]:
+    def temporary(self) -> AbstractContextManager[None]:
         """Modules that are added inside the block are gone after it."""
-        restore = self.snapshot()
-        try:
-            yield
-        finally:
-            restore()
+        return restored(self.snapshot)
 
     def snapshot(self) -> Callable[[], None]:
         """A function that brings back the present set of modules, but not their weights."""
@@ -121,7 +118,3 @@ class Added:
 
 def _trained(kept: _Kept) -> bool:
     return content_digest(kept.module) != kept.as_built
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=6)

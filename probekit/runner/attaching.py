@@ -15,10 +15,9 @@ from probekit.ground.randomness import generator
 from probekit.hooks.call import Prefix
 from probekit.hooks.context import Context
 from probekit.hooks.firing import Firing
-from probekit.hooks.rules import EditRule, require_heads
+from probekit.hooks.rules import EditRule, Rule, require_heads
 from probekit.hooks.scope import Scope, Standing
 from probekit.hooks.tracking import Arguments
-from probekit.runner import capturing
 from probekit.runner.runner import Runner
 from probekit.tokens.positions import ALL, Position, as_positions
 
@@ -28,31 +27,16 @@ class ScopeHooks:
 
     def __init__(self, runner: Runner, scope: Scope) -> None:
         self._runner, self._manager, self._scope = runner, runner.manager, scope
-
-    @property
-    def name(self) -> str:
+        self.name = scope.name
         """The intervention's id."""
-        return self._scope.name
-
-    @property
-    def built(self) -> Any:
+        self.built = scope.built
         """What the intervention's `build` returned."""
-        return self._scope.built
-
-    @property
-    def seed(self) -> int:
+        self.seed = scope.seed
         """The cell's seed."""
-        return self._scope.seed
-
-    @property
-    def stage(self) -> str:
+        self.stage = scope.stage
         """The name of the stage; empty outside a recipe."""
-        return self._scope.stage
-
-    @property
-    def training(self) -> bool:
+        self.training = scope.write is not None
         """Whether a `train` stage has attached it. There an `overwrite` is for good."""
-        return self._scope.write is not None
 
     @property
     def structural(self) -> bool:
@@ -104,8 +88,12 @@ class ScopeHooks:
 
         One that feeds an edit must be `replayed`: shown it again when checkpointing recomputes.
         """
-        sites = self._runner.find_sites(site)
-        capturing.observe(self._runner, self._scope, sites, function, replayed)
+
+        def show(x: Tensor, firing: Firing) -> None:
+            function(x, Context(firing))
+
+        for reached in self._runner.find_sites(site):
+            self._manager.add(Rule(self._scope, reached, show, replayed))
 
     def edit_inputs(self, function: Callable[[dict[str, Any], Context], dict[str, Any]]) -> None:
         """Replace the arguments of each call of the model, which `function` gets by name."""

@@ -28,17 +28,12 @@ SCHEDULE = ("after_passes", "after_steps", "until_passes", "until_steps")
 class Attachable(Protocol):
     """A `pk.Intervention`, as the layers below it know one."""
 
-    @property
-    def id(self) -> str | None: ...
+    id: str | None
+    enabled: bool
+    during: tuple[str, ...] | None
 
     @property
     def use(self) -> str: ...
-
-    @property
-    def enabled(self) -> bool: ...
-
-    @property
-    def during(self) -> tuple[str, ...] | None: ...
 
     def build(self, model: Any, data: Data, generator: torch.Generator) -> Any: ...
 
@@ -76,9 +71,7 @@ def origin_of(item: Any, data: Data, seed: int) -> Origin:
             return str(value)
         return list(value.shape) if hasattr(value, "shape") else id(value)
 
-    def held(value: Any) -> object:
-        return contents(value, lambda _: None)
-
+    held = partial(contents, other=lambda _: None)
     code = hash(getattr(type(item).build, "__code__", None))
     return Origin(
         type(item),

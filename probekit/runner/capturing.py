@@ -1,6 +1,6 @@
 """Reading sites: during whatever the user runs, or over any number of examples."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,14 +9,11 @@ from probekit.data.splits import Split
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import restoring
 from probekit.hooks.capture import Pool, Recorder, in_one_batch
-from probekit.hooks.context import Context
 from probekit.hooks.firing import Firing
 from probekit.hooks.pairing import CAPTURED_MASKS
-from probekit.hooks.rules import Rule
-from probekit.hooks.scope import Scope
 from probekit.runner import passes
 from probekit.runner.batching import batches
-from probekit.runner.building import require_fired
+from probekit.runner.building import require_effect
 from probekit.runner.runner import Runner
 from probekit.tokens.feed import Feed
 from probekit.tokens.positions import ALL, Position, take
@@ -42,35 +39,9 @@ def recording(
     if pool not in (None, "mean", "last"):
         raise InputError(f'pool must be "mean" or "last", not {pool!r}.')
     recorder = Recorder(positions, heads, pool, grad, runner.manager.revisit)
-    with runner.manager.opened() as scope:
-        for site in sites:
-            runner.manager.add(Rule(scope, site, recorder.record))
+    with runner.manager.observing(sites, recorder.record) as scope:
         yield recorder
-        if scope.passes:
-            require_fired(scope.name, scope.counts())
-
-
-def observe(
-    runner: Runner,
-    scope: Scope,
-    sites: Sequence[Site],
-    function: Callable[[Tensor, Context], object],
-    replayed: bool = False,
-) -> None:
-    def show(x: Tensor, firing: Firing) -> None:
-        function(x, Context(firing))
-
-    for site in sites:
-        runner.manager.add(Rule(scope, site, show, replayed))
-
-
-@restoring
-def observing(
-    runner: Runner, sites: Sequence[Site], function: Callable[[Tensor, Context], object]
-) -> Iterator[None]:
-    with runner.manager.opened() as scope:
-        observe(runner, scope, sites, function)
-        yield
+        require_effect(scope)
 
 
 @restoring
@@ -80,20 +51,21 @@ def reading_at(
     """Each site's `[batch, n, ...]` at `slots` of the logits' tokens, for one call of the model."""
     seen: dict[str, Tensor] = {}
 
-    def keep(x: Tensor, context: Context) -> None:
-        if context.site in seen:
-            raise InputError(f'{reader} cannot read "{context.site}": it fires repeatedly.')
+    def keep(x: Tensor, firing: Firing) -> None:
+        name = firing.site.name
+        if name in seen:
+            raise InputError(f'{reader} cannot read "{name}": it fires repeatedly.')
         if feed.main is None:
-            seen[context.site] = x[:, None].clone()
-        elif context.has_positions:
-            seen[context.site] = take(x, slots + x.shape[1] - feed.main.width)  # after soft tokens
+            seen[name] = x[:, None].clone()
+        elif firing.aligned:
+            seen[name] = take(x, slots + x.shape[1] - feed.main.width)  # after soft tokens
         else:
-            raise InputError(f'{reader} cannot read "{context.site}": it has no positions.')
+            raise InputError(f'{reader} cannot read "{name}": it has no positions.')
 
     sites = under_each_name(runner, names)
     if wrong := [site.name for site in sites if site.pattern or site.layout.stream != "main"]:
         raise InputError(f'The positions of "{wrong[0]}" are not those of the logits.')
-    with observing(runner, sites, keep):
+    with runner.manager.observing(sites, keep):
         yield seen
 
 

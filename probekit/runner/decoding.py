@@ -1,11 +1,13 @@
 """Greedy and sampled decoding for any model. The settings are the caller's, and not the model's."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
@@ -14,15 +16,17 @@ from probekit.adapters import generation
 from probekit.data.splits import Split
 from probekit.encoding import targets
 from probekit.encoding.inputs import as_batch
+from probekit.ground.digests import derive_seed
 from probekit.ground.errors import InputError, ProbekitError
 from probekit.ground.notes import note
 from probekit.ground.options import Many
 from probekit.hooks.call import Donors
 from probekit.runner import passes
 from probekit.runner.runner import Runner
-from probekit.runner.sampling import Sampler, row_seeds
 from probekit.tokens.feed import Feed
 from probekit.tokens.mirrors import on_device, on_host
+
+_NOISE_AT_ONCE = 1 << 25
 
 
 class Decoding(BaseModel):
@@ -85,7 +89,7 @@ def generate(
         raise InputError("Only a model that reads tokens can generate.")
     for name, reason in settings.unused_options().items():
         note(f"`{name}` has no effect: {reason}.")
-    seeds = row_seeds(seed, rows)
+    seeds = _row_seeds(seed, rows)
     outputs: dict[int, Generation] = {}
     whole = object()
     groups = _decoded_together(runner, rows, settings.max_new_tokens)
@@ -99,6 +103,21 @@ def generate(
             decoded = decode(runner, feed, settings, [seeds[index] for index in group], inputs)
             outputs.update(zip(group, decoded, strict=True))
     return [outputs[index] for index in range(len(rows))]
+
+
+def _row_seeds(seed: int | Sequence[int], prompts: list[list[int]]) -> list[object]:
+    """One seed follows the prompt, so a row's sample does not depend on its batch mates."""
+    given = np.asarray(seed, dtype=object).tolist()
+    if isinstance(given, list):
+        if len(given) != len(prompts):
+            raise InputError(f"There are {len(given)} seeds for {len(prompts)} prompts.")
+        return given
+    seen: Counter[tuple[int, ...]] = Counter()
+    seeds: list[object] = []
+    for prompt in map(tuple, prompts):
+        seeds.append([seed, prompt, seen[prompt]])
+        seen[prompt] += 1
+    return seeds
 
 
 def _decoded_together(runner: Runner, rows: list[list[int]], new_tokens: int) -> list[list[int]]:
@@ -154,11 +173,7 @@ def decode(
     stops = list(runner.adapter.stop_tokens)
     if not stops and eos is not None:
         stops = [eos]
-    sampler = None
-    if settings.temperature:
-        sampler = Sampler(
-            seeds, settings.temperature, settings.top_k, settings.top_p, settings.max_new_tokens
-        )
+    noise: Iterator[Tensor] | None = None
     head = passes.private_head(runner)
     cache: dict[str, Any] | None = {} if settings.cache else None
     tokens, donors = replace(feed.main, growing=True), donors or Donors()
@@ -170,8 +185,9 @@ def decode(
             )
         logits = _without(logits[:, 0], limits.banned + (() if step else limits.banned_first))
         best, chosen = logits.max(1)
-        if sampler:
-            chosen = sampler.draw(logits)
+        if settings.temperature:
+            noise = noise or _noise(seeds, logits.shape[1], logits.device, settings.max_new_tokens)
+            chosen = _sampled(logits, next(noise), settings)
         running = [row for row, result in enumerate(results) if not result.eos]
         read = chosen.where(best.isfinite(), -1).tolist()  # the one wait for the device
         if any(read[row] < 0 for row in running):
@@ -188,6 +204,44 @@ def decode(
         cached = cache is not None and runner.adapter.keep(output, cache)
         tokens = tokens.followed_by(chosen, [not result.eos for result in results], cached)
     return results
+
+
+def _sampled(logits: Tensor, noise: Tensor, settings: Decoding) -> Tensor:
+    """`[batch]` tokens from `[batch, vocabulary]`: the largest of logit / temperature + Gumbel noise.
+
+    That draws exactly from the softmax. Each token has noise of its own, so with one seed a small
+    change of the logits changes the choice about as rarely as it changes the distribution.
+    """
+    scores = logits.to(noise.dtype) / settings.temperature
+    if settings.top_k:
+        least = scores.topk(min(settings.top_k, scores.shape[1])).values[:, -1:]
+        scores = scores.where(scores >= least, -torch.inf)
+    if settings.top_p < 1:
+        ranked = scores.sort(descending=True).values
+        shares = ranked.softmax(1)
+        needed = (shares.cumsum(1) - shares < settings.top_p).sum(1, keepdim=True).clamp(min=1)
+        scores = scores.where(scores >= ranked.gather(1, needed - 1), -torch.inf)
+    return (scores - noise).argmax(1)
+
+
+def _noise(seeds: Sequence[object], size: int, device: torch.device, most: int) -> Iterator[Tensor]:
+    """Minus Gumbel noise `[seed, size]` for each step. The cells of a shared batch repeat the seeds.
+
+    It is drawn on the CPU, so it is the same for any device. A copy to the device makes the host
+    wait, so there it goes for up to `most` steps at once, and in float32, which all devices have.
+    """
+    distinct: dict[int, int] = {}
+    numbers = [distinct.setdefault(derive_seed("sample", seed), len(distinct)) for seed in seeds]
+    generators = [np.random.default_rng(seed) for seed in distinct]
+    rows, on_cpu = torch.tensor(numbers, device=device), device.type == "cpu"
+    steps = 1 if on_cpu else max(1, min(most, _NOISE_AT_ONCE // (len(generators) * size)))
+    while True:
+        waits = np.empty((len(generators), steps, size))
+        for generator, row in zip(generators, waits, strict=True):
+            generator.standard_exponential(out=row)
+        ahead = torch.from_numpy(waits).clamp_(min=1e-300).log_()
+        for noise in (ahead if on_cpu else ahead.float().to(device)).unbind(1):
+            yield noise[rows]
 
 
 def _without(logits: Tensor, banned: tuple[int, ...]) -> Tensor:
@@ -211,9 +265,8 @@ def _end_at_stop(runner: Runner, result: Generation, stop: Sequence[str]) -> Non
                 break
             result.pop()
         result.eos, result.cut = True, cut
-        result.steps = {
-            name: values[: len(result.ids) + 1] for name, values in result.steps.items()
-        }
+        for values in result.steps.values():
+            del values[len(result) + 1 :]
 
 
 def _record_uncertainty(

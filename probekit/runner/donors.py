@@ -8,7 +8,6 @@ from torch import Tensor
 from probekit.data.splits import Split
 from probekit.hooks.call import Call
 from probekit.hooks.firing import Firing
-from probekit.hooks.rules import Rule
 from probekit.hooks.scope import Donor, Scope
 from probekit.runner import passes
 from probekit.runner.runner import Runner
@@ -34,21 +33,16 @@ def donor(
         values: dict[str, list[Tensor]] = {name: [] for name in wanted}
 
         def keep(x: Tensor, firing: Firing) -> None:
-            assert firing.site is not None
             values[firing.site.name].append(_copy(x))
 
-        with (
-            manager.suspended(lambda scope: scope.structural and scope is not asking),
-            runner.evaluating(),
-            manager.opened() as scope,
-        ):
-            encoder = runner.encoder.trimming() if call.trimmed else runner.encoder
+        lifted = manager.suspended(lambda scope: scope.structural and scope is not asking)
+        with lifted, runner.evaluating():
+            encoder = runner.encoder.trimming() if call.feed.trimmed else runner.encoder
             feed = encoder.feed(inputs, runner.device, examples=examples)
             feed.place = call.place if call.place and len(call.place[0]) == len(feed) else None
             runner.require_blind_to_pads(feed, call.inputs)
-            for other in wanted.values():
-                manager.add(Rule(scope, other, keep))
-            passes.run_for(runner, feed, call.inputs, list(wanted.values()))
+            with manager.observing(wanted.values(), keep):
+                passes.run_for(runner, feed, call.inputs, list(wanted.values()))
         for name in wanted:
             # `inputs` is held so that no other object can take the identity of one of them.
             kept[name, key] = Donor(values[name], feed.streams), inputs

@@ -24,12 +24,8 @@ def obstacle_to_sharing(runner: Runner) -> str | None:
     for module in dict.fromkeys(runner.modules()):
         hooked = _any_foreign([*hooks_before(module).values(), *hooks_after(module).values()])
         if hooked or is_replaced(module):
-            paths = (
-                path
-                for path, candidate in runner.adapter.root.named_modules()
-                if candidate is module
-            )
-            path = next(paths, type(module).__name__)
+            paths = {part: path for path, part in runner.adapter.root.named_modules()}
+            path = paths.get(module, type(module).__name__)
             where = f'"{path}"' if path else "the model"
             return f"{where} has {'a hook' if hooked else 'a `forward`'} that is not probekit's"
     return None
@@ -59,9 +55,7 @@ def _has_own_forward(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     while isinstance(forward, Override):
         forward = forward.original
+    if forward is None or _of_a_library(forward):
+        return False
     bound = getattr(forward, "__self__", None), getattr(forward, "__func__", None)
-    return (
-        forward is not None
-        and not _of_a_library(forward)
-        and bound != (module, type(module).forward)
-    )
+    return bound != (module, type(module).forward)

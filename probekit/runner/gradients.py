@@ -15,7 +15,6 @@ from torch import Tensor
 from probekit.adapters.head_taps import HeadInputs
 from probekit.ground.errors import InputError, ProbekitError
 from probekit.ground.interrupts import restoring
-from probekit.hooks.firing import Firing
 from probekit.hooks.rules import Rule
 from probekit.runner.building import require_fired
 from probekit.runner.runner import Runner
@@ -59,17 +58,13 @@ def each_gradient(
         leaves.append((site.name, x.new_zeros(()).expand_as(x).requires_grad_(), by_head))
         return x + leaves[-1][1]
 
-    def observe(x: Tensor, firing: Firing) -> Tensor:
-        assert firing.site is not None
-        return with_leaf(firing.site, x)
-
     with _differentiating(runner), manager.opened() as scope:
         for site in sites:
             plain = site.layout.units is None and not manager.edits(site)
             if isinstance(tap := site.tap, HeadInputs) and plain:
                 manager.change(scope, partial(tap.at_projection, partial(with_leaf, site)))
             else:
-                manager.add(Rule(scope, site, observe))
+                manager.add(Rule(scope, site, lambda x, firing: with_leaf(firing.site, x)))
         values = run()
         if values.numel() > 1 and (reason := runner.adapter.batch_mates_matter):
             raise InputError(f"Take this model's gradients one input at a time: {reason}.")

@@ -1,5 +1,6 @@
 """The sites of a model that really fire, with their shapes."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,8 +16,6 @@ from probekit.adapters.huggingface.input_shapes import media_shape
 from probekit.adapters.taps import Output
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import uninterrupted
-from probekit.hooks.context import Context
-from probekit.runner.capturing import observing
 from probekit.runner.runner import Runner
 from probekit.tokens.containers import first_tensor, members
 
@@ -64,20 +63,17 @@ def example_for(runner: Runner) -> Any:
 @uninterrupted
 def list_sites(runner: Runner, run: Callable[[], object]) -> SiteList:
     """Named sites first, then module paths, each in the order of their first firing in `run`."""
-    named: dict[str, list[Tensor]] = {}
-    paths: dict[str, list[Tensor]] = {}
-
-    def seen(x: Tensor, context: Context) -> None:
-        named.setdefault(context.site, []).append(_outline(x))
+    named: dict[str, list[torch.Size]] = defaultdict(list)
+    paths: dict[str, list[torch.Size]] = defaultdict(list)
 
     def returned(path: str, listed: bool, output: Any) -> Any:
         if (x := first_tensor(output)) is not None:
-            paths.setdefault(path, []).append(_outline(x))
+            paths[path].append(x.shape)
         if not listed:
             return output
         for index, key in enumerate(members(output)):
             if isinstance(output[key], Tensor) and output[key] is not x:
-                paths.setdefault(f"{path}:{index}", []).append(_outline(output[key]))
+                paths[f"{path}:{index}"].append(output[key].shape)
         return output
 
     anatomy = runner.adapter.anatomy
@@ -86,18 +82,10 @@ def list_sites(runner: Runner, run: Callable[[], object]) -> SiteList:
     taken = {*anatomy.stated, *modules}
     sites += [s for name, s in (anatomy.discovered(inner=True) or {}).items() if name not in taken]
     attention = {site.module for site in sites if site.pattern}  # SDPA returns no second member
-    with (
-        runner.unedited(),
-        runner.evaluating(),
-        observing(runner, sites, seen),
-        ExitStack() as stack,
-    ):
+    seen = runner.manager.observing(sites, lambda x, at: named[at.site.name].append(x.shape))
+    with runner.unedited(), runner.evaluating(), seen, ExitStack() as stack:
         for path, module in modules.items():
             stack.callback(Output(module).install(partial(returned, path, module not in attention)))
         run()
     fired = (named | {k: v for k, v in paths.items() if k not in named}).items()
-    return SiteList(SiteInfo(name, tuple(calls[0].shape), len(calls)) for name, calls in fired)
-
-
-def _outline(x: Tensor) -> Tensor:
-    return torch.empty(x.shape, device="meta")
+    return SiteList(SiteInfo(name, tuple(calls[0]), len(calls)) for name, calls in fired)

@@ -14,7 +14,6 @@ from probekit.adapters.taps import Output
 from probekit.ground.changes import override
 from probekit.ground.errors import InputError
 from probekit.hooks.firing import Firing
-from probekit.hooks.rules import Rule
 from probekit.hooks.scope import Scope
 from probekit.runner.foreign import is_replaced, output_is_watched
 from probekit.runner.runner import Runner
@@ -143,12 +142,10 @@ def run_for(runner: Runner, feed: Feed, inputs: Mapping[str, Any], sites: Sequen
         if not waiting:
             raise _Enough
 
-    with manager.opened() as scope, suppress(_Enough):
-        as_known = runner.adapter.anatomy.holds_under({**runner.inputs, **inputs})
-        once = as_known and all(site.known for site in sites)
-        if once and not any(other.edits for other in manager.scopes()):
-            for site in sites:
-                manager.add(Rule(scope, site, seen))
+    as_known = runner.adapter.anatomy.holds_under({**runner.inputs, **inputs})
+    once = as_known and all(site.known for site in sites)
+    ends_early = once and not any(other.edits for other in manager.scopes())
+    with manager.observing(sites if ends_early else (), seen) as scope, suppress(_Enough):
         if (head := private_head(runner)) and head.by_columns:
             one_logit = lambda _, x: F.linear(x, head.module.weight[:1])  # noqa: E731
             manager.change(scope, partial(override, head.module, "forward", one_logit))

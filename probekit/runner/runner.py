@@ -17,7 +17,7 @@ from probekit.encoding import targets
 from probekit.encoding.answers import Answers
 from probekit.encoding.inputs import InputEncoder
 from probekit.encoding.locating import Locator
-from probekit.ground.changes import assign
+from probekit.ground.changes import assign, restored
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import interruptibly, restoring
 from probekit.ground.patterns import ADDED
@@ -59,16 +59,7 @@ class Runner:
         calls, before = self.manager.calls, self.manager.calls.announced
         if calls.step and torch.is_grad_enabled() and not self.manager.reads_inputs:
             named = self.adapter.for_training(feed, named, inputs)
-        calls.announced = Call(
-            feed.streams,
-            examples=feed.examples,
-            inputs=inputs,
-            donors=donors or Donors(),
-            place=feed.place,
-            trimmed=feed.trimmed,
-            tensors=tensors,
-            whole=feed.whole,
-        )
+        calls.announced = Call(feed.streams, feed, inputs, donors or Donors(), tensors, feed.place)
         try:
             return interruptibly(self.module, *args, **named)
         finally:
@@ -137,14 +128,9 @@ class Runner:
         added = {ADDED + name: module for name, module in self.added.modules.items()}
         return ModuleState({"model": self.adapter.root} | added)
 
-    @restoring
-    def leaving_no_trace(self) -> Iterator[None]:
+    def leaving_no_trace(self) -> AbstractContextManager[None]:
         """For passes that are not the experiment's own: what the model notes in them is undone."""
-        state = self.state()
-        try:
-            yield
-        finally:
-            state.restore()
+        return restored(lambda: self.state().restore)
 
     @restoring
     def evaluating(self) -> Iterator[None]:

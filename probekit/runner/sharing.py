@@ -111,6 +111,7 @@ class PassCache:
         last = every
         if read is not None and every is not None:
             last = torch.zeros_like(every).scatter(1, read, True)
+        skipped = partial(passed_on, self._members)
         with self.runner.manager.opened() as scope:
             change = partial(self.runner.manager.change, scope)
             for module in self._seen:
@@ -118,18 +119,13 @@ class PassCache:
                 changed_only = partial(self._changed_only, module, needed)
                 change(partial(override, module, "forward", changed_only))
             if joins:
-                self._join_late(joins, change)
+                for index, block in enumerate(self._blocks):
+                    cells = sum(min(join, len(self._blocks) - 1) <= index for join in joins)
+                    if not cells:
+                        change(partial(override, block, "forward", skipped))
+                    join = partial(self._join, index, cells, len(joins))
+                    change(partial(_before, block, join, prepend=True, with_kwargs=True))
             yield
-
-    def _join_late(
-        self, joins: Sequence[int], change: Callable[[Callable[[], Undo]], None]
-    ) -> None:
-        for index, block in enumerate(self._blocks):
-            cells = sum(min(join, len(self._blocks) - 1) <= index for join in joins)
-            if not cells:
-                change(partial(override, block, "forward", partial(passed_on, self._members)))
-            join = partial(self._join, index, cells, len(joins))
-            change(partial(_before, block, join, prepend=True, with_kwargs=True))
 
     def _join(
         self, index: int, cells: int, total: int, block: nn.Module, args: Any, kwargs: Any

@@ -15,8 +15,7 @@ def on_host(x: Tensor) -> Tensor:
         return x
     if x not in _ON_HOST:
         _ON_HOST[x] = x.cpu()
-    mirror: Tensor = _ON_HOST[x]
-    return mirror
+    return _ON_HOST[x]
 
 
 def on_device(x: Tensor, device: torch.device) -> Tensor:
@@ -25,8 +24,7 @@ def on_device(x: Tensor, device: torch.device) -> Tensor:
         return x
     if x not in _ON_DEVICE or _ON_DEVICE[x].device != device:
         _ON_DEVICE[x] = x.to(device)
-    mirror: Tensor = _ON_DEVICE[x]
-    return mirror
+    return _ON_DEVICE[x]
 
 
 def sent(parts: Sequence[Tensor], device: torch.device) -> list[Tensor]:
