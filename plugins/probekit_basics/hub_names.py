@@ -7,10 +7,10 @@ from pydantic import AfterValidator, ValidationInfo
 from probekit import kit
 
 
-def folder_or_name(name: str, info: ValidationInfo) -> str:
+def _folder_or_name(name: str, info: ValidationInfo) -> str:
     """A folder beside the recipe wins over a hub name."""
     folder = kit.beside_recipe(name, info)
     return str(folder) if name and folder.is_dir() else name
 
 
-HubName = Annotated[str, AfterValidator(folder_or_name)]
+HubName = Annotated[str, AfterValidator(_folder_or_name)]

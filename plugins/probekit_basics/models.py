@@ -4,18 +4,18 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, model_validator
 from torch import nn
 
 import probekit as pk
 from probekit import kit
-from probekit_basics.hub_names import HubName, folder_or_name
+from probekit_basics.hub_names import HubName
 
 
 class Reads(pk.Architecture):
     """The options that say how a model reads text."""
 
-    tokenizer: str | None = None
+    tokenizer: Literal["data"] | HubName | None = None
     """A hub name or folder; or `data`, for the tokenizer that the data set brings."""
     bos: bool | None = None
     """True starts each prompt with exactly one BOS, false with none. Default: as the tokenizer does."""
@@ -27,11 +27,6 @@ class Reads(pk.Architecture):
     anatomy: dict[str, Any] | None = None
     """Where its `blocks` are, and in them `hook_attn_out` and `hook_mlp_out`, if the search for these
     finds nothing. They are verified."""
-
-    @field_validator("tokenizer")
-    @classmethod
-    def _local_tokenizer(cls, name: str | None, info: ValidationInfo) -> str | None:
-        return name if name is None or name == "data" else folder_or_name(name, info)
 
     @model_validator(mode="after")
     def _system_needs_chat(self) -> Self:
@@ -87,7 +82,7 @@ class HuggingFace(Reads):
     write, by its tokenizer's code, such as `deu_Latn`."""
 
     @model_validator(mode="after")
-    def _weights_need_their_tokens(self) -> Self:
+    def _options_agree(self) -> Self:
         if self.pretrained and self.tokenizer == "data":
             raise ValueError(
                 "pretrained weights do not know the data's tokens; set pretrained: false"
@@ -96,10 +91,6 @@ class HuggingFace(Reads):
             raise ValueError("`quantize` and `device_map` are ways of loading pretrained weights")
         if self.device_map and self.device != "cpu":
             raise ValueError("give `device` or `device_map`, not both")
-        return self
-
-    @model_validator(mode="after")
-    def _options_take_effect(self) -> Self:
         if self.revision and Path(self.name, "config.json").is_file():
             raise ValueError(
                 "`revision` chooses among the versions of a hub name, and a folder has none"
@@ -200,29 +191,26 @@ class Python(Reads):
     """Keywords for the function. Stored work is redone when a file or folder that they name changes."""
     files: pk.Many[Path] = ()
     """Other files that the function reads. Stored work is redone when they change too."""
-    _function: pk.NamedFunction | None = None
-    _folder: Path | None = None
+    _function: pk.NamedFunction
+    _folder: Path
 
     @model_validator(mode="after")
     def _locate(self, info: ValidationInfo) -> Self:
-        self._function = self._function or pk.NamedFunction.locate(self.factory, info)
-        self._folder = self._folder or kit.beside_recipe("recipe", info).parent
+        if not hasattr(self, "_function"):  # an instance is validated again inside a recipe
+            self._function = pk.NamedFunction.locate(self.factory, info)
+            self._folder = kit.beside_recipe("recipe", info).parent
         return self
 
     def fingerprint(self) -> object:
-        assert self._function is not None
         return [self.with_tokenizer(self._function.fingerprint()), self._digest_files()]
 
     def used_libraries(self) -> set[str]:
-        assert self._function is not None
         return self._function.used_libraries()
 
     def _digest_files(self) -> str:
-        assert self._function is not None and self._folder is not None
         return self._function.digest_files([self.arguments, self.files], self._folder)
 
     def create(self, data: pk.Data) -> pk.Model:
-        assert self._function is not None
         model = self._function(**_copied(self.arguments))
         self._digest_files()  # it raises if one is no longer the file that was keyed
         if not isinstance(model, nn.Module | pk.Model):
@@ -243,7 +231,6 @@ class Python(Reads):
 
     def outline(self, data: pk.Data) -> None:
         """None: the function may load weights, which cannot be done without memory for them."""
-        return None
 
 
 def _copied(value: Any) -> Any:

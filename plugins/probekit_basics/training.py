@@ -89,14 +89,10 @@ class AdamW(pk.Optimizer):
                     f"{kit.suggest(pattern, parameters)} If only some arms or steps have them, give "
                     "`optional: true`."
                 )
-        decayed: list[nn.Parameter] = []
-        others: list[nn.Parameter] = []
+        groups: list[dict[str, Any]] = [{"params": []}, {"params": [], "weight_decay": 0}]
         for name, parameter in parameters.items():
-            if self.decay is None or (parameter.ndim > 1 and kit.covers(name, self.decay)):
-                decayed.append(parameter)
-            else:
-                others.append(parameter)
-        groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0}]
+            decays = self.decay is None or (parameter.ndim > 1 and kit.covers(name, self.decay))
+            groups[0 if decays else 1]["params"].append(parameter)
         return torch.optim.AdamW(
             groups, self.lr, self.betas, self.eps, self.weight_decay, fused=True
         )

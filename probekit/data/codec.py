@@ -19,17 +19,22 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+def _role(name: str) -> Any:
+    """Read at each use, as people set `pad_token` whenever they first need it."""
+    return property(attrgetter(f"_tokenizer.{name}_token_id"))
+
+
 class Codec:
     """Text to token ids and back, as `model.codec` or `Codec.of(tokenizer)`.
 
     `bos`, `eos`, `pad`, `mask` and `unknown` are the ids of its special tokens, or None.
     """
 
-    bos: int | None = None
-    eos: int | None = None
-    pad: int | None = None
-    mask: int | None = None
-    unknown: int | None = None
+    bos: int | None = _role("bos")
+    eos: int | None = _role("eos")
+    pad: int | None = _role("pad")
+    mask: int | None = _role("mask")
+    unknown: int | None = _role("unk")
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -42,7 +47,7 @@ class Codec:
         from transformers import PreTrainedTokenizerBase
 
         if isinstance(tokenizer, PreTrainedTokenizerBase):
-            return _HuggingFace(tokenizer)
+            return Codec(tokenizer)
         raise InputError(
             f"A {type(tokenizer).__name__} is not a tokenizer that probekit can use. "
             "Give a Hugging Face tokenizer or a tokenizers.Tokenizer, or pass token ids."
@@ -51,16 +56,17 @@ class Codec:
     @property
     def size(self) -> int:
         """How many tokens it has."""
-        raise NotImplementedError
+        return len(self._tokenizer)
 
     @property
     def pads_left(self) -> bool:
         """Whether the tokenizer is set to pad on the left."""
-        return False
+        return bool(self._tokenizer.padding_side == "left")
 
     def encode(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
         """Unpadded and uncut ids. `special` lets the tokenizer add its BOS, EOS or CLS."""
-        raise NotImplementedError
+        encoded = self._tokenizer(list(texts), add_special_tokens=special, verbose=False)
+        return list(encoded["input_ids"])
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, with their special tokens."""
@@ -68,7 +74,12 @@ class Codec:
 
     def ranges(self, text: str, special: bool) -> tuple[list[int], list[tuple[int, int]]]:
         """A text's ids, and each one's range of characters. Both are empty if the tokenizer does not tell."""
-        return [], []
+        if not self._tokenizer.is_fast:
+            return [], []
+        encoded = self._tokenizer(
+            text, add_special_tokens=special, return_offsets_mapping=True, verbose=False
+        )
+        return encoded["input_ids"], encoded["offset_mapping"]
 
     def piece(self, token: int) -> str:
         """One token as it reads inside a text. One that is part of a character shows its bytes."""
@@ -84,7 +95,7 @@ class Codec:
 
     def _name(self, token: int) -> str | None:
         """As the vocabulary spells it."""
-        return None
+        return self._tokenizer.convert_ids_to_tokens(token)
 
     def chat(
         self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] | None = None
@@ -98,11 +109,20 @@ class Codec:
 
     def digest(self) -> str:
         """A hash of its vocabulary and rules, for the key of what is made with it."""
-        raise NotImplementedError
+        if self._tokenizer.is_fast:
+            # The backend remembers the padding and truncation of its latest call.
+            rules = json.loads(self._tokenizer.backend_tokenizer.to_str())
+            rules |= {"padding": None, "truncation": None}
+        else:
+            rules = sorted(self._tokenizer.get_vocab().items())
+        return digest(rules, self._tokenizer.chat_template, self.bos, self.eos)
 
 
 class _Bare(Codec):
     """A `tokenizers.Tokenizer` has no roles for its tokens, so they are found by their usual names."""
+
+    bos = eos = pad = mask = unknown = None
+    pads_left = False
 
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
         if tokenizer.padding or tokenizer.truncation:
@@ -136,44 +156,3 @@ class _Bare(Codec):
 
     def digest(self) -> str:
         return digest(self._tokenizer.to_str())
-
-
-def _role(name: str) -> Any:
-    """Read at each use, as people set `pad_token` whenever they first need it."""
-    return property(attrgetter(f"_tokenizer.{name}_token_id"))
-
-
-class _HuggingFace(Codec):
-    bos, eos, pad, mask, unknown = map(_role, ("bos", "eos", "pad", "mask", "unk"))
-
-    def _name(self, token: int) -> str | None:
-        return self._tokenizer.convert_ids_to_tokens(token)
-
-    def ranges(self, text: str, special: bool) -> tuple[list[int], list[tuple[int, int]]]:
-        if not self._tokenizer.is_fast:
-            return super().ranges(text, special)
-        encoded = self._tokenizer(
-            text, add_special_tokens=special, return_offsets_mapping=True, verbose=False
-        )
-        return encoded["input_ids"], encoded["offset_mapping"]
-
-    @property
-    def size(self) -> int:
-        return len(self._tokenizer)
-
-    @property
-    def pads_left(self) -> bool:
-        return bool(self._tokenizer.padding_side == "left")
-
-    def encode(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
-        encoded = self._tokenizer(list(texts), add_special_tokens=special, verbose=False)
-        return list(encoded["input_ids"])
-
-    def digest(self) -> str:
-        if self._tokenizer.is_fast:
-            # The backend remembers the padding and truncation of its latest call.
-            rules = json.loads(self._tokenizer.backend_tokenizer.to_str())
-            rules |= {"padding": None, "truncation": None}
-        else:
-            rules = sorted(self._tokenizer.get_vocab().items())
-        return digest(rules, self._tokenizer.chat_template, self.bos, self.eos)

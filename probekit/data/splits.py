@@ -2,8 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,7 +77,7 @@ class Split:
         for example, value in zip(self, self.column(name), strict=True):
             unread: dict[str, Any] = dict.fromkeys(_fed_columns(example))
             rows.append({**example, **unread, "input" if _is_tensor(value) else "text": value})
-        return _Taken(rows, self.describe, None)
+        return _Taken(rows, self, range(len(rows)), None)
 
 
 def _is_tensor(value: Any) -> bool:
@@ -154,8 +153,7 @@ class Examples(Split):
 
     def take(self, indices: Iterable[int]) -> "Examples":
         chosen = list(indices)
-        rows = [self._rows[index] for index in chosen]
-        return _Taken(rows, partial(_describe_taken, self, chosen), self.whole)
+        return _Taken([self._rows[index] for index in chosen], self, chosen, self.whole)
 
     def digest(self) -> str:
         return digest(contents(self._rows), *_class_numbers(self._rows))
@@ -170,24 +168,20 @@ def _class_numbers(rows: Iterable[Example]) -> Iterator[int]:
                 yield from _class_numbers([value])
 
 
-def _describe_taken(split: Split, indices: list[int], index: int) -> str:
-    return split.describe(indices[index])
-
-
 class _Taken(Examples):
-    """Rows that have been checked already. In a batch, one may come twice."""
+    """Checked rows, from these `indices` of `parent`. In a batch, one may come twice."""
 
     def __init__(
-        self, rows: list[Example], describe: Callable[[int], str], whole: Split | None
+        self, rows: list[Example], parent: Split, indices: Sequence[int], whole: Split | None
     ) -> None:
-        self._rows, self._describe, self._whole = rows, describe, whole
+        self._rows, self._parent, self._indices, self._whole = rows, parent, indices, whole
 
     @property
     def whole(self) -> Split:
         return self if self._whole is None else self._whole
 
     def describe(self, index: int) -> str:
-        return self._describe(index)
+        return self._parent.describe(self._indices[index])
 
 
 class TokenRows(Split):

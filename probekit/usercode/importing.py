@@ -95,19 +95,15 @@ class OwnCode:
     def _reached(self, snapshot: Snapshot) -> ReachedCode:
         modules = {*self.imports, *_IMPORTED.get(self, ())}
         imported = {name.partition(".")[0] for name in modules}
-        return ReachedCode.reached(
-            snapshot, self.roots, imported, self.folder if self.first else None
-        )
+        folder = self.folder if self.first else None
+        return ReachedCode.reached(snapshot, self.roots, imported, folder)
 
     def _beside(self) -> list[Path]:
         """The code in its folder. probekit is left out: the folder may be its checkout."""
         if self.folder is None:
             return []
-        packages = {file.parent for file in self.folder.glob("*/*.py")}
-        places = [*self.folder.glob("*.py")]
-        places += [
-            path for path in packages if path.name.isidentifier() and path.name != "probekit"
-        ]
+        folders = {file.parent for file in self.folder.glob("*/*.py")} - {self.folder / "probekit"}
+        places = [*self.folder.glob("*.py"), *(one for one in folders if one.name.isidentifier())]
         return [file for place in sorted(places) for file in python_files(place)]
 
     def _forget_other_versions(self, snapshot: Snapshot) -> None:

@@ -4,7 +4,7 @@ The answers lie in the run's snapshot, which every worker and node gets. Outside
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -63,8 +63,6 @@ def used_versions(libraries: Iterable[str]) -> dict[str, str]:
 def installed_versions(libraries: Iterable[str]) -> dict[str, str]:
     versions = {}
     for name in sorted(libraries):
-        try:
+        with suppress(PackageNotFoundError):
             versions[name.replace("_", "-")] = version(name.replace("_", "-"))
-        except PackageNotFoundError:
-            continue
     return versions

@@ -75,9 +75,8 @@ class ReachedCode:
             if file and is_local(str(file)) and name.partition(".")[0] != "probekit":
                 package = name if file.stem == "__init__" else parent
                 waiting += modules_in(self.snapshot.read(file), package)
-        kept = {
-            top: [f for f in files if self.names[f] in seen] for top, files in self.files.items()
-        }
+        used = {file for file, name in self.names.items() if name in seen}
+        kept = {top: [file for file in files if file in used] for top, files in self.files.items()}
         return replace(self, files={top: files for top, files in kept.items() if files})
 
     def edited_at(self, name: str) -> int:
@@ -149,9 +148,7 @@ def _known(snapshot: Snapshot, name: str) -> ModuleSpec | None:
 
 
 def _loaded_files(top: str) -> set[str | None]:
-    modules = (
-        module for name, module in list(sys.modules.items()) if name.partition(".")[0] == top
-    )
+    modules = [sys.modules.get(name) for name in list(sys.modules) if name.partition(".")[0] == top]
     return {getattr(module, "__dict__", {}).get("__file__") for module in modules}
 
 

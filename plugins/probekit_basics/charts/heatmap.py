@@ -4,23 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import probekit as pk
-from probekit_basics.charts.series import (
-    Contrasting,
-    at_last_step,
-    coordinates,
-    labelled,
-    require_columns,
-    short,
-)
+from probekit_basics.charts import series
+
+_PARTING = ["#b8324a", "#f7f7f7", "#1f5aa6"]
 
 
-class Heatmap(Contrasting):
+class Heatmap(series.Contrasting):
     """The mean of a metric, over examples and seeds, for each pair of two columns' values.
 
     Every other column that varies gives a panel for each of its values.
     """
-
-    overlays_runs = True
 
     metric: str
     """The metric to draw."""
@@ -37,15 +30,15 @@ class Heatmap(Contrasting):
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         import altair as alt
 
-        last = at_last_step(self.x, self.y, *self.facet)
+        last = series.at_last_step(self.x, self.y, *self.facet)
         rows = self.less_control(result, result.rows(self.metric, last, **self.where), last)
-        require_columns(rows, self.x, self.y, *self.facet)
+        series.require_columns(rows, self.x, self.y, *self.facet)
         rows = rows.dropna(subset=[self.x, self.y])
         if rows.empty:
             raise pk.InputError(f"No row has both {self.x} and {self.y}.")
-        facets = list(dict.fromkeys([*self.facet, *coordinates(rows, [self.x, self.y])]))
-        rows = labelled(rows, facets) if facets else rows.assign(series="")
-        rows = rows.assign(across=rows[self.x].map(short), down=rows[self.y].map(short))
+        facets = list(dict.fromkeys([*self.facet, *series.coordinates(rows, [self.x, self.y])]))
+        rows = series.labelled(rows, facets) if facets else rows.assign(series="")
+        rows["across"], rows["down"] = (rows[name].map(series.short) for name in (self.x, self.y))
         tiles = rows.groupby(["series", "down", "across"], sort=False)["value"].mean().reset_index()
         orders = [_order(rows[name]) for name in (self.x, self.y)]
         least, most = tiles["value"].min(), tiles["value"].max()
@@ -58,11 +51,8 @@ class Heatmap(Contrasting):
             tiles["_dark"] = tiles["value"] - least > 0.6 * (most - least)
         else:
             reach = max(most - center, center - least) or 1
-            scale = alt.Scale(
-                domain=[center - reach, center, center + reach],
-                range=["#b8324a", "#f7f7f7", "#1f5aa6"],
-                interpolate="lab",
-            )
+            domain = [center - reach, center, center + reach]
+            scale = alt.Scale(domain=domain, range=_PARTING, interpolate="lab")
             tiles["_dark"] = (tiles["value"] - center).abs() > 0.6 * reach
             caption += f" The colours part at {center:.3g}."
         panels = tiles["series"].nunique()
@@ -90,7 +80,7 @@ class Heatmap(Contrasting):
         """`where` holds here too, but for what picks among arms and their axes."""
         shared = {k: v for k, v in self.where.items() if k not in ("arm", *result.axes)}
         rows = result.rows(self.metric, **shared | chosen)
-        if mixed := coordinates(rows):
+        if mixed := series.coordinates(rows):
             raise pk.InputError(f"The rows of `center` differ in {', '.join(mixed)}. Choose one.")
         return float(rows["value"].mean())
 
@@ -100,4 +90,4 @@ def _order(column: Any) -> list[str]:
     values = column.unique().tolist()
     if not isinstance(values[0], str):
         values.sort()
-    return [short(value) for value in values]
+    return [series.short(value) for value in values]

@@ -1,16 +1,14 @@
 """What a report shows when the recipe asks for nothing else."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+
+import pandas as pd
 
 import probekit as pk
 from probekit_basics.charts.curves import Curves
 from probekit_basics.charts.heatmap import Heatmap
 from probekit_basics.charts.response import Response
 from probekit_basics.charts.series import coordinates, labelled, points, unit_of
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _METRICS, _TABLE_ROWS = 6, 120
 _MOST_NAMES, _MOST_NUMBERS, _LARGEST = 60, 400, 20
@@ -52,18 +50,15 @@ def _against_settings(result: pk.Result, metric: str) -> Iterator[pk.Finding]:
             heatmap = Heatmap(metric=metric, x=columns[0], y=columns[1], where={"arm": arms})
             yield from heatmap.analyse(result)
         else:
-            log = _spans_magnitudes(rows[columns[0]].dropna())
+            values = rows[columns[0]].dropna()
+            log = bool(values.dtype.kind in "if" and 0 < 30 * values.min() <= values.max())
             response = Response(metric=metric, x=columns[0], log=log, where={"arm": arms + plain})
             yield from response.analyse(result)
     if not swept and len(plain) > 1:
         yield from Response(metric=metric).analyse(result)
 
 
-def _spans_magnitudes(values: "pd.Series[Any]") -> bool:
-    return bool(values.dtype.kind in "if" and 0 < 30 * values.min() <= values.max())
-
-
-def _largest(rows: "pd.DataFrame", metric: str) -> pk.Table:
+def _largest(rows: pd.DataFrame, metric: str) -> pk.Table:
     """For a probe's edges or units, which are too many for a chart."""
     means = rows.groupby(coordinates(rows), dropna=False, sort=False)["value"].mean()
     top = means.iloc[(-means.abs()).argsort()[:_LARGEST]].rename(metric).reset_index()
@@ -72,8 +67,6 @@ def _largest(rows: "pd.DataFrame", metric: str) -> pk.Table:
 
 
 def _table(result: pk.Result, metrics: list[str]) -> Iterator[pk.Finding]:
-    import pandas as pd
-
     parts = []
     for metric in metrics:
         rows = result.rows(metric)

@@ -1,34 +1,21 @@
 """A metric against one setting."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import pandas as pd
 
 import probekit as pk
-from probekit_basics.charts.series import (
-    Contrasting,
-    at_last_step,
-    colours,
-    coordinates,
-    labelled,
-    points,
-    require_columns,
-    short,
-    unit_of,
-)
-
-if TYPE_CHECKING:
-    import pandas as pd
+from probekit_basics.charts import series
 
 __all__ = ["Response"]
 
 
-class Response(Contrasting):
+class Response(series.Contrasting):
     """A metric at the last step against an axis, the arm or a probe's column, with 95% intervals.
 
     An arm without that axis is drawn as a level line.
     """
-
-    overlays_runs = True
 
     metric: str
     """The metric to draw."""
@@ -45,26 +32,25 @@ class Response(Contrasting):
     """Also draw each example, faintly."""
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
-        import pandas as pd
-
-        last = at_last_step(self.x, *self.by)
+        last = series.at_last_step(self.x, *self.by)
         rows, control = self.paired(result, result.rows(self.metric, last, **self.where), last)
-        require_columns(rows, self.x, self.over, *self.by)
-        by = dict.fromkeys([*self.by, *coordinates(rows, but=[self.x, self.over])])
-        unit = unit_of(rows)
-        rows = labelled(rows, list(by)).assign(at=rows[self.x])
-        means = points(rows, ["series", "at"], unit, result.scale(self.metric), self.over, control)
+        series.require_columns(rows, self.x, self.over, *self.by)
+        by = dict.fromkeys([*self.by, *series.coordinates(rows, but=[self.x, self.over])])
+        unit = series.unit_of(rows)
+        rows = series.labelled(rows, list(by)).assign(at=rows[self.x])
+        scale = result.scale(self.metric)
+        means = series.points(rows, ["series", "at"], unit, scale, self.over, control)
         if control is not None:
             rows = rows.assign(value=rows["value"] - control["value"])
         numeric = pd.api.types.is_numeric_dtype(means["at"]) and means["at"].dtype != bool
-        colour = colours(rows, result)
+        colour = series.colours(rows, result)
         chart = self._lines(rows, means, colour) if numeric else self._dots(means, colour, bool(by))
         caption = self._caption(rows, means, unit, numeric)
         word = "against" if numeric else "by"
         title = self.title or f"{self.measured(self.metric)} {word} {self.x}"
         yield pk.Chart(title, chart, caption, list(rows["cell"].unique()))
 
-    def _caption(self, rows: "pd.DataFrame", means: "pd.DataFrame", unit: str, lines: bool) -> str:
+    def _caption(self, rows: pd.DataFrame, means: pd.DataFrame, unit: str, lines: bool) -> str:
         if means["n"].max() > 1:
             crossed = unit == "seed" and rows["example"].notna().any()
             spread = "seeds and examples" if crossed else f"{unit}s"
@@ -87,7 +73,7 @@ class Response(Contrasting):
             caption += " Faint lines are single examples."
         return caption
 
-    def _lines(self, rows: "pd.DataFrame", means: "pd.DataFrame", colour: Any) -> Any:
+    def _lines(self, rows: pd.DataFrame, means: pd.DataFrame, colour: Any) -> Any:
         import altair as alt
 
         means = means.assign(_aside=_sideways(means))
@@ -104,15 +90,13 @@ class Response(Contrasting):
         x = alt.X("at:Q", title=self.x, scale=scale, axis=axis)
         y = {"title": self.measured(self.metric), "scale": alt.Scale(zero=False)}
         value, bounds = alt.Y("value:Q", **y), (alt.Y("low:Q", **y), alt.Y2("high"))
+        bars = alt.Chart(swept.dropna(subset="low")).mark_rule(strokeWidth=1.5, **aside)
+        lines = alt.Chart(swept).mark_line(point={"size": 45, **aside}, strokeWidth=2, **aside)
         layers = [
             alt.Chart(level.dropna(subset="low")).mark_rect(opacity=0.12).encode(colour, *bounds),
             alt.Chart(level).mark_rule(strokeDash=[5, 4], strokeWidth=1.5).encode(colour, value),
-            alt.Chart(swept.dropna(subset="low"))
-            .mark_rule(strokeWidth=1.5, **aside)
-            .encode(x, colour, *bounds),
-            alt.Chart(swept)
-            .mark_line(point={"size": 45, **aside}, strokeWidth=2, **aside)
-            .encode(x, colour, value),
+            bars.encode(x, colour, *bounds),
+            lines.encode(x, colour, value),
         ]
         if self.minus is not None:
             zero = alt.Chart(alt.Data(values=[{}])).mark_rule(color="#7a8594")
@@ -123,30 +107,26 @@ class Response(Contrasting):
             layers.insert(0, faint.encode(x, colour, value, detail="example:N"))
         return alt.layer(*layers, width=560, height=280)
 
-    def _dots(self, means: "pd.DataFrame", colour: Any, several: bool) -> Any:
+    def _dots(self, means: pd.DataFrame, colour: Any, several: bool) -> Any:
         import altair as alt
 
-        means = means.assign(at=means["at"].map(short).where(means["at"].notna(), means["series"]))
+        names = means["at"].map(series.short)
+        means = means.assign(at=names.where(means["at"].notna(), means["series"]))
         y = alt.Y("at:N", title=None, sort=None, axis=alt.Axis(grid=True))
         base = alt.Chart(means).encode(y, color=colour if several else alt.value("#2563b0"))
         height = 30 * means["at"].nunique()
         if several and means["at"].duplicated().any():
             base = base.encode(alt.YOffset("series:N", sort=None))
             height += 8 * len(means)
-        x = {
-            "title": self.measured(self.metric),
-            "scale": alt.Scale(zero=self.minus is not None, padding=16),
-        }
-        bars = (
-            base.transform_filter("isValid(datum.low)")
-            .mark_rule(strokeWidth=1.5)
-            .encode(alt.X("low:Q", **x), alt.X2("high"))
-        )
+        scale = alt.Scale(zero=self.minus is not None, padding=16)
+        x = {"title": self.measured(self.metric), "scale": scale}
+        bounded = base.transform_filter("isValid(datum.low)")
+        bars = bounded.mark_rule(strokeWidth=1.5).encode(alt.X("low:Q", **x), alt.X2("high"))
         dots = base.mark_circle(size=60, opacity=1).encode(alt.X("value:Q", **x))
         return alt.layer(dots, bars, width=560, height=height)
 
 
-def _sideways(means: "pd.DataFrame") -> "pd.Series[float]":
+def _sideways(means: pd.DataFrame) -> pd.Series:
     """Each point's shift in pixels. None is needed unless two bars would lie on each other."""
     bars = means.dropna(subset=["at", "low"]).sort_values("low")
     reached = bars.groupby("at")["high"].transform(lambda highs: highs.cummax().shift())

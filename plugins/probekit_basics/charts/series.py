@@ -3,13 +3,12 @@
 import math
 from collections.abc import Sequence
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import pandas as pd
 
 import probekit as pk
 from probekit import kit
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 __all__ = ["colours", "coordinates", "labelled", "require_columns"]
 
@@ -21,7 +20,7 @@ _HUES = (
 )
 
 
-def coordinates(rows: "pd.DataFrame", but: Sequence[str | None] = ()) -> list[str]:
+def coordinates(rows: pd.DataFrame, but: Sequence[str | None] = ()) -> list[str]:
     """The columns that tell series apart: arm, stage, axes and the probe's own, where they vary."""
     names = [name for name in rows if name not in (*_NOT_COORDINATES, *but)]
     if at_last_step(*but) and rows.groupby(["cell", "stage"])["step"].nunique().max() > 1:
@@ -30,7 +29,7 @@ def coordinates(rows: "pd.DataFrame", but: Sequence[str | None] = ()) -> list[st
     return [name for name in names if _varies(rows, name, [] if name in _ALWAYS_SAID else drawn)]
 
 
-def _varies(rows: "pd.DataFrame", name: str, drawn: Sequence[str | None]) -> bool:
+def _varies(rows: pd.DataFrame, name: str, drawn: Sequence[str | None]) -> bool:
     """A column that follows from those on the chart's axes, as a zipped one does, adds nothing."""
     if not drawn:
         return bool(rows[name].nunique(dropna=False) > 1)
@@ -43,7 +42,7 @@ def at_last_step(*named: str | None) -> bool:
     return not {"step", "epoch"} & set(named)
 
 
-def require_columns(rows: "pd.DataFrame", *names: str | None) -> None:
+def require_columns(rows: pd.DataFrame, *names: str | None) -> None:
     present = [name for name in rows if rows[name].notna().any()]
     for name in names:
         if name is not None and name not in present:
@@ -56,9 +55,8 @@ def short(value: Any) -> str:
     return str(int(value)) if value.is_integer() else f"{value:.6g}"
 
 
-def labelled(rows: "pd.DataFrame", by: Sequence[str]) -> "pd.DataFrame":
+def labelled(rows: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
     """With a column `series`, such as `mask_low, threshold 8`."""
-    import pandas as pd
 
     def label(values: tuple[Any, ...]) -> str:
         pairs = ((name, short(v)) for name, v in zip(by, values, strict=True) if not pd.isna(v))
@@ -69,7 +67,7 @@ def labelled(rows: "pd.DataFrame", by: Sequence[str]) -> "pd.DataFrame":
     return rows.assign(series=rows["series"].where(rows["series"] != "", rows["arm"]))
 
 
-def colours(rows: "pd.DataFrame", result: pk.Result) -> Any:
+def colours(rows: pd.DataFrame, result: pk.Result) -> Any:
     """A hue for each arm, the same in every chart, from light to dark along its sweep."""
     import altair as alt
 
@@ -97,6 +95,8 @@ def _lightened(colour: str, share: float) -> str:
 class Contrasting(pk.Analysis):
     """The options that the charts of a metric share."""
 
+    overlays_runs = True
+
     where: dict[str, Any] = {}
     """Keep only the rows with these values; a list means any of its values."""
     title: str | None = None
@@ -108,16 +108,13 @@ class Contrasting(pk.Analysis):
     """Columns of the data, out of the stage's `keep`, whose values are drawn together as one."""
 
     def paired(
-        self, result: pk.Result, rows: "pd.DataFrame", last: bool
-    ) -> tuple["pd.DataFrame", "pd.DataFrame | None"]:
+        self, result: pk.Result, rows: pd.DataFrame, last: bool
+    ) -> tuple[pd.DataFrame, pd.DataFrame | None]:
         """The rows that have a partner, and those partners. A control arm is itself left out."""
         require_columns(rows, *self.pool)
         for name in self.pool:
-            if (
-                rows["example"].isna().any()
-                or _varies(rows, name, ["arm", "stage", "example"])
-                or name in (*result.axes, *_ALWAYS_SAID)
-            ):
+            of_cell = name in (*result.axes, *_ALWAYS_SAID) or rows["example"].isna().any()
+            if of_cell or _varies(rows, name, ["arm", "stage", "example"]):
                 raise pk.InputError(f'`pool` takes columns of the data, and "{name}" is none.')
         if self.minus is None:
             return rows.drop(columns=list(self.pool)), None
@@ -128,7 +125,7 @@ class Contrasting(pk.Analysis):
             raise pk.InputError(f"No row outside the control has a partner in {self.minus}.")
         return rows.loc[control.index].drop(columns=list(self.pool)), control
 
-    def less_control(self, result: pk.Result, rows: "pd.DataFrame", last: bool) -> "pd.DataFrame":
+    def less_control(self, result: pk.Result, rows: pd.DataFrame, last: bool) -> pd.DataFrame:
         rows, control = self.paired(result, rows, last)
         return rows if control is None else rows.assign(value=rows["value"] - control["value"])
 
@@ -139,7 +136,7 @@ class Contrasting(pk.Analysis):
         return metric if self.minus is None else f"{metric} − {self.minus}"
 
 
-def unit_of(rows: "pd.DataFrame") -> str:
+def unit_of(rows: pd.DataFrame) -> str:
     """What a point's interval is over. Seeds that changed nothing are not measurements."""
     repeats = rows.groupby([*coordinates(rows), "example"], dropna=False)["value"]
     if rows["example"].isna().any() or _differ(repeats.min(), repeats.max()).any():
@@ -153,20 +150,18 @@ def _differ(least: Any, most: Any) -> Any:
 
 
 def points(
-    rows: "pd.DataFrame",
+    rows: pd.DataFrame,
     keys: Sequence[str],
     unit: str,
     scale: pk.Scale,
     repeats: str | None = None,
-    control: "pd.DataFrame | None" = None,
-) -> "pd.DataFrame":
+    control: pd.DataFrame | None = None,
+) -> pd.DataFrame:
     """For each value of `keys`: `value`, `n`, and the 95% `low` and `high` that a claim would get.
 
     They are over the axis `repeats` where the rows have it, else over `unit`. With `control`,
     which has each row's partner, they are those of the difference.
     """
-    import pandas as pd
-
     records, right_or_wrong = [], rows["value"].isin(scale[:2]).all()
     for key, part in rows.groupby(list(keys), dropna=False, sort=False):
         over = repeats if repeats and part[repeats].notna().all() else unit
@@ -176,9 +171,8 @@ def points(
         if part["example"].notna().any() and (fixed or part[over].nunique() < 2):
             bounds = values.mean(), math.nan, math.nan
         else:
-            bounds = pk.mean_interval(
-                part, None if over in ("seed", "example") else over, minus, scale
-            )
+            column = None if over in ("seed", "example") else over
+            bounds = pk.mean_interval(part, column, minus, scale)
         records.append([*key, *bounds, part[over].nunique(dropna=False)])
     table = pd.DataFrame(records, columns=[*keys, "value", "low", "high", "n"])
     ends = {"low": table["low"].clip(lower=scale.low), "high": table["high"].clip(upper=scale.high)}

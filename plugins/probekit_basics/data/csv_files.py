@@ -2,15 +2,14 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import probekit as pk
 from probekit import kit
-from probekit_basics.data.shaping import Record
+from probekit_basics.data.shaping import Placed, folded
 
 _DELIMITERS = (",", "\t", ";", "|")
 _TITLE_ROWS = 20
@@ -36,11 +35,12 @@ def csv_rows(
     required: Sequence[str],
     columns: Sequence[str] | None,
     quoted: bool | None,
-) -> list[tuple[str, Record]]:
+) -> Placed:
     """Each row that is not blank, with its place."""
     if not text.strip():
         return []
-    with _cells_of_any_length():
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
         delimiter, start, header = _layout(text, path, required, columns)
         # A leading space is part of an answer such as " Mary", unless the header has them too.
         spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
@@ -49,6 +49,8 @@ def csv_rows(
             rows = _tsv_rows(text, path, start, dialect)
         else:
             rows = _rows(text, path, start, quoted is not False, dialect)
+    finally:
+        csv.field_size_limit(limit)
     names = [name.strip() for name in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise pk.InputError(f'{path} has two columns called "{repeated[0]}".')
@@ -57,7 +59,11 @@ def csv_rows(
         if all(map(_blank, cells)):
             continue
         if not columns and [cell.strip() for cell in cells] == names:
-            _leave_out_header(path, line, names)
+            cure = f"If it is a row of data, give `columns: [{', '.join(names)}]`."
+            if len(names) == 1:  # a list of words may well hold "word"
+                problem = f"{path}, line {line} equals the header."
+                raise pk.InputError(f"{problem} {cure} If not, delete it.")
+            pk.note(f"{path.name}, line {line} equals the header, and was left out. {cure}")
             continue
         if not all(map(_blank, cells[len(names) :])):
             raise pk.InputError(
@@ -76,28 +82,8 @@ def cell_value(cell: str | None) -> str | None:
     return kit.Untyped(cell) if cell[0] in "0123456789[" else cell
 
 
-def folded(name: str) -> str:
-    return name.strip().casefold()
-
-
 def _blank(cell: str) -> bool:
     return not cell.strip()
-
-
-@contextmanager
-def _cells_of_any_length() -> Iterator[None]:
-    before = csv.field_size_limit(2**31 - 1)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(before)
-
-
-def _leave_out_header(path: Path, line: int, names: Sequence[str]) -> None:
-    cure = f"If it is a row of data, give `columns: [{', '.join(names)}]`."
-    if len(names) == 1:  # a list of words may well hold "word"
-        raise pk.InputError(f"{path}, line {line} equals the header. {cure} If not, delete it.")
-    pk.note(f"{path.name}, line {line} equals the header, and was left out. {cure}")
 
 
 def _layout(
@@ -184,12 +170,9 @@ def _tsv_rows(text: str, path: Path, start: int, dialect: dict[str, Any]) -> Num
 
 
 def _rows(text: str, path: Path, start: int, quoted: bool, dialect: dict[str, Any]) -> Numbered:
-    reader = csv.reader(
-        islice(io.StringIO(text), start, None),
-        strict=True,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        **dialect,
-    )
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    lines = islice(io.StringIO(text), start, None)
+    reader = csv.reader(lines, strict=True, quoting=quoting, **dialect)
     rows: Numbered = []
     line = start + 1
     try:

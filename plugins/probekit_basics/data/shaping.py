@@ -1,7 +1,6 @@
 """Choosing a table's rows, and making new columns from its own."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +10,8 @@ import probekit as pk
 from probekit import kit
 
 Record = dict[str, Any]
+Placed = list[tuple[str, Record]]
+"""Rows, each after the place where it was written."""
 
 
 class Derivation(pk.Options):
@@ -18,7 +19,7 @@ class Derivation(pk.Options):
 
     fill: str | None = None
     """A column that holds each row's own template, with `{}` where the value goes."""
-    with_: str | None = Field(None, alias="with")
+    with_: str | None = Field(default=None, alias="with")
     """The column of that value."""
     ids: str | None = None
     """A column of token numbers written as text, such as `464 3290` or `[464, 3290]`."""
@@ -31,10 +32,9 @@ class Derivation(pk.Options):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        kinds = sum(
-            v is not None for v in (self.fill, self.ids, self.image, self.audio, self.value)
-        )
-        if kinds != 1 or (self.fill is None) != (self.with_ is None):
+        kinds = [self.fill, self.ids, self.image, self.audio, self.value]
+        given = [kind for kind in kinds if kind is not None]
+        if len(given) != 1 or (self.fill is None) != (self.with_ is None):
             raise ValueError(
                 "a derived column takes `fill` and `with`, or `ids`, `image`, `audio` or `value`"
             )
@@ -48,23 +48,33 @@ def names_read(how: str | Derivation) -> list[str]:
     return [path for name in names for path in kit.Column(name).fields]
 
 
-@dataclass
+def folded(name: str) -> str:
+    return name.strip().casefold()
+
+
 class Sheet:
-    """Rows, each with its place in `origin` and its number there."""
+    """Rows with the same keys, each with its place in `origin` and its number there.
 
-    origin: str
-    places: list[str]
-    records: list[Record]
-    numbers: list[int]
-    folder: Path = Path()
-    """Where the paths in its cells start."""
-    present: dict[str, set[str]] = field(default_factory=dict)
-    """The values that `select` found in each column, kept or not."""
+    The columns `wanted` are found in any letter case, and spelt as asked. The paths in its cells
+    start at `folder`.
+    """
 
-    @classmethod
-    def of(cls, origin: str, rows: Sequence[tuple[str, Record]]) -> "Sheet":
-        places = [f"{origin}, {place}" for place, _ in rows]
-        return cls(origin, places, [dict(record) for _, record in rows], list(range(len(rows))))
+    def __init__(self, origin: str, rows: Placed, wanted: Sequence[str], folder: Path) -> None:
+        if not rows:
+            raise pk.InputError(f"{origin} has no rows.")
+        keys = list(dict.fromkeys(key for _, record in rows for key in record))
+        written = {key: key for key in keys}
+        for column in (name for name in wanted if name not in keys):
+            alike = [key for key in keys if folded(str(key)) == folded(column)]
+            if len(alike) > 1:
+                raise pk.InputError(f'{origin}: "{column}" could be "{alike[0]}" or "{alike[1]}".')
+            if alike:
+                written[column] = alike[0]
+        self.origin, self.folder, self.numbers = origin, folder, list(range(len(rows)))
+        self.places = [f"{origin}, {place}" for place, _ in rows]
+        self.records: list[Record] = [{k: row.get(written[k]) for k in written} for _, row in rows]
+        self.present: dict[str, set[str]] = {}
+        """The values that `select` found in each column, kept or not."""
 
     def keep(self, indices: Sequence[int]) -> None:
         self.places = [self.places[index] for index in indices]

@@ -1,13 +1,15 @@
 """Reading CSV, TSV, JSON and Parquet files as people save them."""
 
+import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import probekit as pk
 from probekit import kit
-from probekit_basics.data.csv_files import csv_rows, folded
-from probekit_basics.data.json_files import json_rows
-from probekit_basics.data.shaping import Record, Sheet
+from probekit_basics.data.csv_files import csv_rows
+from probekit_basics.data.shaping import Placed, Record, Sheet
 
 __all__ = ["read_table"]
 
@@ -21,8 +23,7 @@ def read_table(
 ) -> list[Record]:
     """As `read_rows`, for a table in which every row needs a value in each `required` column."""
     rows = read_rows(path, required, columns, quoted=quoted)
-    rows = respelt(rows, [*required, *optional], str(path))
-    sheet = Sheet.of(str(path), rows)
+    sheet = Sheet(str(path), rows, [*required, *optional], path.parent)
     for name in required:
         sheet.column(name)
     return sheet.records
@@ -34,7 +35,7 @@ def read_rows(
     columns: Sequence[str] | None,
     field: str | None = None,
     quoted: bool | None = None,
-) -> list[tuple[str, Record]]:
+) -> Placed:
     """The place and the dict of each row that is not blank. An empty cell is None.
 
     The cells of a CSV or TSV stay text, so `NA`, `no` and `007` are kept as they are. Its header is
@@ -47,10 +48,10 @@ def read_rows(
         raise pk.InputError(f"{path} is not a CSV, TSV, JSON or Parquet file. Save it as one.")
     if suffix == ".parquet":
         refuse_unread(path, columns=columns, field=field, quoted=quoted)
-        return list(_parquet(path))
+        return _parquet(path)
     if suffix in (".jsonl", ".ndjson", ".json"):
         refuse_unread(path, quoted=quoted)
-        return list(json_rows(_text(path), path, field, columns))
+        return list(_json_rows(_text(path), path, field, columns))
     refuse_unread(path, field=field)
     return csv_rows(_text(path), path, expected, columns, quoted)
 
@@ -59,25 +60,6 @@ def refuse_unread(origin: object, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise pk.InputError(f"`{name}` does not apply to {origin}. Leave it out.")
-
-
-def respelt(
-    rows: Sequence[tuple[str, Record]], wanted: Sequence[str], name: str
-) -> list[tuple[str, Record]]:
-    """Give all rows the same keys. Those `wanted` are found in any letter case, and spelt as asked."""
-    if not rows:
-        raise pk.InputError(f"{name} has no rows.")
-    keys = list(dict.fromkeys(key for _, record in rows for key in record))
-    written = {key: key for key in keys}
-    for column in wanted:
-        alike = (
-            [column] if column in keys else [k for k in keys if folded(str(k)) == folded(column)]
-        )
-        if len(alike) > 1:
-            raise pk.InputError(f'{name}: "{column}" could be "{alike[0]}" or "{alike[1]}".')
-        if alike:
-            written[column] = alike[0]
-    return [(at, {key: record.get(old) for key, old in written.items()}) for at, record in rows]
 
 
 def _text(path: Path) -> str:
@@ -92,7 +74,7 @@ def _text(path: Path) -> str:
         raise pk.InputError(f"Could not read {path}: {error.strerror}.") from None
 
 
-def _parquet(path: Path) -> Iterator[tuple[str, Record]]:
+def _parquet(path: Path) -> Placed:
     import pyarrow
     import pyarrow.parquet
 
@@ -103,7 +85,78 @@ def _parquet(path: Path) -> Iterator[tuple[str, Record]]:
     if b"huggingface" in (table.schema.metadata or {}):  # it has features, such as class names
         import datasets
 
-        records = kit.as_rows(datasets.Dataset(table, fingerprint="unused"))
-    else:
-        records = table.to_pylist()
-    return ((f"row {number}", record) for number, record in enumerate(records, 1))
+        return numbered(kit.as_rows(datasets.Dataset(table, fingerprint="unused")))
+    return numbered(table.to_pylist())
+
+
+def numbered(rows: Sequence[Any]) -> list[tuple[str, Any]]:
+    return [(f"row {number}", row) for number, row in enumerate(rows, 1)]
+
+
+def _json_rows(
+    text: str, path: Path, field: str | None, columns: Sequence[str] | None
+) -> Iterator[tuple[str, Record]]:
+    """Each row with its place. `field` leads to the array inside a file that is one object."""
+    values = _json_values(text, path, field)
+    if columns and values and not any(isinstance(value, list) for _, value in values):
+        raise pk.InputError(
+            f"`columns` names the members of rows that are lists, and {path} has none. Leave it out."
+        )
+    for place, value in values:
+        if isinstance(value, list) and columns and len(value) == len(columns):
+            yield place, dict(zip(columns, value, strict=True))
+        elif isinstance(value, list) and columns:
+            raise pk.InputError(
+                f"{path}, {place} has {len(value)} members for {len(columns)} `columns`."
+            )
+        elif (record := as_record(value)) is not None:
+            yield place, record
+        else:
+            raise pk.InputError(
+                f"{path}, {place} is not an object, a text, a chat or token ids: {value!r:.60}. "
+                "For rows that are lists, name their members in `columns`."
+            )
+
+
+def as_record(value: Any) -> Record | None:
+    if isinstance(value, dict):
+        return value
+    kinds = {*map(type, value)} if isinstance(value, list) else {type(value)}
+    if isinstance(value, str) or kinds == {dict}:
+        return {"text": value}
+    return {"ids": value} if isinstance(value, list) and kinds == {int} else None
+
+
+def _json_values(text: str, path: Path, field: str | None) -> list[tuple[str, Any]]:
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if not lines:
+        return []
+    by_line = False
+    with suppress(ValueError, RecursionError):  # a document of several lines has no whole first one
+        first = json.loads(lines[0][1])
+        by_line = len(lines) > 1 or path.suffix.lower() != ".json" or not isinstance(first, list)
+    by_line |= path.suffix.lower() != ".json" and lines[0][1].strip() not in ("[", "{")
+    if by_line and not field:
+        advice = " JSONL has one object on each line."
+        return [(f"line {n}", _parsed(line, path, n, advice)) for n, line in lines]
+    whole = _parsed(text, path, 1, "")
+    if field and isinstance(whole, list):
+        raise pk.InputError(f"{path} is an array itself, so it has no `field`. Leave that out.")
+    rows = kit.Column(field).of(whole) if field and isinstance(whole, dict) else whole
+    if not isinstance(rows, list):
+        members = whole if isinstance(whole, dict) else {}
+        cure = "Save it as one."
+        if arrays := [name for name, value in members.items() if isinstance(value, list)]:
+            cure = f"Name its array of rows in `field`. {kit.suggest(field or '', arrays)}"
+        raise pk.InputError(f"{path} is not an array of rows. {cure}")
+    return numbered(rows)
+
+
+def _parsed(text: str, path: Path, line: int, advice: str) -> Any:
+    try:
+        return json.loads(text, parse_constant=lambda _: None)
+    except (ValueError, RecursionError) as error:
+        line += getattr(error, "lineno", 1) - 1
+        raise pk.InputError(
+            f"{path}, line {line} is not valid JSON: {getattr(error, 'msg', error)}.{advice}"
+        ) from None

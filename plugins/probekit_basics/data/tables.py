@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -11,16 +12,12 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 
 import probekit as pk
 from probekit import kit
-from probekit_basics.data.hub_files import load_splits
-from probekit_basics.data.json_files import as_record
-from probekit_basics.data.shaping import Derivation, Record, Sheet, names_read, require_present
-from probekit_basics.data.table_files import read_rows, refuse_unread, respelt
-from probekit_basics.hub_names import HubName
+from probekit_basics.data.hub_files import FromHub, first_rows
+from probekit_basics.data.shaping import Derivation, Placed, Sheet, names_read, require_present
+from probekit_basics.data.table_files import as_record, numbered, read_rows, refuse_unread
 
 _ROLES = ("text", "label", "group", "reference", "id")
 _WRITTEN_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
-Placed = list[tuple[str, Record]]
-"""Examples, each after the place where it was written."""
 
 
 class Rows(pk.Dataset):
@@ -74,33 +71,22 @@ class Rows(pk.Dataset):
         return {} if self.divides else {"seed": "nothing is held out by `test` or `validation`"}
 
     @property
-    def folder(self) -> Path:
-        """Where the paths in its cells start."""
-        return Path()
-
-    @property
     def divides(self) -> bool:
         return bool(self.test or self.validation)
 
     @property
     def expected(self) -> list[str]:
         """The columns of the file that the options name."""
-        roles = [
-            self.ids or self.image or self.audio or self.text,
-            *(getattr(self, role) for role in _ROLES[1:]),
-        ]
-        named = [*filter(None, roles), *self.where, *self.derive.values()]
-        return [
-            field
-            for how in named
-            for field in names_read(how)
-            if field not in self.derive or field in names_read(self.derive[field])
-        ]
+        reads = self.ids or self.image or self.audio or self.text
+        roles = filter(None, (reads, self.label, self.group, self.reference, self.id))
+        named = [*roles, *self.where, *self.derive.values()]
+        fields = [field for how in named for field in names_read(how)]
+        derived = {name for name, how in self.derive.items() if name not in names_read(how)}
+        return [field for field in fields if field not in derived]
 
-    def sheet(self, origin: str, rows: Placed, more: Sequence[str] = ()) -> Sheet:
-        """The chosen rows, with the derived columns."""
-        sheet = Sheet.of(origin, respelt(rows, [*self.expected, *more, *_ROLES], origin))
-        sheet.folder = self.folder
+    def sheet(self, origin: str, rows: Placed, more: Sequence[str], folder: Path) -> Sheet:
+        """The chosen rows, with the derived columns. The paths in their cells start at `folder`."""
+        sheet = Sheet(origin, rows, [*self.expected, *more, *_ROLES], folder)
         late = {k: v for k, v in self.where.items() if k.partition(".")[0] in self.derive}
         sheet.select({name: value for name, value in self.where.items() if name not in late})
         if not late:
@@ -115,20 +101,19 @@ class Rows(pk.Dataset):
         first = sheet.records[0]
         roles = {role: getattr(self, role) for role in _ROLES if getattr(self, role)}
         bare = "text" not in {*self.model_fields_set, *first}
-        ids = self.ids
-        if not ids and bare and "ids" in first:
-            ids = "ids"
+        ids = self.ids or ("ids" if bare and "ids" in first else None)
         if ids:
-            sheet.derive("ids", Derivation.model_validate({"ids": ids}))
+            sheet.derive("ids", Derivation(ids=ids))
         if media := self.image or self.audio:
-            kinds = {"image": self.image, "audio": self.audio}
-            sheet.derive("input", Derivation.model_validate(kinds))
+            sheet.derive("input", Derivation(image=self.image, audio=self.audio))
         if ids or media or (bare and isinstance(first.get("input"), list)):
             del roles["text"]
         values = {role: sheet.column(name) for role, name in roles.items()}
         if "text" in roles and "text" in self.model_fields_set:
-            for name in {"ids", "input"} - {*self.derive}:
-                _keep_from_the_model(sheet, name)
+            # A model reads numbers in `ids` or `input` before any `text`. Hold them as a CSV would.
+            for name, record in product({"ids", "input"} - {*self.derive}, sheet.records):
+                if isinstance(record.get(name), int | float | list):
+                    record[name] = kit.Untyped(record[name])
         for index, example in enumerate(sheet.records):
             example |= {role: column[index] for role, column in values.items()}
             for role in ("label", "group", "id"):
@@ -186,13 +171,6 @@ class Rows(pk.Dataset):
         return pk.Data(parts, note=self.note)
 
 
-def _keep_from_the_model(sheet: Sheet, name: str) -> None:
-    """A model reads numbers in `ids` or `input` before any `text`. Hold them as a CSV would."""
-    for record in sheet.records:
-        if isinstance(record.get(name), int | float | list):
-            record[name] = kit.Untyped(record[name])
-
-
 class Table(Rows):
     """A CSV, TSV, JSON, JSONL or Parquet file, or rows given outright. Undivided, it is the one
     split `all`.
@@ -222,20 +200,16 @@ class Table(Rows):
             raise ValueError("give the column `split`, or `test` and `validation`, not both")
         return self
 
-    @property
-    def folder(self) -> Path:
-        return self.path.parent if self.path else Path()
-
     def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
         more = [self.split] if self.split else []
         if self.path:
-            rows = read_rows(
-                self.path, [*self.expected, *more], self.columns, self.field, self.quoted
-            )
+            expected = [*self.expected, *more]
+            rows = read_rows(self.path, expected, self.columns, self.field, self.quoted)
         else:
             refuse_unread("`rows`", columns=self.columns, field=self.field, quoted=self.quoted)
             rows = _given(self.rows)
-        sheet = self.sheet(str(self.path or "The data"), rows, more)
+        folder = self.path.parent if self.path else Path()
+        sheet = self.sheet(str(self.path or "The data"), rows, more, folder)
         require_present(self.where, [sheet], sheet.origin)
         if not self.split:
             examples = self.examples(sheet)
@@ -259,10 +233,10 @@ def _given(rows: Any) -> Placed:
     records = [as_record(row) for row in rows] if isinstance(rows, list | tuple) else [None]
     if None in records:
         raise pk.InputError("`rows` takes a list of mappings or texts, a DataFrame or a Dataset.")
-    return [(f"row {number}", record or {}) for number, record in enumerate(records, 1)]
+    return numbered(records)
 
 
-class HubData(Rows):
+class HubData(FromHub, Rows):
     """A Hugging Face data set, by its hub name or folder, with its own splits.
 
     The folder may be one from `save_to_disk`. Class numbers become their names, and a CSV's cells
@@ -270,30 +244,19 @@ class HubData(Rows):
     replace the splits of those names.
     """
 
-    name: HubName
-    """Its name on the hub, or a folder."""
-    subset: str | None = None
-    """Which of its configurations to read."""
-    revision: str | None = None
-    """A branch, tag or commit on the hub."""
     splits: pk.Many[str] | None = None
     """The splits to read. Default: all."""
 
     def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
-        loaded = load_splits(self.name, self.subset, self.revision)
+        loaded, cells = self.load_splits(self.expected)
         if self.divides and list(loaded) == ["all"]:
-            loaded = {"train": loaded["all"]}
+            loaded, cells = {"train": loaded["all"]}, {"train": cells.get("all")}
         divided = ["train"] if self.divides else []
-        for name in (*(self.splits or ()), *divided):
-            if name not in loaded:
-                raise pk.InputError(
-                    f'{self.name} has no split "{name}". {kit.suggest(name, loaded)}'
-                )
         sheets = {}
         for name in dict.fromkeys((*divided, *(self.splits or loaded))):
-            records = loaded[name].rows(None if self.where else self.limit, self.expected)
-            rows = [(f"row {number}", record) for number, record in enumerate(records, 1)]
-            sheets[name] = self.sheet(f"{self.name} ({name})", rows)
+            self.require_split(name, loaded)
+            records = first_rows(loaded[name], cells.get(name), None if self.where else self.limit)
+            sheets[name] = self.sheet(f"{self.name} ({name})", numbered(records), (), Path())
         require_present(self.where, list(sheets.values()), self.name)
         splits = {name: self.examples(sheet, f"{name}-") for name, sheet in sheets.items()}
         return self.data(splits | self.held_out(splits["train"]) if divided else splits)

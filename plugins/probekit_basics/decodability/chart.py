@@ -40,11 +40,9 @@ class AccuracyByLayer(pk.Analysis):
         levels["text"] = [str(Estimate(*row)) for row in levels[list(Estimate._fields)].values]
         table = levels.pivot(index="condition", columns="metric", values="text")
         table = table.loc[sites["condition"].unique(), levels["metric"].unique()]
-        yield pk.Table(
-            "Decodability and its controls",
-            table.rename(columns=lambda metric: _SERIES[metric][0]).reset_index(),
-            "In brackets, the 95% interval; for shuffled labels, the range.",
-        )
+        table = table.rename(columns=lambda metric: _SERIES[metric][0]).reset_index()
+        caption = "In brackets, the 95% interval; for shuffled labels, the range."
+        yield pk.Table("Decodability and its controls", table, caption)
 
 
 def _chart(result: pk.Result, sites: pd.DataFrame, levels: pd.DataFrame) -> alt.FacetChart:
@@ -61,26 +59,19 @@ def _chart(result: pk.Result, sites: pd.DataFrame, levels: pd.DataFrame) -> alt.
         x = alt.X("layer:O", title="layer", axis=alt.Axis(labelAngle=0, labelOverlap=True))
     scale = alt.Scale(domain=[0, 1], clamp=True)
     y, low = (alt.Y(f"{name}:Q", title="accuracy", scale=scale) for name in ("value", "low"))
-    base = alt.Chart().encode(
-        color=alt.Color(
-            "series:N",
-            scale=alt.Scale(domain=names, range=colours),
-            legend=alt.Legend(title=None, orient="top", symbolOpacity=1),
-        )
-    )
+    legend = alt.Legend(title=None, orient="top", symbolOpacity=1)
+    colour = alt.Color("series:N", scale=alt.Scale(domain=names, range=colours), legend=legend)
+    base = alt.Chart().encode(colour)
 
     def only(*metrics: str) -> alt.Chart:
         return base.transform_filter(alt.FieldOneOfPredicate("metric", list(metrics)))
 
     columns = min(len(conditions), 3)
-    return (
-        alt.layer(
-            only("shuffled_accuracy").mark_rect(opacity=0.45).encode(y=low, y2="high:Q"),
-            only(*_LEVELS).mark_rule(strokeDash=[5, 3], strokeWidth=1.5).encode(y=y),
-            only("site_accuracy").mark_rule(opacity=0.6).encode(x=x, y=low, y2="high:Q"),
-            only("site_accuracy").mark_line(point=True).encode(x=x, y=y),
-            data=frame,
-        )
-        .properties(width=700 // columns, height=280 if columns < 3 else 190)
-        .facet(alt.Facet("condition:N", sort=conditions, title=None), columns=columns)
-    )
+    layers = [
+        only("shuffled_accuracy").mark_rect(opacity=0.45).encode(y=low, y2="high:Q"),
+        only(*_LEVELS).mark_rule(strokeDash=[5, 3], strokeWidth=1.5).encode(y=y),
+        only("site_accuracy").mark_rule(opacity=0.6).encode(x=x, y=low, y2="high:Q"),
+        only("site_accuracy").mark_line(point=True).encode(x=x, y=y),
+    ]
+    chart = alt.layer(*layers, data=frame, width=700 // columns, height=280 if columns < 3 else 190)
+    return chart.facet(alt.Facet("condition:N", sort=conditions, title=None), columns=columns)

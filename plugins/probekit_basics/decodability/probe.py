@@ -12,12 +12,7 @@ from threadpoolctl import threadpool_limits
 
 import probekit as pk
 from probekit import kit
-from probekit_basics.decodability.resampling import (
-    accuracy_interval,
-    p_value,
-    shuffles,
-    stated_groups,
-)
+from probekit_basics.decodability import resampling
 from probekit_basics.decodability.validation import Validation, assign_folds
 from probekit_basics.positions import check_spans
 from probekit_basics.readouts.logits import Positions
@@ -74,20 +69,18 @@ class Decodability(pk.Probe):
         captured = cell.model.activations(
             examples, self.site, positions=self.positions, pool=self.pool, inputs=cell.inputs
         )
-        rounding = _rounding(cell.model)
-        sites = {
-            name: _features(name, captured.pop(name), len(labels), rounding)
-            for name in list(captured)
-        }
+        sites, rounding = list(captured), _rounding(cell.model)
+        matrices = [_features(name, captured.pop(name), len(labels), rounding) for name in sites]
         folds = assign_folds(labels, groups, min(self.folds, fewest), cell.seed)
-        validation, matrices = Validation(folds, self.C), list(sites.values())
-        shuffled = list(shuffles(labels, groups, self.shuffles, cell.generator("labels"), folds))
+        validation = Validation(folds, self.C)
+        generator = cell.generator("labels")
+        shuffled = list(resampling.shuffles(labels, groups, self.shuffles, generator, folds))
 
         def held_out(matrix: Any) -> np.ndarray:
             return validation.correct([matrix] * validation.count, labels[None])[0]
 
         def score(metric: str, correct: np.ndarray) -> dict[str, Any]:
-            low, high = accuracy_interval(correct, labels, groups)
+            low, high = resampling.accuracy_interval(correct, labels, groups)
             return {"metric": metric, "value": correct.mean(), "low": low, "high": high}
 
         with threadpool_limits(torch.get_num_threads()):
@@ -97,23 +90,23 @@ class Decodability(pk.Probe):
             if shuffled:
                 picked = [matrices[site] for site in chosen]
                 null = validation.correct(picked, np.array(shuffled)).mean(1).tolist()
-            bag = None
             if tokens:
                 bag = held_out(MultiLabelBinarizer(sparse_output=True).fit_transform(tokens))
         correct = by_site[np.array(chosen)[folds], np.arange(len(labels))]
 
         yield score("accuracy", correct)
         for index, name in enumerate(sites):
-            where = {"site": name} | _layer(name)
+            layer = re.search(r"(?:^|\.)(\d+)(?:[.:]|$)", name)
+            where = {"site": name, "layer": int(layer[1])} if layer else {"site": name}
             yield score("site_accuracy", by_site[index]) | where
             yield {"metric": "site_chosen", "value": chosen.count(index) / len(chosen)} | where
         yield score("majority_accuracy", labels == np.bincount(labels).argmax())
-        if bag is not None:
+        if tokens:
             yield score("bag_of_tokens_accuracy", bag)
         for index, value in enumerate(null):
             yield {"metric": "shuffled_accuracy", "value": value, "shuffle": index}
         if null:
-            yield {"metric": "accuracy_p", "value": p_value(correct.mean(), null)}
+            yield {"metric": "accuracy_p", "value": resampling.p_value(correct.mean(), null)}
         for example, fold, hit in zip(examples, folds.tolist(), correct, strict=True):
             yield {"metric": "correct", "value": bool(hit), "example": example["id"], "fold": fold}
 
@@ -122,7 +115,7 @@ class Decodability(pk.Probe):
         examples = cell.examples
         tokens = cell.model.prompt_ids(examples)
         inputs = map(tuple, tokens) if tokens else map(_as_bytes, examples.column("input"))
-        groups, kept = stated_groups(examples), []
+        groups, kept = resampling.stated_groups(examples), []
         firsts: dict[Hashable, int] = {}
         for index, key in enumerate(inputs):
             first = firsts.setdefault(key, index)
@@ -140,7 +133,7 @@ class Decodability(pk.Probe):
         """Class numbers, groups, and in how many groups the rarest class occurs."""
         values = [str(value) for value in examples.column(self.label)]
         names, labels = np.unique(values, return_inverse=True)
-        groups = np.array(stated_groups(examples))
+        groups = np.array(resampling.stated_groups(examples))
         if len(names) < 2:
             raise pk.InputError(f'Every example has the label "{names[0]}": nothing to decode.')
         spread = np.bincount([label for label, _ in set(zip(labels, groups, strict=True))])
@@ -176,8 +169,3 @@ def _features(site: str, value: torch.Tensor, rows: int, rounding: float) -> np.
     centre = features.mean(0, dtype=np.float64)
     size = np.maximum(np.abs(centre), np.median(np.abs(centre)))
     return np.where(features.std(0, dtype=np.float64) > rounding * size, features, np.float32(0))
-
-
-def _layer(site: str) -> dict[str, int]:
-    number = re.search(r"(?:^|\.)(\d+)(?:[.:]|$)", site)
-    return {"layer": int(number[1])} if number else {}

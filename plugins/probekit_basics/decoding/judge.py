@@ -73,9 +73,8 @@ class Judge(pk.Probe):
         return sorted(self._named.used_libraries()) if self._named else []
 
     def unused_options(self) -> dict[str, str]:
-        if self.perplexity:
-            return {"with_prompt": "perplexity is always that after the prompt"}
-        return {}
+        reason = "perplexity is always that after the prompt"
+        return {"with_prompt": reason} if self.perplexity else {}
 
     def check(self, cell: pk.Cell) -> None:
         if not cell.generates:
@@ -134,9 +133,8 @@ class Judge(pk.Probe):
         label = pk.Examples([{"label": self.label}])
         number = int(class_numbers(judge, label, "label", "numbers" if numbered else "names"))
         if number not in classes.values():
-            raise pk.InputError(
-                f'The model has no class "{self.label}". {kit.suggest("", classes)}'
-            )
+            hint = kit.suggest("", classes)
+            raise pk.InputError(f'The model has no class "{self.label}". {hint}')
         return number
 
 
@@ -166,7 +164,6 @@ def _mean_losses(
     feed = judge.feed(rows, target=kit.Answers("output", join="none"))
     assert feed.labels is not None
     scored = feed.labels != -100
-    losses = F.cross_entropy(
-        judge.logits(feed)[scored].float(), feed.labels[scored], reduction="none"
-    )
+    logits = judge.logits(feed)[scored].float()
+    losses = F.cross_entropy(logits, feed.labels[scored], reduction="none")
     return [part.mean().item() for part in losses.split(scored.sum(1).tolist())]

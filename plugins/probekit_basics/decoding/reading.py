@@ -43,13 +43,9 @@ class ChangedOutputs(sweep.Sweep):
         others = pairs[list(self.native)].drop_duplicates().dropna()
         change = sweep.describe(others.iloc[0].to_dict()) if len(others) == 1 else "the edits"
         title = f"Outputs changed by {change}"
-        yield pk.Verdict(
-            title,
-            _count(pairs["changed"]),
-            f"The baseline is {sweep.describe(self.native)}, all else being equal. An output has changed "
-            "if its tokens differ.",
-            self.native,
-        )
+        baseline = f"The baseline is {sweep.describe(self.native)}, all else being equal."
+        detail = f"{baseline} An output has changed if its tokens differ."
+        yield pk.Verdict(title, _count(pairs["changed"]), detail, self.native)
         if self.knob and len(pairs):
             counts = {
                 line.name: line.outputs.groupby(self.knob)["changed"].agg(_count)

@@ -33,17 +33,12 @@ class Plane:
         if score:
             maps.append(self._heat_map(score, "quality"))
             caption += f", quality on {score}"
-        yield pk.Chart(
-            f"The focal plane of {self.knob}",
-            alt.vconcat(*maps).resolve_scale(color="independent"),
-            f"{caption}. Each figure is the mean over a setting's outputs.",
-        )
-        yield pk.Chart(
-            f"Ways of failing along {self.knob}",
-            self._curves(),
-            "Means over each setting's outputs. The bars above them are the zones"
-            + ("." if self.native is None else ", and the dashed line is the native setting."),
-        )
+        caption += ". Each figure is the mean over a setting's outputs."
+        chart = alt.vconcat(*maps).resolve_scale(color="independent")
+        yield pk.Chart(f"The focal plane of {self.knob}", chart, caption)
+        caption = "Means over each setting's outputs. The bars above them are the zones"
+        caption += "." if self.native is None else ", and the dashed line is the native setting."
+        yield pk.Chart(f"Ways of failing along {self.knob}", self._curves(), caption)
 
     def _heat_map(self, measure: str, zone: str) -> Any:
         """Settings and lines are drawn at their ranks, so that a box can span several."""
@@ -77,16 +72,14 @@ class Plane:
         low, high = min(0.0, means["mean"].min()), max(1.0, means["mean"].max())
         shades = alt.Scale(domain=[low, high], range=["#ffffff", "#9ec5e8"], interpolate="rgb")
         cells = boxes(means, "setting", "setting", 0)
+        shade = alt.Color("mean:Q", scale=shades, legend=None)
+        figure = alt.Text("mean:Q", format=".2f")
+        zones = boxes(self.zones[self.zones["zone"] == zone], "low", "high", 0.08)
+        outline = {"stroke": _ZONE_COLOURS[zone], "strokeWidth": 2, "cornerRadius": 3}
         return alt.layer(
-            cells.mark_rect(stroke="white").encode(
-                color=alt.Color("mean:Q", scale=shades, legend=None), **corners
-            ),
-            cells.mark_text(color="#1f2937").encode(
-                x="column:Q", y="row:Q", text=alt.Text("mean:Q", format=".2f")
-            ),
-            boxes(self.zones[self.zones["zone"] == zone], "low", "high", 0.08)
-            .mark_rect(filled=False, stroke=_ZONE_COLOURS[zone], strokeWidth=2, cornerRadius=3)
-            .encode(**corners),
+            cells.mark_rect(stroke="white").encode(shade, **corners),
+            cells.mark_text(color="#1f2937").encode(figure, x="column:Q", y="row:Q"),
+            zones.mark_rect(filled=False, **outline).encode(**corners),
         ).properties(title=measure, width=min(660, 76 * len(grid)), height=28 * len(self.lines))
 
     def _curves(self) -> Any:
@@ -94,7 +87,7 @@ class Plane:
         heights = self.zones["zone"].map({"focal": 1.14 * top, "quality": 1.07 * top})
         frame = pd.concat([self.means, self.zones.assign(height=heights)], ignore_index=True)
         base = alt.Chart()
-        zone_colours = alt.Scale(domain=list(_ZONE_COLOURS), range=list(_ZONE_COLOURS.values()))
+        by_zone = alt.Scale(domain=list(_ZONE_COLOURS), range=list(_ZONE_COLOURS.values()))
         measures = list(self.means["measure"].unique())
         colours = ["#2563eb", "#bfdbfe", "#d1d5db", "#dc2626", "#111827"]
         curves = base.transform_filter("isValid(datum.measure)").encode(
@@ -105,20 +98,16 @@ class Plane:
         # These two often lie under another curve, so they are drawn first and broad.
         broad = alt.FieldOneOfPredicate(field="measure", oneOf=["eos", "empty"])
         dots = alt.OverlayMarkDef(size=16)
+        bars = base.transform_filter("isValid(datum.zone)").mark_rule(strokeWidth=5)
         layers = [
             curves.transform_filter(broad).mark_line(strokeWidth=5),
             curves.transform_filter({"not": broad}).mark_line(point=dots, strokeWidth=1.5),
-            base.transform_filter("isValid(datum.zone)")
-            .mark_rule(strokeWidth=5)
-            .encode(alt.Stroke("zone:N", scale=zone_colours), x="low:Q", x2="high", y="height:Q"),
+            bars.encode(alt.Stroke("zone:N", scale=by_zone), x="low:Q", x2="high", y="height:Q"),
         ]
         if self.native is not None:
             mark = base.transform_aggregate(n="count()").mark_rule(strokeDash=[3, 3], color="gray")
             layers.append(mark.encode(x=alt.datum(self.native)))
         columns = min(3, len(self.lines))
-        return (
-            alt.layer(*layers, data=frame)
-            .properties(width=min(420, 630 // columns), height=160)
-            .facet(alt.Facet("line:N", sort=self.lines, title=None), columns=columns)
-            .resolve_axis(x="independent")
-        )
+        chart = alt.layer(*layers, data=frame, width=min(420, 630 // columns), height=160)
+        facet = alt.Facet("line:N", sort=self.lines, title=None)
+        return chart.facet(facet, columns=columns).resolve_axis(x="independent")

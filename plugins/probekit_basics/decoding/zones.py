@@ -78,12 +78,9 @@ class Zones(sweep.Sweep):
             "may go on beyond it."
         )
         yield pk.Table(f"Zones of {self.knob}", pd.DataFrame(rows), caption)
-        plane = zone_charts.Plane(
-            self.knob,
-            pd.DataFrame(settings).dropna(),
-            pd.DataFrame(zones, columns=["line", "zone", "low", "high"]),
-            self.native.get(self.knob),
-        )
+        spanned = pd.DataFrame(zones, columns=["line", "zone", "low", "high"])
+        means = pd.DataFrame(settings).dropna()
+        plane = zone_charts.Plane(self.knob, means, spanned, self.native.get(self.knob))
         yield from plane.charts(score)
 
     def _scored(self, result: pk.Result) -> tuple[pd.DataFrame, str | None]:
@@ -168,9 +165,8 @@ class CategoryFocus(sweep.Sweep):
                 f" {ties} of these {total} are ties. Breaking them all towards one value narrows "
                 "the range, so a shared focus among ties is weak evidence."
             )
-        yield pk.Table(
-            f"The best {self.knob} for each {self.category}", pd.DataFrame(rows), caption
-        )
+        title = f"The best {self.knob} for each {self.category}"
+        yield pk.Table(title, pd.DataFrame(rows), caption)
 
 
 def _settings(chosen: Sequence[float], grid: Sequence[float]) -> str:

@@ -52,11 +52,10 @@ class Noise(pk.Edit):
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> dict[str, float]:
         if self.deviations is None:
             return {site.name: self.std or 0 for site in model.find_sites(self.site)}
-        chosen = reference_sample(data.split(self.split), self.sample, generator)
+        split = data.split(self.split)
+        chosen = reference_sample(split, self.sample, generator)
         key = "noise", data, self.split, chosen, self.site, self.positions, self.heads
-        spread = model.remember(
-            key, lambda: self._spread(model, data.split(self.split).take(chosen))
-        )
+        spread = model.remember(key, lambda: self._spread(model, split.take(chosen)))
         return {site: self.deviations * std for site, std in spread.items()}
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:

@@ -19,8 +19,9 @@ class Patch(pk.Edit):
     """Copy activations from the unedited run on `source` into the run on the input.
 
     To denoise, the model reads the corrupt text and `source` is the clean one; to noise, the other
-    way round. Only the prompt is patched, never the tokens generated after it. A pair may differ in
-    length only if `positions` are named, or all count from the start, or all from the end.
+    way round. `source` patches only the prompt; `values` also reach generated tokens, unless
+    `positions` leave those out. A pair may differ in length only if `positions` are named, or all
+    count from the start, or all from the end.
     """
 
     source: str | tuple[Any, ...] | None = None

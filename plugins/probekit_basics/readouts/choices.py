@@ -11,14 +11,8 @@ from torch import Tensor
 
 import probekit as pk
 from probekit import kit
+from probekit_basics.readouts import logits
 from probekit_basics.readouts.classifying import answer_classes
-from probekit_basics.readouts.logits import (
-    Positions,
-    answer_request,
-    log_probs,
-    only,
-    where_it_answers,
-)
 
 
 class _LogProb(pk.Readout):
@@ -31,22 +25,22 @@ class _LogProb(pk.Readout):
         if not model.traits.causal:
             raise pk.InputError("Only a model that predicts next tokens can score several of them.")
         if self.target:
-            return answer_request(self.target)
+            return logits.answer_request(self.target)
         return pk.Request(("prompt",), text=self.text)
 
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
-        yield {"metric": "log_prob", "value": log_probs(reading)[0]}
+        yield {"metric": "log_prob", "value": logits.log_probs(reading)[0]}
 
 
 class _Choice(pk.Answering, pk.Combined):
     """Answers of one token are read from one pass. Longer ones each take a pass of their own."""
 
-    positions: Positions = None
+    positions: logits.Positions = None
     """The one token at which answers of one token are read. Default: the prompt's last; in a masked
     language model, the mask token."""
 
     def request(self, model: pk.Model) -> pk.Request:
-        return where_it_answers(model, self.positions)
+        return logits.where_it_answers(model, self.positions)
 
     def sets(self, model: pk.Model, examples: pk.Split) -> list[list[list[list[int]]]]:
         """By column, example and answer, the answer's ids."""
@@ -95,7 +89,7 @@ class LogitDiff(_Choice):
         return torch.tensor(self.sets(model, examples)).flatten(1).T.contiguous()
 
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
-        return self.combine(reading.model, reading.examples, only(reading, reading.logits))
+        return self.combine(reading.model, reading.examples, logits.only(reading, reading.logits))
 
     def combine(self, model: pk.Model, examples: pk.Split, values: Tensor) -> Iterator[pk.Row]:
         yield {"metric": "logit_diff", "value": values[:, 0] - values[:, 1]}
@@ -131,7 +125,7 @@ class Probability(_Choice):
         return super().parts(model, examples)
 
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
-        p = only(reading, reading.logits).softmax(1)
+        p = logits.only(reading, reading.logits).softmax(1)
         totals = []
         for column in self.sets(reading.model, reading.examples):
             tokens = [sorted({ids[0] for ids in answers}) for answers in column]

@@ -10,6 +10,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
@@ -45,12 +46,14 @@ class Documents(Corpus):
 
     def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
         tokenizer = self.choose_tokenizer(tokenizer)
+        separator = END
         if tokenizer is not None:
             require_size(self, tokenizer, self.vocabulary)
+            codec = kit.Codec.of(tokenizer)
+            separator = _BLANK_LINE if codec.eos is None else codec.decode([codec.eos])
         documents = [text.strip("\n") for text in self.read() if text.strip()]
         if not documents:
             raise pk.InputError(f"The corpus is empty: there is no text in {self.origin()}.")
-        separator = _separator(tokenizer)
         if separator != _BLANK_LINE:  # a file may hold many documents, with this token between them
             documents = [part for document in documents for part in document.split(separator)]
         given = len(documents)
@@ -65,21 +68,15 @@ class Documents(Corpus):
         if len(documents) < given:
             note += f" Copies of a document that were left out: {given - len(documents):,}."
         if tokenizer is None:
-            file = cache.file(
-                "bpe.json",
-                [key, self.vocabulary],
-                lambda path: train_bpe(sides["train"], self.vocabulary).save(str(path)),
-            )
+            write = partial(_write_bpe, sides["train"], self.vocabulary)
+            file = cache.file("bpe.json", [key, self.vocabulary], write)
             tokenizer = tokenizers.Tokenizer.from_file(str(file))
             note += f" Byte-level BPE of {tokenizer.get_vocab_size():,}, from the training side."
         codec = kit.Codec.of(tokenizer)
 
         def rows(side: str) -> kit.TokenRows:
-            file = cache.file(
-                f"{side}.npy",
-                [key, codec.digest()],
-                lambda path: self._write_rows(sides[side], codec, path),
-            )
+            write = partial(self._write_rows, sides[side], codec)
+            file = cache.file(f"{side}.npy", [key, codec.digest()], write)
             return kit.TokenRows(np.asarray(np.load(file, mmap_mode="r")))
 
         return pk.Data(self.pools(rows("train"), rows("validation")), tokenizer, note=note)
@@ -139,14 +136,7 @@ def _distinct(documents: Sequence[str]) -> list[str]:
     return list(firsts.values())
 
 
-def _separator(tokenizer: Any) -> str:
-    if tokenizer is None:
-        return END
-    codec = kit.Codec.of(tokenizer)
-    return _BLANK_LINE if codec.eos is None else codec.decode([codec.eos])
-
-
-def train_bpe(texts: Sequence[str], vocabulary: int) -> tokenizers.Tokenizer:
+def _write_bpe(texts: Sequence[str], vocabulary: int, path: Path) -> None:
     bytewise = tokenizers.pre_tokenizers.ByteLevel
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = bytewise(add_prefix_space=False)
@@ -158,4 +148,4 @@ def train_bpe(texts: Sequence[str], vocabulary: int) -> tokenizers.Tokenizer:
         show_progress=False,
     )
     tokenizer.train_from_iterator((part for text in texts for part in text.split(END)), trainer)
-    return tokenizer
+    tokenizer.save(str(path))

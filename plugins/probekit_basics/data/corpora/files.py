@@ -37,11 +37,14 @@ class Text(Documents):
     def read(self) -> Sequence[str]:
         if not self.path.is_dir():
             return [self._read(self.path)]
-        return [
-            self._read(file)
-            for file in kit.files_under(self.path)
-            if _named(file.relative_to(self.path), self.files)
-        ]
+        files = kit.files_under(self.path)
+        return [self._read(file) for file in files if self._is_named(file.relative_to(self.path))]
+
+    def _is_named(self, file: Path) -> bool:
+        """At any depth. A `**` in the pattern stands for any number of folders."""
+        above, _, below = self.files.rpartition("**/")
+        inside = not above or any(part.match(above.removeprefix("**/")) for part in file.parents)
+        return inside and file.match(below)
 
     def _read(self, file: Path) -> str:
         try:
@@ -57,13 +60,6 @@ class Text(Documents):
     def _not_text(self, file: Path, why: str) -> pk.InputError:
         other = ', or leave it out with `files: "*.txt"`' if self.path.is_dir() else ""
         return pk.InputError(f"{file} is not UTF-8 text: {why}. Save it as UTF-8{other}.")
-
-
-def _named(file: Path, pattern: str) -> bool:
-    """At any depth. A `**` in the pattern stands for any number of folders."""
-    above, stars, below = pattern.rpartition("**/")
-    inside = not above or any(folder.match(above.removeprefix("**/")) for folder in file.parents)
-    return inside and file.match(below if stars else pattern)
 
 
 class PythonStdlib(Documents):
@@ -94,9 +90,6 @@ def _library_files() -> list[Path]:
     for folder, inside, names in os.walk(sysconfig.get_path("stdlib")):
         inside[:] = [name for name in inside if name not in _LEFT_OUT and name.isidentifier()]
         # _sysconfigdata describes the machine on which Python was built.
-        files += [
-            Path(folder, name)
-            for name in names
-            if name.endswith(".py") and not name.startswith("_sysconfigdata")
-        ]
+        names = [name for name in names if not name.startswith("_sysconfigdata")]
+        files += [Path(folder, name) for name in names if name.endswith(".py")]
     return sorted(files)

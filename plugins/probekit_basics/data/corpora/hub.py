@@ -2,27 +2,18 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
-import datasets
 from pydantic import PositiveInt
 
 import probekit as pk
 from probekit import kit
 from probekit_basics.data.corpora.documents import Documents
-from probekit_basics.data.hub_files import data_revision, is_saved, loading, require_hub_options
-from probekit_basics.hub_names import HubName
+from probekit_basics.data.hub_files import FromHub
 
 
-class HubText(Documents):
+class HubText(FromHub, Documents):
     """One text column of a Hugging Face data set as a corpus. Each row is one document."""
 
-    name: HubName
-    """Its name on the hub, or a folder of data files or from `save_to_disk`."""
-    subset: str | None = None
-    """Which of its configurations to read."""
-    revision: str | None = None
-    """A branch, tag or commit on the hub."""
     split: str = "train"
     """The split to read. Validation is held out of it."""
     text: str = "text"
@@ -34,27 +25,13 @@ class HubText(Documents):
         return f"The data set {self.name}, split {self.split}"
 
     def read(self) -> Sequence[str]:
-        require_hub_options(self.name, self.subset, self.revision)
-        with loading(self.name):
-            rows = self._saved() if is_saved(self.name) else self._published()
+        with self.loading():
+            if (saved := self.saved("train")) is None:
+                rows = self.published(split=self.split, streaming=self.documents is not None)
+            else:
+                self.require_split(self.split, saved)
+                rows = saved[self.split]
             return [self._text(row) for row in islice(rows, self.documents)]
-
-    def _published(self) -> Any:
-        return datasets.load_dataset(
-            self.name,
-            self.subset,
-            split=self.split,
-            revision=data_revision(self.name, self.revision),
-            streaming=self.documents is not None,
-        )
-
-    def _saved(self) -> Any:
-        saved = datasets.load_from_disk(self.name)
-        splits = {"train": saved} if isinstance(saved, datasets.Dataset) else saved
-        if self.split not in splits:
-            hint = kit.suggest(self.split, splits)
-            raise pk.InputError(f'{self.name} has no split "{self.split}". {hint}')
-        return splits[self.split]
 
     def _text(self, row: dict[str, object]) -> str:
         if self.text not in row:

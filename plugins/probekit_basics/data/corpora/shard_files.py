@@ -37,9 +37,7 @@ def files_by_side(path: Path) -> dict[str, list[Path]]:
 
 def _side(file: Path) -> str | None:
     words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+", file.stem)).lower()
-    sides = [
-        side for side, name in _SIDES.items() if re.search(rf"\b({name})(s|set|data)?\b", words)
-    ]
+    sides = [side for side in _SIDES if re.search(rf"\b({_SIDES[side]})(s|set|data)?\b", words)]
     if "train" in sides and len(sides) > 1:
         raise pk.InputError(f"The name of {file} says both train and {sides[1]}. Rename it.")
     return sides[0] if sides else None

@@ -60,6 +60,17 @@ def test_a_patched_prompt_decodes_like_its_source_and_new_tokens_are_left_alone(
     assert [each.ids for each in found] == [each.ids for each in expected]
 
 
+@pytest.mark.parametrize(("positions", "reached"), [("all", True), ("prompt", False)])
+def test_values_reach_generated_tokens_unless_positions_leave_them_out(positions, reached):
+    model, last = tiny.model(), []
+    block = model.module.transformer.h[1]
+    with model.intervene(patch(values=7.0, positions=positions)):
+        hook = block.ln_1.register_forward_pre_hook(lambda _, given: last.append(given[0][0, -1]))
+        model.generate_ids([LONG], 3)
+        hook.remove()
+    assert [bool((x == 7).all()) for x in last[-3:]] == [True, reached, reached]
+
+
 def test_listed_sources_stay_with_their_inputs_when_batches_are_sorted_by_length():
     model = tiny.model()
     with model.intervene(patch(source=tiny.PAIRED)):
