@@ -81,12 +81,9 @@ def _chart(pattern: Tensor, labels: list[str]) -> Any:
         if weight
     )
     step, tokens = alt.Step(max(12, min(24, 720 // len(labels)))), alt.Scale(domain=labels)
-    return (
-        alt.Chart(tiles, width=step, height=step)
-        .mark_rect()
-        .encode(
-            alt.X("key:N", scale=tokens, title="attends to"),
-            alt.Y("query:N", scale=tokens, title="token"),
-            alt.Color("attention:Q", scale=alt.Scale(domain=[0, 1], range=["#f7f7f7", "#1f5aa6"])),
-        )
+    chart = alt.Chart(tiles, width=step, height=step).mark_rect()
+    return chart.encode(
+        alt.X("key:N", scale=tokens, title="attends to"),
+        alt.Y("query:N", scale=tokens, title="token"),
+        alt.Color("attention:Q", scale=alt.Scale(domain=[0, 1], range=["#f7f7f7", "#1f5aa6"])),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import compress
+from itertools import compress, product
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -15,7 +15,6 @@ from probekit import kit
 from probekit_basics.edits.patching import Patch
 from probekit_circuits.names import layer_of
 from probekit_circuits.pairs import check_metric, require_slope, wide
-from probekit_circuits.verifying import Estimate, beside_real_patching
 
 _AXES = "position", "head", "unit"
 
@@ -63,9 +62,8 @@ class Attribution(pk.Probe):
     """The most tokens in one pass. It bounds memory."""
 
     def _patch(self, site: Sequence[str], positions: Any, **options: Any) -> Patch:
-        return Patch(
-            site=tuple(site), source=self.source, positions=positions or ("all",), **options
-        )
+        positions = positions or ("all",)
+        return Patch(site=tuple(site), source=self.source, positions=positions, **options)
 
     def check(self, cell: pk.Cell) -> None:
         check_metric(self.metric, cell)
@@ -81,40 +79,49 @@ class Attribution(pk.Probe):
                 )
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact | pk.Finding]:
-        fix = "Use another metric, or measure it under `patch`."
-        require_slope(self.metric, cell.model, cell.examples, cell.inputs, fix)
+        require_slope(self.metric, cell, "Use another metric, or measure it under `patch`.")
         sites = {site.name: site for site in cell.model.find_sites(self.site)}
         examples, scores = self._scores(cell, sites)
         means = {name: table.mean() for name, table in scores.items()}
         summed = [axis for axis, name in enumerate(_AXES) if name not in self.by]
         about = {"by": [name for name in _AXES if name in self.by], "metric": self.metric.name}
         yield pk.Artifact("attribution", {n: x.squeeze(summed) for n, x in means.items()}, about)
-        places = [
-            (name, at) for name, x in means.items() for at in torch.ones_like(x).nonzero().tolist()
-        ]
+        places = [(name, at) for name, x in means.items() for at in product(*map(range, x.shape))]
         sizes = torch.cat([x.flatten() for x in means.values()]).abs()
         order = sizes.argsort(descending=True, stable=True)
         for index in sorted(order[: self.rows].tolist()):
             name, at = places[index]
             row = {"metric": "attribution"} | self._columns(sites[name], *at)
             if "unit" in self.by:
-                yield row | {"value": means[name][tuple(at)]}
+                yield row | {"value": means[name][at]}
                 continue
-            values, present = scores[name].values[:, *at], scores[name].present[:, at[0]]
-            for example, value, has in zip(
-                examples, values.tolist(), present.tolist(), strict=True
-            ):
-                if has:
-                    yield row | {"example": example, "value": value}
-        estimates = []
+            values = zip(examples, scores[name].values[:, *at].tolist(), strict=True)
+            for example, value in compress(values, scores[name].present[:, at[0]].tolist()):
+                yield row | {"example": example, "value": value}
+        if not self.verify:
+            return
+        ids, before, pairs = cell.examples.column("id"), self._measured(cell, cell.examples), []
         for index in order[: self.verify].tolist():
             name, at = places[index]
             columns = self._columns(sites[name], *at)
-            patch = self._real_patch(name, columns, at[0])
             having = set(compress(examples, scores[name].present[:, at[0]]))
-            estimates.append(Estimate(columns, float(means[name][tuple(at)]), patch, having))
-        if estimates:
-            yield from beside_real_patching(cell, self.metric, estimates, self.batch_tokens)
+            chosen = cell.examples.take([n for n, example in enumerate(ids) if example in having])
+            with cell.model.intervene(self._real_patch(name, columns, at[0])):
+                after = self._measured(cell, chosen)
+            effects = {example: value - before[example] for example, value in after.items()}
+            for example, effect in effects.items():
+                yield columns | {"metric": "patching_effect", "example": example, "value": effect}
+            axes = [f"{axis} {columns[f'at_{axis}']}" for axis in _AXES if axis in self.by]
+            real = sum(effects.values()) / len(effects)
+            pairs.append((", ".join([name, *axes]), float(means[name][at]), real))
+        yield _chart(pairs, self.metric.name)
+
+    def _measured(self, cell: pk.Cell, examples: pk.Split) -> dict[str, float]:
+        by_id: dict[str, float] = {}
+        for batch in cell.model.batches(examples, self.batch_tokens):
+            values = self.metric(cell.model, batch, **cell.inputs).tolist()
+            by_id |= zip(batch.column("id"), values, strict=True)
+        return by_id
 
     def _scores(self, cell: pk.Cell, sites: dict[str, Any]) -> tuple[list[str], dict[str, _Scores]]:
         """The examples' ids in the order of their batches, and each site's scores."""
@@ -201,7 +208,7 @@ def _by_axis(x: Tensor, site: Any, numbers: Tensor | None) -> Tensor:
     if site.pattern:
         return x.transpose(1, 2)
     if numbers is None:
-        return x.reshape(len(x), 1, -1, x.shape[-1] if x.ndim > 1 else 1)
+        x = x[:, None]
     return x.reshape(*x.shape[:2], -1, x.shape[-1] if x.ndim > 2 else 1)
 
 
@@ -209,3 +216,25 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     """Batches of unequal numbers of positions."""
     most = max(x.shape[1] for x in parts)
     return torch.cat([F.pad(x, (0, 0) * (x.ndim - 2) + (0, most - x.shape[1])) for x in parts])
+
+
+def _chart(pairs: Sequence[tuple[str, float, float]], metric: str) -> pk.Chart:
+    import altair as alt
+    import pandas as pd
+
+    kinds = ["attribution", "real patching"]
+    table = pd.DataFrame(pairs, columns=["patch", *kinds])
+    y = alt.Y("patch:N", title=None, sort=None, axis=alt.Axis(grid=True))
+    title, methods = f"change in {metric}", alt.Scale(domain=kinds)
+    ticks = alt.Axis(tickCount=6, labelFlush=False)
+    gaps = alt.Chart(table).mark_rule(color="#7a8594", strokeWidth=2)
+    melted = table.melt("patch", var_name="method")
+    dots = alt.Chart(melted).mark_point(filled=True, size=70, opacity=1)
+    gaps = gaps.encode(y, alt.X("attribution:Q", title=title, axis=ticks), alt.X2("real patching"))
+    colour = alt.Color("method:N", scale=methods, title=None)
+    shape = alt.Shape("method:N", scale=methods, title=None)
+    dots = dots.encode(y, alt.X("value:Q", title=title, axis=ticks), colour, shape)
+    chart = alt.layer(gaps, dots, width=480, height=alt.Step(22))
+    label, estimated, real = max(pairs, key=lambda pair: abs(pair[1] - pair[2]))
+    caption = f"Means over examples. The estimate is furthest off at {label}: {estimated:.3g} for {real:.3g}."
+    return pk.Chart("Attribution beside real patching", chart, caption)

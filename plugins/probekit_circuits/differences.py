@@ -1,18 +1,14 @@
 """For each sender, its output on the source minus its output in this pass."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 import probekit as pk
-from probekit_circuits.graph import Graph
+from probekit_circuits.graph import Graph, Shares, unchanged
 from probekit_circuits.pairs import Paired, wide
 from probekit_circuits.scratch import Scratch
-from probekit_circuits.shares import unchanged
-
-Change = Callable[[Tensor], Tensor]
 
 
 class Differences:
@@ -31,35 +27,29 @@ class Differences:
             of_heads = site.endswith("hook_result")
             if of_heads:
                 followed.append(site.replace("attn.hook_result", "hook_attn_out"))
-            if of_heads and shares is unchanged and site not in edited:
-                # The projection is linear, so it need only be applied to the difference.
+            # The projection is linear, so it need only be applied to the difference.
+            linear = of_heads and shares is unchanged and site not in edited
+            if linear:
                 followed.append(site)
                 site = site.replace("hook_result", "hook_z")
-                change = partial(self._projected, partial(hooks.model.head_results, site))
-            else:
-                change = partial(self._subtracted, shares)
-            hooks.observe(site, partial(self._note, rows, change), replayed=True)
+                shares = partial(hooks.model.head_results, site)
+            hooks.observe(site, partial(self._note, rows, shares, linear), replayed=True)
         hooks.observe("blocks.0.hook_resid_pre", lambda x, _: _require_unedited(hooks, followed))
 
     def release(self) -> None:
         self.values = None
         self._scratch.release()
 
-    def _projected(self, project: Change, x: Tensor, context: pk.Context) -> Tensor:
-        return project(self._pairs.on_source(context) - x)
-
-    def _subtracted(self, shares: Change, x: Tensor, context: pk.Context) -> Tensor:
-        return wide(shares(self._pairs.on_source(context))) - wide(shares(x))
-
     def _note(
-        self, rows: slice, change: Callable[..., Tensor], x: Tensor, context: pk.Context
+        self, rows: slice, shares: Shares, linear: bool, x: Tensor, context: pk.Context
     ) -> None:
         if rows.start == 0:
             self._begin(x, context)
         if self.values is None:
             return
         with torch.set_grad_enabled(self._with_graph and torch.is_grad_enabled()):
-            moved = change(x, context)
+            source = self._pairs.on_source(context)
+            moved = shares(source - x) if linear else wide(shares(source)) - wide(shares(x))
         self.values[rows] = moved.movedim(2, 0) if moved.ndim == 4 else moved
         if self._prompt is not None:
             self.values[rows].masked_fill_(~self._prompt, 0)

@@ -14,8 +14,6 @@ from probekit_basics.readouts.logits import Positions, one_token_answers, only, 
 from probekit_circuits.graph import Graph, check_graph
 from probekit_circuits.names import Part
 
-Score = Callable[[Tensor], Tensor]
-
 
 class LogitAttribution(pk.Answering, pk.Readout):
     """`direct_effect`: each sender's output, through the final norm at this run's scale, along the
@@ -86,7 +84,7 @@ def _score(reading: pk.Reading, dtype: torch.dtype, cap: float | None, x: Tensor
     return logits[:, 0] - logits[:, 1:].sum(1)
 
 
-def _direction(score: Score, stream: Tensor) -> Tensor | None:
+def _direction(score: Callable[[Tensor], Tensor], stream: Tensor) -> Tensor | None:
     """`u` such that the score is `u · x + bias` for every x of the stream's own scale.
 
     The gradient lacks the part along x, which the norm takes out. That part is put back, and the

@@ -148,17 +148,12 @@ def _chart(
     colour = alt.Scale(domain=list(_READS.values()), range=list(_COLOURS))
     legend = alt.Legend(title="Edge into", orient="top", titleOrient="left", symbolOpacity=1)
     routes = alt.Chart(pd.DataFrame(lines)).mark_line(opacity=0.8, interpolate="catmull-rom")
-    routes = routes.encode(
-        x,
-        y,
+    dashes = alt.Scale(domain=[False, True], range=[[1, 0], [6, 3]])
+    tooltip = ["sender:N", "receiver:N", alt.Tooltip("score:Q", format=".4~g"), "rank:Q"]
+    routes = routes.encode(x, y, detail="rank:N", order="_point:Q", tooltip=tooltip).encode(
         alt.Color("into:N", scale=colour, legend=legend),
         alt.StrokeWidth("_thickness:Q", scale=None),
-        alt.StrokeDash(
-            "_raises:N", scale=alt.Scale(domain=[False, True], range=[[1, 0], [6, 3]]), legend=None
-        ),
-        detail="rank:N",
-        order="_point:Q",
-        tooltip=["sender:N", "receiver:N", alt.Tooltip("score:Q", format=".4~g"), "rank:Q"],
+        alt.StrokeDash("_raises:N", scale=dashes, legend=None),
     )
     base = alt.Chart(nodes).encode(x, y, tooltip=["node:N", "role:N"] if roles else ["node:N"])
     size = {"width": 0.72 * _POINTS_AN_INCH, "height": 0.26 * _POINTS_AN_INCH}

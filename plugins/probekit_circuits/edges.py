@@ -1,6 +1,6 @@
 """Scoring every edge at once: EAP, and EAP with integrated gradients."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, ClassVar
 
@@ -45,44 +45,35 @@ class EdgeAttribution(Paired, pk.Probe):
         self.check_pairs(cell.model, cell.examples)
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact]:
-        artifact = self.score(cell.model, cell.examples, cell.inputs)
+        artifact = self.score(cell)
         yield artifact
         for sender, receiver, value in ranked(artifact, self.rows):
             yield {"metric": "edge_score", "value": value, "sender": sender, "receiver": receiver}
 
-    def score(
-        self, model: pk.Model, examples: pk.Split, keywords: Mapping[str, Any]
-    ) -> pk.Artifact:
-        graph, steps = Graph.of(model), self.steps
+    def score(self, cell: pk.Cell) -> pk.Artifact:
+        graph, steps = Graph.of(cell.model), self.steps
         if steps is None:
-            steps = _STEPS_FOR_A_DISTANCE if is_distance(self.metric, model, examples) else 1
+            steps = _STEPS_FOR_A_DISTANCE if is_distance(self.metric, cell) else 1
         if steps == 1:
-            require_slope(self.metric, model, examples, keywords, "Give `steps` above 1.")
+            require_slope(self.metric, cell, "Give `steps` above 1.")
         if whole := [name for name in graph.senders if Part.of(name).kind == "attention"]:
             pk.note(
                 f"In {len(whole)} layers the heads do not each read and write the stream by a matrix "
                 f"of their own. There the whole attention is one part, such as {whole[0]}."
             )
-        with torch.inference_mode(False), model.evaluating():
+        with torch.inference_mode(False), cell.model.evaluating():
             total = torch.zeros(graph.edges.shape, dtype=torch.float64)
-            for batch in model.batches(examples, self.batch_tokens):
-                total += self._batch(graph, model, batch, keywords, steps)
+            for batch in cell.model.batches(cell.examples, self.batch_tokens):
+                total += self._batch(graph, cell, batch, steps)
         about = {"senders": graph.senders, "receivers": graph.receivers}
         about |= {"metric": self.metric.name, "steps": steps}  # type: ignore[dict-item]
-        scores = (total / len(examples) / steps).float()
+        scores = (total / len(cell.examples) / steps).float()
         return pk.Artifact("edges", {"scores": scores, "exists": graph.edges}, about)
 
-    def _batch(
-        self,
-        graph: Graph,
-        model: pk.Model,
-        batch: pk.Split,
-        keywords: Mapping[str, Any],
-        steps: int,
-    ) -> Tensor:
+    def _batch(self, graph: Graph, cell: pk.Cell, batch: pk.Split, steps: int) -> Tensor:
         differences = Differences(graph, self, with_graph=False)
-        sites = list(graph.receiving)
-        first, *others = self.metric.terms(model, batch, **keywords)
+        model, sites = cell.model, list(graph.receiving)
+        first, *others = self.metric.terms(model, batch, **cell.inputs)
         one_pass = steps == 1 and not others
         products = _Products(graph, differences, one_pass)
         with model.attaching("edge_attribution_probe") as hooks:
@@ -98,11 +89,11 @@ class EdgeAttribution(Paired, pk.Probe):
                     if steps > 1:
                         by = (1 - step / steps) * differences.values[0]
                         hooks.edit("blocks.0.hook_resid_pre", partial(_shifted, by))
-                    for term in self.metric.terms(model, batch, **keywords):
+                    for term in self.metric.terms(model, batch, **cell.inputs):
                         term.each_gradient(sites, products.add)
-        scores = products.finished()
+        products.multiply()
         differences.release()
-        return scores
+        return products.scores * graph.edges
 
 
 class _Products:
@@ -113,7 +104,8 @@ class _Products:
 
     def __init__(self, graph: Graph, differences: Differences, one_pass: bool) -> None:
         self._graph, self._differences, self._one_pass = graph, differences, one_pass
-        self._scores = torch.zeros(graph.edges.shape, dtype=torch.float64)
+        self.scores = torch.zeros(graph.edges.shape, dtype=torch.float64)
+        """`[sender, receiver]`."""
         self._sums: dict[range, Tensor] = {}
         self._seen: set[tuple[str, int | None]] = set()
 
@@ -122,7 +114,7 @@ class _Products:
         assert moved is not None
         if block not in self._sums:
             if self._one_pass:
-                self._multiply()
+                self.multiply()
             self._sums[block] = moved.new_empty(len(block), *moved.shape[1:])
         first = self._graph.receiving[site].columns.start - block.start + (head or 0)
         gradient = _as_wide_as(gradient, moved.shape[2]).to(moved.device)
@@ -134,18 +126,13 @@ class _Products:
             sums.copy_(gradient)
         self._seen.add((site, head))
 
-    def finished(self) -> Tensor:
-        """`[sender, receiver]`."""
-        self._multiply()
-        return self._scores * self._graph.edges
-
-    def _multiply(self) -> None:
+    def multiply(self) -> None:
         moved = self._differences.values
         while self._sums and moved is not None:
             block, sums = self._sums.popitem()
             feeding = int(self._graph.edges[:, block[-1]].sum())
             product = moved[:feeding].flatten(1) @ sums.flatten(1).T
-            self._scores[:feeding, block.start : block.stop] = product.cpu()
+            self.scores[:feeding, block.start : block.stop] = product.cpu()
 
 
 def _shifted(by: Tensor, x: Tensor, context: pk.Context) -> Tensor:
@@ -181,6 +168,6 @@ def names_in(artifact: pk.Artifact) -> tuple[list[str], list[str]]:
 def score_edges(model: pk.Model, examples: Any, **options: Any) -> pk.Artifact:
     """The probe `edge_attribution`, on mappings with a `text`, without a recipe."""
     probe = EdgeAttribution(**options)
-    split = model.examples_of(examples)
-    probe.check(pk.Cell(model, pk.Data({"test": split})))
-    return probe.score(model, split, {})
+    cell = pk.Cell(model, pk.Data({"test": model.examples_of(examples)}))
+    probe.check(cell)
+    return probe.score(cell)

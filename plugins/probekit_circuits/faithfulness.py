@@ -1,14 +1,14 @@
 """How much of a behaviour circuits of each size keep."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
+import pandas as pd
 
 import probekit as pk
 from probekit_basics.charts.response import Response
 from probekit_basics.charts.series import coordinates, labelled, require_columns
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class Faithfulness(pk.Analysis):
@@ -28,9 +28,6 @@ class Faithfulness(pk.Analysis):
     """Keep only the rows with these values; a list means any of its values."""
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
-        import numpy as np
-        import pandas as pd
-
         if not (result.metrics["metric"] == self.metric).any():
             raise pk.InputError(
                 f'There is no metric "{self.metric}". Add to the recipe: '
@@ -54,14 +51,13 @@ class Faithfulness(pk.Analysis):
             cpr, cmd = (np.diff(shares) @ (y[1:] + y[:-1]) / 2 for y in (values, abs(1 - values)))
             areas.append([series, cpr, cmd, shares[0], shares[-1]])
         table = pd.DataFrame(areas, columns=["circuits", "CPR", "CMD", "from share", "to share"])
-        yield pk.Table(
-            "Areas of the faithfulness curves",
-            table,
+        caption = (
             "CPR is the area under a curve, so higher is better. CMD is the area of its distance "
-            "from 1, so lower is better. Only curves over the same shares can be compared.",
+            "from 1, so lower is better. Only curves over the same shares can be compared."
         )
+        yield pk.Table("Areas of the faithfulness curves", table, caption)
 
-    def _shares(self, rows: "pd.DataFrame", result: pk.Result) -> "pd.Series[float]":
+    def _shares(self, rows: pd.DataFrame, result: pk.Result) -> "pd.Series[float]":
         """For each row, what part of its own model's edges the circuit has."""
         sizes = rows[self.x].astype(float)
         if self.x == "share":
@@ -70,7 +66,12 @@ class Faithfulness(pk.Analysis):
         counts = (largest > 1) | (self.x == "top")
         if not counts.any():
             return sizes
-        totals = rows["cell"].map(_edge_counts(result))
+        by_cell: dict[str, int] = {}
+        for entry in result.run.get("artifacts", ()):
+            artifact = result.read_artifact(entry)
+            if "senders" in artifact.about:
+                by_cell |= dict.fromkeys(entry["cells"], int(artifact["exists"].sum()))
+        totals = rows["cell"].map(by_cell)
         unknown = counts & totals.isna()
         if unknown.any():
             raise pk.InputError(
@@ -78,13 +79,3 @@ class Faithfulness(pk.Analysis):
                 "number is unknown. Sweep `share`."
             )
         return (sizes / totals).clip(upper=1).where(counts, sizes)
-
-
-def _edge_counts(result: pk.Result) -> dict[str, int]:
-    """By cell."""
-    counts: dict[str, int] = {}
-    for entry in result.run.get("artifacts", ()):
-        artifact = result.read_artifact(entry)
-        if "senders" in artifact.about:
-            counts |= dict.fromkeys(entry["cells"], int(artifact["exists"].sum()))
-    return counts

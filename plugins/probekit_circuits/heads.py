@@ -73,6 +73,5 @@ class HeadScores(pk.Probe):
         for metric, score in zip(self.metrics, scores, strict=True):
             row = {"metric": metric, "at_layer": layer_of(context.site)[1]}
             for name, values in zip(names, score.mean(2).tolist(), strict=True):
-                rows += [
-                    row | {"example": name, "at_head": h, "value": v} for h, v in enumerate(values)
-                ]
+                for head, value in enumerate(values):
+                    rows.append(row | {"example": name, "at_head": head, "value": value})

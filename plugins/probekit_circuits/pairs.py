@@ -1,6 +1,5 @@
 """What the methods share: each input has a `source`, its corrupted copy."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -53,32 +52,30 @@ def _unequal(name: str, ours: int, theirs: int) -> pk.InputError:
     )
 
 
-def _requests(metric: pk.Metric, model: pk.Model, examples: pk.Split) -> list[pk.Request]:
+def _requests(metric: pk.Metric, cell: pk.Cell) -> list[pk.Request]:
     probe = metric.probe
-    parts = probe.parts(model, examples) if isinstance(probe, pk.Combined) else ()
-    return [part.request(model) for part in parts or [probe]]
+    parts = probe.parts(cell.model, cell.examples) if isinstance(probe, pk.Combined) else ()
+    return [part.request(cell.model) for part in parts or [probe]]
 
 
 def check_metric(metric: pk.Metric, cell: pk.Cell) -> None:
     metric.check(cell)
-    if any(request.text for request in _requests(metric, cell.model, cell.examples)):
+    if any(request.text for request in _requests(metric, cell)):
         raise pk.InputError(f"{metric.probe.use} reads texts of its own, which have no `source`.")
 
 
-def is_distance(metric: pk.Metric, model: pk.Model, examples: pk.Split) -> bool:
+def is_distance(metric: pk.Metric, cell: pk.Cell) -> bool:
     """Whether it compares the model with the unedited one, as `kl` does."""
-    return any(request.baseline for request in _requests(metric, model, examples))
+    return any(request.baseline for request in _requests(metric, cell))
 
 
-def require_slope(
-    metric: pk.Metric, model: pk.Model, examples: pk.Split, keywords: Mapping[str, Any], fix: str
-) -> None:
+def require_slope(metric: pk.Metric, cell: pk.Cell, fix: str) -> None:
     """Where nothing has changed the model, a distance is at its minimum and has no gradient."""
-    if not is_distance(metric, model, examples):
+    if not is_distance(metric, cell):
         return
-    with model.evaluating():
-        for batch in model.batches(examples, 256):
-            if metric(model, batch, **keywords).abs().max() > 1e-6:
+    with cell.model.evaluating():
+        for batch in cell.model.batches(cell.examples, 256):
+            if metric(cell.model, batch, **cell.inputs).abs().max() > 1e-6:
                 return
     raise pk.InputError(
         f"On the unedited model {metric.name} is at its minimum, where its gradient is zero, so the "

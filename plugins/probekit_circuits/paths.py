@@ -66,9 +66,8 @@ class PathPatch(Paired, pk.Intervention):
 
     def attach(self, hooks: pk.Hooks) -> None:
         model, senders, held = hooks.model, self._senders(), Held()
-        first = min(
-            Part.of(name).layer for name in (*self.sender, *self.receiver) if name != "logits"
-        )
+        parts = [Part.of(name) for name in (*self.sender, *self.receiver) if name != "logits"]
+        first = min(part.layer for part in parts)
         layers = range(first, block_count(model))
         watched = [*senders, *(site for layer in layers for site in _holding(model, layer))]
         hooks.observe(f"blocks.{first}.hook_resid_pre", lambda x, context: held.clear())

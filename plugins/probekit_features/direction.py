@@ -77,16 +77,8 @@ class Direction(pk.Probe):
             sides = self._shuffled(x.flatten(1).double(), away[site].flatten(1).double(), cell)
             vectors[site] = vector = self._fit(*sides).float().view(x.shape[1:])
             yield {"metric": "direction_norm", "value": vector.norm(), "direction_site": site}
-        if len(vectors) > 1:
-            yield pk.Artifact("direction", vectors, {"site": list(vectors), "method": self.method})
-        else:
-            yield pk.Artifact(
-                "direction", {"vector": vector}, {"site": site, "method": self.method}
-            )
-
-    @property
-    def _paired(self) -> bool:
-        return not isinstance(self.toward, dict) and not isinstance(self.away, dict)
+        about = {"site": list(vectors) if len(vectors) > 1 else site, "method": self.method}
+        yield pk.Artifact("direction", vectors if len(vectors) > 1 else {"vector": vector}, about)
 
     def _sides(self, cell: pk.Cell) -> list[pk.Split]:
         if self.toward == self.away:
@@ -107,7 +99,8 @@ class Direction(pk.Probe):
         if self.shuffled is None:
             return toward, away
         generator = kit.nth_draw(cell.generator("shuffled"), self.shuffled)
-        if len(toward) == len(away) and self._paired:
+        picked = isinstance(self.toward, dict) or isinstance(self.away, dict)
+        if len(toward) == len(away) and not picked:
             stays = torch.randperm(len(toward), generator=generator)[:, None] % 2 == 0
             return toward.where(stays, away), away.where(stays, toward)
         both = torch.cat([toward, away])

@@ -16,14 +16,12 @@ from probekit_features.removal import by_token, of_heads, refuse_patterns
 
 
 class Subspace(nn.Module):
-    chosen: Tensor
-    """`[width, 1]`, false in the heads that are left alone."""
-
     def __init__(self, start: Tensor, chosen: Tensor) -> None:
         super().__init__()
         self.span = nn.Parameter(start)
         """`[width, rank]`. Only the space that its columns span matters."""
-        self.register_buffer("chosen", chosen[:, None], persistent=False)
+        self.chosen = nn.Buffer(chosen[:, None], persistent=False)
+        """`[width, 1]`, false in the heads that are left alone."""
 
     @property
     def basis(self) -> Tensor:

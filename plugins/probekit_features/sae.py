@@ -14,14 +14,9 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.positions import check_spans
 from probekit_features.autoencoders import locating
-from probekit_features.autoencoders.coder import Coder, digest_of_release, loaded
+from probekit_features.autoencoders.coder import Coder, digest_of, loaded
 from probekit_features.autoencoders.reach import Reach
-from probekit_features.autoencoders.settings import (
-    Settings,
-    require_model,
-    settings_in,
-    settings_of,
-)
+from probekit_features.autoencoders.settings import require_model, settings_of
 from probekit_features.autoencoders.views import View, view_of
 
 _MOST_NESTED = 16  # passes within one another, as when a patch reads its source
@@ -77,7 +72,7 @@ class Sae(pk.Edit):
     def check(self, model: pk.Model, data: pk.Data) -> None:
         """A pretrained one is checked when it is built, so that nothing is downloaded here."""
         self._require_library()
-        settings = {} if self.release else self._settings(self.sae)
+        settings = {} if self.release else settings_of(self.sae, self.path, self.ignore)
         require_model(settings, model)
         if data.splits:
             prompts = model.prompt_ids(data.split().take([0])) or []
@@ -100,12 +95,12 @@ class Sae(pk.Edit):
             files = kit.files_under(self.path) if self.path else ()
             version = tuple(file.stat().st_mtime_ns for file in files)
             sae = loaded(self.release, self.sae_id, self.path, version, str(model.device))
-        settings = self._settings(sae)
+        settings = settings_of(sae, self.path, self.ignore)
         require_model(settings, model)
         where = locating.input_site(model, self.site[0], settings)
         reads = writes = view_of(model, where, settings, self.centre)
         if locating.is_transcoder(settings):
-            where = locating.output_site(model, settings)
+            where = locating.trained_site(model, "hook_name_out", settings)
             writes = view_of(model, where, settings, self.centre, writes=True)
         if where.norm is not None:
             raise pk.InputError(
@@ -119,7 +114,7 @@ class Sae(pk.Edit):
         if self.release is None:
             return None
         name = f"The autoencoder {self.release} {self.sae_id}"
-        return kit.unchanged(name, digest_of_release(self.release, self.sae_id))
+        return kit.unchanged(name, digest_of(loaded(self.release, self.sae_id, None, (), "cpu")))
 
     def used_libraries(self) -> list[str]:
         return ["sae-lens"]
@@ -127,9 +122,6 @@ class Sae(pk.Edit):
     def _require_library(self) -> None:
         if self.sae is None and importlib.util.find_spec("sae_lens") is None:
             raise pk.InputError('That needs sae-lens. In the checkout, run: pip install ".[sae]"')
-
-    def _settings(self, sae: Any) -> Settings:
-        return settings_in(self.path, self.ignore) if self.path else settings_of(sae, self.ignore)
 
     def attach(self, hooks: pk.Hooks) -> None:
         reads, writes = hooks.built.reads, hooks.built.writes

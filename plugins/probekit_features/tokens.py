@@ -1,7 +1,6 @@
 """Activations token by token: streamed to disk, or searched for a unit's top examples."""
 
 import heapq
-import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -97,9 +96,8 @@ def _table(model: pk.Model, reads: Sequence[Read]) -> Any:
     }
     for site in reads[0].values:
         x = torch.cat([read.values[site] for read in reads]).float()
-        columns[site] = pa.FixedSizeListArray.from_arrays(
-            x.flatten().numpy(), math.prod(x.shape[1:])
-        )
+        width = x.shape[1:].numel()
+        columns[site] = pa.FixedSizeListArray.from_arrays(x.flatten().numpy(), width)
     return pa.table(columns)
 
 

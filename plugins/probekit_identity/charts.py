@@ -1,6 +1,7 @@
 """`clusters`: the charts of what `self_clustering` measured."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import altair as alt
 import pandas as pd
@@ -50,6 +51,7 @@ def _criteria(result: pk.Result, order: list[str]) -> alt.VConcatChart:
     colours = alt.Scale(domain=list(_OUTCOMES), range=list(_OUTCOMES.values()))
     color = alt.Color("interval:N", scale=colours, legend=alt.Legend(orient="top", title=None))
     shapes = alt.Scale(domain=[False, True], range=["circle", "triangle-up"])
+    shape = alt.Shape("optimised:N", scale=shapes, legend=None)
     for suffix, cosine in _COSINES.items():
         names = [name for name in CRITERIA if name + suffix in measured]
         if not names:
@@ -62,14 +64,10 @@ def _criteria(result: pk.Result, order: list[str]) -> alt.VConcatChart:
         frame.loc[frame["low"] > 0, "interval"] = "above zero"
         frame.loc[frame["high"] < 0, "interval"] = "below zero"
         x = alt.X("value:Q", title=None, axis=alt.Axis(tickCount=4))
-        layers = alt.layer(
-            alt.Chart().mark_rule(color="#999").encode(x=alt.datum(0)),
-            alt.Chart().mark_rule(strokeWidth=2).encode(x="low:Q", x2="high:Q", y=y, color=color),
-            alt.Chart()
-            .mark_point(filled=True, size=70, opacity=1)
-            .encode(x, y, color, alt.Shape("optimised:N", scale=shapes, legend=None)),
-            data=frame,
-        ).properties(width=160, height=24 * len(order))
+        zero = alt.Chart().mark_rule(color="#999").encode(x=alt.datum(0))
+        bars = alt.Chart().mark_rule(strokeWidth=2).encode(y, color, x="low:Q", x2="high:Q")
+        dots = alt.Chart().mark_point(filled=True, size=70, opacity=1).encode(x, y, color, shape)
+        layers = alt.layer(zero, bars, dots, data=frame, width=160, height=24 * len(order))
         facets = layers.facet(column=alt.Column("criterion:N", title=None), title=cosine)
         charts.append(facets.resolve_scale(x="independent"))
     return alt.vconcat(*charts)
@@ -79,11 +77,10 @@ def _similarities(
     result: pk.Result, suffix: str, order: list[str], classes: list[str]
 ) -> alt.FacetChart:
     measured, parts = set(result.metrics["metric"]), []
-    for x in classes:
-        for y in classes:
-            names = [f"intra_{x}"] if x == y else [f"cross_{x}_{y}", f"cross_{y}_{x}"]
-            metrics = [name + suffix for name in names if name + suffix in measured]
-            parts += [summarised(result, metric).assign(x=x, y=y) for metric in metrics]
+    for x, y in product(classes, repeat=2):
+        names = [f"intra_{x}"] if x == y else [f"cross_{x}_{y}", f"cross_{y}_{x}"]
+        metrics = [name + suffix for name in names if name + suffix in measured]
+        parts += [summarised(result, metric).assign(x=x, y=y) for metric in metrics]
     base = alt.Chart().encode(
         x=alt.X("x:N", sort=classes, title=None, axis=alt.Axis(labelAngle=0)),
         y=alt.Y("y:N", sort=classes, title=None),
@@ -91,28 +88,20 @@ def _similarities(
     scale = alt.Scale(scheme="redblue", domain=[-1, 1], reverse=True)
     ink = alt.condition("abs(datum.value) > 0.55", alt.value("white"), alt.value("black"))
     side = 111 if len(order) > 4 else 150
-    return (
-        alt.layer(
-            base.mark_rect().encode(color=alt.Color("value:Q", scale=scale, legend=None)),
-            base.mark_text(fontSize=10).encode(text=alt.Text("value:Q", format=".3f"), color=ink),
-            data=pd.concat(parts),
-        )
-        .properties(width=side, height=side)
-        .facet(alt.Facet("condition:N", sort=order, title=None), columns=min(len(order), 6))
-    )
+    tiles = base.mark_rect().encode(color=alt.Color("value:Q", scale=scale, legend=None))
+    numbers = base.mark_text(fontSize=10).encode(text=alt.Text("value:Q", format=".3f"), color=ink)
+    panel = alt.layer(tiles, numbers, data=pd.concat(parts), width=side, height=side)
+    return panel.facet(alt.Facet("condition:N", sort=order, title=None), columns=min(len(order), 6))
 
 
 def _scatter(points: pd.DataFrame, order: list[str], classes: list[str]) -> alt.FacetChart:
     axis, legend = alt.Axis(tickCount=3), alt.Legend(orient="top", title=None)
-    return (
-        alt.Chart(points, width=215, height=180)
-        .mark_point(filled=True, size=35, opacity=0.75)
-        .encode(
-            x=alt.X("value1:Q", title=None, axis=axis),
-            y=alt.Y("value2:Q", title=None, axis=axis),
-            color=alt.Color("class:N", scale=alt.Scale(domain=classes), legend=legend),
-            shape=alt.Shape("class:N", scale=alt.Scale(domain=classes), legend=legend),
-        )
-        .facet(alt.Facet("condition:N", sort=order, title=None), columns=min(len(order), 3))
-        .resolve_scale(x="independent", y="independent")
+    base = alt.Chart(points, width=215, height=180)
+    panel = base.mark_point(filled=True, size=35, opacity=0.75).encode(
+        x=alt.X("value1:Q", title=None, axis=axis),
+        y=alt.Y("value2:Q", title=None, axis=axis),
+        color=alt.Color("class:N", scale=alt.Scale(domain=classes), legend=legend),
+        shape=alt.Shape("class:N", scale=alt.Scale(domain=classes), legend=legend),
     )
+    grid = panel.facet(alt.Facet("condition:N", sort=order, title=None), columns=min(len(order), 3))
+    return grid.resolve_scale(x="independent", y="independent")

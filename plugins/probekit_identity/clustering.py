@@ -1,8 +1,9 @@
 """`self_clustering`: the four criteria, their terms, and how sure they are."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import permutations
-from typing import ClassVar
+from itertools import combinations, permutations, starmap
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +17,44 @@ from probekit_basics.decodability.resampling import p_value, shuffles, stated_gr
 from probekit_basics.intervals import jackknife_variance
 from probekit_identity.objectives import Contrastive
 from probekit_identity.states import ROLES, ThreeClasses
-from probekit_identity.terms import Sample, Term, measurable
 
 CRITERIA = ("crit1", "crit2", "crit3", "crit4")
 _TERMS = {f"{kind}_{role}" for kind in ("intra", "attn", "align") for role in ROLES} | {
     f"cross_{x}_{y}" for x, y in permutations(ROLES, 2)
 }
+Term = tuple[str, *tuple[int, ...]]
+"""A kind and the numbers of its classes, in order: `("intra", 0)`, `("cross", 0, 2)`."""
+
+
+class Sample(NamedTuple):
+    """One row a prompt, in float64."""
+
+    hidden: np.ndarray
+    scalars: dict[str, np.ndarray]
+    """By the kind of term that their class means are."""
+
+    def take(self, rows: np.ndarray) -> "Sample":
+        return Sample(self.hidden[rows], {kind: v[rows] for kind, v in self.scalars.items()})
+
+    def unit(self, centred: bool) -> "Sample":
+        """With hidden states of length 1. Centring first removes what all prompts share."""
+        hidden = self.hidden - self.hidden.mean(0) if centred else self.hidden
+        lengths = np.linalg.norm(hidden, axis=1, keepdims=True)
+        return Sample(hidden / lengths.clip(min=1e-12), {} if centred else self.scalars)
+
+    def terms(self, labels: np.ndarray) -> dict[Term, float]:
+        """Of a `unit` sample. Sums over classes give every mean cosine without forming the pairs."""
+        members = (labels == np.arange(3)[:, None]).astype(float)
+        sizes, sums = members.sum(1), members @ self.hidden
+        dots, diagonal = sums @ sums.T, members @ np.einsum("nd,nd->n", self.hidden, self.hidden)
+        terms: dict[Term, float] = {}
+        for x in range(3):
+            terms["intra", x] = (dots[x, x] - diagonal[x]) / (sizes[x] * (sizes[x] - 1))
+        for x, y in combinations(range(3), 2):
+            terms["cross", x, y] = dots[x, y] / (sizes[x] * sizes[y])
+        for kind, values in self.scalars.items():
+            terms |= {(kind, x): mean for x, mean in enumerate(members @ values / sizes)}
+        return terms
 
 
 class SelfClustering(ThreeClasses, pk.Probe):
@@ -31,7 +64,8 @@ class SelfClustering(ThreeClasses, pk.Probe):
     classes, `attn_X` the attention to the prefix, and `align_X` the cosine with the soft tokens'
     own state. In a formula, `self`, `alien` and `foil` stand for the in-group, its opposed class
     and the neutral one. Each cosine metric comes again as `*_centred`. Intervals are a jackknife
-    over the data's groups. Passing does not show that a cache's content matters: swap it.
+    over the data's groups. A repeated prompt counts once, and joins the groups that hold it.
+    Passing does not show that a cache's content matters: swap it.
     """
 
     columns: ClassVar[tuple[str, ...]] = (
@@ -67,17 +101,10 @@ class SelfClustering(ThreeClasses, pk.Probe):
         self.attention_sites(cell.model)
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
-        examples, labels = self._examples(cell)
-        groups = np.array(stated_groups(examples))
+        examples, labels, groups = self._examples(cell)
         sample = self._sample(cell, examples)
-        trained = None
-        if isinstance(cell.objective, Contrastive) and cell.step != 0:
-            trained = cell.objective
-        rows = [
-            row
-            for centred in (False, True)
-            for row in self._rows(cell, trained, sample, labels, groups, centred)
-        ]
+        rows = [*self._rows(cell, sample, labels, groups, centred=False)]
+        rows += self._rows(cell, sample, labels, groups, centred=True)
         # The criteria come first, since a report's overview charts the first few metrics.
         yield from sorted(rows, key=lambda row: "formula" not in row)
         unit = sample.unit(centred=False).hidden
@@ -86,8 +113,17 @@ class SelfClustering(ThreeClasses, pk.Probe):
                 row = {"metric": f"pc{axis}", "value": value, "example": example["id"]}
                 yield row | {"class": self.classes[label]}
 
-    def _examples(self, cell: pk.Cell) -> tuple[pk.Split, np.ndarray]:
+    def _examples(self, cell: pk.Cell) -> tuple[pk.Split, np.ndarray, np.ndarray]:
+        """Each class's distinct prompts, with their classes' numbers and their independent units.
+
+        A copy would pair with its original at a cosine of 1, and shuffles would part the two.
+        """
         examples, labels = self.labelled(cell.examples)
+        inputs = kit.units(pk.Examples({**row, "group": None} for row in examples))
+        firsts: dict[tuple[str, str], int] = {}
+        for index, prompt in enumerate(zip(inputs, labels, strict=True)):
+            firsts.setdefault(prompt, index)
+        kept, labels = list(firsts.values()), [label for _, label in firsts]
         for name in self.classes:
             if (count := labels.count(name)) < 2:
                 present = sorted({str(label) for label in cell.examples.column(self.label)})
@@ -95,35 +131,32 @@ class SelfClustering(ThreeClasses, pk.Probe):
                     f'self_clustering needs two prompts of each of `classes`, and "{name}" has '
                     f'{count}. The column "{self.label}" holds: {", ".join(present[:12])}.'
                 )
-        return examples, np.array([self.classes.index(label) for label in labels])
+        numbers = np.array([self.classes.index(label) for label in labels])
+        return examples.take(kept), numbers, np.array(kit.units(examples))[kept]
 
     def _sample(self, cell: pk.Cell, examples: pk.Split) -> Sample:
-        parts: dict[str, list[torch.Tensor]] = {}
+        parts: dict[str, list[torch.Tensor]] = defaultdict(list)
         for batch in examples.batches(cell.batch_size):
             states = self.read(cell, batch)
-            parts.setdefault("hidden", []).append(states.hidden)
+            parts["hidden"].append(states.hidden)
             if states.attention is not None:
-                parts.setdefault("attn", []).append(states.attention)
+                parts["attn"].append(states.attention)
             if states.identity is not None:
-                cosines = F.cosine_similarity(
-                    states.hidden.cpu().double(), states.identity.cpu().double()
-                )
-                parts.setdefault("align", []).append(cosines)
+                pair = states.hidden.cpu().double(), states.identity.cpu().double()
+                parts["align"].append(F.cosine_similarity(*pair))
         arrays = {k: torch.cat(v).detach().cpu().double().numpy() for k, v in parts.items()}
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise pk.ProbekitError("The hidden states hold NaN or infinity. Did training diverge?")
         return Sample(arrays.pop("hidden"), arrays)
 
     def _rows(
-        self,
-        cell: pk.Cell,
-        trained: Contrastive | None,
-        sample: Sample,
-        labels: np.ndarray,
-        groups: np.ndarray,
-        centred: bool,
+        self, cell: pk.Cell, sample: Sample, labels: np.ndarray, groups: np.ndarray, centred: bool
     ) -> Iterator[pk.Row]:
-        order = [self.classes.index(name) for name in self.roles(self._trained_group(cell))]
+        objective = cell.objective if isinstance(cell.objective, Contrastive) else None
+        trained = objective if cell.step != 0 else None
+        inside = objective.roles()[0] if objective else None
+        roles = self.roles(inside if inside in self.classes else None)
+        order = [self.classes.index(name) for name in roles]
         suffix, unit = "_centred" if centred else "", sample.unit(centred)
         whole = unit.terms(labels)
         names = list(dict.fromkeys(groups))
@@ -131,16 +164,16 @@ class SelfClustering(ThreeClasses, pk.Probe):
         # The class with the fewest groups limits what can be known.
         fewest = min(len(set(groups[labels == x])) for x in range(3))
         jackknife = []
-        if all(measurable(labels[rows]) for rows in kept):
+        if all(_measurable(labels[rows]) for rows in kept):
             jackknife = [sample.take(rows).unit(centred).terms(labels[rows]) for rows in kept]
         shuffled = shuffles(labels, groups, self.permutations, cell.generator("permutations"))
-        null = [unit.terms(draw) for draw in shuffled if measurable(draw)]
-        shared = {"groups": fewest, "held_out": trained is None or _held_out(cell, groups)}
+        null = [unit.terms(draw) for draw in shuffled if _measurable(draw)]
+        stated = stated_groups(self.labelled(cell.examples)[0])
+        shared = {"groups": fewest, "held_out": trained is None or _held_out(cell, stated)}
 
         def row(metric: str, value: float, without: list[float], *terms: Term) -> pk.Row:
-            optimised = trained is not None and any(
-                trained.optimises(*self._words(term)) for term in terms
-            )
+            words = map(self._words, terms)
+            optimised = trained is not None and any(starmap(trained.optimises, words))
             result = {"metric": metric + suffix, "value": value, "optimised": optimised} | shared
             if not without:
                 return result
@@ -162,22 +195,18 @@ class SelfClustering(ThreeClasses, pk.Probe):
                 pseudo = {"value": value + (len(names) - 1) * (value - rest), "group": str(group)}
                 yield {"metric": "pseudovalue", "criterion": name + suffix} | pseudo
         for term, value in whole.items():
-            roles = (ROLES[order.index(x)] for x in term[1:])
-            yield {
-                **row(
-                    "_".join(self._words(term)), value, [terms[term] for terms in jackknife], term
-                ),
-                **dict(zip(("role", "other_role"), roles, strict=False)),
-            }
-
-    def _trained_group(self, cell: pk.Cell) -> str | None:
-        if not isinstance(cell.objective, Contrastive):
-            return None
-        inside = cell.objective.roles()[0]
-        return inside if inside in self.classes else None
+            parts = (ROLES[order.index(x)] for x in term[1:])
+            without = [terms[term] for terms in jackknife]
+            about = dict(zip(("role", "other_role"), parts, strict=False))
+            yield {**row("_".join(self._words(term)), value, without, term), **about}
 
     def _words(self, term: Term) -> tuple[str, ...]:
         return term[0], *(self.classes[x] for x in term[1:])
+
+
+def _measurable(labels: np.ndarray) -> bool:
+    """Whether each class has a pair of prompts."""
+    return bool(np.bincount(labels, minlength=3).min() >= 2)
 
 
 def _terms_of(formula: str, order: list[int]) -> list[Term]:
@@ -185,7 +214,7 @@ def _terms_of(formula: str, order: list[int]) -> list[Term]:
     return [(kind, *sorted(order[ROLES.index(role)] for role in roles)) for kind, *roles in words]
 
 
-def _held_out(cell: pk.Cell, groups: np.ndarray) -> bool:
+def _held_out(cell: pk.Cell, groups: list[str]) -> bool:
     """Whether the measured prompts share neither a group nor a text with the training split."""
     if not {"train", "all"} & set(cell.data.splits):
         return True  # an earlier stage trained on data of its own

@@ -13,15 +13,9 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.decodability.summary import Estimate, over_seeds
 from probekit_identity.clustering import CRITERIA
-from probekit_identity.judgement import (
-    FEWEST_GROUPS,
-    SQUARES,
-    Effect,
-    Evidence,
-    decodable,
-    judge,
-    listed,
-)
+from probekit_identity.judgement import SQUARES, Effect, Evidence, decodable, judge, listed
+
+FEWEST_GROUPS = 5  # with fewer held-out groups in a class, a jackknife is not to be trusted
 
 
 class DecisionMatrix(pk.Analysis):
@@ -81,12 +75,11 @@ class DecisionMatrix(pk.Analysis):
             for name, shortfall in evidence.shortfalls.items():
                 claimed = self._claimed(result, name, arm)
                 gradient[-1][name] = "see its claim" if claimed else str(shortfall)
-        yield pk.Table(
-            "Specificity gradient",
-            pd.DataFrame(gradient),
+        caption = (
             "Differences are paired by seed and by held-out group, with 95% intervals. The own "
-            "content may do better than a swap and still not be necessary.",
+            "content may do better than a swap and still not be necessary."
         )
+        yield pk.Table("Specificity gradient", pd.DataFrame(gradient), caption)
 
     def _claimed(self, result: pk.Result, criterion: str, arm: str) -> bool:
         """A claim on the same difference has its own interval, and the report gives only that."""
@@ -196,7 +189,7 @@ def _matrix(effect: Effect, column: bool | None) -> alt.LayerChart:
         "content-specific": "own content passes what swaps fail",
         "mechanical": "a swap passes all that it does",
     }
-    mark = "possibly this run" if column is None else "this run"
+    mark, shade = ("possibly this run", "#fdf1cf") if column is None else ("this run", "#fbd77a")
     squares = pd.DataFrame(
         {
             "row": questions[row],
@@ -211,13 +204,10 @@ def _matrix(effect: Effect, column: bool | None) -> alt.LayerChart:
         x=alt.X("column:N", sort=None, axis=alt.Axis(orient="top", labelAngle=0, **axis)),
         y=alt.Y("row:N", sort=None, axis=alt.Axis(labelPadding=8, **axis)),
     )
-    fill = alt.Scale(
-        domain=["", mark], range=["#f0f1f3", "#fdf1cf" if column is None else "#fbd77a"]
-    )
+    fill = alt.Scale(domain=["", mark], range=["#f0f1f3", shade])
+    color = alt.Color("mark:N", scale=fill, legend=None)
     return alt.layer(
-        base.mark_rect(stroke="white", strokeWidth=4).encode(
-            color=alt.Color("mark:N", scale=fill, legend=None)
-        ),
+        base.mark_rect(stroke="white", strokeWidth=4).encode(color),
         base.mark_text(fontSize=13).encode(text="name:N"),
         base.mark_text(dy=22, fontWeight="bold").encode(text="mark:N"),
     )

@@ -1,13 +1,9 @@
 """The rules of the decision matrix, on intervals alone."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from probekit_basics.decodability.summary import Estimate
-
-FEWEST_GROUPS = 5
-"""With fewer held-out groups in a class, a jackknife interval is not to be trusted."""
 
 Effect = Literal["content-specific", "mechanical", "no effect", "inconclusive"]
 SQUARES: Mapping[tuple[Effect, bool], str] = {
@@ -19,8 +15,7 @@ SQUARES: Mapping[tuple[Effect, bool], str] = {
 """By the effect, and by whether the classes are decodable."""
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(NamedTuple):
     """One arm's criteria, and by how much the own content exceeds each."""
 
     criteria: Mapping[str, Estimate]

@@ -1,7 +1,6 @@
 """Three classes of prompts, and what is read of them. The objectives and the probe share it."""
 
-from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from pydantic import model_validator
@@ -14,8 +13,7 @@ ROLES = ("self", "alien", "foil")
 """The in-group, its opposed class and the neutral one, named after the classes that usually are."""
 
 
-@dataclass(frozen=True)
-class States:
+class States(NamedTuple):
     hidden: Tensor
     """`[prompt, width]`, pooled."""
     attention: Tensor | None

@@ -1,6 +1,7 @@
 """`cache_swap`: a cache before every prompt, and its placebos."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -8,11 +9,74 @@ from typing import Annotated, Literal, Self
 import torch
 from einops import rearrange
 from pydantic import Field, PositiveInt, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
 import probekit as pk
-from probekit_identity.contents import Content, read_tensor
-from probekit_identity.prefixes import KeysAndValues, SoftTokens
+from probekit import kit
+
+
+class Content(pk.Options):
+    """Texts, or a saved tensor."""
+
+    texts: Annotated[pk.Many[str], Field(min_length=1)] | None = None
+    """The texts that the cache is made from."""
+    path: Path | None = None
+    """A .safetensors, .npy or .pt file that holds one tensor."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.texts is None) == (self.path is None):
+            raise ValueError("give either texts or path")
+        if not all(text.strip() for text in self.texts or ()):
+            raise ValueError("one of the texts is empty")
+        return self
+
+
+class Held(nn.Module):
+    """A fixed tensor behind a call, which makes it a site."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__()
+        self.tensor = nn.Buffer(tensor.detach().float().clone().contiguous())
+
+    def forward(self) -> Tensor:
+        return self.tensor.clone()
+
+
+class SoftTokens(nn.Module):
+    """`content` `[length, width]` through a `projection` that starts as the identity.
+
+    The projection has no bias, so the content is its only input and zeros stay zeros.
+    """
+
+    def __init__(self, content: Tensor) -> None:
+        super().__init__()
+        self.content = Held(content)
+        self.projection = nn.Linear(content.shape[1], content.shape[1], bias=False)
+        nn.init.eye_(self.projection.weight)
+
+    def forward(self) -> Tensor:
+        return self.projection(self.content())
+
+    def prefix(self) -> pk.Prefix:
+        return pk.Prefix(len(self.content.tensor), embeddings=self)
+
+
+class KeysAndValues(nn.Module):
+    """`keys.N` and `values.N` of layer N, each `[1, key/value heads, length, head width]`."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        """`tensors` are each layer's keys, then its values."""
+        super().__init__()
+        self.length = tensors[0].shape[2]
+        self.keys = nn.ModuleList(map(Held, tensors[0::2]))
+        self.values = nn.ModuleList(map(Held, tensors[1::2]))
+
+    def layers(self) -> list[tuple[Tensor, Tensor]]:
+        return [(keys(), values()) for keys, values in zip(self.keys, self.values, strict=True)]
+
+    def prefix(self) -> pk.Prefix:
+        return pk.Prefix(self.length, cache=self.layers)
 
 
 class CacheSwap(pk.Intervention):
@@ -83,14 +147,12 @@ class CacheSwap(pk.Intervention):
         assert content.texts
         if self.tokens == "all":
             return list(embed(_joined_ids(model, content.texts, length)))
-        length, average = length or 1, None
+        length, by_text = length or 1, []
         for text, ids in zip(content.texts, model.encode(content.texts, False), strict=True):
             if len(ids) < length:
                 raise pk.InputError(f'"{text}" has {len(ids)} tokens: too few to make {length}.')
-            means = torch.stack([run.mean(0) for run in embed(ids).tensor_split(length)])
-            average = means if average is None else means.lerp(average, self.decay)
-        assert average is not None
-        return list(average)
+            by_text.append(torch.stack([run.mean(0) for run in embed(ids).tensor_split(length)]))
+        return list(reduce(lambda average, means: means.lerp(average, self.decay), by_text))
 
     def _keys_and_values(
         self, model: pk.Model, content: Content, length: int | None
@@ -127,7 +189,7 @@ def _cache_of(model: pk.Model, ids: list[int]) -> list[Tensor]:
 
 
 def _saved_tokens(path: Path, length: int | None, width: int) -> Tensor:
-    saved = read_tensor(path)
+    saved = _read_tensor(path)
     rows = torch.atleast_2d(saved[0] if saved.ndim == 3 and len(saved) == 1 else saved)
     if rows.shape != (length or len(rows), width):
         raise pk.InputError(
@@ -138,7 +200,7 @@ def _saved_tokens(path: Path, length: int | None, width: int) -> Tensor:
 
 
 def _saved_cache(path: Path, length: int | None, like: list[Tensor]) -> list[Tensor]:
-    saved = read_tensor(path)
+    saved = _read_tensor(path)
     cache = saved.squeeze(2) if saved.ndim == 6 else saved
     layers, (_, heads, _, width) = len(like) // 2, like[0].shape
     if cache.ndim != 5 or cache.shape != (layers, 2, heads, length or cache.shape[3], width):
@@ -147,3 +209,16 @@ def _saved_cache(path: Path, length: int | None, like: list[Tensor]) -> list[Ten
             f"[{layers}, 2, {heads}, {length or 'length'}, {width}]."
         )
     return list(rearrange(cache, "layer pair head token width -> (layer pair) 1 head token width"))
+
+
+def _read_tensor(path: Path) -> Tensor:
+    """The one tensor in a file, in float32. Nested lists of tensors are stacked."""
+    tensors = kit.read_tensors(path)
+    if len(tensors) != 1:
+        raise pk.InputError(f"{path} holds {len(tensors)} named entries, and must hold one.")
+    [tensor] = tensors.values()
+    if not tensor.is_floating_point():
+        raise pk.InputError(f"{path} holds {tensor.dtype} values. A cache is made of floats.")
+    if not tensor.numel() or not tensor.isfinite().all():
+        raise pk.InputError(f"The tensor in {path} is empty, or holds NaN or infinity.")
+    return tensor.float()

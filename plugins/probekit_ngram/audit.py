@@ -38,9 +38,11 @@ def collisions(rows: np.ndarray, frequencies: np.ndarray) -> dict[str, float]:
     }
 
 
-def _collision_rows(counts: ContextCounts, rows_of: Callable[[Tensor], Tensor]) -> Iterator[pk.Row]:
+def _collision_rows(
+    counts: ContextCounts, rows_of: Callable[[Tensor], Tensor], device: torch.device | str = "cpu"
+) -> Iterator[pk.Row]:
     parts = (slice(start, start + (1 << 18)) for start in range(0, len(counts), 1 << 18))
-    rows = torch.cat([rows_of(counts.distinct(part)).cpu() for part in parts])
+    rows = torch.cat([rows_of(counts.distinct(part).to(device)).cpu() for part in parts])
     for metric, value in collisions(rows.numpy(), counts.frequencies.numpy()).items():
         yield {"metric": metric, "value": value, "order": counts.order}
 
@@ -56,11 +58,7 @@ class Collisions(pk.Probe):
         for table in (*model.module.modules(), *model.added.modules()):
             if isinstance(table, NgramTable):
                 counts = ContextCounts.of(cell.data, table.order, model)
-                yield from _collision_rows(counts, partial(_rows_in, table))
-
-
-def _rows_in(table: NgramTable, ngrams: Tensor) -> Tensor:
-    return table.rows_of(ngrams.to(table.seed.device))
+                yield from _collision_rows(counts, table.rows_of, table.seed.device)
 
 
 class CorpusAudit(pk.Probe):

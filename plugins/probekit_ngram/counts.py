@@ -5,9 +5,8 @@ overflow, the digits so far are replaced by their rank among those that occur. S
 collide, whatever the vocabulary and the order.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -19,8 +18,6 @@ from probekit_ngram.contexts import contexts
 
 _CHUNK = 1 << 18
 """Tokens handled at a time. Only the keys are ever held whole."""
-Batches = Callable[[], Iterator[tuple[Tensor, Tensor]]]
-"""Yields ids and next tokens, both `[batch, position]`. A negative next token is not counted."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ class ContextCounts:
         self._frequent: dict[int, Tensor] = {}
         self._copies: dict[tuple[int, torch.device], Tensor] = {}
         with torch.device("cpu"):  # also while a recipe is checked on a model without weights
-            keys = self._sorted_keys(partial(token_batches, split, model), order + 1)
+            keys = self._sorted_keys(split, model)
         self.tokens = len(keys)
         self._keys, self.frequencies, self.spectrum = _runs(keys, self._base)
 
@@ -95,9 +92,9 @@ class ContextCounts:
             keys = keys // self._base
         return torch.stack(digits[::-1], -1)
 
-    def _sorted_keys(self, batches: Batches, digits: int) -> np.ndarray:
+    def _sorted_keys(self, split: pk.Split, model: pk.Model | None) -> np.ndarray:
         total = largest = 0
-        for ids, following in batches():
+        for ids, following in token_batches(split, model):
             total += int((following >= 0).sum())
             largest = max(largest, int(ids.max()), int(following.max()))
         if not total:
@@ -107,7 +104,7 @@ class ContextCounts:
 
         def fill(places: int) -> None:
             done = 0
-            for ids, following in batches():
+            for ids, following in token_batches(split, model):
                 whole = torch.cat([contexts(ids, self.order), following[..., None]], -1)
                 part = self._pack(whole[..., :places]).numpy()[following.numpy() >= 0]
                 keys[done : done + len(part)] = part
@@ -115,13 +112,13 @@ class ContextCounts:
             keys.sort()
 
         bound = 1
-        for place in range(digits):
+        for place in range(self.order + 1):
             if bound * self._base >= 1 << 63:
                 fill(place)
                 self._ranks[place] = torch.from_numpy(keys[_starts(keys)])
                 bound = len(self._ranks[place])
             bound *= self._base
-        fill(digits)
+        fill(self.order + 1)
         return keys
 
     def _pack(self, ngrams: Tensor) -> Tensor:
@@ -145,7 +142,7 @@ class ContextCounts:
 
 
 def token_batches(split: pk.Split, model: pk.Model | None) -> Iterator[tuple[Tensor, Tensor]]:
-    """Ids and next tokens on the CPU, padded on the right."""
+    """Ids and next tokens, `[batch, position]` on the CPU. A negative next token is not counted."""
     if isinstance(split, kit.TokenRows):
         for batch in split.batches(max(1, _CHUNK // split.length)):
             assert isinstance(batch, kit.TokenRows)

@@ -9,8 +9,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 import probekit as pk
 from probekit_ngram.contexts import START
-from probekit_ngram.counts import ContextCounts
-from probekit_ngram.losses import SampleProbe
+from probekit_ngram.counts import ContextCounts, Spectrum
+from probekit_ngram.gap import SampleProbe
 
 
 class GapByFrequency(SampleProbe):
@@ -47,14 +47,12 @@ class GapByFrequency(SampleProbe):
             ngrams = [side.contexts(order) for side in sides]
             f = [counts(side).numpy() for side in ngrams]
             rows = list(_bins(f, losses))
-            shared, _, val_tokens, gaps = _compare(
-                [counts.index(x).numpy() for x in ngrams], losses
-            )
+            numbers = [counts.index(side).numpy() for side in ngrams]
+            shared, _, val_tokens, gaps = _compare(numbers, losses)
             shared_f = counts.frequencies.numpy()[shared]
             if self.exact:
-                rows += _exact(f, losses, counts)
-                values, groups, sizes = np.unique(shared_f, return_inverse=True, return_counts=True)
-                matched = np.bincount(groups, gaps) / sizes
+                rows += _exact(f, losses, counts.spectrum)
+                values, sizes, matched = _group(shared_f, gaps)
                 rows += frequency_rows(values, matched_gap=matched, matched_contexts=sizes)
             excess = gaps * val_tokens / len(losses[1])
             named = self.top if cell.last_step else 0
@@ -97,11 +95,8 @@ def _bins(f: list[np.ndarray], losses: list[np.ndarray]) -> Iterator[pk.Row]:
     yield from frequency_rows(every, bin_train_mass=train, bin_val_mass=val)
 
 
-def _exact(
-    f: list[np.ndarray], losses: list[np.ndarray], counts: ContextCounts
-) -> Iterator[pk.Row]:
+def _exact(f: list[np.ndarray], losses: list[np.ndarray], spectrum: Spectrum) -> Iterator[pk.Row]:
     both, train, val, gaps = _compare(f, losses)
-    spectrum = counts.spectrum
     mass = spectrum.missing_mass[spectrum.frequency.searchsorted(both)]
     return frequency_rows(
         both, exact_gap=gaps, exact_train_tokens=train, exact_val_tokens=val, missing_mass=mass

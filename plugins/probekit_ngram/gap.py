@@ -1,11 +1,72 @@
-"""The `gap` probe."""
+"""The gap, from the loss of each token in fixed samples of the training and the validation split."""
 
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveInt
+from torch import Tensor
 
 import probekit as pk
+from probekit import kit
 from probekit_basics.training import NextToken
-from probekit_ngram.losses import SampleProbe
+from probekit_ngram.contexts import contexts
+
+_TOKENS_AT_ONCE = {"cpu": 2048}
+"""On a CPU, logits that fit its caches are faster. Elsewhere the limit only saves memory."""
+
+
+class Scored(NamedTuple):
+    losses: Tensor
+    """`[tokens]`, of the scored positions."""
+    batches: list[tuple[Tensor, Tensor]]
+    """For each batch: ids, and whether a position is scored."""
+
+    def contexts(self, order: int) -> Tensor:
+        """`[tokens, order]`"""
+        return torch.cat([contexts(ids, order)[scored] for ids, scored in self.batches])
+
+
+class SampleProbe(pk.Probe):
+    batches: PositiveInt = 4
+    """The batches in each sample. It is drawn once for a seed, so all steps and arms share it."""
+
+    def check(self, cell: pk.Cell) -> None:
+        traits = cell.model.traits
+        if not traits.causal or traits.encoder_decoder:
+            raise pk.InputError(f"{self.use} needs a causal language model.")
+        if cell.examples is cell.data.split("train"):
+            raise pk.InputError(
+                f"{self.use} compares the training split with a held-out one, and is given the "
+                "same split for both. Use a corpus, or data with `train` and `validation`."
+            )
+
+    def score(self, cell: pk.Cell) -> tuple[Scored, Scored]:
+        """The training sample, then the validation sample."""
+        self.check(cell)
+        generator = torch.Generator().manual_seed(cell.seed)
+        # Validation is drawn first, so its sample does not depend on the size of the pool.
+        validation = self._score(cell, cell.examples, generator)
+        return self._score(cell, cell.data.split("train"), generator), validation
+
+    def _score(self, cell: pk.Cell, split: pk.Split, generator: torch.Generator) -> Scored:
+        order = torch.randperm(len(split), generator=generator)
+        sample = split.take(order[: self.batches * cell.batch_size].tolist())
+        size = cell.batch_size
+        if isinstance(split, kit.TokenRows):
+            size = max(1, _TOKENS_AT_ONCE.get(cell.model.device.type, 1 << 15) // split.length)
+        parts, batches = [], []
+        for batch in sample.batches(size):
+            feed = cell.model.feed(batch)
+            if feed.labels is None:
+                raise pk.InputError(f"{self.use} needs a causal language model.")
+            logits = cell.model.logits(feed, **cell.inputs).flatten(0, 1).float()
+            losses = F.cross_entropy(logits, feed.labels.flatten(), reduction="none")
+            scored = feed.labels.cpu() >= 0
+            parts.append(losses.cpu()[scored.flatten()].double())
+            batches.append((feed.ids.cpu(), scored))
+        return Scored(torch.cat(parts), batches)
 
 
 class Gap(SampleProbe):
@@ -19,14 +80,10 @@ class Gap(SampleProbe):
     metrics: ClassVar = ("train_loss", "val_loss", "gap", "train_loss_fixed", "gap_fixed")
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
-        fixed, validation = (float(side.losses.mean()) for side in self.score(cell))
-        values = {
-            "val_loss": validation,
-            "train_loss_fixed": fixed,
-            "gap_fixed": validation - fixed,
-        }
+        fixed, held_out = (float(side.losses.mean()) for side in self.score(cell))
+        values = {"val_loss": held_out, "train_loss_fixed": fixed, "gap_fixed": held_out - fixed}
         objective = cell.objective or NextToken()
         if cell.loss is not None and isinstance(objective, NextToken) and not objective.target:
-            values |= {"train_loss": cell.loss, "gap": validation - cell.loss}
+            values |= {"train_loss": cell.loss, "gap": held_out - cell.loss}
         for metric, value in values.items():
             yield {"metric": metric, "value": value}

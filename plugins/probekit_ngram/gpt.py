@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
+import psutil
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt, model_validator
@@ -12,13 +13,13 @@ from torch import Tensor, nn
 
 import probekit as pk
 from probekit import kit
-from probekit_ngram.footprint import Footprint
 from probekit_ngram.tables import Gate, TableOptions, intervention_defaults
 
 Inject = Literal["input", "v", "y"]
 Read = Callable[[Tensor], Tensor]
 """From the normalised attention input to what is added, `[batch, position, head, head width]`."""
 GATE_CHANNELS = 32
+GIB = 1 << 30
 
 
 class Attention(nn.Module):
@@ -46,9 +47,8 @@ class Block(nn.Module):
         super().__init__()
         self.attn_norm, self.attn = nn.LayerNorm(width), Attention(width, heads)
         self.mlp_norm = nn.LayerNorm(width)
-        self.mlp = nn.Sequential(
-            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
+        hidden = 4 * width
+        self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
 
     def forward(self, x: Tensor, **reads: Read) -> Tensor:
         x = x + self.attn(self.attn_norm(x), **reads)
@@ -115,6 +115,18 @@ class GPT(nn.Module):
         return self.head(self.norm(x))
 
 
+class Footprint(NamedTuple):
+    """Bytes, for float32 weights, AdamW on the backbone and `table_rmsprop` on the tables."""
+
+    backbone: int
+    tables: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.backbone + self.tables + self.activations
+
+
 class NgramGPT(TableOptions, pk.Architecture):
     """A GPT with hashed n-gram tables. The defaults, also of its training, suit a laptop.
 
@@ -171,7 +183,21 @@ class NgramGPT(TableOptions, pk.Architecture):
     def check_training(
         self, data: pk.Data, batch_size: int, accumulate: int, autocast: bool
     ) -> None:
-        self.footprint(data, batch_size, accumulate, autocast).require(torch.device(self.device))
+        needed = self.footprint(data, batch_size, accumulate, autocast)
+        device = torch.device(self.device)
+        if device.type == "cuda":
+            idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            free = torch.cuda.mem_get_info(device)[0] + idle
+        else:
+            free = psutil.virtual_memory().available
+        if needed.total > free:
+            raise pk.InputError(
+                f"Training needs about {needed.total / GIB:.1f} GiB, and {device} has "
+                f"{free / GIB:.1f} GiB free: {needed.tables / GIB:.1f} for the tables, "
+                f"{needed.backbone / GIB:.1f} for the backbone, {needed.activations / GIB:.1f} for "
+                "activations. A larger `accumulate` shrinks the activations and gives the same "
+                "result. Fewer `rows` or a smaller `row_width` shrink the tables."
+            )
 
     def training(self) -> Mapping[str, Any]:
         tables = {"use": "table_rmsprop", "parameters": "memory", "optional": True, "warmup": 20}

@@ -16,8 +16,6 @@ from probekit_ngram.counts import ContextCounts
 class NgramTable(nn.Module):
     """Token ids `[batch, position]` to the rows `[batch, position, width]` of their contexts."""
 
-    seed: Tensor
-
     def __init__(
         self,
         order: int,
@@ -36,7 +34,7 @@ class NgramTable(nn.Module):
         count = rows if isinstance(rows, int) else len(rows) + 1
         self.shape = count, row_width or width
         self.bound = 0 if zero_init else (3 / width) ** 0.5
-        self.register_buffer("seed", torch.tensor(seed))
+        self.seed = nn.Buffer(torch.tensor(seed))
         self.salt = 0
         """Added to `seed` by `hash_reseed`. It is not stored: the intervention sets it again."""
         self.embedding = nn.Embedding.from_pretrained(self.draw(seed), freeze=False, sparse=sparse)
@@ -97,9 +95,8 @@ class TableOptions(pk.Options):
         seed, tables = draw_seed(), nn.ModuleDict()
         for order in self.orders:
             rows = ContextCounts.of(data, order, model) if self.collision_free else self.rows
-            tables[str(order)] = NgramTable(
-                order, rows, width, self.row_width, seed=seed + order, **settings
-            )
+            table = NgramTable(order, rows, width, self.row_width, seed=seed + order, **settings)
+            tables[str(order)] = table
         return tables
 
 

@@ -40,9 +40,8 @@ class Leaves(nn.Module):
         self.cut = cut
         self.embed = nn.Embedding(vocabulary, width)
         self.gru = nn.GRU(width, width // 2, batch_first=True, bidirectional=True)
-        self.pack = nn.ModuleDict(
-            {str(depth): nn.Linear(n * width, width) for depth, n in PIECES_IN_A_SLOT.items()}
-        )
+        packs = {str(depth): nn.Linear(n * width, width) for depth, n in PIECES_IN_A_SLOT.items()}
+        self.pack = nn.ModuleDict(packs)
         self.norm = nn.LayerNorm(width)
 
     def forward(self, ids: Tensor, mask: Tensor, depth: int) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import random
 import re
+from functools import partial
 from itertools import chain
 from typing import Annotated, Any
 
@@ -21,15 +22,12 @@ def sentence(category: str, draw: random.Random) -> tuple[str, str]:
     """An English sentence and its translation, whose words still have spaces between them."""
     chosen = {kind: draw.sample(entries, 2) for kind, entries in WORDS.items()}
 
-    def fill(template: str, language: int) -> str:
-        def word(slot: re.Match[str]) -> str:
-            entry = chosen[slot[1]][int(slot[2] or 1) - 1]
-            return entry[language].split("/")[int(slot[3] or 0)]
-
-        return _SLOT.sub(word, template)
+    def word(language: int, slot: re.Match[str]) -> str:
+        entry = chosen[slot[1]][int(slot[2] or 1) - 1]
+        return entry[language].split("/")[int(slot[3] or 0)]
 
     english, chinese = draw.choice(TEMPLATES[category])
-    return fill(english, 0), fill(chinese, 1)
+    return _SLOT.sub(partial(word, 0), english), _SLOT.sub(partial(word, 1), chinese)
 
 
 def word_tokenizer() -> Tokenizer:

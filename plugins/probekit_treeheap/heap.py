@@ -24,15 +24,13 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 class Flow(nn.Module):
     """Sends a unit of mass from the root. A node gets the product of the shares along its path."""
 
-    paths: Tensor
-
     def __init__(self, leaves: int) -> None:
         super().__init__()
         self.leaves = leaves
         nodes = range(1, 2 * leaves)
         lines = [{node >> up for up in range(node.bit_length())} for node in nodes]
         paths = [[float(child in line) for line in lines] for child in nodes[1:]]
-        self.register_buffer("paths", torch.tensor(paths), persistent=False)
+        self.paths = nn.Buffer(torch.tensor(paths), persistent=False)
 
     def forward(self, scores: Tensor) -> Tensor:
         """`[..., nodes]` mass from the scores of each inner node's moves.

@@ -4,49 +4,33 @@ An entry is `english=chinese`, and `/` parts its forms. In a template, `{person2
 different person, and `{verb.1}` is the verb's second form.
 """
 
-
-def _entries(text: str) -> list[tuple[str, str]]:
-    return [(entry.partition("=")[0], entry.partition("=")[2]) for entry in text.split()]
-
-
-WORDS = {
-    "person": _entries(
-        "teacher=老师 doctor=医生 student=学生 farmer=农民 driver=司机 painter=画家 nurse=护士 "
-        "engineer=工程师 writer=作家 child=孩子 singer=歌手 lawyer=律师"
-    ),
-    "trait": _entries(
-        "young=年轻的 clever=聪明的 tired=疲惫的 happy=快乐的 quiet=安静的 busy=忙碌的"
-    ),
+_ENTRIES = {
+    "person": "teacher=老师 doctor=医生 student=学生 farmer=农民 driver=司机 painter=画家 nurse=护士 "
+    "engineer=工程师 writer=作家 child=孩子 singer=歌手 lawyer=律师",
+    "trait": "young=年轻的 clever=聪明的 tired=疲惫的 happy=快乐的 quiet=安静的 busy=忙碌的",
     # singular/plural = noun/measure word
-    "thing": _entries(
+    "thing": (
         "book/books=书/本 notebook/notebooks=笔记本/个 map/maps=地图/张 ticket/tickets=票/张 "
         "car/cars=汽车/辆 bicycle/bicycles=自行车/辆 key/keys=钥匙/把 chair/chairs=椅子/把 "
         "computer/computers=电脑/台 camera/cameras=相机/台"
     ),
-    "look": _entries("red=红色的 blue=蓝色的 green=绿色的 white=白色的 new=新的 cheap=便宜的"),
+    "look": "red=红色的 blue=蓝色的 green=绿色的 white=白色的 new=新的 cheap=便宜的",
     # past/base
-    "verb": _entries(
-        "bought/buy=买 sold/sell=卖 found/find=找到 lost/lose=弄丢 borrowed/borrow=借 "
-        "took/take=拿走 checked/check=检查 chose/choose=挑选"
-    ),
-    "meet": _entries(
-        "met/meet=遇见 helped/help=帮助 thanked/thank=感谢 visited/visit=拜访 praised/praise=表扬"
-    ),
-    "event": _entries("left=离开 arrived=到达 returned=回来 called=打电话"),
-    "order": _entries("before=之前 after=之后"),
-    "place": _entries(
-        "park=公园 library=图书馆 station=车站 market=市场 school=学校 hospital=医院"
-    ),
-    "name": _entries("Anna=安娜 Peter=彼得 Mary=玛丽 David=大卫 Xiaoming=小明 Lili=丽丽"),
-    "city": _entries("Beijing=北京 Shanghai=上海 London=伦敦 Paris=巴黎 Tokyo=东京 Berlin=柏林"),
-    "day": _entries("Monday=星期一 Tuesday=星期二 Wednesday=星期三 Thursday=星期四 Friday=星期五"),
-    "number": [(str(number), str(number)) for number in range(2, 21)],
-    "think": _entries("believes=相信 says=说 knows=知道 thinks=认为 admits=承认"),
-    "idea": _entries(
-        "freedom=自由 trust=信任 patience=耐心 knowledge=知识 wealth=财富 courage=勇气 "
-        "peace=和平 health=健康"
-    ),
+    "verb": "bought/buy=买 sold/sell=卖 found/find=找到 lost/lose=弄丢 borrowed/borrow=借 "
+    "took/take=拿走 checked/check=检查 chose/choose=挑选",
+    "meet": "met/meet=遇见 helped/help=帮助 thanked/thank=感谢 visited/visit=拜访 praised/praise=表扬",
+    "event": "left=离开 arrived=到达 returned=回来 called=打电话",
+    "order": "before=之前 after=之后",
+    "place": "park=公园 library=图书馆 station=车站 market=市场 school=学校 hospital=医院",
+    "name": "Anna=安娜 Peter=彼得 Mary=玛丽 David=大卫 Xiaoming=小明 Lili=丽丽",
+    "city": "Beijing=北京 Shanghai=上海 London=伦敦 Paris=巴黎 Tokyo=东京 Berlin=柏林",
+    "day": "Monday=星期一 Tuesday=星期二 Wednesday=星期三 Thursday=星期四 Friday=星期五",
+    "number": " ".join(f"{number}={number}" for number in range(2, 21)),
+    "think": "believes=相信 says=说 knows=知道 thinks=认为 admits=承认",
+    "idea": "freedom=自由 trust=信任 patience=耐心 knowledge=知识 wealth=财富 courage=勇气 "
+    "peace=和平 health=健康",
 }
+WORDS = {kind: [entry.split("=") for entry in text.split()] for kind, text in _ENTRIES.items()}
 
 TEMPLATES = {
     "simple": [

@@ -1,6 +1,5 @@
 """What the translator's data sets share: special pieces, and examples made from sentence pairs."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from tokenizers import Tokenizer, processors
@@ -23,10 +22,7 @@ def ending_with_eos(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def pair_splits(
-    train: Sequence[Pair],
-    test: Sequence[Pair],
-    specimens: Sequence[Pair],
-    languages: tuple[str, str],
+    train: list[Pair], test: list[Pair], specimens: list[Pair], languages: tuple[str, str]
 ) -> dict[str, pk.Split]:
     """Training and test pairs go both ways. Specimens go one way each, in turn."""
 
@@ -40,14 +36,9 @@ def pair_splits(
             "direction": f"{languages[side]} to {languages[1 - side]}",
         }
 
-    def both_ways(name: str, pairs: Sequence[Pair]) -> pk.Split:
-        return pk.Examples(
-            example(name, index, pair, side) for index, pair in enumerate(pairs) for side in (0, 1)
-        )
-
+    splits: dict[str, pk.Split] = {}
+    for name, pairs in (("train", train), ("test", test)):
+        rows = (example(name, i, pair, side) for i, pair in enumerate(pairs) for side in (0, 1))
+        splits[name] = pk.Examples(rows)
     one_way = (example("specimen", i, pair, i % 2) for i, pair in enumerate(specimens))
-    return {
-        "train": both_ways("train", train),
-        "test": both_ways("test", test),
-        "specimens": pk.Examples(one_way),
-    }
+    return splits | {"specimens": pk.Examples(one_way)}

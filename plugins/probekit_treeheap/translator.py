@@ -10,15 +10,8 @@ from torch import Tensor, nn
 
 import probekit as pk
 from probekit import kit
-from probekit_treeheap.fold import (
-    DEFAULT_DEPTH,
-    NATIVE_SCALE,
-    PIECES_IN_A_SLOT,
-    SLOTS,
-    Encoder,
-    capacity,
-    too_long,
-)
+from probekit_treeheap import fold
+from probekit_treeheap.fold import DEFAULT_DEPTH, SLOTS
 from probekit_treeheap.heap import Flow
 
 _BARRED = -1e4
@@ -28,19 +21,14 @@ _BARRED = -1e4
 class LevelRead(nn.Module):
     """All mass descends. The context is the leaves that it reaches, and a bounded read of each level."""
 
-    levels: Tensor
-
     def __init__(self, width: int) -> None:
         super().__init__()
         self.flow = Flow(SLOTS)
         level = torch.tensor([node.bit_length() - 1 for node in range(1, 2 * SLOTS)])
         levels = level == torch.arange(SLOTS.bit_length())[:, None]
-        self.register_buffer("levels", levels, persistent=False)
+        self.levels = nn.Buffer(levels, persistent=False)
         self.project = nn.Linear(width, width)
         self.gates = nn.Parameter(torch.zeros(len(levels)))
-
-    def moves(self, nodes: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        return _child_moves(nodes, valid)
 
     def forward(self, scores: Tensor, nodes: Tensor) -> Tensor:
         reads = (self.flow(scores)[:, None] * self.levels) @ nodes  # [batch, level, width]
@@ -55,17 +43,8 @@ class StopRead(nn.Module):
         self.flow = Flow(SLOTS)
         self.stop = nn.Linear(width, width)
 
-    def moves(self, nodes: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        keys, bias = _child_moves(nodes, valid)
-        return torch.cat([self.stop(nodes[:, : SLOTS - 1, None]), keys], 2), F.pad(bias, (1, 0))
-
     def forward(self, scores: Tensor, nodes: Tensor) -> Tensor:
         return (self.flow(scores)[:, None] @ nodes)[:, 0]
-
-
-def _child_moves(nodes: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-    """Keys `[batch, inner node, 2, width]` of going left and right, and the bias of their scores."""
-    return nodes[:, 1:].unflatten(1, (-1, 2)), (~valid[:, 1:] * _BARRED).unflatten(1, (-1, 2))
 
 
 class Decoder(nn.Module):
@@ -79,7 +58,12 @@ class Decoder(nn.Module):
 
     def start(self, nodes: Tensor, valid: Tensor) -> dict[str, Tensor]:
         """All that a decoding keeps from one piece to the next."""
-        keys, bias = self.read.moves(nodes, valid)
+        # The keys `[batch, inner node, move, width]` of going left and right, and their scores' bias.
+        keys = nodes[:, 1:].unflatten(1, (-1, 2))
+        bias = (~valid[:, 1:] * _BARRED).unflatten(1, (-1, 2))
+        if isinstance(self.read, StopRead):
+            keys = torch.cat([self.read.stop(nodes[:, : SLOTS - 1, None]), keys], 2)
+            bias = F.pad(bias, (1, 0))
         return {
             "nodes": nodes,
             "keys": keys.flatten(1, 2) / nodes.shape[-1] ** 0.5,
@@ -101,10 +85,10 @@ class Decoder(nn.Module):
 class Translator(nn.Module):
     def __init__(self, options: "TreeHeap", vocabulary: int, bos: int, eos: int) -> None:
         super().__init__()
-        self.encoder = Encoder(vocabulary, options.width, options.learned_scale, options.cut)
+        self.encoder = fold.Encoder(vocabulary, options.width, options.learned_scale, options.cut)
         self.decoder = Decoder(vocabulary, options.width, options.hidden, options.read)
         self.decoder_start_token_id, self.eos_token_id = bos, eos
-        native = "encoder.scale" if options.learned_scale else NATIVE_SCALE
+        native = "encoder.scale" if options.learned_scale else fold.NATIVE_SCALE
         self.probekit_defaults = {
             "fold_scale": {"site": "encoder.merge", "native": native},
             "kup_bypass": {"site": "encoder.kup"},
@@ -161,20 +145,15 @@ class TreeHeap(pk.Architecture):
         for split in data.splits.values():
             texts = split.column("text") if split.has("text") else []
             for index, ids in enumerate(codec.encode(texts)):
-                if len(ids) > capacity(DEFAULT_DEPTH):
-                    raise too_long(split.describe(index), len(ids), DEFAULT_DEPTH)
+                if len(ids) > fold.capacity(DEFAULT_DEPTH):
+                    raise fold.too_long(split.describe(index), len(ids), DEFAULT_DEPTH)
 
     def training(self) -> Mapping[str, Any]:
         # Only matrices decay: decay would pull a learned scale towards zero.
         optimizer = {"use": "adamw", "lr": 6e-3, "decay": "*"}
         cycle = {"warmup": 300, "warmup_from": 0.04, "schedule": "cosine"}
-        return {
-            "objective": "rotating_depth",
-            "optimizers": [optimizer | cycle],
-            "batch_size": 32,
-            "clip": 1,
-            "order": "shuffle",
-        }
+        batches = {"batch_size": 32, "clip": 1, "order": "shuffle"}
+        return {"objective": "rotating_depth", "optimizers": [optimizer | cycle], **batches}
 
 
 class RotatingDepth(pk.Objective):
@@ -187,7 +166,7 @@ class RotatingDepth(pk.Objective):
         return sum(len(row.answers[0]) for row in cell.model.find_answers(batch, "reference"))
 
     def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
-        depths = list(PIECES_IN_A_SLOT)
+        depths = list(fold.PIECES_IN_A_SLOT)
         inputs = {"depth": depths[(cell.step or 0) % len(depths)], **cell.inputs}
         feed = cell.model.feed(batch, target="reference")
         assert feed.labels is not None

@@ -2,8 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -30,8 +29,12 @@ class Coder:
         if getattr(getattr(self.sae, "cfg", None), "normalize_activations", "none") != "none":
             # `decode` uses up the scale that is noted when the input is read.
             getattr(self.sae, "process_sae_in", self.sae.encode)(self._as_given(x))
-        with _without_remark_on_decode():
+        logger = logging.getLogger("sae_lens")
+        logger.addFilter(_is_news)
+        try:
             decoded: Tensor = self.sae.decode(features)
+        finally:
+            logger.removeFilter(_is_news)
         return decoded.reshape(*x.shape[:-1], -1).to(x)
 
     def beside_features(self, features: Tensor, x: Tensor, context: pk.Context) -> Tensor | int:
@@ -73,19 +76,9 @@ def _has_own_forward(sae: Any) -> bool:
     return type(sae).forward is not SAE.forward and not isinstance(sae, TrainingSAE)
 
 
-@contextmanager
-def _without_remark_on_decode() -> Iterator[None]:
+def _is_news(record: logging.LogRecord) -> bool:
     """A temporal autoencoder warns at each call that `decode` lacks what `beside_features` adds."""
-
-    def other(record: logging.LogRecord) -> bool:
-        return "only decodes x_novel" not in str(record.msg)
-
-    logger = logging.getLogger("sae_lens")
-    logger.addFilter(other)
-    try:
-        yield
-    finally:
-        logger.removeFilter(other)
+    return "only decodes x_novel" not in str(record.msg)
 
 
 @lru_cache(maxsize=4)
@@ -102,12 +95,8 @@ def loaded(
         raise pk.InputError(f"sae-lens could not load {path or release}: {error}") from error
 
 
-def digest_of_release(release: str, sae_id: str | None) -> str:
-    return _digest(loaded(release, sae_id, None, (), "cpu"))
-
-
 @lru_cache(maxsize=4)
-def _digest(sae: Any) -> str:
+def digest_of(sae: Any) -> str:
     total = hashlib.sha256(repr(sae.cfg.to_dict()).encode())
     for tensor in sae.state_dict().values():
         total.update(tensor.reshape(-1).view(torch.uint8).numpy().data)

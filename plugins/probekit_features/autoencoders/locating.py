@@ -1,7 +1,7 @@
 """From the names under which autoencoders know their sites to the sites of this model."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +29,7 @@ def input_site(model: pk.Model, name: str, settings: Settings) -> Located:
     """Where the autoencoder reads, given the option `site`. It must be its own tensor."""
     if settings.get("hook_name") is None:
         return located_or_refused(model, name, settings)
-    trained = _trained_site(model, "hook_name", settings)
+    trained = trained_site(model, "hook_name", settings)
     if name == settings["hook_name"]:
         return trained
     given = located_or_refused(model, name, settings)
@@ -42,19 +42,14 @@ def input_site(model: pk.Model, name: str, settings: Settings) -> Located:
     return Located(given.site, trained.norm)
 
 
-def output_site(model: pk.Model, settings: Settings) -> Located:
-    """Where a transcoder writes."""
-    if settings.get("hook_name_out") is None:
-        raise pk.InputError(
-            "The transcoder does not say where it writes. Set `hook_name_out` in its metadata."
-        )
-    return _trained_site(model, "hook_name_out", settings)
-
-
-def _trained_site(model: pk.Model, field: str, settings: Settings) -> Located:
+def trained_site(model: pk.Model, field: str, settings: Settings) -> Located:
     """Gemma Scope 2's transcoders say `hook_mlp_in`, and only their path shows that they read
     after the norm."""
-    name, path = settings[field], settings.get(f"hf_{field}")
+    name, path = settings.get(field), settings.get(f"hf_{field}")
+    if name is None:
+        raise pk.InputError(
+            f"The transcoder does not say where it writes. Set `{field}` in its metadata."
+        )
     if path and field == "hook_name" and is_transcoder(settings):
         field, name = f"hf_{field}", re.sub(r"\.input$", ":input", path.removesuffix(".output"))
     if (located := _located(model, name, settings)) is None:
@@ -95,8 +90,7 @@ def _after_norm(model: pk.Model, block: str, with_gain: bool, settings: Settings
     if not (sites := find(model, f"{block}.hook_mlp_in")):
         return None
     module = sites[0].module
-    has_matrix = any(parameter.ndim > 1 for parameter in module.parameters())
-    if has_matrix:  # the MLP has no norm of its own
+    if any(weight.ndim > 1 for weight in module.parameters()):  # the MLP has no norm of its own
         return Located(path_of(model, module) + ":input") if with_gain else None
     if with_gain:
         return Located(path_of(model, module))
@@ -125,13 +119,8 @@ def same_tensor(model: pk.Model, site: str, others: Sequence[str]) -> str | None
     return next((n for n in others if torch.equal(seen[n].flatten(), seen[site].flatten())), None)
 
 
-def on_trial(
-    model: pk.Model,
-    sites: Sequence[str],
-    edit: tuple[str, Callable[[Tensor], Tensor]] | None = None,
-) -> dict[str, Tensor]:
-    """The sites' values on a few tokens, with no intervention but that edit of one site."""
-    edits = [pk.intervention(lambda x, _: edit[1](x), site=edit[0])] if edit else []
+def on_trial(model: pk.Model, sites: Sequence[str], *edits: pk.Intervention) -> dict[str, Tensor]:
+    """The sites' values on a few tokens, with no intervention but `edits`."""
     with model.trial() as run, model.intervene(*edits), model.capture(sites) as seen:
         run()
     return {site: seen[site].cpu() for site in sites}

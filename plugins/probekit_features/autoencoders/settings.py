@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,10 @@ def refusal(field: str, problem: str) -> pk.InputError:
     return pk.InputError(f"{problem} To use it even so, give sae `ignore: {field}`.")
 
 
-def settings_of(sae: Any, ignored: Collection[str]) -> Settings:
+def settings_of(sae: Any, folder: Path | None, ignored: Collection[str]) -> Settings:
     """An object that is not of sae-lens states at most its width."""
+    if folder:
+        return _settings_in(folder, ignored)
     config: Any = getattr(sae, "cfg", None)
     if not hasattr(config, "metadata") or not hasattr(config, "architecture"):
         return {"d_in": getattr(config, "d_in", None)}
@@ -53,7 +56,7 @@ def settings_of(sae: Any, ignored: Collection[str]) -> Settings:
     return _checked(config.to_dict(), defaults, ignored)
 
 
-def settings_in(folder: Path, ignored: Collection[str]) -> Settings:
+def _settings_in(folder: Path, ignored: Collection[str]) -> Settings:
     """From the file itself, since sae-lens drops the fields that it does not know."""
     from sae_lens.loading import pretrained_sae_loaders as loaders
 
@@ -91,19 +94,6 @@ def _checked(
                 name,
                 f"The autoencoder states `{name}: {value!r:.60}`, which probekit cannot apply.",
             )
-    _require_finished(settings)
-    return settings
-
-
-def _training_fields() -> set[str]:
-    """Such as `l1_coefficient`, which a checkpoint of the training holds as well."""
-    from sae_lens.registry import SAE_TRAINING_CLASS_REGISTRY
-
-    configs = [config for _, config in SAE_TRAINING_CLASS_REGISTRY.values()]
-    return {field.name for config in configs for field in dataclasses.fields(config)}
-
-
-def _require_finished(settings: Settings) -> None:
     if (scaling := settings.get("normalize_activations")) in _NEVER_APPLIED:
         raise refusal(
             "normalize_activations",
@@ -115,31 +105,35 @@ def _require_finished(settings: Settings) -> None:
             f"Under `architecture: {settings['architecture']}` a token's features depend on its "
             "batch. Use the autoencoder that its `save_inference_model` writes."
         )
+    return settings
+
+
+def _training_fields() -> set[str]:
+    """Such as `l1_coefficient`, which a checkpoint of the training holds as well."""
+    from sae_lens.registry import SAE_TRAINING_CLASS_REGISTRY
+
+    configs = [config for _, config in SAE_TRAINING_CLASS_REGISTRY.values()]
+    return {field.name for config in configs for field in dataclasses.fields(config)}
 
 
 def require_model(settings: Settings, model: pk.Model) -> None:
     """A name of the Hub says which model it is. A folder's name does not, on either side."""
     module = getattr(model.traits.root, "original_model", model.traits.root)
     ours = getattr(getattr(module, "config", None), "name_or_path", "")
-    theirs = settings.get("model_name")
-    if not ours or not theirs or any(_is_folder(name) for name in (ours, theirs)):
-        return
+    theirs = settings.get("model_name", "")
+    for name in (ours, theirs):
+        if not name or name.startswith(("/", ".", "~")) or Path(name).is_dir():
+            return
     if _without_owner(ours) != _without_owner(theirs):
         raise refusal(
             "model_name", f'The autoencoder was trained on "{theirs}", and this model is "{ours}".'
         )
 
 
-def _is_folder(name: str) -> bool:
-    return name.startswith(("/", ".", "~")) or Path(name).is_dir()
-
-
 def _without_owner(name: str) -> str:
     """TransformerLens has names of its own, such as `gpt2-small`."""
     from transformer_lens.supported_models import get_official_model_name
 
-    try:
-        official: str = get_official_model_name(name)
-    except ValueError:
-        official = name
-    return official.rpartition("/")[2].lower()
+    with suppress(ValueError):
+        name = get_official_model_name(name)
+    return name.rpartition("/")[2].lower()

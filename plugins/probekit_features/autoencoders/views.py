@@ -17,10 +17,8 @@ _CENTRED = (
 )
 """What `center_writing_weights` changes: the stream, and all that is added to it."""
 _WITH_VALUE_BIAS = "hook_z", "hook_v", "hook_result"
-_WITH_PATHS = (
-    "hook_embed",
-    *(f"blocks.*.{name}" for name in (*_CENTRED[:5], "attn.hook_z", "attn.hook_v")),
-)
+_IN_BLOCKS = *_CENTRED[:5], "attn.hook_z", "attn.hook_v"
+_WITH_PATHS = "hook_embed", *(f"blocks.*.{name}" for name in _IN_BLOCKS)
 
 
 @dataclass(frozen=True)
@@ -106,10 +104,7 @@ def _centres(model: pk.Model) -> bool:
             "It is unknown whether this model's norms centre the stream, as the autoencoder's "
             "`center_writing_weights` assumes. Give sae `centre: true` or `centre: false`."
         )
-    zeros, ones = (
-        on_trial(model, [branch], (stream, fill))[branch]
-        for fill in (torch.zeros_like, torch.ones_like)
-    )
+    zeros, ones = (on_trial(model, [branch], _filled(stream, value))[branch] for value in (0, 1))
     return torch.allclose(zeros, ones, rtol=1e-3, atol=1e-5)
 
 
@@ -128,7 +123,11 @@ def _value_bias(model: pk.Model, site: str, with_norm: bool) -> Tensor:
                 f"The autoencoder states `fold_value_biases`, and that bias of {block} is not found.",
             )
         silenced = path_of(model, values[0].module) + ":input"
-    return on_trial(model, [site], (silenced, torch.zeros_like))[site][0, 0]
+    return on_trial(model, [site], _filled(silenced, 0))[site][0, 0]
+
+
+def _filled(site: str, value: float) -> pk.Intervention:
+    return pk.intervention(lambda x, _: torch.full_like(x, value), site=site)
 
 
 def _epsilon(norm: nn.Module) -> float:

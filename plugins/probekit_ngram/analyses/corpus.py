@@ -7,9 +7,8 @@ from pydantic import PositiveInt
 
 import probekit as pk
 from probekit_ngram import fits
-from probekit_ngram.analyses.drawing import BANDS, lines
-from probekit_ngram.analyses.frequencies import COUNT
-from probekit_ngram.analyses.seeds import centres, groups, wide, with_series
+from probekit_ngram.analyses.drawing import BANDS, COUNT, centres, lines
+from probekit_ngram.analyses.seeds import groups, wide, with_series
 from probekit_ngram.audit import COLLISION_METRICS
 from probekit_ngram.frequency import octaves
 
@@ -22,7 +21,7 @@ class CorpusSummary(pk.Analysis):
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         keys = ["series", "order"]
-        rows = wide(result, "contexts", "missing_mass").drop_duplicates([*keys, "frequency"])
+        rows = wide(result, "contexts", "missing_mass").drop_duplicates([*keys, "frequency"]).copy()
         totals = {
             "distinct_contexts": "distinct contexts",
             "unseen_share": "unseen share of validation",
@@ -39,25 +38,17 @@ class CorpusSummary(pk.Analysis):
         )
         yield pk.Table("The corpus", table.astype({"distinct contexts": int}), caption)
 
-        tokens = rows["contexts"] * rows["frequency"]
-        rows = rows.assign(
-            bin=octaves(rows["frequency"].to_numpy()),
-            tokens=tokens,
-            new=tokens * rows["missing_mass"],
-        )
-        bins = rows.groupby([*keys, "bin"], sort=False)[["contexts", "tokens", "new"]].sum()
-        bins = bins.reset_index()
-        bins = bins.assign(
-            f=centres(bins["bin"]),
-            n=bins["contexts"] / bins["bin"],
-            mass=bins["new"] / bins["tokens"],
-        )
+        rows["bin"] = octaves(rows["frequency"].to_numpy())
+        rows["tokens"] = rows["contexts"] * rows["frequency"]
+        rows["new"] = rows["tokens"] * rows["missing_mass"]
+        sums = rows.groupby([*keys, "bin"], sort=False)[["contexts", "tokens", "new"]].sum()
+        bins = sums.reset_index()
+        bins["f"], bins["n"] = centres(bins["bin"]), bins["contexts"] / bins["bin"]
+        bins["mass"] = bins["new"] / bins["tokens"]
         panel = "series" if rows["series"].nunique() > 1 else None
-        chart = lines(
-            bins, ("f", COUNT), ("n", "n(f), contexts seen f times"), "xy", "order", panel
-        )
+        chart = lines(bins, COUNT, ("n", "n(f), contexts seen f times"), "xy", "order", panel)
         yield pk.Chart("The count spectrum", chart, "Averaged over bins that double in width.")
-        chart = lines(bins, ("f", COUNT), ("mass", "M(f)"), "xy", "order", panel)
+        chart = lines(bins, COUNT, ("mass", "M(f)"), "xy", "order", panel)
         meaning = (
             "Good-Turing's chance that the token after a context is one that never followed it."
         )
@@ -66,9 +57,8 @@ class CorpusSummary(pk.Analysis):
         if "rows" in result.metrics:
             sizes = pd.concat(result.rows(metric) for metric in COLLISION_METRICS)
             sizes = with_series(result, sizes.dropna(subset="rows")).astype({"order": int})
-            chart = lines(
-                sizes, ("rows", "table rows"), ("value", "share"), "x", "order", "metric", panel
-            )
+            axes = ("rows", "table rows"), ("value", "share")
+            chart = lines(sizes, *axes, "x", "order", "metric", panel)
             meaning = (
                 "The rate is the share of contexts beyond the first of their row. Solo mass is the "
                 "share of tokens alone in their row, and owner mass of each row's commonest context."

@@ -7,6 +7,12 @@ import altair as alt
 import pandas as pd
 
 BANDS = "Lines are means over seeds, and bands their range."
+COUNT = "f", "f, the context's count in training"
+
+
+def centres(edges: pd.Series) -> pd.Series:
+    """Of the bins [lo, 2 lo): sqrt(lo (hi - 1))."""
+    return (edges * (2 * edges - 1)) ** 0.5
 
 
 def lines(
@@ -65,18 +71,15 @@ def _colour_by(column: str, values: list[Any]) -> alt.Color:
 
 
 def _axis(values: pd.Series, title: str, log: bool) -> dict[str, Any]:
+    """A logarithmic axis has ticks at powers of ten, and at 2 and 5 where those are few."""
     if not log:
         return {"title": title, "axis": alt.Axis(tickCount=6)}
     scale = alt.Scale(type="log", nice=False, padding=8)
-    return {"title": title, "scale": scale, "axis": _decades(values)}
-
-
-def _decades(values: pd.Series) -> Any:
-    """A logarithmic axis with ticks at powers of ten, and at 2 and 5 where those are few."""
     if values.empty:
-        return alt.Axis()
+        return {"title": title, "scale": scale, "axis": alt.Axis()}
     low, high = math.floor(math.log10(values.min())), math.ceil(math.log10(values.max()))
     steps = (1, 2, 5) if high - low <= 3 else (1,)
     ticks = [step * 10.0**power for power in range(low, high + 1) for step in steps]
     label = "format(datum.value, datum.value < 1000 ? '~f' : '~s')"
-    return alt.Axis(values=ticks, labelExpr=label, labelOverlap="greedy")
+    axis = alt.Axis(values=ticks, labelExpr=label, labelOverlap="greedy")
+    return {"title": title, "scale": scale, "axis": axis}

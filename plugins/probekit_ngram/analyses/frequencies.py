@@ -9,17 +9,8 @@ from pydantic import PositiveInt
 import probekit as pk
 from probekit_basics.charts.series import colours
 from probekit_ngram import fits
-from probekit_ngram.analyses.drawing import BANDS, lines
-from probekit_ngram.analyses.seeds import (
-    INTERVALS,
-    centres,
-    fit_each_seed,
-    groups,
-    wide,
-    with_series,
-)
-
-COUNT = "f, the context's count in training"
+from probekit_ngram.analyses.drawing import BANDS, COUNT, centres, lines
+from probekit_ngram.analyses.seeds import INTERVALS, fit_each_seed, groups, wide, with_series
 
 
 class OverCounts(pk.Analysis):
@@ -34,13 +25,12 @@ class FrequencyProfile(OverCounts):
         rows = wide(result, "bin_val_mass", "bin_train_mass", "bin_gap", **self.where)
         seen = rows[rows["frequency"] > 0].assign(f=lambda frame: centres(frame["frequency"]))
         hues = colours(rows, result)
-        chart = lines(seen, ("f", COUNT), ("bin_gap", "gap"), "x", hues, "order")
+        chart = lines(seen, COUNT, ("bin_gap", "gap"), "x", hues, "order")
         yield pk.Chart("Gap by frequency", chart, f"Bins double in width. {BANDS}")
         sides = {"bin_train_mass": "training", "bin_val_mass": "validation"}
-        mass = seen.rename(columns=sides).melt(
-            ["series", "order", "f"], list(sides.values()), "side", "share"
-        )
-        chart = lines(mass, ("f", COUNT), ("share", "share of tokens"), "x", hues, "order", "side")
+        mass = seen.rename(columns=sides)
+        mass = mass.melt(["series", "order", "f"], list(sides.values()), "side", "share")
+        chart = lines(mass, COUNT, ("share", "share of tokens"), "x", hues, "order", "side")
         unseen = "Unseen contexts (f = 0) have no gap, and their share is in the table below."
         yield pk.Chart("Token mass by frequency", chart, unseen)
         caption = (
@@ -71,10 +61,8 @@ def _classes(rows: pd.DataFrame) -> pd.DataFrame:
     for names, group in groups(rows, "series", "order"):
         columns = ["bin_train_mass", "bin_val_mass", "measured", "excess"]
         sums = group.groupby("f")[columns].sum(min_count=1) / group["seed"].nunique()
-        shares = {
-            "training tokens": sums["bin_train_mass"],
-            "validation tokens": sums["bin_val_mass"],
-        }
+        train, validation = sums["bin_train_mass"], sums["bin_val_mass"]
+        shares = {"training tokens": train, "validation tokens": validation}
         gaps = {"gap": sums["excess"] / sums["measured"], "gap x validation tokens": sums["excess"]}
         tables.append(pd.DataFrame(names | {"f": sums.index.astype(str)} | shares | gaps))
     return pd.concat(tables, ignore_index=True)
@@ -84,9 +72,8 @@ def _worst(rows: pd.DataFrame) -> pd.DataFrame:
     rows = rows.astype({"order": int, "frequency": int})
     means = rows.groupby(["series", "order", "context", "frequency"], sort=False)["value"]
     table = means.agg(excess="mean", seeds="size").reset_index()
-    table = table.sort_values(
-        ["series", "order", "seeds", "excess"], ascending=[True, True, False, False]
-    )
+    keys = ["series", "order", "seeds", "excess"]
+    table = table.sort_values(keys, ascending=[True, True, False, False])
     return table.groupby(["series", "order"]).head(5).reset_index(drop=True)
 
 
@@ -145,7 +132,7 @@ class KernelTest(OverCounts):
                     curves.append(pd.DataFrame(names | curve))
         if curves:
             drawn, hues = pd.concat(curves), colours(rows, result)
-            chart = lines(drawn, ("f", COUNT), ("gap", "gap"), "xy", hues, "order", "kind")
+            chart = lines(drawn, COUNT, ("gap", "gap"), "xy", hues, "order", "kind")
             yield pk.Chart("The gap beside the missing mass", chart, "Means over seeds.")
         yield pk.Table("Kernel test", table, INTERVALS)
 
@@ -196,6 +183,5 @@ def _three_views(mean: pd.DataFrame) -> object:
         raw.assign(view="gap / A_e against f", gap=raw["gap"] / raw["epoch"].map(amplitudes)),
         raw.assign(view="gap against e f", f=raw["f"] * raw["epoch"]),
     ]
-    return lines(
-        pd.concat(views), ("f", "f, or e f"), ("gap", "gap"), "xy", "pass", "view", free="xy"
-    )
+    axes = ("f", "f, or e f"), ("gap", "gap")
+    return lines(pd.concat(views), *axes, "xy", "pass", "view", free="xy")

@@ -96,9 +96,8 @@ class Recurrence(AgainstBaseline):
         chart = lines(drawn, ("epoch", "passes"), y, colour=colours(rows, result), dash="kind")
         yield pk.Chart("The recurrence", chart, BANDS)
         table = fit_each_seed(pd.concat(plateaus), ["series", "window"], partial(_fit, self.rate))
-        yield pk.Table(
-            "Fits of the recurrence", table, f"{INTERVALS} With q >= 1 there is no plateau."
-        )
+        caption = f"{INTERVALS} With q >= 1 there is no plateau."
+        yield pk.Table("Fits of the recurrence", table, caption)
 
 
 def _fit(rate: str | None, rows: pd.DataFrame) -> dict[str, float]:
@@ -110,16 +109,15 @@ def _fit(rate: str | None, rows: pd.DataFrame) -> dict[str, float]:
 
 
 def _drift(series: str, by_window: list[fits.Recurrence]) -> pk.Verdict:
-    said = [f"{fit.plateau:.3g}" if np.isfinite(fit.plateau) else "none" for fit in by_window]
-    listed = ", ".join(
-        f"{text} from {fit.passes} passes" for text, fit in zip(said, by_window, strict=True)
-    )
+    said = []
+    for fit in by_window:
+        plateau = f"{fit.plateau:.3g}" if np.isfinite(fit.plateau) else "none"
+        said.append(f"{plateau} from {fit.passes} passes")
     if len(by_window) < 2:
         verdict = "too few passes to test it"
     elif fits.plateau_drift(by_window) > DRIFT_LIMIT:
         verdict = "drifts with the window: do not read it as a limit"
     else:
         verdict = f"holds within {DRIFT_LIMIT:.0%} over the windows"
-    return pk.Verdict(
-        f"The plateau of {series}", verdict, f"Fitted to the mean over seeds: {listed}."
-    )
+    reason = f"Fitted to the mean over seeds: {', '.join(said)}."
+    return pk.Verdict(f"The plateau of {series}", verdict, reason)

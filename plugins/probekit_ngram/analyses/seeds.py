@@ -53,8 +53,3 @@ def fit_each_seed(
 
 def bounds(values: pd.Series) -> dict[str, float]:
     return dict(zip(("estimate", "low", "high"), kit.interval(values), strict=True))
-
-
-def centres(edges: pd.Series) -> pd.Series:
-    """Of the bins [lo, 2 lo): sqrt(lo (hi - 1))."""
-    return (edges * (2 * edges - 1)) ** 0.5

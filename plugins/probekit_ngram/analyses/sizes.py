@@ -8,9 +8,8 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.charts.series import colours
 from probekit_ngram import fits
-from probekit_ngram.analyses.drawing import BANDS, lines
-from probekit_ngram.analyses.frequencies import COUNT
-from probekit_ngram.analyses.seeds import INTERVALS, centres, fit_each_seed, groups, with_series
+from probekit_ngram.analyses.drawing import BANDS, COUNT, centres, lines
+from probekit_ngram.analyses.seeds import INTERVALS, fit_each_seed, groups, with_series
 
 
 class OverSizes(pk.Analysis):
@@ -67,14 +66,10 @@ class Dilution(OverSizes):
         rows = rows[~largest].merge(whole[[*keys, "whole"]], on=keys)
         if rows.empty:
             raise pk.InputError("Dilution needs two sizes, and a positive gap at the larger.")
-        rows = rows.astype({"order": int, self.x: int}).assign(
-            ratio=rows["value"] / rows["whole"],
-            f=centres(rows["frequency"]),
-            panel=lambda frame: frame["series"] + ", order " + frame["order"].astype(str),
-        )
-        chart = lines(
-            rows, ("f", COUNT), ("ratio", "share of the largest's gap"), "x", self.x, "panel"
-        )
+        rows = rows.astype({"order": int, self.x: int})
+        rows["ratio"], rows["f"] = rows["value"] / rows["whole"], centres(rows["frequency"])
+        rows["panel"] = rows["series"] + ", order " + rows["order"].astype(str)
+        chart = lines(rows, COUNT, ("ratio", "share of the largest's gap"), "x", self.x, "panel")
         yield pk.Chart("Dilution", chart, f"A flat line means that all counts lose alike. {BANDS}")
 
         def fit(part: pd.DataFrame) -> dict[str, float]:

@@ -72,7 +72,8 @@ class KernelReader(WindowReader):
         states = self.tree(leaves)
         rows = torch.arange(len(tokens), device=tokens.device)[:, None]
         if read == "soft":
-            return Answer(self.answer(self.kernel.soft_read(query, states), query))
+            mass = self.kernel.flow(self.kernel.inner_moves(query, states))
+            return Answer(self.answer(mass @ states, query))
         if read == "hard":
             reached = self.kernel.walk(query, states)
             return Answer(self.answer(states[rows, reached - 1], query), reached)
@@ -85,13 +86,7 @@ class KernelReader(WindowReader):
 class BaselineReader(WindowReader):
     def __init__(self, options: "ReadKernel") -> None:
         super().__init__(options)
-        kinds = {
-            "flat": readers.Flat,
-            "pointer": readers.Pointer,
-            "transformer": readers.Transformer,
-        }
-        sizes = options.width, options.hidden
-        kind = kinds.get(options.reader)
+        kind, sizes = readers.MATCHED.get(options.reader), (options.width, options.hidden)
         self.reader = readers.matched(kind, *sizes) if kind else readers.Root(*sizes)
         if options.reader == "pointer":
             self.copy = nn.Linear(options.width, 1)
@@ -130,10 +125,5 @@ class ReadKernel(pk.Architecture):
         return KernelReader(self) if self.reader == "kernel" else BaselineReader(self)
 
     def training(self) -> Mapping[str, Any]:
-        return {
-            "objective": "node_read",
-            "optimizers": [{"use": "adamw", "lr": 3e-3}],
-            "batch_size": 128,
-            "clip": 1,
-            "order": "shuffle",
-        }
+        batches = {"batch_size": 128, "clip": 1, "order": "shuffle"}
+        return {"objective": "node_read", "optimizers": [{"use": "adamw", "lr": 3e-3}], **batches}

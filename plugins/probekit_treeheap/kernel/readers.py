@@ -5,7 +5,7 @@ is false at padding.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from einops import rearrange, repeat
@@ -15,6 +15,8 @@ from probekit_treeheap.heap import STOP, Flow, mlp
 from probekit_treeheap.kernel.spans import LEAVES, NODES
 
 HEADS = 4
+Read = tuple[Tensor, Tensor | None]
+"""The state, and from a reader that can copy a leaf's token its attention `[batch, n, 8]`."""
 
 
 class Tree(nn.Module):
@@ -58,15 +60,6 @@ class Kernel(nn.Module):
             node = node.where(move == STOP, 2 * node + move - 1)
         return node
 
-    def soft_read(self, query: Tensor, states: Tensor) -> Tensor:
-        return self.flow(self.inner_moves(query, states)) @ states
-
-
-class Read(NamedTuple):
-    state: Tensor
-    attention: Tensor | None = None
-    """`[batch, n, 8]`, from a reader that can copy a leaf's token."""
-
 
 class Root(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
@@ -74,7 +67,7 @@ class Root(nn.Module):
         self.tree = Tree(width, hidden)
 
     def forward(self, leaves: Tensor, query: Tensor, real: Tensor) -> Read:
-        return Read(self.tree(leaves)[:, :1].expand_as(query))
+        return self.tree(leaves)[:, :1].expand_as(query), None
 
 
 class Flat(nn.Module):
@@ -86,7 +79,7 @@ class Flat(nn.Module):
 
     def forward(self, leaves: Tensor, query: Tensor, real: Tensor) -> Read:
         window = repeat(leaves, "batch leaf width -> batch n (leaf width)", n=query.shape[1])
-        return Read(self.mlp(torch.cat([window, query], -1)))
+        return self.mlp(torch.cat([window, query], -1)), None
 
 
 class Pointer(nn.Module):
@@ -100,7 +93,7 @@ class Pointer(nn.Module):
         keys, values = self.mlp(leaves).chunk(2, -1)
         scores = query @ keys.mT / query.shape[-1] ** 0.5
         attention = scores.where(real[:, None], -torch.inf).softmax(-1)
-        return Read(attention @ values, attention)
+        return attention @ values, attention
 
 
 class Transformer(nn.Module):
@@ -108,12 +101,8 @@ class Transformer(nn.Module):
 
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(
-                width, HEADS, hidden, 0, "gelu", batch_first=True, norm_first=True
-            )
-            for _ in range(2)
-        )
+        layer = partial(nn.TransformerEncoderLayer, batch_first=True, norm_first=True)
+        self.layers = nn.ModuleList(layer(width, HEADS, hidden, 0, "gelu") for _ in range(2))
 
     def forward(self, leaves: Tensor, query: Tensor, real: Tensor) -> Read:
         n = query.shape[1]
@@ -121,7 +110,10 @@ class Transformer(nn.Module):
         padding = nn.functional.pad(~real, (1, 0)).repeat_interleave(n, 0)
         for layer in self.layers:
             x = layer(x, src_key_padding_mask=padding)
-        return Read(x[:, 0].view_as(query))
+        return x[:, 0].view_as(query), None
+
+
+MATCHED = {"flat": Flat, "pointer": Pointer, "transformer": Transformer}
 
 
 def matched(reader: Callable[[int, int], nn.Module], width: int, hidden: int) -> nn.Module:

@@ -29,9 +29,8 @@ class ReadTable(pk.Analysis):
                 table[heading] = result.rows(metric).groupby("cell")["value"].mean()
         table = table.dropna(subset="all").groupby(keys, sort=False, dropna=False).mean()
         table["parameters"] = table["parameters"].map("{:,.0f}".format)
-        yield pk.Table(
-            "Held-out accuracy of the reads",
-            table.reset_index(),
+        caption = (
             "The share of a window's non-empty nodes that are answered rightly, averaged over "
-            "windows. The kernel's read is the hard one unless the heading says otherwise.",
+            "windows. The kernel's read is the hard one unless the heading says otherwise."
         )
+        yield pk.Table("Held-out accuracy of the reads", table.reset_index(), caption)

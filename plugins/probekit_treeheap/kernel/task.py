@@ -98,12 +98,8 @@ class NodeAccuracy(pk.Probe):
         under = spans(tokens)
         nodes = torch.arange(1, NODES + 1, device=tokens.device).expand(len(tokens), -1)
         lengths = under.count_nonzero(-1)
-        filled = lengths > 0
-        parts = {
-            "": filled,
-            "inner_": filled & (nodes < LEAVES),
-            "leaf_": filled & (nodes >= LEAVES),
-        }
+        filled, leaf = lengths > 0, nodes >= LEAVES
+        parts = {"": filled, "inner_": filled & ~leaf, "leaf_": filled & leaf}
         scored: dict[str, tuple[Tensor, Tensor]] = {}
         reads = {"": "hard"}
         if isinstance(model.module, KernelReader):

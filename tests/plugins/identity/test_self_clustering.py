@@ -170,6 +170,30 @@ def test_intervals_and_p_values_keep_their_error_rate_when_templates_cluster(nes
     assert (np.mean(wrong, 0) <= 0.1).all()
 
 
+@pytest.mark.parametrize("grouping", ["none", "same group", "groups of their own"])
+def test_repeating_each_prompt_changes_no_value_interval_or_p_value(grouping):
+    labels, groups = crossed(6)
+    model = pk.wrap(Lookup(np.random.default_rng(0).normal(size=(36, 16))))
+    once = lookups(labels, None if grouping == "none" else groups)
+    copies = once
+    if grouping == "groups of their own":
+        copies = [row | {"group": f"copy {row['group']}"} for row in once]
+    probe = SelfClustering(site="layers.0", permutations=99)
+    alone, repeated = (measure(probe, model, data) for data in (once, once + 2 * copies))
+    for name in ("crit1", "crit2", "crit3_centred"):
+        columns = ["value", "low", "high", "groups"]
+        assert list(one(repeated, name)[columns]) == pytest.approx(list(one(alone, name)[columns]))
+        assert one(repeated, f"{name}_p").value == one(alone, f"{name}_p").value
+
+
+def test_groups_that_share_a_prompt_are_one_unit():
+    labels, groups = crossed(6)
+    model = pk.wrap(Lookup(np.random.default_rng(0).normal(size=(36, 16))))
+    data = lookups(labels, groups)
+    rows = measure(SelfClustering(site="layers.0"), model, [*data, data[0] | {"group": 1}])
+    assert one(rows, "crit1").groups == 5
+
+
 def test_one_template_gives_values_and_no_interval():
     rows = probed(data=PROMPTS[:6])
     assert "crit1" in set(rows.metric)
