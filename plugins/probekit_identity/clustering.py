@@ -132,7 +132,9 @@ class SelfClustering(ThreeClasses, pk.Probe):
                     f'{count}. The column "{self.label}" holds: {", ".join(present[:12])}.'
                 )
         numbers = np.array([self.classes.index(label) for label in labels])
-        return examples.take(kept), numbers, np.array(kit.units(examples))[kept]
+        units, stated = kit.units(examples), stated_groups(examples)
+        names = dict(zip(reversed(units), reversed(stated), strict=True))  # each one's first group
+        return examples.take(kept), numbers, np.array([names[units[index]] for index in kept])
 
     def _sample(self, cell: pk.Cell, examples: pk.Split) -> Sample:
         parts: dict[str, list[torch.Tensor]] = defaultdict(list)

@@ -6,7 +6,7 @@ collide, whatever the vocabulary and the order.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +20,7 @@ _CHUNK = 1 << 18
 """Tokens handled at a time. Only the keys are ever held whole."""
 
 
-@dataclass(frozen=True)
-class Spectrum:
+class Spectrum(NamedTuple):
     """One entry for each count f that occurs, ascending."""
 
     frequency: np.ndarray
