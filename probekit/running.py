@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
@@ -14,7 +15,7 @@ from probekit.execution.preflight import Preflight
 from probekit.execution.provenance import provenance
 from probekit.execution.resources import Resources
 from probekit.execution.rounding import with_nudged_cells
-from probekit.execution.scheduling import Scheduler
+from probekit.execution.scheduling import run_remaining
 from probekit.execution.workspace import Workspace
 from probekit.ground.errors import InputError
 from probekit.ground.notes import collected
@@ -72,21 +73,18 @@ def execute(
     if workers is not None and workers < 1:
         raise InputError(f"workers must be 1 or more, not {workers}.")
     began = time.perf_counter()
-    with (
-        recipe.code.active(),
-        Workspace(out, share, fresh, replace) as workspace,
-        collected(list(recipe.notes)) as notes,
-    ):
+    with recipe.code.active(), ExitStack() as stack, collected(list(recipe.notes)) as notes:
+        workspace = Workspace(stack, out, share, fresh)
         resources = Resources(workspace.cache)
         preflight = Preflight(recipe, resources, devices=not ray, load=not ray)
         fed = preflight.fed()
         plan = Plan(with_nudged_cells(recipe, resources), resources, share)
-        workspace.open(plan, preflight, remote=bool(ray))
-        scheduler = Scheduler(plan, preflight, workspace, workers, ray)
-        facts = provenance(plan) | {"threads": scheduler.threads, "notes": notes, "fed": fed}
-        outcomes = scheduler.run(progress)
+        workspace.open(plan, preflight, remote=bool(ray), replace=replace)
+        facts = provenance(plan)
+        outcomes, reused, threads = run_remaining(workspace, preflight, workers, ray, progress)
+        facts |= {"threads": threads, "notes": notes, "fed": fed}
         finished = datetime.now(UTC).isoformat(timespec="seconds")
         facts |= {"finished": finished, "seconds": time.perf_counter() - began}
-        result, outputs = assemble(recipe, plan, outcomes, scheduler.reused, facts, workspace.files)
+        result, outputs = assemble(plan, outcomes, reused, facts, workspace.files)
         workspace.keep(result, outputs, outcomes)
     return result

@@ -32,6 +32,7 @@ KINDS: Mapping[str, type[Component]] = {
 }
 SINGULAR = {kind: kind[:-1] for kind in KINDS} | {"analyses": "analysis", "datasets": "data set"}
 _OURS = "probekit-lab"
+_USE = ("use",)  # the key at which an error points
 _METHODS = {Edit: "edit", Probe: "measure", Analysis: "analyse", Objective: "loss"}
 """The method that a bare function stands for."""
 
@@ -91,9 +92,7 @@ class Registry:
         if callable(use) and not inspect.isclass(use):
             return _around(Edit if base is Intervention else base, use)
         if not isinstance(use, str):
-            raise OptionError(
-                f"`use` must name a plugin ({SINGULAR[kind]}), not {use!r}.", ("use",)
-            )
+            raise OptionError(f"`use` must name a plugin ({SINGULAR[kind]}), not {use!r}.", _USE)
         package, _, name = use.rpartition(":")
         local = {snake_case(cls.__name__): cls for cls in self.local if issubclass(cls, base)}
         if name in local and not package:
@@ -103,9 +102,7 @@ class Registry:
         if name not in installed()[kind]:  # it may have been installed since, in a notebook
             importlib.invalidate_caches()
             installed.cache_clear()
-        points = [
-            p for p in installed()[kind].get(name, []) if not package or package == package_of(p)
-        ]
+        points = [p for p in installed()[kind].get(name, []) if package in ("", package_of(p))]
         if len(points) == 2 and [*map(package_of, points)].count(_OURS) == 1:
             points = [point for point in points if package_of(point) != _OURS]
             _note_shadowed(name, f"the package {package_of(points[0])}")
@@ -113,13 +110,10 @@ class Registry:
             return load(kind, points[0])
         if points:
             packages = sorted(map(package_of, points))
-            raise OptionError(
-                f'The packages {" and ".join(packages)} each have a plugin "{name}". '
-                f'Say which: "{packages[0]}:{name}".',
-                ("use",),
-            )
+            clash = f'The packages {" and ".join(packages)} each have a plugin "{name}".'
+            raise OptionError(f'{clash} Say which: "{packages[0]}:{name}".', _USE)
         hint = suggest(name, [*local, *installed()[kind]])
-        raise OptionError(f'There is no {SINGULAR[kind]} "{use}". {hint}', ("use",))
+        raise OptionError(f'There is no {SINGULAR[kind]} "{use}". {hint}', _USE)
 
     def create(self, kind: str, use: Any, options: Mapping[str, Any], context: Any = None) -> Any:
         cls = self.find(kind, use)
@@ -136,15 +130,11 @@ def _around(base: type[Component], function: Callable[..., Any]) -> type[Compone
     if base not in _METHODS:
         raise TypeError(f"A function cannot stand for a {base.__name__}. Write a class.")
     name = re.sub(r"\W", "", getattr(function, "__name__", "function"))
-    body = {
-        _METHODS[base]: staticmethod(function),
-        "__module__": "__main__",
-        "__doc__": function.__doc__,
-    }
+    body: dict[str, Any] = {"__module__": "__main__", "__doc__": function.__doc__}
+    body[_METHODS[base]] = staticmethod(function)
     return new_class(name, (base,), exec_body=lambda namespace: namespace.update(body))
 
 
 def intervention(use: Any, /, **options: Any) -> Intervention:
     """An installed intervention by name. A function `f(x, context)` in its place becomes an edit."""
-    item: Intervention = Registry().create("interventions", use, options)
-    return item
+    return Registry().create("interventions", use, options)

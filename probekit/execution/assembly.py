@@ -34,17 +34,16 @@ Finished = Sequence[tuple[CellSpec, str, Record]]
 
 
 def assemble(
-    recipe: Recipe,
     plan: Plan,
-    outcomes: Mapping[str, Outcome],
-    reused: Collection[str],
-    facts: Mapping[str, Any],
+    outcomes: dict[str, Outcome],
+    reused: set[str],
+    facts: dict[str, Any],
     files: Path | None,
 ) -> tuple[Result, list[dict[str, Any]]]:
     """The result, and its generated texts as they are stored. `outcomes` come by their keys, and
     `reused` holds the keys of those that an earlier run made."""
+    recipe, resources, records = plan.recipe, plan.resources, dict[CellSpec, dict[str, Record]]()
     axes, design, disclosure = recipe.axes, recipe.design, recipe.disclosure
-    resources, records = plan.resources, dict[CellSpec, dict[str, Record]]()
     failures: dict[CellSpec, Failure] = {}
     for spec, keys in plan.record_keys.items():
         ends = {stage: outcomes[key] for stage, key in keys.items()}
@@ -66,30 +65,28 @@ def assemble(
     metrics = with_recovered(design, _table(finished, examples), problems)
     scales = scales_of((stage, record.rows) for stage, record in distinct.values())
     judge = Judge(metrics, design.cells, {spec.id for spec in failures}, scales, examples)
-    _add_nudged(judge, records, examples)
+    # Cells that were measured again, with their rounding disturbed.
+    nudged = [(replace(s, nudged=None), s.nudged, records[s]) for s in records if s.nudged]
+    if nudged:
+        again = [(spec, stage, done[stage]) for spec, stage, done in nudged if stage in done]
+        judge.nudged = with_recovered(design, _table(again, examples), problems=[])
+        judge.narrow = {(spec.id, stage) for spec, stage, _ in nudged}
     run = {"format": FORMAT, **facts, "axes": axes, "cells": cells}
     run |= verdicts(design, judge, problems)
     notes = (note for spec in stated for record in records[spec].values() for note in record.notes)
-    run["notes"], run["problems"] = [*run.get("notes", ()), *notes], problems
+    for key, texts in {"notes": [*run["notes"], *notes], "problems": problems}.items():
+        run[key] = list(map(disclosure.message, dict.fromkeys(texts)))
+    run["claims"] = [
+        disclosure.settings(claim) | {"reason": disclosure.message(claim["reason"])}
+        for claim in run["claims"]
+    ]
     outputs = [output for done in finished for output in _outputs(*done, axes)]
     run["shown_columns"] = _named_columns(recipe, set[str]().union(*outputs))
-    _disclose(run, disclosure)
     artifacts, shown = _made(finished, run, files)
     result = Result(run, metrics, outputs, recipe.analyses, artifacts, withhold=disclosure.failure)
     result.shown = shown
     result.failures = {spec.id: (f.message, f.traceback) for spec, f in failures.items()}
     return result, outputs
-
-
-def _add_nudged(
-    judge: Judge, records: Mapping[CellSpec, Mapping[str, Record]], examples: ClaimExamples
-) -> None:
-    """Give the judge the rows of cells that were measured again, with their rounding disturbed."""
-    again = [(replace(s, nudged=None), s.nudged, records[s]) for s in records if s.nudged]
-    if again:
-        finished = [(spec, stage, done[stage]) for spec, stage, done in again if stage in done]
-        judge.nudged = with_recovered(examples.design, _table(finished, examples), problems=[])
-        judge.narrow = {(spec.id, stage) for spec, stage, _ in again}
 
 
 def _where(spec: CellSpec, stage: str) -> dict[str, Any]:
@@ -107,15 +104,6 @@ def _table(finished: Finished, examples: ClaimExamples) -> pd.DataFrame:
             if row.get("example") in repeats:
                 rows[-1].setdefault("group", repeats[row["example"]])
     return frame_of(rows, (*METRIC_COLUMNS, *examples.design.axes))
-
-
-def _disclose(run: dict[str, Any], disclosure: Disclosure) -> None:
-    for key in ("notes", "problems"):
-        run[key] = list(map(disclosure.message, dict.fromkeys(run[key])))
-    run["claims"] = [
-        disclosure.settings(claim) | {"reason": disclosure.message(claim["reason"])}
-        for claim in run["claims"]
-    ]
 
 
 def _named_columns(recipe: Recipe, present: set[str]) -> list[str]:
@@ -186,11 +174,7 @@ def _as_stored(
 
 
 def _entry(
-    plan: Plan,
-    spec: CellSpec,
-    records: Mapping[str, Record],
-    failure: Failure | None,
-    reused: Collection[str],
+    plan: Plan, spec: CellSpec, done: dict[str, Record], failure: Failure | None, reused: set[str]
 ) -> dict[str, Any]:
     return {
         "id": spec.id,
@@ -200,9 +184,9 @@ def _entry(
         "status": "failed" if failure else "ok",
         "error": failure.message if failure else None,
         "traceback": failure.traceback if failure else None,
-        "seconds": round(sum(record.seconds for record in records.values()), 4),
+        "seconds": round(sum(record.seconds for record in done.values()), 4),
         "reused": all(key in reused for key in plan.record_keys[spec].values()),
-        "fires": {stage: record.fires for stage, record in records.items() if record.fires},
+        "fires": {stage: record.fires for stage, record in done.items() if record.fires},
         "events": events(plan, spec),
     }
 
@@ -216,11 +200,8 @@ def _outputs(
     where, point = _where(spec, stage), {name: spec.axes.get(name) for name in axes}
     measures: dict[str, dict[str, float]] = {}
     for row in record.rows:
-        if (
-            "example" in row
-            and row.keys() <= set(ROW_COLUMNS)
-            and row["metric"] not in OUTPUT_COLUMNS
-        ):
+        one_value = "example" in row and row.keys() <= set(ROW_COLUMNS)
+        if one_value and row["metric"] not in OUTPUT_COLUMNS:
             measures.setdefault(row["example"], {})[row["metric"]] = float(row["value"])
     named = ({**where, "example": output["example"], **point} for output in record.outputs)
     return [

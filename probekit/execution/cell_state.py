@@ -25,16 +25,14 @@ from probekit.stages.record import Failure, Outcome, Record
 from probekit.stages.weights import Weights
 from probekit.usercode.pins import held_digest
 
+MadeBy = Callable[[CellSpec, str], Outcome]
+"""Gives what an earlier stage of a cell has made."""
+
 
 class CellState:
     def __init__(
-        self,
-        resources: Resources,
-        spec: CellSpec,
-        made_by: Callable[[CellSpec, str], Outcome],
-        files: Path | None,
+        self, resources: Resources, spec: CellSpec, made_by: MadeBy, files: Path | None
     ) -> None:
-        """`made_by` gives what an earlier stage of a cell has made."""
         self._resources, self.spec, self._made_by, self._files = resources, spec, made_by, files
         self._artifacts: dict[tuple[int, str], Artifact] = {}
         self._model = resources.model(spec)
@@ -96,14 +94,9 @@ class CellState:
             apart = False  # the cell has a module that no other has
             for name in (name for name in acting if name not in bound):
                 item, first = acting[name], spec.first_stage(name)
-                key = (
-                    id(item),
-                    name,
-                    id(spec.stages[first]),
-                    id(spec.data),
-                    *spec.foundation(name),
-                    *(id(self._made_by(spec, stage)) for stage in spec.makers(name)),
-                )
+                origin = id(item), name, id(spec.stages[first]), id(spec.data)
+                artifacts = (id(self._made_by(spec, maker)) for maker in spec.makers(name))
+                key = *origin, *spec.foundation(name), *artifacts
                 if not apart and key in self._late:
                     bound[name] = self._late[key]
                     continue
@@ -127,9 +120,8 @@ class CellState:
         if isinstance(record := self._made_by(spec, stage), Failure):
             raise ProbekitError(record.message)
         if name not in record.artifacts:
-            raise InputError(
-                f'The stage "{stage}" made no "{name}". {suggest(name, record.artifacts)}'
-            )
+            hint = suggest(name, record.artifacts)
+            raise InputError(f'The stage "{stage}" made no "{name}". {hint}')
         if (key := (id(record), name)) not in self._artifacts:
             self._artifacts[key] = unpack(name, record.artifacts[name], self._files)
         return self._artifacts[key]

@@ -22,29 +22,25 @@ _LISTED = 40
 
 def summarise(recipe: Recipe, tokens: bool = False) -> Iterator[str]:
     with recipe.code.active():
-        yield from _summary(recipe, tokens)
-
-
-def _summary(recipe: Recipe, tokens: bool) -> Iterator[str]:
-    resources, cells = Resources(Cache(cache_folder())), recipe.cells
-    with collected(list(recipe.notes)) as notes:
-        preflight = Preflight(recipe, resources, devices=False, load=tokens)
-        fed = preflight.fed() if tokens else []
-    plan = Plan(recipe, resources)
-    arms = Counter(cell.arm for cell in cells)
-    yield f"{len(cells):,} cells: " + ", ".join(f"{arm} ({count:,})" for arm, count in arms.items())
-    yield from (f"  {cell.id}" for cell in cells[:_LISTED])
-    if cells[_LISTED:]:
-        yield f"  and {len(cells) - _LISTED:,} more"
-    for name in dict.fromkeys(name for cell in cells for name in cell.stages):
-        yield f"Stage {name}:"
-        lines = [*_training(plan, name), *_measuring(plan, preflight, name)]
-        yield from (f"  {line}" for line in dict.fromkeys(lines))
-    if None in preflight.outlines.values() and cells[0].model and not tokens:
-        yield "The model cannot be made without its weights, so its sites were not checked."
-    yield from _fed(fed)
-    yield from (f"Note: {note}" for note in notes)
-    yield from (f"Warning: {doubt}" for doubt in preflight.doubts())
+        resources, cells = Resources(Cache(cache_folder())), recipe.cells
+        with collected(list(recipe.notes)) as notes:
+            preflight = Preflight(recipe, resources, devices=False, load=tokens)
+            fed = preflight.fed() if tokens else []
+        plan = Plan(recipe, resources)
+        arms = Counter(cell.arm for cell in cells)
+        yield f"{len(cells):,} cells: " + ", ".join(f"{arm} ({n:,})" for arm, n in arms.items())
+        yield from (f"  {cell.id}" for cell in cells[:_LISTED])
+        if cells[_LISTED:]:
+            yield f"  and {len(cells) - _LISTED:,} more"
+        for name in dict.fromkeys(name for cell in cells for name in cell.stages):
+            yield f"Stage {name}:"
+            lines = [*_training(plan, name), *_measuring(plan, preflight, name)]
+            yield from (f"  {line}" for line in dict.fromkeys(lines))
+        if None in preflight.outlines.values() and cells[0].model and not tokens:
+            yield "The model cannot be made without its weights, so its sites were not checked."
+        yield from _fed(fed)
+        yield from (f"Note: {note}" for note in notes)
+        yield from (f"Warning: {doubt}" for doubt in preflight.doubts())
 
 
 def _fed(views: Sequence[Mapping[str, Any]]) -> Iterator[str]:
@@ -66,7 +62,7 @@ def _token(token: Mapping[str, Any]) -> str:
 
 
 def _training(plan: Plan, stage: str) -> Iterator[str]:
-    if segments := [segment for segment in plan.segments() if segment.stage == stage]:
+    if segments := [segment for segment in plan.segments if segment.stage == stage]:
         ends = [plan.ends.get(keys.get(stage, "")) for keys in plan.record_keys.values()]
         alone, taken = sum(end.stop for end in ends if end), sum(s.stop - s.start for s in segments)
         yield f"{taken:,} training steps, where the cells alone would take {alone:,}."
@@ -93,13 +89,12 @@ def _measuring(plan: Plan, preflight: Preflight, name: str) -> Iterator[str]:
         if all(item.use in alone for item in items.values()):
             continue
         yield "Cells share batches, but for those whose sites are not laid out as [batch, position, ...]."
-        adapter = runner_of(model).adapter
-        shortcuts = adapter.anatomy.shortcuts()
+        shortcuts = runner_of(model).adapter.anatomy.shortcuts()
         if shortcuts.blocks or shortcuts.tokenwise:
             yield "What lies below the first edited site is computed once."
         else:
             yield "probekit does not know this model's layers, so every cell runs through all of them."
-        if adapter.head() is None:
+        if model.traits.unembedding is None:
             yield "probekit does not know this model's unembedding, so every position is unembedded."
         else:
             yield "Only the positions that are read are unembedded."

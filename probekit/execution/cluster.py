@@ -15,9 +15,11 @@ import torch
 from probekit.execution.job_queue import JobQueue
 from probekit.execution.jobs import Job
 from probekit.execution.keys import library_versions
+from probekit.execution.plan import Plan
 from probekit.execution.ray_session import connected
 from probekit.execution.resources import Resources
 from probekit.ground.errors import InputError, StorageError
+from probekit.ground.options import components_in
 from probekit.ground.storage import Cache, atomic, temporary_folder
 from probekit.recipe.plugin_files import PluginFile, own_code
 from probekit.stages.record import Failure, Outcome
@@ -27,19 +29,12 @@ from probekit.usercode.snapshot import Snapshot, current
 _Reply = tuple[list[tuple[str, Outcome]], Failure | None, dict[str, bytes]]
 
 
-def run_on_ray(
-    queue: JobQueue,
-    resources: Resources,
-    threads: int,
-    most: int | None,
-    files: Sequence[PluginFile],
-    address: str,
-) -> None:
+def run_on_ray(queue: JobQueue, plan: Plan, threads: int, most: int | None, address: str) -> None:
     with connected(address) as ray:
         # CUDA holds memory until its process ends, so a worker that had a GPU is not used again.
         remotes = [ray.remote(max_retries=0, max_calls=gpus)(_work_from) for gpus in (0, 1)]
-        data, code = ray.put(resources.loaded), ray.put(current())
-        software = _software(queue.jobs)
+        data, code = ray.put(plan.resources.loaded), ray.put(current())
+        files, software = plan.recipe.files, _software(queue.jobs)
         for job in queue.jobs:
             _require(ray.cluster_resources(), _resources(job, threads))
         running: dict[Any, Job] = {}
@@ -83,7 +78,8 @@ def _require(present: Mapping[str, float], wanted: Mapping[str, int]) -> None:
 
 def _software(jobs: Sequence[Job]) -> dict[str, str]:
     """Stored work is keyed by the driver's code, so a node must have the same."""
-    packages = {name for job in jobs for spec in job.cells for name in spec.packages()}
+    plugins = components_in([spec.parts for job in jobs for spec in job.cells])
+    packages = {"probekit", *(type(plugin).__module__.partition(".")[0] for plugin in plugins)}
     installed = (name for name in packages if not own_code(name))
     return library_versions() | {n: ReachedCode.reached(current(), [n]).digest for n in installed}
 

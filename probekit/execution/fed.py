@@ -55,9 +55,8 @@ def _example(
     piece = partial(token_text, model)
     if model.prompt_ids(example) is None:
         return None
-    feed = runner_of(model).encoder.feed(
-        example, torch.device("cpu"), columns[0] if columns else None
-    )
+    target = columns[0] if columns else None
+    feed = runner_of(model).encoder.feed(example, torch.device("cpu"), target)
     prompt = feed.ids[0, : int(feed.text.prompt)].tolist()
     edited = {name: _edited(model, item, feed.text) for name, item in acting.items()}
     tokens: list[dict[str, Any]] = [

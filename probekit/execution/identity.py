@@ -37,12 +37,15 @@ def introduce(plan: Plan, folder: Path, replace: bool) -> Newcomer:
     if recipe.path:
         file = [mark(str(recipe.path)), mark(os.path.relpath(recipe.path, folder.resolve()))]
         text = mark(digest_file(recipe.path)) if recipe.path.is_file() else None
-    specs = [
-        spec for spec in recipe.cells if spec.seed == recipe.header.seeds[0] and not spec.nudged
-    ]
+    first_seed = recipe.header.seeds[0]
+    specs = [spec for spec in recipe.cells if spec.seed == first_seed and not spec.nudged]
     cells = {marks.cell(spec) for spec in specs}
     outline = {part for spec in specs for part in marks.outline(spec)}
-    weights = {(spec.id, stage): marks.weights(spec, stage) for spec, stage in plan.saved()}
+    weights = {
+        (spec.id, stage): marks.weights(spec, stage)
+        for spec in recipe.cells
+        for stage in spec.saving
+    }
     origin = Origin(file, text, sorted(cells), sorted(outline))
     reads = set(marks.reads(folder.resolve()))
     return Newcomer(origin, recipe.path, to_python(recipe.tree), weights, reads, replace)
@@ -112,11 +115,8 @@ class _Marks:
     def reads(self, folder: Path) -> Iterator[Path]:
         """Any text among the options may be a path, such as an argument of the user's function."""
         named: set[str | Path] = set()
-        parts: dict[int, object] = {id(analysis): analysis for analysis in self._recipe.analyses}
-        for spec in self._recipe.cells:
-            plugins = (spec.model, spec.data, *spec.stages.values(), *spec.interventions.values())
-            parts |= {id(part): part for part in plugins}
-        _stated(list(parts.values()), named.add)
+        parts = {id(part): part for spec in self._recipe.cells for part in spec.parts}
+        _stated([*self._recipe.analyses, *parts.values()], named.add)
         for value in named - {"", "."}:
             given = os.path.expanduser(value)  # noqa: PTH111  (Path's raises for a text like "~5")
             for path in filter(os.path.exists, (self._base / given, Path(given))):

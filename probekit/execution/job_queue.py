@@ -2,11 +2,11 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from probekit.execution.jobs import Job
 from probekit.execution.progress import Progress
-from probekit.execution.record_store import RecordStore
+from probekit.execution.workspace import RecordStore
 from probekit.stages.record import Failure, Outcome, Record
 
 _TRIES = 3
@@ -14,11 +14,7 @@ _TRIES = 3
 
 class JobQueue:
     def __init__(
-        self,
-        jobs: Sequence[Job],
-        store: RecordStore,
-        progress: Progress,
-        stored: Mapping[str, Outcome],
+        self, jobs: list[Job], store: RecordStore, progress: Progress, stored: Mapping[str, Outcome]
     ) -> None:
         self.jobs, self._store, self._progress = jobs, store, progress
         self.outcomes: dict[str, Outcome] = {}
@@ -32,20 +28,14 @@ class JobQueue:
         for job, earlier in self._waits.items():
             for awaited in earlier:
                 self._followers[awaited].append(job)
-        self._ready = [self._index[job] for job in jobs if not self._waits[job]]
-        self._left = {job: float(job.cost) for job in jobs}
+        self.ready = [self._index[job] for job in jobs if not self._waits[job]]
+        """A heap of the numbers of the jobs that may start."""
+        self.unfinished = {job: float(job.cost) for job in jobs}
+        """How much of each job is left."""
         self._lost: Counter[Job] = Counter()
 
-    @property
-    def unfinished(self) -> bool:
-        return bool(self._left)
-
-    @property
-    def ready(self) -> bool:
-        return bool(self._ready)
-
     def take(self) -> Job:
-        job = self.jobs[heapq.heappop(self._ready)]
+        job = self.jobs[heapq.heappop(self.ready)]
         for key in _used(job):
             outcome = self._stored.get(key) or self.outcomes[key]
             if isinstance(outcome, Record):
@@ -54,8 +44,8 @@ class JobQueue:
         return job
 
     def advance(self, job: Job, amount: float) -> None:
-        amount = min(amount, self._left[job])
-        self._left[job] -= amount
+        amount = min(amount, self.unfinished[job])
+        self.unfinished[job] -= amount
         self._progress.advance(job, amount)
 
     def deliver(self, key: str, outcome: Outcome) -> None:
@@ -65,9 +55,9 @@ class JobQueue:
 
     def finish(self, job: Job, failure: Failure | None) -> None:
         """A failure also falls on all that would have started from this job."""
-        if job not in self._left:
+        if job not in self.unfinished:
             return
-        self._progress.advance(job, self._left.pop(job))
+        self._progress.advance(job, self.unfinished.pop(job))
         self._store.settle()
         if failure:
             for key in job.record_keys:
@@ -80,15 +70,15 @@ class JobQueue:
         for follower in self._followers[job]:
             self._waits[follower].remove(job)
             if not self._waits[follower]:
-                heapq.heappush(self._ready, self._index[follower])
+                heapq.heappush(self.ready, self._index[follower])
 
     def lose(self, job: Job, how: str) -> None:
         """Its process or machine died, so it is tried again."""
         self._lost[job] += 1
         if self._lost[job] == _TRIES:
             return self.finish(job, Failure(f"{how}, {_TRIES} times. Is there enough memory?"))
-        self.advance(job, self._left[job] - job.cost)
-        heapq.heappush(self._ready, self._index[job])
+        self.advance(job, self.unfinished[job] - job.cost)
+        heapq.heappush(self.ready, self._index[job])
 
 
 def _used(job: Job) -> set[str]:

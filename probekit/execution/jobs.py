@@ -52,10 +52,7 @@ class Job:
         raise NotImplementedError
 
     def run(
-        self,
-        resources: Resources,
-        advance: Advance,
-        deliver: Callable[[str, Outcome], object],
+        self, resources: Resources, advance: Advance, deliver: Callable[[str, Outcome], object]
     ) -> Failure | None:
         """A failure of the whole job is returned. Only one of storage stops the run."""
         try:

@@ -40,9 +40,9 @@ class Keys:
         self._resources = resources
         self._ground = digest(_common_versions(), threads)
         self._run = uuid.uuid4().hex
-        self._known: dict[object, tuple[str, object]] = {}
-        self._packages: dict[str, tuple[str, int, bool]] = {}
-        self._versions: dict[frozenset[str], dict[str, str]] = {}
+        self._known: dict[int, tuple[str, object]] = {}
+        self._read, self._versions = cache(_read), cache(used_versions)
+        self._held_digest = cache(held_digest)
         self.code: dict[str, str] = {}
         """By plugin, the digest of its code and of the local modules that this imports."""
         self.live = False
@@ -50,8 +50,7 @@ class Keys:
 
     def start(self, spec: CellSpec) -> str:
         """The state in which a cell begins."""
-        parts = self._ground, self.component(spec.model), self.data(spec, None), spec.seed
-        return digest(*parts)
+        return digest(self._ground, self.component(spec.model), self.data(spec, None), spec.seed)
 
     def data(self, spec: CellSpec, stage: str | None) -> str:
         data = self._resources.data(spec, stage)
@@ -88,9 +87,7 @@ class Keys:
         if not self.live:
             self.code |= dict(zip((part.use for part in inside), code, strict=True))
         libraries = frozenset(name for part in inside for name in part.used_libraries())
-        if libraries not in self._versions:
-            self._versions[libraries] = used_versions(libraries)
-        return digest(options, code, fingerprints, self._versions[libraries])
+        return digest(options, code, fingerprints, self._versions(libraries))
 
     def _code(self, cls: type[Component]) -> str:
         """The code of its packages, probekit's too, if that is the code that is running."""
@@ -103,20 +100,14 @@ class Keys:
             if own := own_code(package):
                 digests.append(digest(package, own.fingerprint(), used_versions(own.libraries())))
                 continue
-            if package not in self._packages:
-                self._packages[package] = _read(package)
-            code, edited_at, outdated = self._packages[package]
+            code, edited_at, outdated = self._read(package)
             if outdated or defined_at(base) < edited_at <= time.time_ns():
                 return self._identity(cls)
             digests.append(code)
         return digest(cls.__qualname__, digests)
 
     def _leaf(self, value: Any) -> str:
-        if not isinstance(value, Path):
-            return self._identity(value)
-        if value not in self._known:
-            self._known[value] = held_digest(value), value
-        return self._known[value][0]
+        return self._held_digest(value) if isinstance(value, Path) else self._identity(value)
 
     def _identity(self, value: object) -> str:
         self.live = True

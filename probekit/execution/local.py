@@ -6,7 +6,7 @@ Workers are fresh interpreters and not `multiprocessing`'s, which would run the 
 import pickle
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,11 +19,14 @@ import torch
 
 from probekit.execution.job_queue import JobQueue
 from probekit.execution.jobs import Job
+from probekit.execution.plan import Plan
 from probekit.execution.resources import Resources
 from probekit.execution.worker import READY
 from probekit.ground.interrupts import restoring
-from probekit.recipe.plugin_files import PluginFile
 from probekit.usercode.snapshot import current
+
+_Inbox = Queue[tuple["_Worker", bytes | None]]
+"""Each worker's messages, and then None when it has died."""
 
 
 def run_here(queue: JobQueue, resources: Resources, threads: int) -> None:
@@ -44,30 +47,23 @@ def _on_threads(count: int) -> Iterator[None]:
 
 
 class _Worker:
-    def __init__(
-        self, start: tuple[Any, ...], inbox: "Queue[tuple[_Worker, bytes | None]]"
-    ) -> None:
-        """`inbox` gets its messages, and then None when it has died."""
+    def __init__(self, start: tuple[Any, ...], inbox: _Inbox) -> None:
         command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
         self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
         self.job: Job | None = None
         Thread(target=self._listen, args=(inbox,), daemon=True).start()
-        self._send(sys.path, current(), start)
+        self.send(sys.path, current(), start)
 
-    def give(self, job: Job) -> None:
-        self.job = job
-        self._send(job)
-
-    def _send(self, *messages: object) -> None:
+    def send(self, *messages: object) -> None:
         assert self.process.stdin is not None
         for message in map(cloudpickle.dumps, messages):
             with suppress(OSError):  # its death shows when its output ends
                 self.process.stdin.write(pickle.dumps(message))
                 self.process.stdin.flush()
 
-    def _listen(self, inbox: "Queue[tuple[_Worker, bytes | None]]") -> None:
+    def _listen(self, inbox: _Inbox) -> None:
         assert self.process.stdout is not None
         with self.process.stdout as output, suppress(EOFError, OSError, pickle.UnpicklingError):
             while output.readline() not in (READY, b""):
@@ -84,19 +80,18 @@ class _Worker:
         return self.process.wait()
 
 
-def run_in_workers(
-    queue: JobQueue, resources: Resources, threads: int, count: int, files: Sequence[PluginFile]
-) -> None:
-    digests = {key: data.digest for key, data in resources.loaded.items()}
-    start = threads, files, resources.cache, digests
+def run_in_workers(queue: JobQueue, plan: Plan, threads: int, count: int) -> None:
+    digests = {key: data.digest for key, data in plan.resources.loaded.items()}
+    start = threads, plan.recipe.files, plan.resources.cache, digests
     workers: list[_Worker] = []
-    inbox: Queue[tuple[_Worker, bytes | None]] = Queue()
+    inbox: _Inbox = Queue()
     try:
         while queue.unfinished:
             workers += [_Worker(start, inbox) for _ in range(count - len(workers))]
             for worker in workers:
                 if worker.job is None and queue.ready:
-                    worker.give(queue.take())
+                    worker.job = queue.take()
+                    worker.send(worker.job)
             try:
                 sender, message = inbox.get(timeout=1)  # Windows cannot interrupt an endless wait
             except Empty:
@@ -113,15 +108,15 @@ def run_in_workers(
             worker.kill()
 
 
-def _pass_on(sender: _Worker, queue: JobQueue, kind: str, content: Any) -> None:
+def _pass_on(sender: _Worker, queue: JobQueue, kind: str, *content: Any) -> None:
     job = sender.job
     assert job is not None
     if kind == "advance":
-        queue.advance(job, content)
+        queue.advance(job, *content)
     elif kind == "deliver":
         queue.deliver(*content)
     elif kind == "finish":
         sender.job = None
-        queue.finish(job, content)
+        queue.finish(job, *content)
     else:
-        raise content
+        raise content[0]

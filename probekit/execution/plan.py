@@ -4,8 +4,8 @@ A cell's state is a key: of its start, and then of each `train` stage as it was 
 step range. Cells with equal keys up to some step train that far once.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from probekit.execution.keys import Keys
 from probekit.execution.resources import Resources
@@ -31,30 +31,25 @@ class Segment:
     last: bool
 
 
-@dataclass
 class Plan:
-    recipe: Recipe
-    resources: Resources
-    share: bool = True
-    record_keys: dict[CellSpec, dict[str, str]] = field(default_factory=dict)
-    """The key of each cell's result in each stage."""
-    ends: dict[str, Segment] = field(default_factory=dict)
-    """The last segment of each record that trains."""
-    groups: dict[str, dict[str, tuple[CellSpec, str]]] = field(default_factory=dict)
-    """Records that can be measured on one model, in one batch."""
-
-    def __post_init__(self) -> None:
-        self.keys = Keys(self.resources, self.recipe.threads)
-        self._segments: list[Segment] = []
+    def __init__(self, recipe: Recipe, resources: Resources, share: bool = True) -> None:
+        self.recipe, self.resources, self.share = recipe, resources, share
+        self.keys = Keys(resources, recipe.threads)
+        self.record_keys: dict[CellSpec, dict[str, str]] = {}
+        """The key of each cell's result in each stage."""
+        self.ends: dict[str, Segment] = {}
+        """The last segment of each record that trains."""
+        self.groups: dict[str, dict[str, tuple[CellSpec, str]]] = {}
+        """Records that can be measured on one model, in one batch."""
+        self.segments: list[Segment] = []
         self._lived: dict[str, dict[History, tuple[CellSpec, str, int]]] = {}
         for spec in self.recipe.cells:
-            self.record_keys[spec] = {}
-            self.record_keys[spec].update(self._key_stages(spec))  # a key may rest on earlier ones
+            self._key_stages(spec)
         for base, histories in self._lived.items():
             self._fork(base, list(histories), None)
 
-    def _key_stages(self, spec: CellSpec) -> Iterator[tuple[str, str]]:
-        keys, entered = self.keys, dict[str, str]()
+    def _key_stages(self, spec: CellSpec) -> None:
+        keys, entered, self.record_keys[spec] = self.keys, dict[str, str](), {}
         state = keys.start(spec) if self.share else digest(keys.start(spec), spec.id)
         for name, stage in spec.stages.items():
             entered[name] = state
@@ -76,7 +71,7 @@ class Plan:
                 # What was built on earlier weights is built on the way to this stage.
                 early = [k for n, k in acting.items() if entered[spec.first_stage(n)] != state]
                 self.groups.setdefault(digest(base, early), {})[key] = spec, name
-            yield name, key
+            self.record_keys[spec][name] = key
 
     def _key_acting(self, spec: CellSpec, name: str, entered: Mapping[str, str]) -> list[object]:
         """An intervention's options, and all that it was built on."""
@@ -85,12 +80,9 @@ class Plan:
         key += [self.record_keys[spec][stage] for stage in spec.makers(name)]
         if builds(item):
             stage = spec.stages[first]
-            key += [
-                entered[first],
-                self.keys.data(spec, first),
-                stage.split if stage.trains else False,
-                self.keys.component(stage) if stage.inputs else False,
-            ]
+            key += [entered[first], self.keys.data(spec, first)]
+            key.append(stage.split if stage.trains else False)
+            key.append(self.keys.component(stage) if stage.inputs else False)
             key += [self._key_acting(spec, other, entered) for other in spec.foundation(name)]
         return key
 
@@ -106,7 +98,7 @@ class Plan:
             stop = min((step for step, _ in apart), default=length)
             key = digest(base, _until(alike[0], stop), stop)
             segment = Segment(key, stage, spec, start, stop, parent, stop == length)
-            self._segments.append(segment)
+            self.segments.append(segment)
             if segment.last:
                 self.ends[key] = segment
             else:
@@ -121,16 +113,6 @@ class Plan:
             for maker in (maker for name in acting for maker in spec.makers(name)):
                 keys.setdefault(spec.id, {})[maker] = self.record_keys[spec][maker]
         return keys
-
-    def segments(self) -> Sequence[Segment]:
-        return self._segments
-
-    def saved(self) -> Iterator[tuple[CellSpec, str]]:
-        """The stages whose weights go into the result folder."""
-        for spec in self.record_keys:
-            for name, stage in spec.stages.items():
-                if stage.saves_weights and not spec.nudged:
-                    yield spec, name
 
 
 def _until(history: History, step: int) -> History:

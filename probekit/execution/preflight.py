@@ -1,4 +1,4 @@
-"""Finding what is bound to fail, on models without weights, before any work starts."""
+"""Finding what is bound to fail, or probably not meant, on models without weights, before any work."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -6,16 +6,21 @@ from functools import partial
 from typing import Any
 
 from probekit.claims.data_checks import check_data, doubt
+from probekit.claims.examples import ClaimExamples
 from probekit.components.cell import Cell
+from probekit.components.datasets import Inline
 from probekit.components.interventions import Edit, Intervention
 from probekit.data.data import Data
 from probekit.data.splits import Split
-from probekit.execution import cautions, fed
+from probekit.execution import fed
+from probekit.execution.claim_inputs import ClaimInputs
 from probekit.execution.resources import Resources
 from probekit.ground.changes import assign
 from probekit.ground.errors import InputError
 from probekit.ground.notes import note
+from probekit.ground.options import components_in
 from probekit.ground.randomness import seeded
+from probekit.ground.tensor_files import require_storable
 from probekit.loading.devices import find_device
 from probekit.model import Model, runner_of
 from probekit.recipe.cell_spec import CellSpec
@@ -24,6 +29,8 @@ from probekit.recipe.tree import located
 from probekit.runner.building import builds, supplied
 from probekit.stages.stage import Stage
 
+_NOT_HELD_OUT = 'No split is held out, so the stage "{}" measures rows that were trained on.'
+
 
 class Preflight:
     def __init__(
@@ -31,10 +38,10 @@ class Preflight:
     ) -> None:
         """`devices` is false where the work will run on other machines. With `load`, a model that
         cannot be made without its weights is made with them."""
-        self._load = load
-        self._recipe, self._resources, self._devices = recipe, resources, devices
+        self._recipe, self._resources, self._devices, self._load = recipe, resources, devices, load
         self._done: set[tuple[object, ...]] = set()
-        self._held_out = cautions.HeldOut(recipe, resources)
+        self._inputs = ClaimInputs(resources)
+        self._examples = ClaimExamples(recipe.design, self._inputs)
         self.outlines: dict[tuple[str, int], Model | None] = {}
         with ExitStack() as self._stack:
             for spec in recipe.cells:
@@ -42,13 +49,12 @@ class Preflight:
                     self._check(spec)
         for claim in recipe.design.claims:
             with self._blaming(claim):
-                check_data(claim, self._held_out.examples)
-        for message in cautions.unused_options(recipe):
-            note(message)
+                check_data(claim, self._examples)
+        _note_unused_options(recipe)
 
     def doubts(self) -> list[str]:
         """About the claims that are bound to be inconclusive."""
-        doubts = (doubt(claim, self._held_out.examples) for claim in self._recipe.design.claims)
+        doubts = (doubt(claim, self._examples) for claim in self._recipe.design.claims)
         return list(filter(None, doubts))
 
     def fed(self) -> list[dict[str, Any]]:
@@ -65,10 +71,20 @@ class Preflight:
                     views.append(view)
         return views[: fed.MOST_VIEWS]
 
+    def require_storable(self) -> None:
+        """Refuse to train weights that no checkpoint could hold."""
+        cells = reversed(self._recipe.cells)
+        for spec in {self._model_key(spec): spec for spec in cells if spec.trains}.values():
+            model = self._model(spec)
+            if model is not None:
+                require_storable(dict([*model.named_parameters(), *model.module.named_buffers()]))
+
+    def _model_key(self, spec: CellSpec) -> tuple[str, int]:
+        return self._resources.name(spec.model), id(self._resources.data(spec))
+
     def outline(self, spec: CellSpec) -> Model | None:
         """The cell's model without its weights, if it can be made so."""
-        data = self._resources.data(spec)
-        key = self._resources.name(spec.model), id(data)
+        data, key = self._resources.data(spec), self._model_key(spec)
         if key not in self.outlines:
             self.outlines[key] = None
             # Some constructors compute with their weights, and cannot run without them.
@@ -87,15 +103,17 @@ class Preflight:
         return located(self._recipe.places.get(id(written), ""))
 
     def _once(self, blamed: object, context: tuple[object, ...], check: Callable[[], Any]) -> None:
-        key = id(blamed), *context
-        if key not in self._done:
-            self._done.add(key)
+        if self._is_new(id(blamed), *context):
             with self._blaming(blamed):
                 check()
 
     def _check(self, spec: CellSpec) -> None:
         resources = self._resources
-        self._once(spec.model, (), partial(self._check_model, spec))
+        if spec.model and self._is_new(id(spec.model)):
+            with self._blaming(spec.model):
+                if self._devices:
+                    find_device(spec.model.device)
+                resources.tokenizer(spec)
         for stage in (None, *spec.stages):
             load = partial(resources.data, spec, stage)
             self._once(resources.dataset(spec, stage), (id(spec.model),), load)
@@ -103,17 +121,14 @@ class Preflight:
         if outline is not None and runner_of(outline).remembered is None:
             self._stack.callback(assign(runner_of(outline), "remembered", {}))
         with self._blaming(resources.dataset(spec)):
-            for message in self._held_out.trained_on(spec):
-                note(message)
+            self._note_trained_on(spec)
         for name in spec.stages:
             self._check_stage(spec, name, resources.cell(spec, name, model))
-        for message in self._held_out.fitted_on(spec):
-            note(message)
+        self._note_fitted_on(spec)
 
     def _check_stage(self, spec: CellSpec, name: str, cell: Cell) -> None:
         stage, acting = spec.stages[name], spec.acting(name).values()
-        model_key = self._resources.name(spec.model), id(self._resources.data(spec))
-        context = *model_key, id(cell.data), id(stage)
+        context = *self._model_key(spec), id(cell.data), id(stage)
         self._once(stage, (*context, "data"), partial(stage.check_data, cell))
         if spec.model and self._devices:
             self._once(spec.model, context, partial(stage.check_fits, spec.model, cell.data))
@@ -136,10 +151,70 @@ class Preflight:
                 find = partial(cell.model.find_parameters, optimizer.parameters, required)
                 self._once(optimizer, context, find)
 
-    def _check_model(self, spec: CellSpec) -> None:
-        if spec.model and self._devices:
-            find_device(spec.model.device)
-        self._resources.tokenizer(spec)
+    def _note_trained_on(self, spec: CellSpec) -> None:
+        trained: list[Split] = []
+        for name, stage in spec.stages.items():
+            if (split := stage.trained_on(self._resources.data(spec, name))) is not None:
+                trained.append(split)
+            if not trained or not stage.measures:
+                continue
+            cell = self._resources.cell(spec, name, None)
+            measured = cell.examples
+            for split in trained:
+                if not self._is_new(name, id(split), id(measured), cell.split):
+                    continue
+                if split is measured:
+                    if cell.split is None:
+                        note(_NOT_HELD_OUT.format(name))
+                elif shared := self._examples.same_inputs(measured, split):
+                    first = [example["id"] for example in measured].index(shared[0])
+                    note(
+                        f'Of the {len(measured):,} rows that the stage "{name}" measures, '
+                        f"{len(shared):,} have an input that is also trained on. The first is "
+                        f"{measured.describe(first)}."
+                    )
+
+    def _note_fitted_on(self, spec: CellSpec) -> None:
+        for name, stage in spec.stages.items():
+            data = self._resources.data(spec, name)
+            if not data.splits or not stage.measures:
+                continue
+            for label, item in spec.acting(name).items():
+                is_new = self._is_new("fitted", id(item), id(stage), id(data))
+                fits = self._inputs.fits(spec, label) if is_new else []
+                if not fits:
+                    continue
+                cell = stage.cell_for(self._resources.cell(spec, name, None), *stage.probes)
+                measured, same_inputs = cell.examples, self._examples.same_inputs
+                shared = {example for _, split in fits for example in same_inputs(measured, split)}
+                if shared:
+                    note(
+                        f'Of the {len(measured):,} rows that the stage "{name}" measures, '
+                        f"{len(shared):,} were also used to fit {fits[0][0]}. Hold some out, as with a "
+                        "table's `test`."
+                    )
+
+    def _is_new(self, *key: object) -> bool:
+        if key in self._done:
+            return False
+        self._done.add(key)
+        return True
+
+
+def _note_unused_options(recipe: Recipe) -> None:
+    """An option counts only if it has no effect in any cell, since a sweep may turn it on."""
+    parts = {id(part): part for spec in recipe.cells for part in spec.parts}
+    reasons: dict[tuple[str, str, str], str | None] = {}
+    for plugin in components_in([p for p in parts.values() if not isinstance(p, Inline)]):
+        unused = plugin.unused_options()
+        for name in sorted(plugin.model_fields_set):
+            key = recipe.places.get(id(plugin), ""), plugin.use, name
+            if reasons.get(key, True):
+                reasons[key] = unused.get(name)
+    for (place, use, name), reason in reasons.items():
+        if reason:
+            message = f"`{name}` of {use} has no effect: {reason}."
+            note(f"{place}: {message}" if place else message)
 
 
 class _StageData(Data):

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from html import escape
-from typing import Any, Self
+from typing import Any
 
 from rich import progress
 from rich.console import Console
@@ -43,10 +43,7 @@ class Progress:
         }
         self._due, self._drawn, self._output = time.monotonic() + self._period, False, None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         if self._drawn:
             self._draw()
         if self._bars.live.is_started:
@@ -80,6 +77,5 @@ def _words(task: Any) -> str:
 
 
 def _html(task: Any) -> str:
-    return (
-        f'<progress value="{task.completed}" max="{task.total}"></progress> {escape(_words(task))}'
-    )
+    bar = f'<progress value="{task.completed}" max="{task.total}"></progress>'
+    return f"{bar} {escape(_words(task))}"

@@ -51,15 +51,14 @@ def provenance(plan: Plan) -> dict[str, Any]:
     models = {resources.name(spec.model): spec.model for spec in recipe.cells if spec.model}
     fingerprints = filter(None, (model.fingerprint() for model in models.values()))
     revisions = (mark if isinstance(mark, str) else digest(mark) for mark in fingerprints)
+    settings = {arm: _settings(spec, disclosure) for arm, spec in reversed(first_cells.items())}
+    versions = {"probekit": __version__, "python": platform.python_version()}
     return {
         "name": recipe.name,
         "question": recipe.header.question,
         "recipe": disclosure.recipe(to_python(recipe.tree), recipe.axes),
-        "settings": {
-            arm: _settings(spec, disclosure) for arm, spec in reversed(first_cells.items())
-        },
-        "versions": {"probekit": __version__, "python": platform.python_version()}
-        | library_versions(),
+        "settings": settings,
+        "versions": versions | library_versions(),
         "revisions": list(dict.fromkeys(revisions)),
         "data": [
             {

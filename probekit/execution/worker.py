@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import IO, Any
 
@@ -51,11 +52,7 @@ def _work(receive: Callable[[], Any], send: Callable[..., None]) -> None:
     while True:
         job = receive()
         try:
-            failure = job.run(
-                resources,
-                lambda amount: send("advance", amount),
-                lambda *outcome: send("deliver", outcome),
-            )
+            failure = job.run(resources, partial(send, "advance"), partial(send, "deliver"))
         except StorageError as error:
             send("stop", error)
         else:

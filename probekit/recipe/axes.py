@@ -7,22 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
+from probekit.ground.errors import InputError
 from probekit.ground.paths import ELIDED, is_absolute
-from probekit.recipe.tree import (
-    Items,
-    Map,
-    Node,
-    RecipeError,
-    copied,
-    entries,
-    place_of,
-    require_keys,
-)
+from probekit.recipe.tree import Items, Map, Node, RecipeError, located
 from probekit.results.reserved import CELL_COLUMNS, OUTPUT_COLUMNS, ROW_COLUMNS
 
 MAX_CELLS = 100_000
+TOO_MANY = f"A recipe may have at most {MAX_CELLS:,} cells. Split it."
 RESERVED = (*CELL_COLUMNS, *ROW_COLUMNS, *OUTPUT_COLUMNS, "status", "error", "seconds")
 _NAME = re.compile(r"[^\W\d]\w*")
 Label = str | int | float | bool
@@ -36,44 +29,39 @@ class Axis:
     place: str
 
 
-def read_axis(name: str, given: Any, place: str) -> Axis:
-    """`given` is a list, a `range`, or labels with their values."""
-    if not _NAME.fullmatch(name):
-        raise RecipeError(place, f'An axis is named by one word, not "{name}". Name it with `as`.')
-    if name in RESERVED:
-        raise RecipeError(place, f'"{name}" is a reserved column. Name this axis with `as`.')
-    if isinstance(given, Map) and list(given) == ["range"]:
-        numbers = _range(given["range"], place)
-        if not numbers:
-            raise _empty(name, place)
-        return Axis(name, numbers, numbers, place)
-    labels: list[Any]
-    if isinstance(given, Map):
-        labels, values = list(given), list(given.values())
-    elif isinstance(given, Items):
-        if not all(isinstance(value, Label | None) for value in given):
-            raise RecipeError(
-                place, "These values need labels: {sweep: {first: ..., second: ...}}."
-            )
-        labels, values = _labels(given), given
-    else:
-        raise RecipeError(place, f"A sweep takes a list, a `range` or labels, not {given!r:.60}.")
-    if not labels:
-        raise _empty(name, place)
-    if any(isinstance(label, float) and not math.isfinite(label) for label in labels):
-        raise RecipeError(place, f'The axis "{name}" has a value that is not finite. Label it.')
-    if min(len(set(labels)), len(set(map(str, labels)))) < len(labels):
-        raise RecipeError(place, f'The axis "{name}" has the same value twice.')
+def _read_axis(name: str, given: Any, place: str) -> Axis:
+    with located(place):
+        if not _NAME.fullmatch(name):
+            raise InputError(f'An axis is named by one word, not "{name}". Name it with `as`.')
+        if name in RESERVED:
+            raise InputError(f'"{name}" is a reserved column. Name this axis with `as`.')
+        labels, values = _labelled(given)
+        if not labels:
+            raise InputError(f'The axis "{name}" has no values.')
+        if any(isinstance(label, float) and not math.isfinite(label) for label in labels):
+            raise InputError(f'The axis "{name}" has a value that is not finite. Label it.')
+        if min(len(set(labels)), len(set(map(str, labels)))) < len(labels):
+            raise InputError(f'The axis "{name}" has the same value twice.')
     return Axis(name, labels, values, place)
 
 
-def _range(ends: Any, place: str) -> range:
-    whole = isinstance(ends, Items) and all(type(end) is int for end in ends)
-    if not whole or len(ends) not in (2, 3) or ends[2:] == [0]:
-        raise RecipeError(place, "`range` takes whole numbers: [start, end] or [start, end, step].")
-    if range(*ends)[MAX_CELLS:]:
-        raise too_many(place)
-    return range(*ends)
+def _labelled(given: Any) -> tuple[Sequence[Label], Sequence[Any]]:
+    """`given` is a list, a `range`, or labels with their values."""
+    if isinstance(given, Map) and list(given) == ["range"]:
+        ends = given["range"]
+        whole = isinstance(ends, Items) and all(type(end) is int for end in ends)
+        if not whole or len(ends) not in (2, 3) or ends[2:] == [0]:
+            raise InputError("`range` takes whole numbers: [start, end] or [start, end, step].")
+        if range(*ends)[MAX_CELLS:]:
+            raise InputError(TOO_MANY)
+        return range(*ends), range(*ends)
+    if isinstance(given, Map):
+        return list(given), list(given.values())
+    if not isinstance(given, Items):
+        raise InputError(f"A sweep takes a list, a `range` or labels, not {given!r:.60}.")
+    if not all(isinstance(value, Label | None) for value in given):
+        raise InputError("These values need labels: {sweep: {first: ..., second: ...}}.")
+    return _labels(given), given
 
 
 def _labels(values: Sequence[Any]) -> list[Any]:
@@ -89,15 +77,7 @@ def _labels(values: Sequence[Any]) -> list[Any]:
     return [label(value) for value in values]
 
 
-def _empty(name: str, place: str) -> RecipeError:
-    return RecipeError(place, f'The axis "{name}" has no values.')
-
-
-def too_many(place: str) -> RecipeError:
-    return RecipeError(place, f"A recipe may have at most {MAX_CELLS:,} cells. Split it.")
-
-
-def _is_sweep(node: Any) -> bool:
+def _is_sweep(node: Any) -> TypeGuard[Map]:
     return isinstance(node, Map) and "sweep" in node
 
 
@@ -136,13 +116,11 @@ class Grid:
         groups: dict[str, list[str]] = {}
         for name, axis in self.axes.items():
             group = groups.setdefault(leader.get(name, name), [])
-            if group and len(axis.labels) != (size := len(self.axes[group[0]].labels)):
-                raise RecipeError(
-                    axis.place,
-                    f'`zip` moves "{name}" with "{group[0]}", and they have {len(axis.labels)} and '
-                    f"{size} values.",
-                )
             group.append(name)
+            size, first = len(axis.labels), len(self.axes[group[0]].labels)
+            if size != first:
+                moves = f'`zip` moves "{name}" with "{group[0]}"'
+                raise RecipeError(axis.place, f"{moves}, and they have {size} and {first} values.")
         return list(groups.values())
 
     def _scan(
@@ -154,9 +132,8 @@ class Grid:
             sums = " ".join(text for text in braced if re.search("[-+]", text))
             for name in _NAME.findall(sums):
                 if any(type(value) is not int for value in self.axes[self._declare(name)].values):
-                    raise RecipeError(
-                        place, f'A sum needs whole numbers, which "{name}" does not hold.'
-                    )
+                    message = f'A sum needs whole numbers, which "{name}" does not hold.'
+                    raise RecipeError(place, message)
             used = [*self._reference.findall(node), *_NAME.findall(" ".join(braced))]
             return tuple(map(self._declare, used))
         if not isinstance(node, Node):
@@ -167,13 +144,12 @@ class Grid:
         if inline:
             self._inline.add(id(node))
         if _is_sweep(node):
-            assert isinstance(node, Map)
             if swept:
                 raise RecipeError(
                     place, "A sweep cannot stand inside a sweep. Declare it in `axes`."
                 )
-            require_keys(node, ("sweep", "as"), "A sweep")
-            axis = read_axis(str(node.get("as", key.rpartition(".")[2])), node["sweep"], place)
+            node.require_keys(("sweep", "as"), "A sweep")
+            axis = _read_axis(str(node.get("as", key.rpartition(".")[2])), node["sweep"], place)
             if axis.name in self.axes or axis.name in self._declared:
                 raise RecipeError(
                     place,
@@ -181,27 +157,26 @@ class Grid:
                     f"together, declare it in `axes` and write ${axis.name}.",
                 )
             self.axes[axis.name], self._sweeps[id(node)] = axis, axis.name
-            names.append(axis.name)
-            if not isinstance(axis.values, range):
-                for value in axis.values:
-                    names += self._scan(value, key, place, True, inline)
+            names += [axis.name, *self._scan_values(axis, key, inline)]
         else:
-            for name, child in entries(node):
+            for name, child in node.items():
                 child_key = name if isinstance(name, str) else key
-                names += self._scan(child, child_key, place_of(node, name), swept, inline)
+                names += self._scan(child, child_key, node.place_of(name), swept, inline)
         self._reaching[id(node)] = tuple(dict.fromkeys(names))
         return self._reaching[id(node)]
 
+    def _scan_values(self, axis: Axis, key: str, inline: bool = False) -> list[str]:
+        values = () if isinstance(axis.values, range) else axis.values
+        return [name for v in values for name in self._scan(v, key, axis.place, True, inline)]
+
     def _declare(self, name: str) -> str:
         if name not in self.axes:
-            given, place = self._declared[name], place_of(self._declared, name)
+            given, place = self._declared[name], self._declared.place_of(name)
             if _is_sweep(given):
-                require_keys(given, ("sweep",), "A declared axis")
-            self.axes[name] = read_axis(name, given["sweep"] if _is_sweep(given) else given, place)
-            values = self.axes[name].values
-            if not isinstance(values, range) and any(
-                self._scan(v, name, place, True) for v in values
-            ):
+                given.require_keys(("sweep",), "A declared axis")
+                given = given["sweep"]
+            self.axes[name] = _read_axis(name, given, place)
+            if self._scan_values(self.axes[name], name):
                 raise RecipeError(place, "The values of a declared axis cannot use another axis.")
         return name
 
@@ -235,7 +210,7 @@ class Grid:
             if id(node) in self._sweeps:
                 self._filled[key] = self._fill(value(self._sweeps[id(node)]), point)
             else:
-                self._filled[key] = filled = copied(node)
-                for name, child in entries(node):
+                self._filled[key] = filled = node.copy()
+                for name, child in node.items():
                     filled[name] = self._fill(child, point, id(node) in self._inline)
         return self._filled[key]

@@ -19,18 +19,7 @@ from probekit.ground.options import Component
 from probekit.ground.validation import validate
 from probekit.model import Model
 from probekit.recipe.cell_spec import CellSpec
-from probekit.recipe.tree import (
-    Items,
-    Map,
-    Node,
-    RecipeError,
-    from_python,
-    listed,
-    located,
-    mapping,
-    place_of,
-    to_python,
-)
+from probekit.recipe.tree import Items, Map, Node, RecipeError, from_python, located, to_python
 from probekit.runner.building import name_all, scheduled
 from probekit.stages.forward import Forward
 from probekit.stages.generate import Generate
@@ -45,10 +34,10 @@ _LENGTHS = {"passes", "steps"}  # either one replaces the default of both
 
 @dataclass
 class Builder:
-    registry: Registry
     locate: Callable[[Path], Path]
     trusted: bool
-    device: str | None = None
+    device: str | None
+    registry: Registry = field(default_factory=Registry)
     places: dict[int, str] = field(default_factory=dict)
     """Where each plugin was written, by its identity."""
     built: list[tuple[Any, Component]] = field(default_factory=list)
@@ -57,18 +46,16 @@ class Builder:
 
     def spec(self, arm: str, axes: Mapping[str, Any], tree: Map) -> CellSpec:
         """The cell with seed 0."""
-        model = self._model(tree)
-        written = mapping(tree, "stages")
+        model = self._once("model", tree.get("model"), partial(self._model, tree))
+        written = tree.mapping("stages")
         if not written:
             raise RecipeError(
-                place_of(tree, "stages"), "A recipe needs at least one entry in `stages`."
+                tree.place_of("stages"), "A recipe needs at least one entry in `stages`."
             )
         stages = self._once(
-            ("stages", id(model)),
-            written,
-            lambda: {n: self._stage(written, n, model) for n in written},
+            id(model), written, lambda: {n: self._stage(written, n, model) for n in written}
         )
-        items = listed(tree, "interventions")
+        items = tree.listed("interventions")
         made = list(self._interventions(items))
         with located(items.place):
             names = name_all([(item.id, item.use) for item in made])
@@ -79,7 +66,9 @@ class Builder:
                     timed = partial(_after_its_makers, name, item, stages)
                     item = self._once(("timed", id(stages)), item, timed)
                     enabled[name] = self._placed(item, place)
-                _check_timing(name, item, stages, model)
+                if model is None:
+                    raise InputError(f"{name} needs a `model` in the recipe.")
+                _check_timing(name, item, stages)
         return CellSpec(arm, axes, 0, model, self._data(tree), stages, enabled)
 
     def _interventions(self, items: Items) -> Iterator[Intervention]:
@@ -92,7 +81,7 @@ class Builder:
 
     def plugin(self, kind: str, parent: Node, key: Any) -> Any:
         value = parent[key]
-        return self._once(kind, value, lambda: self._plugin(kind, value, place_of(parent, key)))
+        return self._once(kind, value, lambda: self._plugin(kind, value, parent.place_of(key)))
 
     def _once(self, role: object, value: Any, make: Callable[[], Any]) -> Any:
         key = role, value if isinstance(value, str) else id(value)
@@ -123,20 +112,14 @@ class Builder:
         return made
 
     def _model(self, tree: Map) -> Architecture | None:
-        value, place = tree.get("model"), place_of(tree, "model")
+        value, place = tree.get("model"), tree.place_of("model")
         device: dict[str, Any] = {"device": self.device} if self.device else {}
         if isinstance(value, nn.Module | Model):
-            return self._once(
-                "live", value, lambda: self._placed(Live(model=wrap(value), **device), place)
-            )
+            return self._placed(Live(model=wrap(value), **device), place)
         if callable(value) and not (isinstance(value, type) and issubclass(value, Architecture)):
-            return self._once(
-                "factory", value, lambda: self._placed(Factory(make=value, **device), place)
-            )
+            return self._placed(Factory(make=value, **device), place)
         if isinstance(value, Architecture) and device:
-            return self._once(
-                "moved", value, lambda: self._placed(value.model_copy(update=device), place)
-            )
+            return self._placed(value.model_copy(update=device), place)
         return None if value is None else self.plugin("models", tree, "model")
 
     def _data(self, parent: Map) -> Any:
@@ -145,18 +128,18 @@ class Builder:
             return None
         if isinstance(value, Map | str | type | Dataset) and not _holds_splits(value):
             return self.plugin("datasets", parent, "data")
-        place = place_of(parent, "data")
+        place = parent.place_of("data")
         return self._once(
             "inline", value, lambda: self._placed(Inline(examples=to_python(value)), place, value)
         )
 
     def _stage(self, stages: Map, name: str, model: Architecture | None) -> Stage:
-        place, value = place_of(stages, name), stages[name]
-        node = Map({"use": value}, place) if isinstance(value, str) else mapping(stages, name)
+        place, value = stages.place_of(name), stages[name]
+        node = Map({"use": value}, place) if isinstance(value, str) else stages.mapping(name)
         use = node.get("use")
         if use is not None and not (isinstance(use, str) and use in STAGES):
             raise RecipeError(
-                place_of(node, "use"), f'There is no stage "{use}". {suggest(use, STAGES)}'
+                node.place_of("use"), f'There is no stage "{use}". {suggest(use, STAGES)}'
             )
         if use and model is None:
             raise RecipeError(place, f"A {use} stage needs a `model` in the recipe.")
@@ -171,7 +154,7 @@ class Builder:
         options = {key: to_python(option) for key, option in node.items() if key != "use"}
         for kind in ("probes", "optimizers"):
             if kind in node and kind in cls.model_fields:
-                items = listed(node, kind)
+                items = node.listed(kind)
                 options[kind] = [self.plugin(kind, items, index) for index in range(len(items))]
         if cls.trains:
             options["objective"] = self.plugin("objectives", node, "objective")
@@ -219,12 +202,8 @@ def _after_its_makers(name: str, item: Intervention, stages: Mapping[str, Stage]
     return item if item.during is not None else item.model_copy(update={"during": tuple(later)})
 
 
-def _check_timing(
-    name: str, item: Intervention, stages: Mapping[str, Stage], model: Architecture | None
-) -> None:
+def _check_timing(name: str, item: Intervention, stages: Mapping[str, Stage]) -> None:
     training = [label for label, stage in stages.items() if stage.trains]
-    if model is None:
-        raise InputError(f"{name} needs a `model` in the recipe.")
     if item.during is None and training and len(stages) > 1:
         raise InputError(
             f"Say in which stages {name} acts, for this recipe both trains and has other stages: "

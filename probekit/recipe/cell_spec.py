@@ -9,7 +9,7 @@ from probekit.components.artifact_source import awaited
 from probekit.components.datasets import Dataset
 from probekit.components.interventions import Intervention
 from probekit.components.training import Objective
-from probekit.ground.options import Component, components_in
+from probekit.ground.options import Component
 from probekit.runner.building import builds, scheduled
 from probekit.stages.stage import Stage
 
@@ -40,6 +40,11 @@ class CellSpec:
     @property
     def trains(self) -> bool:
         return any(stage.trains for stage in self.stages.values())
+
+    @property
+    def saving(self) -> list[str]:
+        """The stages whose weights go into the result folder."""
+        return [name for name, s in self.stages.items() if s.saves_weights and not self.nudged]
 
     @property
     def parts(self) -> list[Component | None]:
@@ -88,8 +93,3 @@ class CellSpec:
         """That of this stage, or of the latest stage before it that took a training step."""
         stages = (self.stages[name] for name in [stage, *reversed(self.before(stage))])
         return next((s.training_objective for s in stages if s.changes_weights), None)
-
-    def packages(self) -> set[str]:
-        """The Python packages that its plugins come from."""
-        modules = (type(plugin).__module__ for plugin in components_in(self.parts))
-        return {"probekit", *(module.partition(".")[0] for module in modules)}

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from probekit.ground.errors import suggest
-from probekit.recipe.tree import Items, Map, Node, RecipeError, copied, listed, located
+from probekit.ground.errors import InputError, suggest
+from probekit.recipe.tree import Items, Map, Node, RecipeError, located
 from probekit.runner.building import name_all
 
 _PLUGIN_LISTS = ("interventions", "probes", "optimizers", "analyses")
@@ -23,23 +23,17 @@ def _set(node: Any, parts: list[str], above: str, value: Any, place: str) -> Any
         node = Map({"use": node} if node else {}, place)
     swept = isinstance(node, Map) and "sweep" in node and above != "set"
     if not isinstance(node, Node) or (swept and parts[0] not in ("sweep", "as")):
-        raise RecipeError(place, f'"{above}" has no parts to set. Replace it whole.')
-    key: Any
-    if isinstance(node, Items):
-        key, rest = _index(node, parts, above, place)
-    else:
-        key, rest = _key(node, parts, above)
-    node = copied(node)
+        raise InputError(f'"{above}" has no parts to set. Replace it whole.')
+    key, rest = _index(node, parts, above) if isinstance(node, Items) else _key(node, parts, above)
+    node = node.copy()
     if not rest:
         node[key], node.places[key] = value, place
         return node
     if isinstance(node, Map) and key not in node and (above in _NAMED or key in _PLUGIN_LISTS):
-        raise RecipeError(
-            place, f'There is no "{key}" in {above or "the recipe"}. {suggest(key, node)}'
-        )
+        raise InputError(f'There is no "{key}" in {above or "the recipe"}. {suggest(key, node)}')
     child = node[key] if isinstance(node, Items) else node.get(key)
     if key in _PLUGIN_LISTS and not (isinstance(child, Map) and "sweep" in child):
-        child = listed(node, key)
+        child = node.listed(key)
     # The name of an arm or a stage says nothing about what lies under it.
     label = f"{above}.{key}" if above in _NAMED[1:] else str(key)
     node[key] = _set(child, rest, label, value, place)
@@ -47,7 +41,7 @@ def _set(node: Any, parts: list[str], above: str, value: Any, place: str) -> Any
     return node
 
 
-def _key(node: Map, parts: list[str], above: str) -> tuple[str, list[str]]:
+def _key(node: Map, parts: list[str], above: str) -> tuple[Any, list[str]]:
     """Keys may hold dots themselves, as those under an arm's `set` do."""
     for length in range(len(parts), 0, -1):
         if (key := ".".join(parts[:length])) in node:
@@ -55,14 +49,14 @@ def _key(node: Map, parts: list[str], above: str) -> tuple[str, list[str]]:
     return (".".join(parts), []) if above == "set" else (parts[0], parts[1:])
 
 
-def _index(node: Items, parts: list[str], above: str, place: str) -> tuple[int, list[str]]:
+def _index(node: Items, parts: list[str], above: str) -> tuple[Any, list[str]]:
     names = name_all([_identity(item) for item in node])
     if parts[0] in names:
         return names.index(parts[0]), parts[1:]
     if parts[0].isdecimal() and int(parts[0]) < len(node):
         return int(parts[0]), parts[1:]
     known = names if above in _PLUGIN_LISTS else range(len(node))
-    raise RecipeError(place, f'There is no "{parts[0]}" in {above}. {suggest(parts[0], known)}')
+    raise InputError(f'There is no "{parts[0]}" in {above}. {suggest(parts[0], known)}')
 
 
 def _identity(item: Any) -> tuple[str | None, str]:

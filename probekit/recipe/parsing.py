@@ -12,13 +12,14 @@ from ruamel.yaml import YAML, nodes
 from ruamel.yaml.error import YAMLError
 
 from probekit.ground.errors import InputError, suggest
-from probekit.recipe.tree import MAX_DEPTH, Items, Map, RecipeError
+from probekit.recipe.tree import MAX_DEPTH, TOO_DEEP, Items, Map, RecipeError
 
 MAX_BYTES = 1 << 20
 MAX_VALUES, MAX_CHARACTERS = 200_000, 10_000_000
 _QUICKLY_PARSED = 10_000  # bytes
 _TAG = "tag:yaml.org,2002:"
 _PACKAGE = Path(__file__).parents[1]
+_UNQUOTED = re.compile(r"[\w.$][\[{]|[\]}][\w.]|\d:\s*($|[,\]}])|\} \w|\w \{\w", re.MULTILINE)
 _LEADING_ZERO = re.compile(r"[-+]?0\d+")
 
 
@@ -99,12 +100,10 @@ class _Parser:
         except YAMLError as error:
             mark = getattr(error, "problem_mark", None)
             if "depth" in type(error).__name__.lower():
-                raise self._too_deep(mark) from error
+                raise RecipeError(self.place(mark), TOO_DEEP) from error
             if mark is None:
-                message = (
-                    f"This is not UTF-8 text ({str(error).splitlines()[0]}). Save it as UTF-8."
-                )
-                raise RecipeError(self.name, message) from error
+                message = f"This is not UTF-8 text ({str(error).splitlines()[0]})."
+                raise RecipeError(self.name, f"{message} Save it as UTF-8.") from error
             said = ", ".join(filter(None, (getattr(error, k) for k in ("context", "problem"))))
             raise RecipeError(
                 self.place(mark), f"This is not valid YAML: {said}.{self._quotes(text, mark)}"
@@ -114,9 +113,7 @@ class _Parser:
     def _quotes(self, text: str | bytes, mark: Any) -> str:
         lines = (text if isinstance(text, str) else text.decode(errors="replace")).splitlines()
         near = "\n".join(lines[max(mark.line - 1, 0) : mark.line + 1])
-        if not re.search(
-            r"[\w.$][\[{]|[\]}][\w.]|\d:\s*($|[,\]}])|\} \w|\w \{\w", near, re.MULTILINE
-        ):
+        if not _UNQUOTED.search(near):
             return ""
         return (
             " A text with brackets, braces or a colon at its end needs quotes: "
@@ -125,9 +122,6 @@ class _Parser:
 
     def place(self, mark: Any) -> str:
         return f"{self.name}:{mark.line + 1}" if self.lines and mark else self.name
-
-    def _too_deep(self, mark: Any) -> RecipeError:
-        return RecipeError(self.place(mark), f"The recipe is nested more than {MAX_DEPTH} deep.")
 
     def make(self, node: Any, depth: int) -> Any:
         place, kind = self.place(node.start_mark), str(node.tag).removeprefix(_TAG)
@@ -141,7 +135,7 @@ class _Parser:
         if self.values > MAX_VALUES:
             raise _too_many(place, aliases=len(self.nodes) < self.values)
         if depth > MAX_DEPTH:
-            raise self._too_deep(node.start_mark)
+            raise RecipeError(place, TOO_DEEP)
         if kind == "map" and isinstance(node, nodes.MappingNode):
             return self._mapping(node, depth)
         if kind == "seq" and isinstance(node, nodes.SequenceNode):

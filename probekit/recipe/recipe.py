@@ -14,32 +14,18 @@ from probekit.claims.claim import Claim
 from probekit.claims.design import Design, stages_of
 from probekit.claims.recovered import Recovered
 from probekit.components.analyses import DEFAULT_ANALYSIS, Analysis
-from probekit.components.registry import Registry
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.notes import collected
 from probekit.ground.options import Many, Options
 from probekit.ground.validation import validate
 from probekit.recipe import parsing
-from probekit.recipe.axes import MAX_CELLS, Grid, too_many
+from probekit.recipe.axes import MAX_CELLS, TOO_MANY, Grid
 from probekit.recipe.cell_plugins import Builder, untrusted
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.disclosure import Disclosure
 from probekit.recipe.overrides import replaced
 from probekit.recipe.plugin_files import PluginFile
-from probekit.recipe.tree import (
-    Items,
-    Map,
-    Node,
-    RecipeError,
-    entries,
-    from_python,
-    listed,
-    located,
-    mapping,
-    place_of,
-    require_keys,
-    to_python,
-)
+from probekit.recipe.tree import Items, Map, Node, RecipeError, from_python, located, to_python
 from probekit.report.style import Styles
 from probekit.results.reserved import METRIC_COLUMNS
 from probekit.usercode.snapshot import Snapshot, current
@@ -114,16 +100,6 @@ def load_recipe(
     device: str | None = None,
     trust_code: bool = False,
 ) -> Recipe:
-    with collected([]) as notes, Snapshot().active():
-        return replace(_load(given, changes, device, trust_code), notes=notes)
-
-
-def _load(
-    given: str | PathLike[str] | Mapping[str, Any],
-    changes: Sequence[tuple[str, Any]],
-    device: str | None,
-    trust_code: bool,
-) -> Recipe:
     if isinstance(given, Mapping):
         path, tree = None, from_python(dict(given))
     else:
@@ -136,24 +112,29 @@ def _load(
         value = from_python(value, f"set {key}")
         tree = replaced(tree, key, value, f"set {key}")
         typed |= {Path(text) for text in _texts(value)}
-    require_keys(tree, KEYS, "A recipe")
+    locate = partial(_locate, path.parent if path else Path(), typed)
+    with collected([]) as notes, Snapshot().active():
+        builder = Builder(locate, trust_code, device)
+        return replace(_expanded(tree, path.resolve() if path else None, builder), notes=notes)
+
+
+def _expanded(tree: Map, path: Path | None, builder: Builder) -> Recipe:
+    tree.require_keys(KEYS, "A recipe")
     with located(tree.place, tree):
         written = {key: to_python(tree[key]) for key in Header.model_fields if key in tree}
         header: Header = validate(Header, "recipe", written)
     if len(set(header.seeds)) < len(header.seeds):
-        raise RecipeError(place_of(tree, "seeds"), "A seed is given twice.")
-    locate = partial(_locate, path.parent if path else Path(), typed)
-    with located(place_of(tree, "plugins")):
-        if header.plugins and not trust_code:
+        raise RecipeError(tree.place_of("seeds"), "A seed is given twice.")
+    with located(tree.place_of("plugins")):
+        if header.plugins and not builder.trusted:
             raise untrusted("`plugins`")
-        files = [PluginFile(locate(Path(file).expanduser())) for file in header.plugins]
-        registry = Registry([cls for file in files for cls in file.load()])
-    builder = Builder(registry, locate, trust_code, device)
+        files = [PluginFile(builder.locate(Path(file).expanduser())) for file in header.plugins]
+        builder.registry.local = [cls for file in files for cls in file.load()]
     cells = _cells(tree, header, builder)
-    asked = listed(tree, "analyses") if "analyses" in tree else Items([DEFAULT_ANALYSIS])
+    asked = tree.listed("analyses") if "analyses" in tree else Items([DEFAULT_ANALYSIS])
     analyses = [builder.plugin("analyses", asked, index) for index in range(len(asked))]
-    recovered = _statements(listed(tree, "recovered"), Recovered, builder)
-    claims = _statements(listed(tree, "claims"), Claim, builder)
+    recovered = _statements(tree.listed("recovered"), Recovered, builder)
+    claims = _statements(tree.listed("claims"), Claim, builder)
     design = Design(cells, claims, recovered, header.correction, builder.places, METRIC_COLUMNS)
     for fraction in recovered:
         with located(builder.places[id(fraction)]):
@@ -161,24 +142,14 @@ def _load(
     for claim in claims:
         with located(builder.places[id(claim)]):
             check_claim(claim, design)
-    file = path.resolve() if path else None
     labels = {label for cell in cells for label in cell.axes.values()}
-    return Recipe(
-        file,
-        header,
-        tree,
-        cells,
-        analyses,
-        design,
-        files,
-        builder.places,
-        Disclosure(builder.built, labels, file.parent if file else None),
-    )
+    disclosure = Disclosure(builder.built, labels, path.parent if path else None)
+    return Recipe(path, header, tree, cells, analyses, design, files, builder.places, disclosure)
 
 
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, Node):
-        yield from (text for _, child in entries(value) for text in _texts(child))
+        yield from (text for _, child in value.items() for text in _texts(child))
     elif isinstance(value, str | PathLike):
         yield str(value)
 
@@ -194,25 +165,25 @@ def _locate(folder: Path, typed: set[Path], path: Path) -> Path:
 
 
 def _cells(tree: Map, header: Header, builder: Builder) -> list[CellSpec]:
-    arms = mapping(tree, "arms") or Map({"main": None})
+    arms = tree.mapping("arms") or Map({"main": None})
     grids, seeds, count = dict[str, Grid](), header.seeds, 0
     for name in arms:
-        grids[name] = _grid(tree, mapping(arms, name), name, header.zip)
+        grids[name] = _grid(tree, arms.mapping(name), name, header.zip)
         count += len(grids[name]) * len(seeds)
         if count > MAX_CELLS:
-            raise too_many(tree.place)
-    declared = mapping(tree, "axes")
+            raise RecipeError(tree.place, TOO_MANY)
+    declared = tree.mapping("axes")
     for name in declared:
         if not any(name in grid.axes for grid in grids.values()):
             raise RecipeError(
-                place_of(declared, name), f"Nothing uses this axis. Write ${name} for it."
+                declared.place_of(name), f"Nothing uses this axis. Write ${name} for it."
             )
     axes = {name: axis for grid in grids.values() for name, axis in grid.axes.items()}
     zipped = [name for group in header.zip for name in group]
     for name in zipped:
         if name not in axes or zipped.count(name) > 1:
             problem = "is named twice." if name in axes else f"is no axis. {suggest(name, axes)}"
-            raise RecipeError(place_of(tree, "zip"), f'zip: "{name}" {problem}')
+            raise RecipeError(tree.place_of("zip"), f'zip: "{name}" {problem}')
     specs = [builder.spec(arm, *point) for arm, grid in grids.items() for point in grid]
     for _, stage in stages_of(specs):
         for probe in stage.probes:
@@ -226,22 +197,21 @@ def _cells(tree: Map, header: Header, builder: Builder) -> list[CellSpec]:
 
 
 def _grid(recipe: Map, arm: Map, name: str, zipped: Sequence[Sequence[str]]) -> Grid:
-    require_keys(arm, ("set", "interventions"), f'The arm "{name}"')
+    arm.require_keys(("set", "interventions"), f'The arm "{name}"')
     keys = (*_OF_A_CELL, "axes")
     tree = Map({key: recipe[key] for key in keys if key in recipe}, recipe.place, recipe.places)
-    tree.places = {key: place for key, place in tree.places.items() if key in tree}
-    joined = Items(place=place_of(arm, "interventions") or place_of(recipe, "interventions"))
-    for part in (listed(recipe, "interventions"), listed(arm, "interventions")):
+    joined = Items(place=arm.place_of("interventions") or recipe.place_of("interventions"))
+    for part in (recipe.listed("interventions"), arm.listed("interventions")):
         for index, item in enumerate(part):
-            joined.places[len(joined)] = place_of(part, index)
+            joined.places[len(joined)] = part.place_of(index)
             joined.append(item)
     tree["interventions"] = joined
-    changes = mapping(arm, "set")
+    changes = arm.mapping("set")
     for key, value in changes.items():
         if key.partition(".")[0] not in keys:
-            raise RecipeError(place_of(changes, key), f"An arm can set only {', '.join(keys)}.")
-        tree = replaced(tree, key, value, place_of(changes, key))
-    declared = mapping(tree, "axes")
+            raise RecipeError(changes.place_of(key), f"An arm can set only {', '.join(keys)}.")
+        tree = replaced(tree, key, value, changes.place_of(key))
+    declared = tree.mapping("axes")
     tree.pop("axes", None)
     return Grid(tree, declared, zipped)
 
@@ -251,9 +221,9 @@ def _statements(written: Items, cls: type[Options], builder: Builder) -> list[An
     statements, kind = [], cls.__name__.lower()
     keys = [info.alias or name for name, info in cls.model_fields.items()]
     for index in range(len(written)):
-        node = mapping(written, index)
-        require_keys(node, keys, "A claim" if cls is Claim else f"`{kind}`")
-        with located(place_of(written, index), node):
+        node = written.mapping(index)
+        node.require_keys(keys, "A claim" if cls is Claim else f"`{kind}`")
+        with located(written.place_of(index), node):
             statements.append(validate(cls, kind, to_python(node)))
-        builder.places[id(statements[-1])] = place_of(written, index)
+        builder.places[id(statements[-1])] = written.place_of(index)
     return statements

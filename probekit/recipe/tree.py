@@ -1,7 +1,7 @@
 """A recipe as mappings and lists that remember where each entry was written."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from probekit.ground.errors import InputError, suggest
 
 MAX_DEPTH = 32
+TOO_DEEP = f"The recipe is nested more than {MAX_DEPTH} deep."
 # Where an array stands for a list. Elsewhere it is data or a vector.
 _LISTS = re.compile(r"\b(sweep|seeds|axes\.\w+)$")
 
@@ -21,37 +22,49 @@ class RecipeError(InputError):
         super().__init__(f"{place}: {message}" if place else message)
 
 
-class Map(dict[str, Any]):
+class _Placed:
     def __init__(self, items: Any = (), place: str = "", places: Any = ()) -> None:
-        super().__init__(items)
+        super().__init__(items)  # type: ignore[call-arg]
         self.place, self.places = place, dict(places)
 
+    def place_of(self, key: Any) -> str:
+        """Where that entry stands, or else where this node does."""
+        return self.places.get(key, self.place)
 
-class Items(list[Any]):
-    def __init__(self, items: Any = (), place: str = "", places: Any = ()) -> None:
-        super().__init__(items)
-        self.place, self.places = place, dict(places)
+    def copy(self) -> Any:
+        return type(self)(self, self.place, self.places)
+
+    def mapping(self: Any, key: Any) -> "Map":
+        """The mapping under `key`; an empty one if nothing is there."""
+        value = self.get(key) if isinstance(self, Map) else self[key]
+        if value is None:
+            return Map(place=self.place_of(key))
+        if not isinstance(value, Map):
+            raise RecipeError(self.place_of(key), f"`{key}` must be a mapping, not {value!r:.60}.")
+        return value
+
+
+class Items(_Placed, list[Any]):
+    def items(self) -> Iterable[tuple[int, Any]]:
+        return enumerate(self)
+
+
+class Map(_Placed, dict[str, Any]):
+    def listed(self, key: str) -> Items:
+        """The list under `key`; one value is a list of one."""
+        value, place = self.get(key), self.place_of(key)
+        if isinstance(value, Items):
+            return value
+        return Items(place=place) if value is None else Items([value], place, {0: place})
+
+    def require_keys(self, known: Iterable[str], what: str) -> None:
+        for key in self:
+            if key not in known:
+                message = f'{what} has no key "{key}". {suggest(key, known)}'
+                raise RecipeError(self.place_of(key), message)
 
 
 Node = Map | Items
-
-
-def place_of(node: Any, *path: Any) -> str:
-    """Where the entry at `path` stands, or the nearest one above it."""
-    place = getattr(node, "place", "")
-    for key in path:
-        if not isinstance(node, Node) or key not in node.places:
-            break
-        place, node = node.places[key], node[key]
-    return str(place)
-
-
-def entries(node: Node) -> Iterable[tuple[Any, Any]]:
-    return node.items() if isinstance(node, Map) else enumerate(node)
-
-
-def copied(node: Any) -> Any:
-    return type(node)(node, node.place, node.places)
 
 
 def from_python(value: Any, place: str = "", depth: int = 0) -> Any:
@@ -61,7 +74,7 @@ def from_python(value: Any, place: str = "", depth: int = 0) -> Any:
     if isinstance(value, Node) or not isinstance(value, dict | list | tuple | range):
         return value
     if depth > MAX_DEPTH:
-        raise RecipeError("", f"The recipe is nested more than {MAX_DEPTH} deep.")
+        raise RecipeError("", TOO_DEEP)
     pairs: Iterable[tuple[Any, Any]] = enumerate(value)
     if isinstance(value, dict):
         pairs = ((str(key), child) for key, child in value.items())
@@ -80,34 +93,8 @@ def to_python(value: Any) -> Any:
     return [to_python(child) for child in value] if isinstance(value, Items) else value
 
 
-def mapping(parent: Node, key: Any) -> Map:
-    """The mapping under `key`; an empty one if nothing is there."""
-    value = parent.get(key) if isinstance(parent, Map) else parent[key]
-    if value is None:
-        return Map(place=place_of(parent, key))
-    if not isinstance(value, Map):
-        raise RecipeError(place_of(parent, key), f"`{key}` must be a mapping, not {value!r:.60}.")
-    return value
-
-
-def listed(parent: Map, key: str) -> Items:
-    """The list under `key`; one value is a list of one."""
-    value, place = parent.get(key), place_of(parent, key)
-    if isinstance(value, Items):
-        return value
-    return Items(place=place) if value is None else Items([value], place, {0: place})
-
-
-def require_keys(node: Map, known: Iterable[str], what: str) -> None:
-    for key in node:
-        if key not in known:
-            raise RecipeError(
-                place_of(node, key), f'{what} has no key "{key}". {suggest(key, known)}'
-            )
-
-
 @contextmanager
-def located(place: str, node: Mapping[str, Any] | None = None) -> Iterator[None]:
+def located(place: str, node: Any = None) -> Iterator[None]:
     """Say where bad input was written: at the key of `node` that the error names, or at `place`."""
     try:
         yield
@@ -115,5 +102,9 @@ def located(place: str, node: Mapping[str, Any] | None = None) -> Iterator[None]
         raise
     except InputError as error:
         at = getattr(error, "at", ())
-        exact = place_of(node, *at) if at else ""
+        exact = getattr(node, "place", "") if at else ""
+        for key in at:
+            if not isinstance(node, Node) or key not in node.places:
+                break
+            exact, node = node.places[key], node[key]
         raise RecipeError(exact or place, str(error)) from error

@@ -3,8 +3,6 @@
 The model's changed tensors go by their own names, and optimizer state by `<parameter>/<key>`.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from probekit.ground.errors import StorageError
-from probekit.ground.tensor_files import TensorFile, open_tensors, save_tensors
+from probekit.ground.tensor_files import open_tensors, save_tensors
 from probekit.stages.record import Record
 
 FORMAT = 1
@@ -51,17 +49,19 @@ class Checkpoint:
     @classmethod
     def load(cls, path: Path, device: Any = "cpu") -> "Checkpoint":
         """Optimizer state goes to `device`, but for what was kept on the CPU, such as step counts."""
-        with _opened(path) as file:
-            header = file.header
-            loaded = cls(header["step"], Record(**header["record"]))
-            loaded.learning, loaded.attributes = header["learning"], header["attributes"]
-            state = dict(header["numbers"])
-            for name in file.names:
-                if name in header["devices"]:
-                    home = "cpu" if header["devices"][name] == "cpu" else device
-                    state[name] = file.tensor(name).to(home, copy=True)
-                else:
-                    loaded.weights[name] = file.tensor(name)
+        try:
+            with open_tensors(path) as file:
+                header, state = file.header, dict(file.header["numbers"])
+                loaded = cls(header["step"], Record(**header["record"]))
+                loaded.learning, loaded.attributes = header["learning"], header["attributes"]
+                for name in file.names:
+                    if name in header["devices"]:
+                        home = "cpu" if header["devices"][name] == "cpu" else device
+                        state[name] = file.tensor(name).to(home, copy=True)
+                    else:
+                        loaded.weights[name] = file.tensor(name)
+        except OSError as error:
+            raise StorageError(f"Could not read {path}: {error}. Run the command again.") from error
         for name, value in state.items():
             parameter, _, key = name.rpartition("/")
             loaded.optimizer.setdefault(parameter, {})[key] = value
@@ -71,16 +71,7 @@ class Checkpoint:
 def stored_record(path: Path) -> Record | None:
     """The record in a checkpoint; None if the file is absent, damaged or another's."""
     try:
-        with _opened(path) as file:
-            return Record(**file.header["record"]) if file.is_intact(path.name) else None
-    except StorageError:
-        return None
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[TensorFile]:
-    try:
         with open_tensors(path) as file:
-            yield file
-    except OSError as error:
-        raise StorageError(f"Could not read {path}: {error}. Run the command again.") from error
+            return Record(**file.header["record"]) if file.is_intact(path.name) else None
+    except (OSError, StorageError):
+        return None

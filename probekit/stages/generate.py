@@ -24,10 +24,6 @@ class Generate(Stage, decoding.Decoding):
 
     generates: ClassVar[bool] = True
 
-    @property
-    def shares_work(self) -> bool:
-        return True
-
     def unused_options(self) -> dict[str, str]:
         return decoding.Decoding.unused_options(self)
 
@@ -51,7 +47,7 @@ class Generate(Stage, decoding.Decoding):
     def exercise(self, cell: Cell, batch: Batch) -> None:
         model, runner, extra = cell.model, runner_of(cell.model), self.max_new_tokens
         outputs: dict[Member, dict[int, dict[str, Any]]] = {member: {} for member in batch.members}
-        for indices, examples in batch.examples(extra=extra, same_length=not runner.decodes_padded):
+        for indices, examples in batch.examples(cell.examples, 1, extra, not runner.decodes_padded):
             feed = model.feed(examples, left=True)
             feed.place = indices, len(cell.examples)
             baseline, donors = batch.baseline(feed), batch.sharing.donors()

@@ -1,6 +1,7 @@
 """A readout as a differentiable function of the model: an objective, or a target of attribution."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from probekit.ground.options import Options
 from probekit.model import Model, runner_of
 from probekit.runner.capturing import under_each_name
 from probekit.runner.gradients import Show, each_gradient, gradients
-from probekit.stages.wants import Want, wanted_logits
+from probekit.stages.readouts import Want, wanted_logits
 
 
 class Metric(Options):
@@ -85,9 +86,8 @@ class Metric(Options):
             if not (total := self._combined(model, split, values).sum()).requires_grad:
                 raise InputError(f"The metric {self.name} has no gradient.")
             [slopes] = torch.autograd.grad(total, values)
-        return [
-            Term(part, model, split, keywords, weight=slopes[:, n]) for n, part in enumerate(parts)
-        ]
+        weighted = zip(parts, slopes.unbind(1), strict=True)
+        return [Term(part, model, split, keywords, _weight=slope) for part, slope in weighted]
 
     def gradients(
         self, model: Model, examples: Any, sites: str | Sequence[str], **keywords: Any
@@ -109,21 +109,17 @@ class Metric(Options):
         return _pick(self, self.probe.combine(model, split, values.cpu().double())).to(values)
 
 
+@dataclass(eq=False, repr=False)
 class Term:
     """One pass of a metric over a batch of examples. `Metric.terms` makes them."""
 
-    def __init__(
-        self,
-        readout: Readout,
-        model: Model,
-        examples: Split,
-        keywords: Mapping[str, Any],
-        metric: Metric | None = None,
-        weight: Tensor | int = 1,
-    ) -> None:
-        """`metric` picks among the readout's rows. A part of a probe has one row, and needs none."""
-        self._readout, self._metric, self._weight = readout, metric, weight
-        self._model, self._examples, self._keywords = model, examples, keywords
+    _readout: Readout
+    _model: Model
+    _examples: Split
+    _keywords: Mapping[str, Any]
+    _metric: Metric | None = None
+    """It picks among the readout's rows. A part of a probe has one row, and needs none."""
+    _weight: Tensor | int = 1
 
     def __call__(self) -> Tensor:
         """Make the pass, and return its values `[example]`, weighted by their part in the metric."""
@@ -135,9 +131,9 @@ class Term:
         want, unedited = Want(model, feed, name, self._readout, request), None
         if request.baseline:
             with runner.baseline(), torch.no_grad():
-                [unedited] = wanted_logits(model, feed, self._keywords, [want])
+                [unedited] = wanted_logits(feed, self._keywords, [want])
         with want.capturing() as activations:
-            [logits] = wanted_logits(model, feed, self._keywords, [want])
+            [logits] = wanted_logits(feed, self._keywords, [want])
         rows = want.read(logits, activations, unedited)
         values: Tensor = _pick(self._metric, rows) if self._metric else next(iter(rows))["value"]
         if values.shape != (len(examples),):
@@ -162,14 +158,12 @@ class Term:
 
 def _pick(metric: Metric, rows: Iterable[Row]) -> Tensor:
     """The metric's values, out of the rows that the probe yields."""
-    chosen = list(rows)
+    chosen, use = list(rows), metric.probe.use
     names = list(dict.fromkeys(row["metric"] for row in chosen))
     if metric.value or len(names) > 1:
         chosen = [row for row in chosen if row["metric"] == metric.name]
     if not chosen:
-        raise InputError(f"{metric.probe.use} gives {', '.join(names)}. Name one in `value`.")
+        raise InputError(f"{use} gives {', '.join(names)}. Name one in `value`.")
     if len(chosen) > 1:
-        raise InputError(
-            f"{metric.probe.use} gives several values of {metric.name} for an example."
-        )
+        raise InputError(f"{use} gives several values of {metric.name} for an example.")
     return torch.as_tensor(chosen[0]["value"])

@@ -1,19 +1,24 @@
-"""One forward pass for all the readouts that can use it, and for many cells at once."""
+"""One forward pass for all the readouts that can use it, and for many cells at once. It computes no
+more logits than they want."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from probekit.components.cell import Cell
-from probekit.components.probes import Combined, Readout, Request, Row
+from probekit.components.probes import Combined, Reading, Readout, Request, Row
 from probekit.data.splits import Split
-from probekit.ground.errors import InputError
-from probekit.model import runner_of
+from probekit.ground.errors import InputError, ProbekitError
+from probekit.model import Model, runner_of
+from probekit.runner import passes
+from probekit.runner.capturing import reading_at
 from probekit.stages.shared_batch import Batch, Member
-from probekit.stages.wants import Want, wanted_logits
-from probekit.tokens.feed import Feed
+from probekit.tokens.feed import IGNORED, Feed
+from probekit.tokens.mirrors import on_host
+from probekit.tokens.positions import Tokens, compact, take
 
 _LOGITS_A_TOKEN = 8192  # this many logits take about the memory of one token's activations
 
@@ -21,12 +26,106 @@ _Part = tuple[str, int | None]
 """A probe's name in the stage, with the number of one of its parts, or None for the probe itself."""
 _Group = dict[_Part, tuple[Readout, Request]]
 """Readouts that feed the same tokens."""
+_Tables = dict[str, dict[Member, Tensor]]
+"""Each combined probe's `[example, part]`."""
+
+
+class Want:
+    """One readout's request, worked out for one batch of examples."""
+
+    def __init__(
+        self, model: Model, feed: Feed, name: str, readout: Readout, request: Request
+    ) -> None:
+        assert feed.examples is not None
+        self.name, self.request = name, request
+        self.model, self._feed, self._examples, self._readout = model, feed, feed.examples, readout
+        candidates = readout.candidates(model, feed.examples)
+        self.candidates = None if candidates is None else candidates.to(model.device)
+        if feed.main is None or feed.labels is None:
+            self.slots = torch.zeros(len(feed), 1, dtype=torch.long, device=model.device)
+            self.valid, self._labels = self.slots == 0, self.slots + IGNORED
+        else:
+            self.slots, self.valid = self._find_slots(feed.main)
+            self._labels = take(feed.labels, self.slots).where(self.valid, IGNORED)
+
+    def _find_slots(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        model, request = self.model, self.request
+        runner_of(model).checked_opening()
+        if request.token is None:
+            slots, valid = tokens.gather(request.positions)
+            if request.positions == (-1,) and not request.sites:
+                _require_no_other_mask(model, self._feed.ids, slots, self.name)
+        else:
+            slots, valid = compact(tokens.mask & (tokens.ids == request.token))
+        if request.predicted:
+            slots, valid = (slots - 1).clamp(min=0), valid & (slots > 0)
+        if not (present := valid.any(1)).all():
+            example = self._examples.describe(int(present.int().argmin()))
+            token = "token" if request.token is None else model.decode([request.token])
+            raise InputError(f"{example} has no {token} where {self.name} reads.")
+        return slots, valid
+
+    def capturing(self, cells: int = 1) -> AbstractContextManager[dict[str, Tensor]]:
+        """The requested sites' activations, in one pass with the rows of so many cells."""
+        runner, slots = runner_of(self.model), self.slots.repeat(cells, 1)
+        return reading_at(runner, self.request.sites, self._feed, slots, self.name)
+
+    def read(
+        self, logits: Tensor, activations: Mapping[str, Tensor], baseline: Tensor | None
+    ) -> Iterable[Row]:
+        """What the readout makes of one cell's rows."""
+        tensors = logits, self.valid, self._labels, self.candidates, activations, baseline
+        return self._readout.read(Reading(self.model, self._examples, *tensors))
+
+
+def _require_no_other_mask(model: Model, ids: Tensor, slots: Tensor, name: str) -> None:
+    mask = getattr(model.tokenizer, "mask_token_id", None)
+    traits = model.traits
+    if mask is None or traits.causal or traits.encoder_decoder or traits.classes is not None:
+        return
+    masked = on_host(ids) == mask
+    if (masked.any(1) & ~masked.gather(1, on_host(slots))[:, 0]).any():
+        raise InputError(
+            f"{name} reads the logits at the text's last token, and not at {model.decode([mask])}. "
+            "To read there, give its `positions`, or in a readout of your own the request's `token`. "
+            'To read the last token all the same, give the positions "-1:".'
+        )
+
+
+def wanted_logits(
+    feed: Feed, inputs: Mapping[str, Any], wants: Sequence[Want], cells: int = 1, **options: Any
+) -> list[Tensor]:
+    """Each readout's own positions and columns, out of one pass."""
+    slots = torch.cat([want.slots for want in wants], 1).repeat(cells, 1)
+    named = [want.candidates.repeat(cells, 1) for want in wants if want.candidates is not None]
+    columns = torch.cat(named, 1) if len(named) == len(wants) else None
+    runner, positions = runner_of(wants[0].model), slots if feed.main else None
+    head = passes.private_head(runner)
+    logits, _ = passes.logits_at(
+        runner, head, feed, inputs, positions, columns, precise=True, **options
+    )
+    if logits.shape[1] == 1:  # also a classifier, which has one answer wherever it is asked
+        logits = logits.expand(-1, slots.shape[1], -1)
+    valid = torch.cat([want.valid for want in wants], 1).repeat(cells, 1)
+    if not (logits.detach().amax(2) < torch.inf)[valid].all():
+        raise ProbekitError(
+            "The logits are NaN or infinite. An edit may be too strong for the dtype."
+        )
+    parts = list(logits.split([want.slots.shape[1] for want in wants], 1))
+    if columns is not None:
+        widths = [ids.shape[1] for ids in named]
+        return [part.split(widths, 2)[index] for index, part in enumerate(parts)]
+    for index, want in enumerate(wants):
+        if want.candidates is not None:
+            ids = want.candidates.repeat(cells, 1)[:, None].expand(-1, want.slots.shape[1], -1)
+            parts[index] = parts[index].gather(2, ids)
+    return parts
 
 
 def read_out(cell: Cell, probes: Mapping[str, Readout], batch: Batch) -> None:
     """`probes` come by their names in the stage."""
     groups: dict[object, _Group] = {}
-    tables: dict[str, dict[Member, Tensor]] = {}  # each combined probe's `[example, part]`
+    tables: _Tables = {}
     for name, probe in probes.items():
         parts = probe.parts(cell.model, cell.examples) if isinstance(probe, Combined) else ()
         if parts:
@@ -46,19 +145,13 @@ def read_out(cell: Cell, probes: Mapping[str, Readout], batch: Batch) -> None:
                     member.record.add(name, single)
 
 
-def _read_group(
-    cell: Cell,
-    batch: Batch,
-    group: _Group,
-    tables: Mapping[str, Mapping[Member, Tensor]],
-    rounds: int,
-) -> None:
+def _read_group(cell: Cell, batch: Batch, group: _Group, tables: _Tables, rounds: int) -> None:
     """A part's values go into its probe's table. Other rows are recorded in the examples' order."""
     _, request = next(iter(group.values()))
     split = cell.examples.reading(request.text) if request.text else cell.examples
     weight, extra = _cost(cell, group)
     rows: dict[Member, list[tuple[int, str, Row]]] = {member: [] for member in batch.members}
-    for indices, examples in batch.examples(weight, extra, split=split):
+    for indices, examples in batch.examples(split, weight, extra):
         feed = cell.model.feed(examples, target=request.target)
         feed.place = indices, len(split)
         wants = {part: Want(cell.model, feed, part[0], *group[part]) for part in group}
@@ -86,7 +179,7 @@ def _by_example(name: str, row: Row, examples: Split) -> list[Row]:
 
 def _cost(cell: Cell, group: _Group) -> tuple[float, int]:
     """What the logits add to the price of each token, and of each row."""
-    head = runner_of(cell.model).adapter.head()
+    head = cell.model.traits.unembedding
     if head is None:
         return 1 + (cell.data.vocab_size or 0) / _LOGITS_A_TOKEN, 0
     price, first = head.out_features / _LOGITS_A_TOKEN, cell.examples.take([0])
@@ -109,19 +202,20 @@ def _rows(
     unedited: Sequence[Tensor | None] = [None] * len(wants)
     if baseline and compares:
         with baseline.recording():
-            unedited = wanted_logits(model, feed, cell.inputs, wants)
+            unedited = wanted_logits(feed, cell.inputs, wants)
     elif baseline:
         baseline.record(cell.inputs)
     for chunk in batch.chunks(feed, weight, extra):
         with batch.attached(chunk, feed) as whole, ExitStack() as stack:
             if baseline:  # an observer must see every row, so then none joins late
                 read = torch.cat([want.slots for want in wants], 1)
-                stack.enter_context(baseline.reused(() if observed else batch.joins(chunk), read))
+                joins = [] if observed else [batch.joins[member] for member in chunk]
+                stack.enter_context(baseline.reused(joins, read))
             elif compares:
                 with runner_of(model).baseline():  # what declares itself part of the model is on
-                    unedited = wanted_logits(model, feed, cell.inputs, wants)
+                    unedited = wanted_logits(feed, cell.inputs, wants)
             captured = [stack.enter_context(want.capturing(len(chunk))) for want in wants]
-            logits = wanted_logits(model, whole, cell.inputs, wants, len(chunk), donors=donors)
+            logits = wanted_logits(whole, cell.inputs, wants, len(chunk), donors=donors)
         for index, member in enumerate(chunk):
             rows = slice(index * size, (index + 1) * size)
             for n, (part, want) in enumerate(by_part.items()):

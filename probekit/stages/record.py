@@ -41,11 +41,8 @@ class Record:
         return any("example" in row for row in self.rows)
 
     def add(self, probe: str, row: Row) -> None:
-        if (
-            not isinstance(row, Mapping)
-            or not isinstance(row.get("metric"), str)
-            or "value" not in row
-        ):
+        named = isinstance(row, Mapping) and isinstance(row.get("metric"), str)
+        if not named or "value" not in row:
             raise InputError(f"{probe} must yield rows with a `metric` and a `value`, not {row!r}.")
         if reserved := [name for name in CELL_COLUMNS if name in row]:
             raise InputError(f'{probe} may not yield the column "{reserved[0]}": it is reserved.')

@@ -67,27 +67,21 @@ class Batch:
         items = [bound.item for member in members for bound in member.bound]
         self._heaviest = max((item.memory_per_token for item in items), default=1)
         self._shared = len(members) > 1
-        self.members, self._joins = list(members), {}
+        self.members = list(members)
         if cell.has_model:
             sites = list({site.name: site for member in members for site in member.sites}.values())
             # Shortcuts that were found by trial hold for the call that was tried.
             as_tried = runner_of(cell.model).adapter.anatomy.holds_under(cell.inputs)
             self.sharing = Sharing(runner_of(cell.model), sites, len(members) > 2 and as_tried)
-            self._joins = {member: self.sharing.first_block(member.sites) for member in members}
-            self.members.sort(key=self._joins.__getitem__)
+            self.joins = {member: self.sharing.first_block(member.sites) for member in members}
+            self.members.sort(key=self.joins.__getitem__)
 
     def examples(
-        self,
-        weight: float = 1,
-        extra: int = 0,
-        same_length: bool = False,
-        split: Split | None = None,
+        self, examples: Split, weight: float, extra: int, same_length: bool = False
     ) -> Iterator[tuple[list[int], Split]]:
         """Batches of examples. A token costs `weight`, and each row `extra` more."""
-        model = self._cell.model
-        examples = self._cell.examples if split is None else split
         tokens = int(self._tokens / weight / max(self._heaviest, min(len(self.members), _PARTS)))
-        for indices in batches(runner_of(model), examples, tokens, same_length, extra):
+        for indices in batches(runner_of(self._cell.model), examples, tokens, same_length, extra):
             yield indices, examples.take(indices)
 
     def baseline(self, feed: Feed, observed: Sequence[Site] = ()) -> PassCache | None:
@@ -104,9 +98,6 @@ class Batch:
         size = -(-len(self.members) // count)
         for start in range(0, len(self.members), size):
             yield self.members[start : start + size]
-
-    def joins(self, chunk: Sequence[Member]) -> list[int]:
-        return [self._joins[member] for member in chunk]
 
     @contextmanager
     def attached(self, chunk: Sequence[Member], feed: Feed) -> Iterator[Feed]:

@@ -114,7 +114,7 @@ class Stage(Component):
     @property
     def shares_work(self) -> bool:
         """Whether `exercise` does anything."""
-        return bool(self.readouts)
+        return self.generates or bool(self.readouts)
 
     def cell_for(self, cell: Cell, *probes: Probe) -> Cell:
         """The cell as these probes see it. What fits reads `train`, unless a split is named."""

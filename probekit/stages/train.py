@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import ClassVar, Literal, Self
 
+import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
 
 from probekit.components.architectures import Architecture
 from probekit.components.cell import Cell
@@ -15,7 +17,6 @@ from probekit.data.splits import Split
 from probekit.ground.errors import InputError
 from probekit.ground.options import Many
 from probekit.runner.building import scheduled
-from probekit.stages.order import Order, Ordering
 from probekit.stages.stage import Stage
 
 
@@ -34,7 +35,7 @@ class Train(Stage):
     """The loss that is minimised. Default: `next_token`."""
     optimizers: tuple[Optimizer, ...]
     """A parameter goes to the first that matches it, and stays fixed if none does. Default: `adamw`."""
-    order: Ordering = "replay"
+    order: Literal["replay", "file", "shuffle", "mixed"] = "replay"
     """`replay`: one seeded order for every pass. `file`: as the data has it. `shuffle`: a new order
     for each pass. `mixed`: one shuffle of all passes' examples together."""
     balance: str | None = None
@@ -93,19 +94,15 @@ class Train(Stage):
         return self.examples(data) if self.changes_weights else None
 
     def prepare(self, cell: Cell) -> Cell:
-        cell, data = super().prepare(cell), self._view(cell.data)
+        cell, data = super().prepare(cell), cell.data
+        if self.split not in (None, "train"):  # so that `train` means what this stage trains on
+            splits = {**data.splits, "train": self.examples(data)}
+            renamed = Data(splits, data.tokenizer, data.vocab_size, data.note)
+            data = data.remember(("trained on", self.split), lambda: renamed)
         return replace(cell, data=data, split=self.eval_split, batch_size=self.batch_size)
 
     def examples(self, data: Data) -> Split:
         return data.split(self.split or "train")
-
-    def _view(self, data: Data) -> Data:
-        """The data in which `train` means what this stage trains on."""
-        if self.split in (None, "train"):
-            return data
-        splits = {**data.splits, "train": self.examples(data)}
-        renamed = Data(splits, data.tokenizer, data.vocab_size, data.note)
-        return data.remember(("trained on", self.split), lambda: renamed)
 
     def steps_a_pass(self, data: Data) -> int:
         return -(-len(self.examples(data)) // self.batch_size)
@@ -131,27 +128,75 @@ class Train(Stage):
             return step == length
         return step % a_pass == 0 or (self.every != "pass" and step % self.every == 0)
 
-    def batches(self, cell: Cell) -> Order:
-        examples, length = self.examples(cell.data), self.length(cell.data)
-        return Order(cell, examples, self.order, self.batch_size, length, self.balance)
-
     def unused_options(self) -> dict[str, str]:
         if self.probes:
             return {}
         return dict.fromkeys(("eval_split", "keep"), "the stage has no probes")
 
     def check_data(self, cell: Cell) -> None:
-        self.batches(cell)
+        Order(self, cell)
 
     def check_fits(self, architecture: Architecture, data: Data) -> None:
         architecture.check_training(data, self.batch_size, self.accumulate, self.autocasts)
 
     def check(self, cell: Cell) -> None:
         super().check(cell)
-        self.batches(cell)
         if self.accumulate > 1:  # an objective that is no mean over its examples refuses that
             self.objective.count_terms(cell, self.examples(cell.data).take([0]))
         if isinstance(self.objective, Answering):
             for answers in self.objective.answer_columns():
                 cell.model.find_answers(self.examples(cell.data), answers)
         cell.model.find_sites(self.compile)
+
+
+class Order:
+    """Which examples each step takes: a function of the step, so a fork needs no position."""
+
+    def __init__(self, stage: Train, cell: Cell) -> None:
+        self._cell, self._examples, self._ordering = cell, stage.examples(cell.data), stage.order
+        self._a_pass, size = stage.steps_a_pass(cell.data), stage.batch_size
+        self._passes = -(-stage.length(cell.data) // self._a_pass) or 1
+        self._classes = _classes(self._examples, stage.balance, size) if stage.balance else None
+        self._share = size // len(self._classes) if self._classes else size
+        self._current: tuple[int, Tensor] | None = None
+
+    def batch(self, step: int) -> Split:
+        """The examples of a step, counted from 1."""
+        done, index = divmod(step - 1, self._a_pass)
+        number = done if self._ordering == "shuffle" else 0
+        if self._current is None or self._current[0] != number:
+            self._current = number, self._arrange(number)
+        order = self._current[1]
+        size, offset = len(order), 0
+        if self._ordering == "mixed":  # one order holds all the passes
+            size //= self._passes
+            offset = done * size
+        start, stop = (size * n // self._a_pass for n in (index, index + 1))
+        return self._examples.take(order[offset + start : offset + stop].tolist())
+
+    def _arrange(self, number: int) -> Tensor:
+        generator = self._cell.generator("order", number)
+
+        def shuffled(count: int) -> Tensor:
+            in_order = self._ordering == "file"
+            return torch.arange(count) if in_order else torch.randperm(count, generator=generator)
+
+        size = len(self._examples)
+        if self._classes is None:
+            return shuffled(size * self._passes if self._ordering == "mixed" else size) % size
+        places = torch.arange(self._a_pass * self._share)  # a small class starts over
+        columns = [rows[shuffled(len(rows))][places % len(rows)] for rows in self._classes]
+        return torch.stack(columns, 1).flatten()
+
+
+def _classes(examples: Split, column: str, batch_size: int) -> list[Tensor]:
+    members: dict[object, list[int]] = {}
+    for index, value in enumerate(examples.column(column)):
+        members.setdefault(value, []).append(index)
+    most = min(map(len, members.values())) * len(members)
+    if batch_size % len(members) or batch_size > most:
+        raise InputError(
+            f'To balance the {len(members)} classes of "{column}", batch_size must be a multiple '
+            f"of {len(members)} and at most {most}, not {batch_size}."
+        )
+    return [torch.tensor(indices) for indices in members.values()]

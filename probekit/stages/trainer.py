@@ -6,7 +6,7 @@ the optimizers hold is all that a fork has to carry.
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -27,7 +27,7 @@ from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.precision import LOSS_SCALES, Masters
 from probekit.stages.record import Record
 from probekit.stages.shared_batch import Batch, Member
-from probekit.stages.train import Train
+from probekit.stages.train import Order, Train
 from probekit.stages.weights import Weights
 
 _MASTER = "float32"
@@ -36,19 +36,14 @@ _SECONDS_UNREAD = 5
 
 class Trainer:
     def __init__(
-        self,
-        stage: Train,
-        cell: Cell,
-        bound: Sequence[BuiltIntervention],
-        weights: Weights,
-        more: bool,
+        self, stage: Train, cell: Cell, bound: list[BuiltIntervention], weights: Weights, more: bool
     ) -> None:
         """`more`: interventions that start later are left out, and may bring parameters."""
         self.stage, self.cell, self.model, self.weights = stage, cell, cell.model, weights
         self.step, self.record, self._learning = 0, Record(), False
         self.length, self._a_pass = stage.length(cell.data), stage.steps_a_pass(cell.data)
         self._windows = {built: stage.window(built.item, cell.data) for built in bound}
-        self._order = stage.batches(cell)
+        self._order = Order(stage, cell)
         self._trained: dict[str, nn.Parameter] = {}
         self._optimizers: list[tuple[Optimizer, torch.optim.Optimizer, list[nn.Parameter]]] = []
         self._masters, self._notes = Masters(), list[str]()
@@ -154,16 +149,11 @@ class Trainer:
     def _attached(self) -> Iterator[None]:
         """The interventions of the next step, in the order written. An overwrite is made once."""
         with ExitStack() as stack:
-            scopes = [
-                bound.attach(
-                    runner_of(self.model),
-                    stack,
-                    stage=self.cell.stage,
-                    write=self.weights.write if self.step == after else lambda *_: None,
-                )
-                for bound, (after, until) in self._windows.items()
-                if after <= self.step < until
-            ]
+            runner, scopes = runner_of(self.model), []
+            for bound, (after, until) in self._windows.items():
+                if after <= self.step < until:
+                    write = self.weights.write if self.step == after else lambda *_: None
+                    scopes.append(bound.attach(runner, stack, stage=self.cell.stage, write=write))
             yield
             for scope in scopes:
                 scope.require_heeded()
@@ -267,9 +257,8 @@ class Trainer:
         self.record.rows += [row | when for row in record.rows]
 
     def _autocast(self) -> Any:
-        return torch.autocast(
-            self.model.device.type, torch.bfloat16, bool(self.stage.autocast), cache_enabled=False
-        )
+        device, enabled = self.model.device.type, self.stage.autocasts
+        return torch.autocast(device, torch.bfloat16, enabled, cache_enabled=False)
 
 
 def _clip(parameters: list[nn.Parameter], limit: float) -> None:
