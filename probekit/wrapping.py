@@ -12,9 +12,8 @@ from probekit.adapters.adapter import Adapter
 from probekit.adapters.convention import PlainConvention
 from probekit.adapters.discovery.survey import Declared
 from probekit.adapters.families import FAMILIES
-from probekit.adapters.huggingface.hf_adapter import HuggingFaceAdapter
+from probekit.adapters.huggingface.hf_adapter import HuggingFaceAdapter, PromptedAdapter
 from probekit.adapters.huggingface.hf_convention import HuggingFaceConvention
-from probekit.adapters.huggingface.prompted import PromptedAdapter
 from probekit.adapters.huggingface.tabled import TabledAdapter
 from probekit.adapters.placement import move
 from probekit.adapters.quantized import keep_gradients
@@ -79,7 +78,8 @@ def wrap(
     check_adapters(model)
     keep_gradients(model)
     move(model, target, None if dtype is None else find_dtype(dtype))
-    adapter = _adapter(uncompiled(model), _declared(anatomy))
+    convention = _adapted(uncompiled(model), _declared(anatomy))
+    adapter = convention.adapter
     if tokenizer is None and isinstance(adapter, LensAdapter):
         tokenizer = getattr(model, "tokenizer", None)
     tokenizer = getattr(processor, "tokenizer", None) if tokenizer is None else tokenizer
@@ -88,7 +88,7 @@ def wrap(
     encoder = InputEncoder(
         tokenizer, bos, chat, system, options or {}, adapter=adapter, processor=processor
     )
-    runner = Runner(model, encoder, _convention(adapter), added)
+    runner = Runner(model, encoder, convention, added)
     runner.added.follow()
     return Model(runner)
 
@@ -121,11 +121,10 @@ def _declared(anatomy: Mapping[str, Any] | Declared | None) -> Declared | None:
         return anatomy
     if not isinstance(anatomy, Mapping):
         raise InputError(f"`anatomy` is a mapping, such as {{blocks: ...}}, not {anatomy!r:.60}.")
-    declared: Declared = validate(Declared, "anatomy", anatomy)
-    return declared
+    return validate(Declared, "anatomy", anatomy)
 
 
-def _adapter(root: nn.Module, declared: Declared | None) -> Adapter:
+def _adapted(root: nn.Module, declared: Declared | None) -> PlainConvention:
     """A library that was never imported cannot have made the model, and is slow to import."""
     lens = sys.modules.get("transformer_lens")
     if lens and isinstance(root, lens.TransformerBridge | lens.HookedRootModule):
@@ -133,21 +132,15 @@ def _adapter(root: nn.Module, declared: Declared | None) -> Adapter:
             raise InputError(
                 "A TransformerLens model names its own sites, so it takes no `anatomy`."
             )
-        return LensAdapter(root)
+        return LensConvention(LensAdapter(root))
     modeling = sys.modules.get("transformers.modeling_utils")
     peft, inner = sys.modules.get("peft"), root
     if peft and isinstance(root, peft.PeftModel):
         if root.active_peft_config.is_prompt_learning:
-            return PromptedAdapter(root, declared)
+            return PlainConvention(PromptedAdapter(root, declared))
         inner = root.get_base_model()
     if not modeling or not isinstance(inner, modeling.PreTrainedModel):
-        return Adapter(root, declared)
+        return PlainConvention(Adapter(root, declared))
     if declared is None and inner.config.model_type in FAMILIES:
-        return TabledAdapter(root)
-    return HuggingFaceAdapter(root, declared)
-
-
-def _convention(adapter: Adapter) -> PlainConvention:
-    if isinstance(adapter, HuggingFaceAdapter):
-        return HuggingFaceConvention(adapter)
-    return LensConvention(adapter) if isinstance(adapter, LensAdapter) else PlainConvention(adapter)
+        return HuggingFaceConvention(TabledAdapter(root))
+    return HuggingFaceConvention(HuggingFaceAdapter(root, declared))

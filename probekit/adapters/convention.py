@@ -19,7 +19,7 @@ class PlainConvention:
     """`hooks.tracking.Convention` explains each method."""
 
     def __init__(self, adapter: Adapter) -> None:
-        self._adapter, self.root = adapter, adapter.root
+        self.adapter, self.root = adapter, adapter.root
 
     def entries(self) -> Sequence[nn.Module]:
         return [self.root]
@@ -31,14 +31,14 @@ class PlainConvention:
         return ()
 
     def batch_first(self) -> bool:
-        return all(getattr(module, "batch_first", True) for module in self._adapter.modules())
+        return all(getattr(module, "batch_first", True) for module in self.adapter.modules())
 
     def traceable(self) -> bool:
         opaque = nn.MultiheadAttention, torch.jit.ScriptModule
-        return not any(isinstance(module, opaque) for module in self._adapter.modules())
+        return not any(isinstance(module, opaque) for module in self.adapter.modules())
 
     def name_arguments(self, module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
-        declared = self._adapter.arguments
+        declared = self.adapter.arguments
         if module is not self.root:
             declared = inspect.signature(module.forward).parameters
         names = [name for name, p in declared.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
@@ -47,14 +47,9 @@ class PlainConvention:
         return dict(zip(names, args, strict=False)) | dict(kwargs)
 
     def read_call(
-        self,
-        module: nn.Module,
-        args: Any,
-        kwargs: Any,
-        previous: Call | None,
-        prefix: Prefix | None,
+        self, module: nn.Module, args: Any, kwargs: Any, last: Call | None, prefix: Prefix | None
     ) -> Call:
-        declared = self._adapter.arguments
+        declared = self.adapter.arguments
         named = dict(zip(declared, args, strict=False)) | kwargs
         first = args[0] if args else named.get(next(iter(declared), ""))
         if not isinstance(first, Tensor) or not self._is_by_token(first):
@@ -75,7 +70,7 @@ class PlainConvention:
             return False
         if not x.is_floating_point():
             return x.ndim == 2
-        if x.ndim != 3 or any(isinstance(m, nn.Conv1d) for m in self._adapter.modules()):
+        if x.ndim != 3 or any(isinstance(m, nn.Conv1d) for m in self.adapter.modules()):
             return False  # before a convolution, the second axis may be channels
         return self.batch_first()
 

@@ -28,17 +28,23 @@ class Stack:
 
 _ENDS = {"hook_resid_pre": ":input", "hook_resid_post": ""}
 
+
+def _pre_norm(attention: str, output: str, mlp_norm: str, mlp_output: str) -> dict[str, str]:
+    """The sites of the usual block. `output` is a module of `attention`, and `mlp_output` of `mlp`."""
+    return {
+        **_ENDS,
+        "attn.hook_pattern": f"{attention}:softmax",
+        "attn.hook_z": f"{attention}.{output}:input",
+        "hook_attn_out": attention,
+        "hook_resid_mid": f"{mlp_norm}:residual",
+        "mlp.hook_post": f"mlp.{mlp_output}:input",
+        "hook_mlp_out": "mlp",
+    }
+
+
 _GPT2 = Stack(
     blocks="h",
-    sites={
-        **_ENDS,
-        "attn.hook_pattern": "attn:softmax",
-        "attn.hook_z": "attn.c_proj:input",
-        "hook_attn_out": "attn",
-        "hook_resid_mid": "ln_2:residual",
-        "mlp.hook_post": "mlp.c_proj:input",
-        "hook_mlp_out": "mlp",
-    },
+    sites=_pre_norm("attn", "c_proj", "ln_2", "c_proj"),
     tokenwise=("attn.c_attn", "attn.c_proj", "mlp"),
     embed="wte",
     final_norm="ln_f",
@@ -46,15 +52,7 @@ _GPT2 = Stack(
 
 _LLAMA = Stack(
     blocks="layers",
-    sites={
-        **_ENDS,
-        "attn.hook_pattern": "self_attn:softmax",
-        "attn.hook_z": "self_attn.o_proj:input",
-        "hook_attn_out": "self_attn",
-        "hook_resid_mid": "post_attention_layernorm:residual",
-        "mlp.hook_post": "mlp.down_proj:input",
-        "hook_mlp_out": "mlp",
-    },
+    sites=_pre_norm("self_attn", "o_proj", "post_attention_layernorm", "down_proj"),
     tokenwise=(*(f"self_attn.{part}_proj" for part in "qkvo"), "mlp"),
     embed="embed_tokens",
     final_norm="norm",
@@ -73,15 +71,7 @@ _GEMMA2 = replace(
 
 _NEOX = Stack(
     blocks="layers",
-    sites={
-        **_ENDS,
-        "attn.hook_pattern": "attention:softmax",
-        "attn.hook_z": "attention.dense:input",
-        "hook_attn_out": "attention",
-        "hook_resid_mid": "post_attention_layernorm:residual",
-        "mlp.hook_post": "mlp.dense_4h_to_h:input",
-        "hook_mlp_out": "mlp",
-    },
+    sites=_pre_norm("attention", "dense", "post_attention_layernorm", "dense_4h_to_h"),
     tokenwise=("attention.query_key_value", "attention.dense", "mlp"),
     embed="embed_in",
     final_norm="final_layer_norm",

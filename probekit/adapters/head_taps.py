@@ -183,8 +183,7 @@ def _again(module: nn.Module, x: Tensor) -> Tensor:
     """Each such call draws the same dropout, which then cancels in their difference."""
     restore = random_state() if module.training else None
     try:
-        output: Tensor = module.forward(x)
-        return output
+        return module.forward(x)
     finally:
         if restore:
             restore()

@@ -72,7 +72,9 @@ class ModuleState:
         """Put it all back, any number of times. Returns the name of something that had changed."""
         changed, name = self.changed(), None
         for path, part in changed.items():
-            name = name or _name_of_change(path, part)
+            if not name:
+                keys = differing(read(part.thing), part.held) if isinstance(part.held, dict) else []
+                name = readable(_joined(path, keys[0]) if keys else path)
             write(part.thing, part.held)
         return name
 
@@ -239,11 +241,6 @@ def _package(cls: type) -> str:
 
 def _joined(path: str, key: object) -> str:
     return f"{path}.{key}" if isinstance(key, str) else f"{path}[{key!r}]"
-
-
-def _name_of_change(path: str, part: Part) -> str:
-    keys = differing(read(part.thing), part.held) if isinstance(part.held, dict) else []
-    return readable(_joined(path, keys[0]) if keys else path)
 
 
 def readable(path: str) -> str:

@@ -3,15 +3,13 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, product
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from probekit.ground.errors import InputError
 from probekit.internals import execution_device, float32_names
-
-_NARROW = torch.float16, torch.bfloat16
 
 
 def device_of(module: nn.Module) -> torch.device:
@@ -50,20 +48,16 @@ def move(module: nn.Module, device: torch.device | None, dtype: torch.dtype | No
 @contextmanager
 def keeping_float32(module: nn.Module) -> Iterator[None]:
     """A cast to 16 bits in this block spares what transformers would have loaded in float32."""
-    held = {dtype: dict(_kept(module, dtype)) for dtype in _NARROW}
-    yield
-    for dtype, tensors in held.items():
-        for (owner, name), data in tensors.items():
-            if (tensor := getattr(owner, name)).dtype == dtype:
-                tensor.data = data.to(tensor.device)
-
-
-def _kept(root: nn.Module, dtype: torch.dtype) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
-    for model in root.modules():
+    kept = []
+    for model, dtype in product(module.modules(), (torch.float16, torch.bfloat16)):
         if (names := float32_names(model, dtype)) is None:
             continue
         pattern = re.compile(rf"(^|[._])({'|'.join(names)})($|\.)")
         for path, tensor in chain(model.named_parameters(), model.named_buffers()):
             if tensor.dtype == torch.float32 and pattern.search(path):
                 owner, _, name = path.rpartition(".")
-                yield (model.get_submodule(owner), name), tensor.data
+                kept.append((dtype, model.get_submodule(owner), name, tensor.data))
+    yield
+    for dtype, layer, name, data in kept:
+        if (tensor := getattr(layer, name)).dtype == dtype:
+            tensor.data = data.to(tensor.device)

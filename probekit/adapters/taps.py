@@ -62,8 +62,7 @@ class Residual(Input):
 
     def install(self, visit: Visit) -> Undo:
         def in_place(arguments: Any) -> Any:
-            x, changed = first_tensor(arguments), first_tensor(visit(arguments))
-            assert x is not None and changed is not None
+            x, changed = next(tensors_in(arguments)), next(tensors_in(visit(arguments)))
             if changed is not x:
                 x.copy_(changed)
             return arguments
@@ -97,9 +96,7 @@ class ByToken(Tap):
             return value
 
         def unflattened(value: Any) -> Any:
-            flat = first_tensor(value)
-            assert flat is not None
-            x = flat.unflatten(0, shapes[depth()])
+            x = next(tensors_in(value)).unflatten(0, shapes[depth()])
             changed = visit(x)
             return value if changed is x else with_tensor(value, changed.flatten(0, 1))
 
@@ -117,10 +114,5 @@ class _AtSoftmax(TorchFunctionMode):
         return self.visit(result) if func in SOFTMAXES and depth() == self.depth else result
 
 
-TAPS: dict[str, type[Tap]] = {
-    "": Output,
-    "input": Input,
-    "residual": Residual,
-    "softmax": Softmax,
-}
+TAPS: dict[str, type[Tap]] = {"": Output, "input": Input, "residual": Residual, "softmax": Softmax}
 """By the word that follows a module's path and a colon."""

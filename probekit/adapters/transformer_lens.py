@@ -73,14 +73,11 @@ class LensAdapter(Adapter):
 class _LensAnatomy(Anatomy):
     """The model names its own sites, and no others are looked for."""
 
-    def __init__(self, adapter: LensAdapter) -> None:
-        super().__init__(adapter)
-        self._lens: Any = adapter.root
-        self._config = adapter.config
+    _model: Any
 
     @cached_property
     def _points(self) -> dict[str, nn.Module]:
-        return dict(self._lens.hook_dict)
+        return dict(self._model.root.hook_dict)
 
     @property
     def stated(self) -> Collection[str]:
@@ -94,7 +91,7 @@ class _LensAnatomy(Anatomy):
         tap = Residual if last == "hook_resid_mid" and point is norm_input else Output
         heads = last in ("hook_q", "hook_k", "hook_v", "hook_z")
         pattern = last in ("hook_pattern", "hook_attn_scores")
-        head_width = getattr(self._config, "d_head", None) if heads else None
+        head_width = getattr(self._model.config, "d_head", None) if heads else None
         layout = Layout(self._model.stream(name), head_width, pattern)
         return Site(name, tap(point), layout, known=heads or pattern)
 
@@ -105,10 +102,10 @@ class _LensAnatomy(Anatomy):
         return Shortcuts()
 
     def unembed(self, hidden: Tensor) -> Tensor:
-        if not hasattr(self._lens, "ln_final"):
+        if not hasattr(self._model.root, "ln_final"):
             return super().unembed(hidden)
-        logits: Tensor = self._lens.unembed(self._lens.ln_final(hidden))
-        cap = getattr(self._config, "output_logits_soft_cap", None) or 0
+        logits: Tensor = self._model.root.unembed(self._model.root.ln_final(hidden))
+        cap = getattr(self._model.config, "output_logits_soft_cap", None) or 0
         return cap * (logits / cap).tanh() if cap > 0 else logits
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -42,17 +42,9 @@ class Joined(NamedTuple):
     """Spaces at the end of the prompt have moved to the answer."""
 
 
-@dataclass
-class _Decided:
-    space: bool = False
-    """Some answers lack their space."""
-    notes: list[str] = field(default_factory=list)
-    rows: dict[str, Joined] = field(default_factory=dict)
-
-
-_DECIDED: WeakKeyDictionary[PromptEncoder, WeakKeyDictionary[Split, dict[object, _Decided]]] = (
-    WeakKeyDictionary()
-)
+_Decided = dict[str, tuple[str | None, dict[str, Joined]]]
+"""For each way of reading a split: what `_decide` said, and the rows that were joined so far."""
+_DECIDED: WeakKeyDictionary[PromptEncoder, WeakKeyDictionary[Split, _Decided]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -71,31 +63,33 @@ class Joiner:
         known = by_split.setdefault(examples.whole, {})
         key = replace(self.answers, member=0), getattr(self.encoder.tokenizer, "chat_template", "")
         values = examples.column(self.answers.column)
-        if (decided := known.get(repr(key))) is None:
-            decided = known[repr(key)] = self._decide(examples.whole)
-        for message in decided.notes:
-            note(message)
+        if repr(key) not in known:
+            known[repr(key)] = self._decide(examples.whole), {}
+        spaced, rows = known[repr(key)]
+        if spaced:
+            note(spaced)
         for index, (example, value) in enumerate(zip(examples, values, strict=True)):
-            if example["id"] not in decided.rows:
+            if example["id"] not in rows:
                 try:
-                    decided.rows[example["id"]] = self._join(example, value, decided.space)
+                    rows[example["id"]] = self._join(example, value, bool(spaced))
                 except InputError as error:
                     where = f'{name_of(examples, index)}, "{self.answers.column}"'
                     raise InputError(f"{where}: {error}") from None
-        return [decided.rows[example["id"]] for example in examples]
+        return [rows[example["id"]] for example in examples]
 
-    def _decide(self, whole: Split) -> _Decided:
-        """The column may be refused as a whole. No row changes what another one means."""
+    def _decide(self, whole: Split) -> str | None:
+        """A note, if answers lack their space. The column may be refused as a whole. No row changes
+        what another one means."""
         column, rows = Column(self.answers.column), list[tuple[int, Any]]()
         for index, example in enumerate(whole):
             with suppress(InputError):  # a faulty row is reported when it is used
                 rows += [(index, v) for v in self._listed(column.of(example)) if v is not None]
         if self.encoder.tokenizer is None:
-            return _Decided()
+            return None
         if self.answers.stored is None:
             self._require_one_meaning(whole, rows)
         if self.answers.join != "auto" or not self.one_sequence:
-            return _Decided()
+            return None
         return self._spacing(whole, rows)
 
     def _require_one_meaning(self, whole: Split, rows: list[tuple[int, Any]]) -> None:
@@ -103,7 +97,7 @@ class Joiner:
         texts = any(isinstance(value, str) for _, value in rows)
         for index, value in rows:
             if isinstance(value, str):
-                unclear = _is_numeral(value)
+                unclear = isinstance(value, Untyped) and whole_numbers(value) is not None
             elif whole_numbers(value) is None:
                 unclear = False
             else:
@@ -115,7 +109,7 @@ class Joiner:
                     "numbers or text. Give the probe or objective `answers: ids` or `answers: text`."
                 )
 
-    def _spacing(self, whole: Split, rows: list[tuple[int, Any]]) -> _Decided:
+    def _spacing(self, whole: Split, rows: list[tuple[int, Any]]) -> str | None:
         first: dict[Join, tuple[int, str]] = {}
         for index, value in rows:
             with suppress(InputError):
@@ -124,7 +118,7 @@ class Joiner:
                     kind = join_of(self.encoder.codec, prompt, answer)
                     first.setdefault(kind, (index, f"{prompt[-20:]}{answer[:20]}"))
         if "needs space" not in first:
-            return _Decided()
+            return None
         index, glued = first["needs space"]
         if unlike := first.get("has space") or first.get("closed"):
             raise InputError(
@@ -134,11 +128,10 @@ class Joiner:
                 "`join: space` to put one before each answer that has none, or `join: none` to "
                 "keep them as they are."
             )
-        said = (
+        return (
             f'A space was put before the answers in "{self.answers.column}", which would have been '
             f'joined to the last word, as in "{glued}". `join: none` keeps them as they are.'
         )
-        return _Decided(True, [said])
 
     def _listed(self, value: Any) -> Sequence[Any]:
         """Each answer of one value, as it is stored."""
@@ -156,7 +149,8 @@ class Joiner:
     def _stored(self, value: Any) -> str | list[int]:
         """One answer, as text or as ids."""
         stored = self.answers.stored or ("ids" if self.encoder.tokenizer is None else None)
-        if stored is None and _is_written_list(value):
+        cell = isinstance(value, Untyped)  # of a CSV, where a list is a text too
+        if stored is None and cell and whole_numbers(value) is None and written_list(value):
             raise InputError(
                 f"{value:.60} may be a list or one text. Read a set with the probe `probability`, "
                 "or give `answers: text` to score it as it is written."
@@ -196,7 +190,8 @@ class Joiner:
         members = [self._stored(member) for member in self._listed(value)]
         texts = any(isinstance(member, str) for member in members)
         prompt = self._prompt(example) if texts else ""
-        movable = texts and input_column(example) == "text" and self._is_text(example["text"])
+        given = example["text"] if texts and input_column(example) == "text" else ()
+        movable = isinstance(given, str) or self.encoder.messages(given) is not None
         kept = trimmed(prompt) if movable else prompt
         forced = targets.checked_opening(self.adapter, self.encoder.tokenizer)[1:]
         answers = []
@@ -215,9 +210,6 @@ class Joiner:
             return moved if self.adapter.causal else ""  # the mask stands after that space
         wanted = self.answers.join == "space" or (space and fuses(prompt, answer))
         return " " if wanted and not prompt[-1:].isspace() else moved
-
-    def _is_text(self, prompt: Any) -> bool:
-        return isinstance(prompt, str) or self.encoder.messages(prompt) is not None
 
     def _encoded(self, prompt: str, answer: str, given: str) -> list[int]:
         codec = self.encoder.codec
@@ -268,12 +260,3 @@ class Joiner:
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _is_numeral(value: str) -> bool:
-    """Whether a CSV's cell reads as token numbers."""
-    return isinstance(value, Untyped) and whole_numbers(value) is not None
-
-
-def _is_written_list(value: Any) -> bool:
-    return isinstance(value, Untyped) and not _is_numeral(value) and bool(written_list(value))

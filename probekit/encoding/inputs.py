@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -67,14 +66,10 @@ class InputEncoder(PromptEncoder):
             )
         values = inputs.column("input") if isinstance(inputs, Split) else inputs
         if is_media(values[0]):
-            stacked = processed(self.processor, values, partial(name_of, inputs))
+            stacked = processed(self.processor, values, inputs)
         else:
             stacked = torch.stack([torch.as_tensor(value) for value in values])
-        floats = (
-            parameter.dtype
-            for parameter in self.adapter.root.parameters()
-            if parameter.is_floating_point()
-        )
+        floats = (p.dtype for p in self.adapter.root.parameters() if p.is_floating_point())
         return stacked.to(next(floats, torch.float32)).to(device)
 
     def prompts(self, inputs: Split | Sequence[Any]) -> list[list[int]] | None:

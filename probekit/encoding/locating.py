@@ -12,6 +12,7 @@ from torch import Tensor
 from probekit.data.columns import whole_numbers
 from probekit.data.splits import Split, name_of
 from probekit.encoding.prompts import PromptEncoder
+from probekit.encoding.turns import find_turn
 from probekit.ground.errors import InputError
 from probekit.tokens.positions import Tokens
 from probekit.tokens.spans import Span
@@ -51,8 +52,7 @@ class Locator:
         """`[batch, longest prompt]`, by each token's number in its row."""
         if span not in self._tables:
             table = torch.zeros(len(self._rows), max(map(len, self._rows)), dtype=torch.bool)
-            values = self._values(span)
-            for row, value in enumerate(values):
+            for row, value in enumerate(self._values(span)):
                 try:
                     table[row, self._numbers(span, row, value)] = True
                 except _Absent as problem:
@@ -93,9 +93,10 @@ class Locator:
             self._offsets[row] = self.encoder.offsets(prompt, ids)
         text, ranges = self._offsets[row]
         if span.role:
-            what = f"a turn of the {value}"
-            index = _chosen(self.encoder.turns(prompt, value), span.occurrence, what, text)
-            if (characters := self.encoder.turn(prompt, index, text)) is None:
+            what, messages = f"a turn of the {value}", self.encoder.messages(prompt) or ()
+            turns = [index for index, message in enumerate(messages) if message["role"] == value]
+            index = _chosen(turns, span.occurrence, what, text)
+            if (characters := find_turn(self.encoder.chat_text, messages, index, text)) is None:
                 raise _Absent(
                     f"the content of turn {index}, which is the {value}'s, is empty or cannot be "
                     "found in what the chat template prints. Name its tokens with `text` or `span`."

@@ -1,19 +1,20 @@
 """Pictures and sound as a model's input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from probekit.data.media import Media
+from probekit.data.splits import name_of
 from probekit.ground.errors import InputError
 
 _INPUTS = "pixel_values", "input_features", "input_values"
 
 
-def processed(processor: Any, values: Sequence[Any], name: Callable[[int], str]) -> Tensor:
-    """A batch, through the model's own processor. `name` says which example a value is."""
+def processed(processor: Any, values: Sequence[Any], inputs: object) -> Tensor:
+    """A batch, through the model's own processor. `inputs` name the values in an error."""
     if processor is None:
         raise InputError(
             "This model has no processor to read pictures or sound. Give it `processor`."
@@ -24,13 +25,13 @@ def processed(processor: Any, values: Sequence[Any], name: Callable[[int], str])
         media = Media.of("audio" if hears else "image", value)
         if (media.kind == "audio") != hears:
             raise InputError(
-                f"{name(index)} is an {media.kind} file, which this model cannot read."
+                f"{name_of(inputs, index)} is an {media.kind} file, which this model cannot read."
             )
         if hears:
             samples, rate = media.samples(sound.sampling_rate), sound.sampling_rate
             if len(samples) > (most := getattr(sound, "n_samples", len(samples))):
                 raise InputError(
-                    f"{name(index)} lasts {len(samples) / rate:.1f} s, and the model hears "
+                    f"{name_of(inputs, index)} lasts {len(samples) / rate:.1f} s, and the model hears "
                     f"{most / rate:g} s. Cut it into shorter clips."
                 )
             read = sound(samples, sampling_rate=rate, return_tensors="pt")

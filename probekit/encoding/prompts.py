@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from probekit.data.codec import Codec
 from probekit.data.columns import whole_numbers
-from probekit.encoding.turns import Message, find_turn, require_printed
+from probekit.encoding.turns import Message, require_printed
 from probekit.ground.errors import InputError
 
 
@@ -43,12 +43,11 @@ class PromptEncoder:
 
     def messages(self, prompt: Any) -> Sequence[Message] | None:
         """None unless the prompt goes through the chat template."""
-        if isinstance(prompt, str):
-            return self._after_system([{"role": "user", "content": prompt}]) if self.chat else None
-        is_chat = len(prompt) and isinstance(prompt[0], Mapping)
-        return self._after_system(list(prompt)) if is_chat else None
-
-    def _after_system(self, messages: list[Message]) -> list[Message]:
+        if isinstance(prompt, str) and self.chat:
+            prompt = [{"role": "user", "content": prompt}]
+        if not len(prompt) or not isinstance(prompt[0], Mapping):
+            return None
+        messages = list(prompt)
         if not self.system:
             return messages
         if messages[0]["role"] not in ("system", "developer"):
@@ -60,7 +59,7 @@ class PromptEncoder:
             )
         return messages
 
-    def _chat_text(self, messages: Sequence[Message]) -> str:
+    def chat_text(self, messages: Sequence[Message]) -> str:
         return self.codec.chat(messages, self.template_options)
 
     def render(self, prompt: Any) -> Rendered | None:
@@ -69,8 +68,8 @@ class PromptEncoder:
             return None
         text = prompt
         if messages is not None:
-            text = self._chat_text(messages)
-            require_printed(self._chat_text, messages)
+            text = self.chat_text(messages)
+            require_printed(self.chat_text, messages)
         return Rendered(trimmed(text) if self.trims else text, messages is None)
 
     def encode(self, prompts: Sequence[Any]) -> list[list[int]]:
@@ -101,21 +100,6 @@ class PromptEncoder:
         heads = [self.codec.decode(ids[:count]) for count in range(len(ids) + 1)]
         starts = [len(head if text.startswith(head) else head.rstrip("\ufffd")) for head in heads]
         return text, [(start, len(head)) for start, head in zip(starts, heads[1:], strict=False)]
-
-    def turns(self, prompt: Any, role: str) -> list[int]:
-        """Which of its messages are that role's."""
-        messages = self.messages(prompt) or ()
-        return [index for index, message in enumerate(messages) if message["role"] == role]
-
-    def turn(self, prompt: Any, index: int, text: str) -> tuple[int, int] | None:
-        """The characters of a message's content in the `text` that `offsets` gave, if it is there."""
-        messages = self.messages(prompt) or ()
-        ends = find_turn(self._chat_text, messages, index)
-        if ends is None:
-            return None
-        # A text that was decoded from ids may start with a BOS, or be spelt in another way.
-        shift = text.find(self._chat_text(messages)[: ends[1]].rstrip(" "))
-        return None if shift < 0 else (ends[0] + shift, ends[1] + shift)
 
     def _with_bos(self, ids: list[int], bos: int | None) -> list[int]:
         if self.bos and bos is None:

@@ -4,7 +4,6 @@ The decoder's **opening** is its start token and the tokens that are forced afte
 translator's target language. It is the decoder's prompt, both in scoring and in generating.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from probekit.adapters import generation
@@ -24,7 +23,7 @@ class Target(NamedTuple):
 
 def target_of(tokenizer: Any, text: str) -> Target:
     codec = Codec.of(tokenizer)
-    if _has_languages(tokenizer):  # the language belongs to the opening
+    if hasattr(tokenizer, "tgt_lang"):  # the language belongs to the opening
         return Target([], codec.encode([text], special=False)[0], [tokenizer.eos_token_id])
     if callable(tokenizer):  # Marian has a segmenter for each side
         body, whole = (
@@ -67,27 +66,14 @@ def checked_opening(adapter: Adapter, tokenizer: Any) -> list[int]:
             "This model knows several languages, and probekit does not detect which is spoken. Give "
             'the model `language: en`, or in Python set `generation_config.language = "en"`.'
         )
-    if _has_languages(tokenizer):
-        _require_one_language(tokens, tokenizer)
-    return tokens
-
-
-def _has_languages(tokenizer: Any) -> bool:
-    return hasattr(tokenizer, "tgt_lang")
-
-
-def _language_labels(tokenizer: Any) -> list[int]:
-    """The target language's token and the EOS, in the tokenizer's order."""
-    return list(tokenizer(text_target="")["input_ids"])
-
-
-def _require_one_language(tokens: Sequence[int], tokenizer: Any) -> None:
+    if not hasattr(tokenizer, "tgt_lang"):
+        return tokens
     plain = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
     stated = set(tokens) - plain
     if tokenizer.tgt_lang and not set(_language_labels(tokenizer)) - plain <= stated:
         raise InputError(
             f"The tokenizer's `tgt_lang` is \"{tokenizer.tgt_lang}\", but the model's decoder starts "
-            f"with {tokenizer.convert_ids_to_tokens(list(tokens))}. Make the generation config's "
+            f"with {tokenizer.convert_ids_to_tokens(tokens)}. Make the generation config's "
             "`forced_bos_token_id` (in mBART, its `decoder_start_token_id`) that language's token."
         )
     if not stated:
@@ -95,6 +81,12 @@ def _require_one_language(tokens: Sequence[int], tokenizer: Any) -> None:
             "This translator has no target language. Set the tokenizer's `tgt_lang`, or "
             "`forced_bos_token_id` in the model's generation config."
         )
+    return tokens
+
+
+def _language_labels(tokenizer: Any) -> list[int]:
+    """The target language's token and the EOS, in the tokenizer's order."""
+    return list(tokenizer(text_target="")["input_ids"])
 
 
 def _forced(config: Any) -> list[int | None]:
@@ -113,8 +105,18 @@ def _for_speech(start: int, config: Any, tokenizer: Any) -> list[int]:
     forced = [token for token in _forced(config) if token is not None]
     language = getattr(tokenizer, "language", None) or getattr(config, "language", None)
     if language and languages:
-        forced = [_language_token(language, languages), *(t for t in forced if t in tasks.values())]
-    if task := _task(config, tokenizer):
+        name = str(language).lower().strip("<|>")
+        if (spoken := languages.get(f"<|{spoken_languages().get(name, name)}|>")) is None:
+            hint = "Give one, such as `en`."
+            raise InputError(f"The model knows no language {language!r:.60}. {hint}")
+        forced = [spoken, *(token for token in forced if token in tasks.values())]
+    ours, theirs = getattr(tokenizer, "task", None), getattr(config, "task", None)
+    if ours and theirs and ours != theirs:
+        raise InputError(
+            f'The tokenizer\'s task is "{ours}", and `task` in the generation config is "{theirs}". '
+            "Make them equal. A recipe's `language` asks for a transcript."
+        )
+    if task := ours or theirs:
         forced = [token for token in forced if token not in tasks.values()]
     elif language and not set(forced) & set(tasks.values()):
         task = "transcribe"
@@ -125,20 +127,3 @@ def _for_speech(start: int, config: Any, tokenizer: Any) -> list[int]:
     if not getattr(tokenizer, "predict_timestamps", False):
         forced.append(plain)
     return [start, *forced]
-
-
-def _task(config: Any, tokenizer: Any) -> str | None:
-    ours, theirs = getattr(tokenizer, "task", None), getattr(config, "task", None)
-    if ours and theirs and ours != theirs:
-        raise InputError(
-            f'The tokenizer\'s task is "{ours}", and `task` in the generation config is "{theirs}". '
-            "Make them equal. A recipe's `language` asks for a transcript."
-        )
-    return ours or theirs
-
-
-def _language_token(language: Any, tokens: dict[str, int]) -> int:
-    name = str(language).lower().strip("<|>")
-    if (token := tokens.get(f"<|{spoken_languages().get(name, name)}|>")) is None:
-        raise InputError(f"The model knows no language {language!r:.60}. Give one, such as `en`.")
-    return token

@@ -43,20 +43,27 @@ def require_printed(render: Render, messages: Sequence[Message]) -> None:
             )
 
 
-def find_turn(render: Render, messages: Sequence[Message], index: int) -> tuple[int, int] | None:
-    """From the first to the last character of that turn's content that the template prints.
-
-    None if it prints none of it, or if that cannot be told.
-    """
+def find_turn(
+    render: Render, messages: Sequence[Message], index: int, within: str
+) -> tuple[int, int] | None:
+    """From the first to the last character of that turn's content that the template prints, in the
+    chat's text `within`. None if it prints none of it, or if that cannot be told."""
     text, message = render(messages), messages[index]
     for mark in (_around_all, _around_prose):
         changed = _changed(message, mark)
         with suppress(InputError):  # the marks may be more than the template can take
             marked = render([*messages[:index], changed, *messages[index + 1 :]])
-            ends = _between_marks(marked, text, "".join(_texts(changed)).count(_OPEN))
-            if ends:
-                return _widened(ends, text, "".join(_texts(message)).strip())
-    return None
+            if ends := _between_marks(marked, text, "".join(_texts(changed)).count(_OPEN)):
+                break
+    else:
+        return None
+    (start, end), content = ends, "".join(_texts(message)).strip()
+    at = text.find(content, max(0, end - len(content)), start + len(content))
+    if at >= 0:  # it is printed just as it was written, so the markup at its ends belongs to it
+        start, end = at, at + len(content)
+    # A text that was decoded from ids may start with a BOS, or be spelt in another way.
+    shift = within.find(text[:end].rstrip(" "))
+    return None if shift < 0 else (start + shift, end + shift)
 
 
 def _between_marks(marked: str, text: str, pairs: int) -> tuple[int, int] | None:
@@ -67,13 +74,6 @@ def _between_marks(marked: str, text: str, pairs: int) -> tuple[int, int] | None
     if not 0 < printed <= pairs or len(marked) - len(text) != 2 * printed:
         return None
     return marked.index(_OPEN), marked.rindex(_CLOSE) + 1 - 2 * printed
-
-
-def _widened(ends: tuple[int, int], text: str, content: str) -> tuple[int, int]:
-    """With the markup at its ends, where the content is printed just as it was written."""
-    start, end = ends
-    at = text.find(content, max(0, end - len(content)), start + len(content))
-    return ends if at < 0 else (at, at + len(content))
 
 
 def _around_all(text: str) -> str:

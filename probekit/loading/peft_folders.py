@@ -118,14 +118,11 @@ class SavedAdapter:
             return
         weights = peft.load_peft_weights(self.name, device="cpu", revision=self.commit)
 
-        def saved_rows(layer: nn.Module | None) -> int | None:
-            for path, module in base.named_modules(remove_duplicate=False):
-                if module is layer:
-                    key = rf"base_model\.model\.{path}(\.token_adapter)?(\.base_layer)?\.weight"
-                    for name, weight in weights.items():
-                        if re.fullmatch(key, name):
-                            return len(weight)
-            return None
+        def saved_rows(layer: nn.Module) -> int | None:
+            modules = base.named_modules(remove_duplicate=False)
+            paths = "|".join(path for path, module in modules if module is layer)
+            key = rf"base_model\.model\.({paths})(\.token_adapter)?(\.base_layer)?\.weight"
+            return next((len(weights[name]) for name in weights if re.fullmatch(key, name)), None)
 
         rows = saved_rows(table)
         if rows is None or rows == table.num_embeddings:

@@ -1,7 +1,7 @@
 """Which of PEFT's methods and settings probekit can run. All others are refused by name."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, fields
 from typing import Any
 
 from torch import nn
@@ -81,7 +81,10 @@ def check_settings(config: Any, name: str) -> None:
         )
     followed = _FOLLOWED.split()
     for field in fields(config):
-        if field.name not in followed and getattr(config, field.name) != _default(field):
+        if field.name in followed:
+            continue
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        if getattr(config, field.name) != default:
             reason = _REASONS.get(field.name, "it does not know what that changes")
             raise InputError(
                 f'probekit cannot run the adapter "{name}", which sets `{field.name}`: {reason}. '
@@ -106,7 +109,3 @@ def check_saved(config: Any, saved: Mapping[str, Any], name: str) -> None:
             "base weights, which loading may not bring back. Save it as a plain LoRA, with PEFT's "
             "`path_initial_model_for_weight_conversion`, or load it yourself and use `pk.wrap`."
         )
-
-
-def _default(field: Field[Any]) -> Any:
-    return field.default if field.default_factory is MISSING else field.default_factory()

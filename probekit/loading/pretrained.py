@@ -86,9 +86,9 @@ class Pretrained:
     def fingerprint(self) -> str:
         """The commit that is loaded, or the digest of a folder. In a run it is always the same."""
         base = self.name if self._is_type else self._commit or held_digest(Path(self.name))
-        if self.adapter is None:
+        if (saved := self._saved_adapter) is None:
             return base
-        return f"{base}+{self._adapter_commit or held_digest(Path(self.adapter))}"
+        return f"{base}+{saved.commit or held_digest(Path(saved.name))}"
 
     def used_libraries(self) -> list[str]:
         """The optional packages through which it is loaded."""
@@ -101,37 +101,29 @@ class Pretrained:
 
     @cached_property
     def _commit(self) -> str | None:
-        with self._loading():  # a repository may hold a tokenizer alone
-            files = "config.json", "tokenizer_config.json", "tokenizer.json"
-            return _find_commit(self.name, self._revision, files)
-
-    @property
-    def _revision(self) -> str | None:
-        """An adapter may say which revision of its base it was trained on."""
-        settings = self._saved_adapter.settings if self.adapter else {}
-        same_base = settings.get("base_model_name_or_path") == self.name
-        return self.revision or (settings.get("revision") if same_base else None)
+        with self._loading():
+            settings = self._saved_adapter.settings if self._saved_adapter else {}
+            revision = self.revision
+            if not revision and settings.get("base_model_name_or_path") == self.name:
+                revision = settings.get("revision")  # the one that the adapter was trained on
+            files = "config.json", "tokenizer_config.json", "tokenizer.json"  # or a tokenizer alone
+            return _find_commit(self.name, revision, files)
 
     @cached_property
-    def _saved_adapter(self) -> SavedAdapter:
-        return SavedAdapter(str(self.adapter), self._adapter_commit)
+    def _saved_adapter(self) -> SavedAdapter | None:
+        if not self.adapter:
+            return None
+        with self._loading():
+            commit = _find_commit(self.adapter, None, ["adapter_config.json"])
+        return SavedAdapter(self.adapter, commit)
 
     def _from_adapter(self, loader: Any, *files: str) -> Any:
         """What was saved with the adapter comes before its base's. None if it has none of `files`."""
         with self._loading():
-            if not self.adapter or not any(map(self._saved_adapter.find, files)):
+            if (saved := self._saved_adapter) is None or not any(map(saved.find, files)):
                 return None
-            return loader.from_pretrained(
-                self.adapter,
-                config=self.config,
-                revision=self._adapter_commit,
-                trust_remote_code=False,
-            )
-
-    @cached_property
-    def _adapter_commit(self) -> str | None:
-        with self._loading():
-            return _find_commit(str(self.adapter), None, ["adapter_config.json"])
+            options = {"revision": saved.commit, "trust_remote_code": False}
+            return loader.from_pretrained(saved.name, config=self.config, **options)
 
     def processor(self) -> Any:
         """None for a model that reads text, or a folder that holds no processor."""
@@ -186,22 +178,20 @@ class Pretrained:
                 **_quantizing(quantize, find_dtype(dtype)) | placement | self._options,
             )
         unfilled = [*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])]
-        brought = set()
-        if self.adapter:
-            brought = set(getattr(self._adapter_config, "modules_to_save", None) or ())
+        saved = self._saved_adapter
+        brought = set(getattr(saved.config, "modules_to_save", None) or ()) if saved else set()
         unfilled = sorted(key for key in unfilled if not brought & set(key.split(".")))
         if unfilled:
             raise InputError(
                 f'"{self.name}" has no weights that fit {len(unfilled)} of the model\'s parameters, '
                 f'such as "{unfilled[0]}", so they would be random.'
             )
-        loaded: nn.Module = module
-        if self.adapter:
+        if saved:
             with self._loading():
-                loaded = self._saved_adapter.applied(module)
+                module = saved.applied(module)
         if in_run():
             self.fingerprint()  # which raises if a folder is no longer the one that was keyed
-        return loaded
+        return module
 
     def untrained(self) -> nn.Module:
         """The same architecture with random weights."""
@@ -211,22 +201,16 @@ class Pretrained:
                 text = config.get_text_config()
                 text.vocab_size = max(text.vocab_size, len(tokenizer))
             module: nn.Module = self._class(config)
-            if self.adapter:
+            if self._saved_adapter:
                 import peft
 
-                module = peft.get_peft_model(module, self._adapter_config)
+                module = peft.get_peft_model(module, self._saved_adapter.config)
         return module.float().eval()
-
-    @property
-    def _adapter_config(self) -> Any:
-        _require("peft")
-        with self._loading():
-            return self._saved_adapter.config
 
     @property
     def _class(self) -> Any:
         saved_as = model_class(self.config)
-        if not self.adapter:
+        if self._saved_adapter is None:
             return saved_as
         _require("peft")
         return self._saved_adapter.base_class(saved_as, self.config)

@@ -42,6 +42,14 @@ class _Watched:
     roles: dict[str, tuple[nn.Module, Layout]] = field(default_factory=dict)
     """Where `q`, `k`, `v` and `pattern` were found."""
 
+    def keep(self, module: nn.Module, x: Tensor) -> Tensor:
+        self.read[module] = x
+        return x
+
+    def leaf(self, module: nn.Module, y: Tensor) -> Tensor:
+        self.projected[module] = y.detach().requires_grad_()
+        return self.projected[module].clone()
+
 
 def projections(modules: Sequence[nn.Module]) -> list[nn.Module]:
     """Linear layers of any library. One with an adapter inside counts once."""
@@ -55,8 +63,8 @@ def offer_attention(trial: Trial, blocks: Sequence[Block]) -> None:
     edits = [seen.block.pinned() for seen in watched]
     for seen in watched:
         for module in projections(seen.block.attention):
-            edits.append((Input(module), partial(_keep, seen, module)))
-            edits.append((Output(module), partial(_leaf, seen, module)))
+            edits.append((Input(module), partial(seen.keep, module)))
+            edits.append((Output(module), partial(seen.leaf, module)))
     undo = trial.subject.show_attention()
     try:
         with torch.enable_grad(), _Watcher(trial, trace, watched):
@@ -69,7 +77,7 @@ def offer_attention(trial: Trial, blocks: Sequence[Block]) -> None:
             seen.block.deny("its attention does not compute that as a tensor of its own", *NAMES)
     for block in blocks:
         reason = "no single attention of one softmax between two products was seen in it"
-        block.deny(reason, *(name for name in NAMES if name not in block.lacks))
+        block.deny(reason, *NAMES)
 
 
 def _as_product(args: Any, result: Tensor, weighs_values: bool) -> list[Tensor] | None:
@@ -95,16 +103,6 @@ def _as_product(args: Any, result: Tensor, weighs_values: bool) -> list[Tensor] 
     return [torch.einsum(f"{a}->{b}", x) for a, b, x in zip(given, wanted, tensors, strict=True)]
 
 
-def _keep(watched: _Watched, module: nn.Module, x: Tensor) -> Tensor:
-    watched.read[module] = x
-    return x
-
-
-def _leaf(watched: _Watched, module: nn.Module, y: Tensor) -> Tensor:
-    watched.projected[module] = y.detach().requires_grad_()
-    return watched.projected[module].clone()
-
-
 class _Watcher(TorchFunctionMode):
     def __init__(self, trial: Trial, trace: Trace, watched: Sequence[_Watched]) -> None:
         super().__init__()
@@ -117,7 +115,10 @@ class _Watcher(TorchFunctionMode):
         if func not in (*SOFTMAXES, *_PRODUCTS, torch.einsum, F.scaled_dot_product_attention):
             return result
         watched = next((self.blocks[m] for m in self.trace.running if m in self.blocks), None)
-        if watched is None or self._past_attention(watched.block):
+        if watched is None:
+            return result
+        branch = self.trace.seen.get(watched.block.sites["hook_attn_out"].module)
+        if branch and branch.end > 0:  # attention is over
             return result
         rows, length = watched.block.entering.shape[:2]
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
@@ -150,10 +151,6 @@ class _Watcher(TorchFunctionMode):
             if used and pattern.shape == (*z.shape[:3], length):
                 watched.roles["pattern"] = module, Layout(watched.block.stream, pattern=True)
         return returned
-
-    def _past_attention(self, block: Block) -> bool:
-        branch = block.sites["hook_attn_out"].module
-        return branch in self.trace.seen and self.trace[branch].end > 0
 
     def _trace_back(self, watched: _Watched, role: str, x: Tensor) -> None:
         """`x` is `[batch, head, position, width]`."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from probekit.adapters.discovery.trial import Edit, Trace, Trial, Value
 from probekit.adapters.taps import ByToken, Input, Output
+from probekit.tokens.containers import first_tensor
 from probekit.tokens.sites import Layout, Site, Tap
 
 LISTS = nn.ModuleList, nn.Sequential, nn.ModuleDict
@@ -43,7 +44,8 @@ class Block:
         self.sites[name] = Site(f"{self.name}.{name}", tap, layout, True, self.frames)
 
     def deny(self, reason: str, *names: str) -> None:
-        self.lacks |= {name: reason for name in names if name not in self.sites}
+        """A name keeps the first reason that it is given."""
+        self.lacks = {name: reason for name in names if name not in self.sites} | self.lacks
 
     def inner(self, trace: Trace) -> list[nn.Module]:
         return trace.once(list(self.module.modules())[1:])
@@ -83,32 +85,21 @@ def find_stacks(trial: Trial, trace: Trace, declared: Sequence[nn.Module]) -> li
     stacks = []
     for stream, members in sorted(best.items(), key=lambda pair: trace[pair[1][0]].start):
         name = _TWO_SIDED_NAMES[stream] if two_sided else "blocks"
-        given = trace[trial.root].x.like
-        frames = given is not None and given.is_floating_point() and name != "decoder_blocks"
-        stacks.append(
-            [
-                Block(module, f"{name}.{number}", stream, trace[module].x, frames=frames)
-                for number, module in enumerate(members)
-            ]
-        )
+        frames = trace[trial.root].x.floats and name != "decoder_blocks"
+        stack = [
+            Block(module, f"{name}.{number}", stream, trace[module].x, frames=frames)
+            for number, module in enumerate(members)
+        ]
+        stacks.append(stack)
     return stacks
-
-
-def keep_inputs(trial: Trial, blocks: Sequence[Block]) -> None:
-    def keep(block: Block, x: Tensor) -> Tensor:
-        block.clean = x.clone()
-        return x
-
-    trial.run([(Input(block.module), partial(keep, block)) for block in blocks])
 
 
 def offer_stream(trial: Trial, stack: Sequence[Block], adding: Sequence[Block]) -> None:
     """A block's ends are the stream if its branches add up between them, or if the one tensor that
     it returns is what the next block reads."""
     trace = trial.run([(Output(b.module), partial(trial.noise, size=b.size)) for b in stack])
-    chained = len(stack) > 1 and all(
-        trial.close(a.y(trace), b.x(trace)) for a, b in pairwise(stack)
-    )
+    handed_on = [trial.close(a.y(trace), b.x(trace)) for a, b in pairwise(stack)]
+    chained = len(stack) > 1 and all(handed_on)
     for block in stack:
         alone = trace[block.module].returned.count(block.entering.shape) == 1
         if block in adding or (chained and alone):
@@ -118,15 +109,17 @@ def offer_stream(trial: Trial, stack: Sequence[Block], adding: Sequence[Block]) 
         block.deny(reason, "hook_resid_pre", "hook_resid_post")
 
 
-def find_embedding(
-    trial: Trial, trace: Trace, first: Block, ids: Tensor | None
-) -> nn.Module | None:
-    """The first table that is asked for the input's own tokens."""
+def embedding_of(trial: Trial, trace: Trace, first: Block) -> Site | None:
+    """The output of the first table that is asked for the input's own tokens."""
+    args, named = trial.subject.trial_call()
+    name, ids = "hook_embed", first_tensor((args, named))
+    if first.name.startswith("decoder"):
+        name, ids = "hook_decoder_embed", named.get("decoder_input_ids")
     for module in trace.once(trial.paths):
-        seen = trace[module]
-        table = isinstance(module, nn.Embedding) and seen.end < trace[first.module].start
-        if table and ids is not None and trial.close(seen.x.data, ids):
-            return module if first.y(trace, module) is not None else None
+        table = isinstance(module, nn.Embedding) and trace[module].end < trace[first.module].start
+        if table and trial.close(trace[module].x.data, ids):
+            site = Site(name, Output(module), Layout(first.stream), known=True)
+            return site if first.y(trace, module) is not None else None
     return None
 
 
@@ -153,10 +146,9 @@ def _in_a_row(members: Sequence[nn.Module], trace: Trace) -> bool:
     if trace.once(members) != list(members):
         return False
     ends = [end for module in members for end in (trace[module].x, trace[module].y)]
-    if not all(end.like is not None and end.like.is_floating_point() for end in ends):
-        return False
     shape, batch = ends[0].shape, trace[next(iter(trace.seen))].x.shape[:1]
-    return len(shape) == 3 and shape[:1] == batch and all(end.shape == shape for end in ends)
+    alike = all(end.floats and end.shape == shape for end in ends)
+    return alike and len(shape) == 3 and shape[:1] == batch
 
 
 def _size(members: Sequence[nn.Module]) -> int:

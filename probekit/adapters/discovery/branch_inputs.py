@@ -99,16 +99,13 @@ def _offer_bottlenecks(trial: Trial, tried: Sequence[tuple[Block, str, Tap, Site
         effects[tap].append(layout.view(y)[:, :KEPT].clone().flatten(2))
         return y
 
-    def disturbed(size: float, x: Tensor) -> Tensor:
-        return x + trial.noise(x, size)
-
     edits: list[tuple[Tap, Edit]] = [(tap, partial(hold, tap)) for tap in effects]
     edits += [(site.tap, partial(watch, tap, site.layout)) for _, _, tap, site in tried]
     blocks = dict.fromkeys(block for block, *_ in tried)
     if not blocks:
         return
     trial.run([*(block.pinned() for block in blocks), *edits])
-    trial.run([*(block.pinned(partial(disturbed, block.size)) for block in blocks), *edits])
+    trial.run([*(b.pinned(partial(trial.disturbed, size=b.size)) for b in blocks), *edits])
     for block, name, tap, _ in tried:
         if trial.close(*effects[tap]):
             width = block.entering.shape[2] if isinstance(tap, HeadInputs) else None

@@ -7,7 +7,7 @@ finds those that sum to the block's change. That is then verified with random va
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations, pairwise
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from probekit.adapters.discovery.blocks import Block, is_leaf
-from probekit.adapters.discovery.trial import KEPT, Edit, Trace, Trial
+from probekit.adapters.discovery.trial import KEPT, Edits, Trace, Trial
 from probekit.adapters.taps import SOFTMAXES, Output, Residual
-from probekit.tokens.sites import Tap
 
 NAMES = "hook_attn_out", "hook_cross_attn_out", "hook_mlp_out"
-_MIDDLES = "hook_resid_mid", "hook_resid_mid2"
+MIDDLES = "hook_resid_mid", "hook_resid_mid2"
 _MOST_CANDIDATES = 20
+_Outputs = dict[nn.Module, Tensor]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,14 @@ class Sum:
                 stream = block.y(trace, self.norms[index])
         return trial.close(stream, block.y(trace))
 
-    def randomised(self, trial: Trial, clean: Trace) -> list[tuple[Tap, Edit]]:
+    def window(self, trace: Trace, branch: nn.Module) -> list[nn.Module]:
+        """The modules that run wholly between the branch before and this one's end."""
+        index, until = self.branches.index(branch), trace[branch].end
+        since = trace[self.branches[index - 1]].end if index else -1
+        inner = self.block.inner(trace)
+        return [m for m in inner if since < trace[m].start and trace[m].end <= until]
+
+    def randomised(self, trial: Trial, clean: Trace) -> Edits:
         noise = partial(trial.noise, size=self.block.size)
         taps = (self.block.tap(Output, branch, clean) for branch in self.branches)
         return [self.block.pinned(), *((tap, noise) for tap in taps)]
@@ -62,23 +69,18 @@ def offer_branches(
     _offer_middles(trial, clean, tried, sums)
     for block in blocks:
         reason = "no outputs of its modules add up to what the block does to the stream"
-        block.deny(reason, *(name for name in (*NAMES, *_MIDDLES) if name not in block.lacks))
+        block.deny(reason, *NAMES, *MIDDLES)
     return [total.block for total in sums]
 
 
-def _outputs(block: Block, trace: Trace) -> dict[nn.Module, Tensor]:
+def _outputs(block: Block, trace: Trace) -> _Outputs:
     """Those that are shaped like the stream."""
     outputs = {module: block.y(trace, module) for module in block.inner(trace)}
     width = block.entering.shape[2]
     return {module: y for module, y in outputs.items() if y is not None and y.shape[2] == width}
 
 
-def _noisy(
-    trial: Trial, clean: Trace, block: Block, declared: Mapping[str, str]
-) -> list[tuple[Tap, Edit]]:
-    def disturbed(size: float, y: Tensor) -> Tensor:
-        return y + trial.noise(y, size)
-
+def _noisy(trial: Trial, clean: Trace, block: Block, declared: Mapping[str, str]) -> Edits:
     def passes_on(module: nn.Module, y: Tensor) -> bool:
         """A declared branch, as a dropout after it does."""
         stated = clean.once(map(block.module.get_submodule, declared.values()))
@@ -90,7 +92,7 @@ def _noisy(
         innermost = not any(part in clean.seen for part in list(module.modules())[1:])
         if innermost and not passes_on(module, y):
             size = float(y.square().mean(-1).sqrt().median()) or block.size
-            edits.append((Output(module), partial(disturbed, size)))
+            edits.append((Output(module), partial(trial.disturbed, size=size)))
     return edits
 
 
@@ -100,35 +102,33 @@ def _search(trial: Trial, trace: Trace, block: Block, declared: Mapping[str, str
     stated = [block.module.get_submodule(path) for path in declared.values()]
     # Of modules that pass one value on, the last is the one whose output is really added.
     order = sorted(outputs, key=lambda m: (m not in stated, trace[m].y.flat, -trace[m].end))
-    distinct: dict[nn.Module, Tensor] = {}
+    distinct: _Outputs = {}
     for module in order:
         if not any(torch.equal(outputs[module], other) for other in distinct.values()):
             distinct[module] = outputs[module]
     candidates = sorted(list(distinct)[:_MOST_CANDIDATES], key=lambda module: trace[module].end)
     if not candidates:
         return None
+    outputs = {module: outputs[module] for module in candidates}
     scale = post.norm(dim=-1, keepdim=True).clamp(min=1e-20)
-    vectors = torch.stack([*(outputs[module] for module in candidates), pre - post]) / scale
+    vectors = torch.stack([*outputs.values(), pre - post]) / scale
     products = (vectors.flatten(1).double() @ vectors.flatten(1).double().T).numpy()
 
     def cost(chosen: tuple[int, ...]) -> float:
         error = abs(products[[*chosen, -1]][:, [*chosen, -1]].sum() / scale.numel()) ** 0.5
         return float((error + 1e-6) * 1.3 ** len(chosen))
 
-    subsets = (
-        subset for size in (1, 2, 3) for subset in combinations(range(len(candidates)), size)
-    )
+    indices = range(len(candidates))
+    subsets = (subset for size in (1, 2, 3) for subset in combinations(indices, size))
     best = Sum(block, [candidates[index] for index in min(subsets, key=cost)])
-    return best if best.holds(trial, trace) else _post_norm(trial, trace, block, candidates)
+    return best if best.holds(trial, trace) else _post_norm(trial, trace, block, outputs)
 
 
-def _post_norm(trial: Trial, trace: Trace, block: Block, candidates: list[nn.Module]) -> Sum | None:
+def _post_norm(trial: Trial, trace: Trace, block: Block, outputs: _Outputs) -> Sum | None:
     stream, branches, norms = block.x(trace), list[nn.Module](), list[nn.Module]()
     for norm in filter(is_leaf, block.inner(trace)):
         entering, since = block.x(trace, norm), trace[norms[-1]].end if norms else -1
-        for branch in candidates:
-            added = block.y(trace, branch)
-            assert added is not None
+        for branch, added in outputs.items():
             timely = since < trace[branch].end < trace[norm].start
             if timely and stream is not None and trial.close(stream + added, entering):
                 stream = block.y(trace, norm)
@@ -141,18 +141,10 @@ def _post_norm(trial: Trial, trace: Trace, block: Block, candidates: list[nn.Mod
 def _offer_by_role(trial: Trial, clean: Trace, sums: Sequence[Sum]) -> None:
     """Attention is the branch that carries one token's change to others, and the MLP the one that
     heeds neither other tokens nor the encoder."""
-
-    def first_token_changed(size: float, x: Tensor) -> Tensor:
-        return torch.cat([x[:, :1] + trial.noise(x[:, :1], 3 * size), x[:, 1:]], 1)
-
-    windows = {branch: window for total in sums for branch, window in _windows(total, clean)}
-    pins = [total.block.pinned(partial(first_token_changed, total.block.size)) for total in sums]
-    mixing = _responding(trial, clean, sums, windows, pins)
-    crossing = set()
+    mixing, crossing = _responding(trial, clean, sums, other_source=False), set()
     if trial.subject.stream("encoder") == "source":
         decoder = [total for total in sums if total.block.stream == "main"]
-        pins = [total.block.pinned() for total in decoder]
-        crossing = _responding(trial, clean, decoder, windows, pins, other_source=True)
+        crossing = _responding(trial, clean, decoder, other_source=True)
     attending = _attending(trial, [total.block for total in sums if len(total.branches) == 1])
     for total in sums:
         block, branches = total.block, set(total.branches)
@@ -164,9 +156,9 @@ def _offer_by_role(trial: Trial, clean: Trace, sums: Sequence[Sum]) -> None:
             if len(role) == 1 and certain:
                 block.offer(name, block.tap(Output, next(iter(role)), clean))
         if site := block.sites.get("hook_attn_out"):
-            block.attention = windows[site.module]
+            block.attention = total.window(clean, site.module)
         if site := block.sites.get("hook_mlp_out"):
-            block.mlp = windows[site.module]
+            block.mlp = total.window(clean, site.module)
         added = f"it adds {len(branches)} branch(es) to the stream"
         block.deny(f"{added}, of which {len(mixers)} mix tokens", *NAMES)
 
@@ -187,44 +179,35 @@ def _attending(trial: Trial, blocks: Sequence[Block]) -> set[Block]:
     return attending
 
 
-def _windows(total: Sum, trace: Trace) -> list[tuple[nn.Module, list[nn.Module]]]:
-    """Each branch, with the modules that run wholly between the branch before and its own end."""
-    ends = [-1, *(trace[branch].end for branch in total.branches)]
-    inner = total.block.inner(trace)
-    return [
-        (branch, [m for m in inner if since < trace[m].start and trace[m].end <= until])
-        for branch, (since, until) in zip(total.branches, pairwise(ends), strict=True)
-    ]
-
-
 def _responding(
-    trial: Trial,
-    clean: Trace,
-    sums: Sequence[Sum],
-    windows: Mapping[nn.Module, Sequence[nn.Module]],
-    pins: Sequence[tuple[Tap, Edit]],
-    other_source: bool = False,
+    trial: Trial, clean: Trace, sums: Sequence[Sum], other_source: bool
 ) -> set[nn.Module]:
-    """The branches in which something changes beyond the first token. Each is made to add nothing,
-    so that it passes no change on to the next."""
+    """The branches in which something changes beyond the first token, when that token changes or
+    else the encoder's input. Each is made to add nothing, so that it passes no change on."""
     raw: dict[nn.Module, list[Tensor]] = {}
 
     def silenced(branch: nn.Module, y: Tensor) -> Tensor:
         raw.setdefault(branch, []).append(y[:, 1:KEPT].clone())
         return torch.zeros_like(y)
 
+    def first_token_changed(size: float, x: Tensor) -> Tensor:
+        return torch.cat([trial.disturbed(x[:, :1], 3 * size), x[:, 1:]], 1)
+
     taps = {branch: s.block.tap(Output, branch, clean) for s in sums for branch in s.branches}
     edits = [(tap, partial(silenced, branch)) for branch, tap in taps.items()]
-    before = trial.run([*(total.block.pinned() for total in sums), *edits])
+    pins = [total.block.pinned() for total in sums]
+    before = trial.run([*pins, *edits])
+    if not other_source:
+        pins = [s.block.pinned(partial(first_token_changed, s.block.size)) for s in sums]
     after = trial.run([*pins, *edits], other_source=other_source)
 
-    def differs(block: Block, branch: nn.Module) -> bool:
-        outputs = raw[branch]
+    def differs(total: Sum, branch: nn.Module) -> bool:
+        block, outputs, window = total.block, raw[branch], total.window(clean, branch)
         if not trial.close(*outputs):
             return True
         if outputs[0].any():  # experts get their tokens sorted, so only this can be compared
             return False
-        for module in after.once(before.once(windows[branch])):  # its last weights may be zero
+        for module in after.once(before.once(window)):  # its last weights may be zero
             old, new = block.x(before, module), block.x(after, module)
             if old is None or new is None or old.shape[1] == 1:
                 continue
@@ -232,12 +215,12 @@ def _responding(
                 return True
         return False
 
-    return {branch for total in sums for branch in total.branches if differs(total.block, branch)}
+    return {branch for total in sums for branch in total.branches if differs(total, branch)}
 
 
 def _offer_middles(trial: Trial, clean: Trace, tried: Trace, sums: Sequence[Sum]) -> None:
     """The stream between two branches is an input that must also be the skip connection."""
-    for index, name in enumerate(_MIDDLES):
+    for index, name in enumerate(MIDDLES):
         readers: dict[Block, tuple[Sum, nn.Module]] = {}
         for total in sums:
             if len(total.branches) <= index + 1:

@@ -1,7 +1,7 @@
 """Which shortcuts of shared work hold for a model, and how its last state becomes logits."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -27,13 +27,10 @@ def find_shortcuts(trial: Trial, clean: Trace, blocks: Sequence[Block]) -> Short
         if not clean[layer].x.flat and block.x(clean, layer) is not None
         if len(clean[layer].returned) == 1
     ]
-    if any(block.stream != "main" or "hook_resid_post" not in block.sites for block in blocks):
-        return Shortcuts((), tokenwise)
-    members = _members_returned(trial, blocks[0])
-    try:
-        skippable = _can_be_skipped(trial, clean, blocks, members)
-    except Exception:  # whatever the model raises at being called so
-        skippable = False
+    members, skippable = clean[blocks[0].module].members, False
+    if all(block.stream == "main" and "hook_resid_post" in block.sites for block in blocks):
+        with suppress(Exception):  # whatever the model raises at being called so
+            skippable = _can_be_skipped(trial, clean, blocks)
     if not skippable:
         return Shortcuts((), tokenwise)
     closing = _closing(trial, clean, blocks[-1], tokenwise)
@@ -60,24 +57,16 @@ def _closing(
     return layers if trial.close(elsewhere(noisy), elsewhere(clean)) else []
 
 
-def _members_returned(trial: Trial, block: Block) -> int | None:
-    outputs: list[Any] = []
-    with block.module.register_forward_hook(Hook(lambda _, args, output: outputs.append(output))):
-        trial.call()
-    return len(outputs[0]) if isinstance(outputs[0], tuple | list) else None
-
-
-def _can_be_skipped(
-    trial: Trial, clean: Trace, blocks: Sequence[Block], members: int | None
-) -> bool:
+def _can_be_skipped(trial: Trial, clean: Trace, blocks: Sequence[Block]) -> bool:
     """No block may need anything of an earlier one but the stream. For any two blocks, some pass
     here skips the one and runs the other. In a last one, a row joins at the last block."""
+    skip = partial(passed_on, clean[blocks[0].module].members)
     for bit in range((len(blocks) - 1).bit_length()):
         for side in (0, 1):
             running = [block for n, block in enumerate(blocks) if n >> bit & 1 == side]
             with ExitStack() as stack:
                 for block in set(blocks) - set(running):
-                    stack.callback(override(block.module, "forward", partial(passed_on, members)))
+                    stack.callback(override(block.module, "forward", skip))
                 trace = trial.run([block.pinned() for block in running])
             if not all(trial.close(block.y(trace), block.y(clean)) for block in running):
                 return False

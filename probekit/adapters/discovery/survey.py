@@ -4,34 +4,24 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from probekit.adapters.discovery import attention, branches, savings
-from probekit.adapters.discovery.blocks import (
-    LISTS,
-    Block,
-    find_embedding,
-    find_stacks,
-    keep_inputs,
-    offer_stream,
-)
+from probekit.adapters.discovery.blocks import LISTS, Block, embedding_of, find_stacks, offer_stream
 from probekit.adapters.discovery.branch_inputs import offer_inputs
 from probekit.adapters.discovery.trial import KEPT, Subject, Trace, Trial, isolated
 from probekit.adapters.shortcuts import Shortcuts
-from probekit.adapters.taps import Output
+from probekit.adapters.taps import Input
 from probekit.ground.errors import InputError, cause
 from probekit.ground.interrupts import uninterrupted
 from probekit.ground.options import Many, Options
-from probekit.tokens.containers import first_tensor
-from probekit.tokens.sites import Layout, Site
+from probekit.tokens.sites import Site
 
 T = TypeVar("T")
-OF_THE_STREAM = (
-    *(f"hook_resid_{place}" for place in ("pre", "mid", "mid2", "post")),
-    *branches.NAMES,
-)
+OF_THE_STREAM = "hook_resid_pre", *branches.MIDDLES, "hook_resid_post", *branches.NAMES
 FINER = (
     *(f"attn.hook_{part}" for part in ("q", "k", "v", "result")),
     *(f"hook_{role}_input" for role in "qkv"),
@@ -64,15 +54,11 @@ class Declared(Options):
 class _Findings:
     parts: Sequence[tuple[nn.Module, tuple[Any, ...]]]
     """The model's modules at the time, by which a change of its structure is noticed."""
-    stacks: list[list[Block]] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
     embeddings: dict[str, Site] = field(default_factory=dict)
     failure: str = "no list of its modules passes one `[batch, position, width]` tensor along"
     gates: list[Any] = field(default_factory=list)
     answers: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def blocks(self) -> list[Block]:
-        return [block for stack in self.stacks for block in stack]
 
     def holds_still(self) -> bool:
         same = all(held == (type(module), *module.children()) for module, held in self.parts)
@@ -100,9 +86,8 @@ class Survey:
         self.sites(inner=parts[2] not in OF_THE_STREAM)
         findings = self._current()
         if not findings.blocks:
-            return (
-                f"No blocks were found: {findings.failure}. Use module paths, or declare `anatomy`."
-            )
+            advice = "Use module paths, or declare `anatomy`."
+            return f"No blocks were found: {findings.failure}. {advice}"
         reasons = (block.lacks.get(parts[2]) for block in findings.blocks if block.name == parts[1])
         reason = next(reasons, None)
         return f"That block lacks it: {reason}." if reason else None
@@ -110,59 +95,39 @@ class Survey:
     def shortcuts(self) -> Shortcuts:
         return self._once("shortcuts", savings.find_shortcuts, Shortcuts())
 
-    def tail(self, caps: Sequence[float] = ()) -> savings.Tail | None:
+    def tail(self, caps: Sequence[float]) -> savings.Tail | None:
         return self._once("tail", lambda t, _, blocks: savings.find_tail(t, blocks[-1], caps), None)
 
+    @uninterrupted
     def _once(self, key: str, find: Callable[[Trial, Trace, list[Block]], T], otherwise: T) -> T:
         findings = self._current()
-        if key not in findings.answers:
-            self._answer(findings, key, find, otherwise)
-        answer: T = findings.answers[key]
-        return answer
-
-    @uninterrupted
-    def _answer(
-        self,
-        findings: _Findings,
-        key: str,
-        find: Callable[[Trial, Trace, list[Block]], T],
-        otherwise: T,
-    ) -> None:
+        if key in findings.answers or not findings.blocks:
+            return findings.answers.get(key, otherwise)
         findings.answers[key] = otherwise
-        if not findings.blocks:
-            return
         try:
-            with self._trial(findings.blocks) as trial:
+            with isolated(self._subject) as trial, _keeping_inputs(trial, findings.blocks):
                 findings.answers[key] = find(trial, trial.run(), findings.blocks)
         except Exception as error:  # whatever the model raises under an edit
             for block in findings.blocks:
-                unknown = (name for name in ALL if name not in block.lacks)
-                block.deny(f"a trial failed ({cause(error):.200})", *unknown)
+                block.deny(f"a trial failed ({cause(error):.200})", *ALL)
         except BaseException:  # Ctrl-C: half an answer must not pass for the whole
             self._findings = None
             raise
-
-    @contextmanager
-    def _trial(self, blocks: Sequence[Block]) -> Iterator[Trial]:
-        with isolated(self._subject) as trial:
-            keep_inputs(trial, blocks)
-            try:
-                yield trial
-            finally:
-                for block in blocks:
-                    block.clean = None
+        return findings.answers[key]
 
     def _current(self) -> _Findings:
         if self._findings is None or not self._findings.holds_still():
             stated, failures = self._declared_blocks(), []
+            modules = self._subject.root.modules()
+            parts = [(module, (type(module), *module.children())) for module in modules]
             for length in _LENGTHS:
-                self.length, findings = length, _Findings(_parts(self._subject.root))
+                self.length, findings = length, _Findings(parts)
                 try:
                     self._search(findings, stated)
                     break
                 except Exception as error:  # whatever the model raises at the trial's input
                     failures.append(f"a trial on {self.length} tokens failed ({cause(error):.200})")
-                    findings = _Findings(findings.parts, failure=failures[0])
+                    findings = _Findings(parts, failure=failures[0])
             findings.gates = _gates(findings.blocks)
             if self.declared:
                 _require(self.declared, findings)
@@ -173,23 +138,17 @@ class Survey:
     def _search(self, findings: _Findings, stated: Sequence[nn.Module]) -> None:
         with isolated(self._subject) as trial:
             clean = trial.run()
-            findings.stacks = find_stacks(trial, clean, stated)
-            if not findings.stacks:
+            stacks = find_stacks(trial, clean, stated)
+            if not stacks:
                 return
-            keep_inputs(trial, findings.blocks)
+            findings.blocks = [block for stack in stacks for block in stack]
             paths = self.declared.branches if self.declared else {}
-            adding = branches.offer_branches(trial, clean, findings.blocks, paths)
-            args, named = self._subject.trial_call()
-            for stack in findings.stacks:
+            with _keeping_inputs(trial, findings.blocks):
+                adding = branches.offer_branches(trial, clean, findings.blocks, paths)
+            for stack in stacks:
                 offer_stream(trial, stack, adding)
-                decoder = stack[0].name.startswith("decoder")
-                ids = named.get("decoder_input_ids") if decoder else first_tensor((args, named))
-                if (table := find_embedding(trial, clean, stack[0], ids)) is not None:
-                    name = "hook_decoder_embed" if decoder else "hook_embed"
-                    layout = Layout(stack[0].stream)
-                    findings.embeddings[name] = Site(name, Output(table), layout, known=True)
-        for block in findings.blocks:
-            block.clean = None
+                if site := embedding_of(trial, clean, stack[0]):
+                    findings.embeddings[site.name] = site
 
     def _declared_blocks(self) -> list[nn.Module]:
         paths, root = self.declared.blocks if self.declared else (), self._subject.root
@@ -207,8 +166,18 @@ def _look_inside(trial: Trial, clean: Trace, blocks: list[Block]) -> None:
     offer_inputs(trial, clean, blocks)
 
 
-def _parts(root: nn.Module) -> list[Any]:
-    return [(module, (type(module), *module.children())) for module in root.modules()]
+@contextmanager
+def _keeping_inputs(trial: Trial, blocks: Sequence[Block]) -> Iterator[None]:
+    def keep(block: Block, x: Tensor) -> Tensor:
+        block.clean = x.clone()
+        return x
+
+    try:
+        trial.run([(Input(block.module), partial(keep, block)) for block in blocks])
+        yield
+    finally:
+        for block in blocks:
+            block.clean = None
 
 
 def _gates(blocks: Sequence[Block]) -> list[Any]:

@@ -23,6 +23,7 @@ KEPT = 8
 _QUANTIZED = 0.03
 """The relative error that is allowed where weights are whole numbers."""
 Edit = Callable[[Tensor], Tensor]
+Edits = Sequence[tuple[Tap, Edit]]
 CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 """By position, and by name."""
 
@@ -48,8 +49,7 @@ class Value:
 
     data: Tensor | None = None
     shape: tuple[int, ...] = ()
-    like: Tensor | None = None
-    """Empty, with its device and dtype."""
+    floats: bool = False
 
     @classmethod
     def of(cls, value: Any) -> "Value":
@@ -60,7 +60,7 @@ class Value:
         if x.ndim == 3 or (x.ndim == 2 and len(x) <= KEPT**2):
             kept = x[:, :KEPT] if x.ndim == 3 else x
             data = kept.detach().to("cpu", torch.float32, copy=True)
-        return cls(data, tuple(x.shape), x.detach().new_empty(0))
+        return cls(data, tuple(x.shape), x.is_floating_point())
 
     @property
     def flat(self) -> bool:
@@ -69,7 +69,7 @@ class Value:
 
     def by_token(self, stream: "Value") -> Tensor | None:
         """`[batch, position, width]`, if it has an entry for each token of `stream`."""
-        if self.data is None or self.like is None or not self.like.is_floating_point():
+        if self.data is None or not self.floats:
             return None
         if self.flat and self.shape[0] == stream.shape[0] * stream.shape[1]:
             return self.data.unflatten(0, stream.shape[:2])[:, :KEPT]
@@ -88,6 +88,8 @@ class Seen:
     y: Value = field(default_factory=Value)
     returned: Sequence[tuple[int, ...]] = ()
     """The shapes of all the tensors that it returned."""
+    members: int | None = None
+    """The length of the tuple that it returned, if it returned one."""
     calls: int = 1
 
 
@@ -126,11 +128,11 @@ class Trial:
         drawn = torch.randn(like.shape, generator=generator("trial", next(self._draws)))
         return (size * drawn).to(like)
 
+    def disturbed(self, x: Tensor, size: float) -> Tensor:
+        return x + self.noise(x, size)
+
     def run(
-        self,
-        edits: Sequence[tuple[Tap, Edit]] = (),
-        trace: Trace | None = None,
-        other_source: bool = False,
+        self, edits: Edits = (), trace: Trace | None = None, other_source: bool = False
     ) -> Trace:
         """The trace shows each tensor after its edits."""
         trace, clock = trace or Trace(), count()
@@ -148,27 +150,23 @@ class Trial:
             if (seen := trace[module]).calls == 1:
                 seen.end, seen.y = next(clock), Value.of(output)
                 seen.returned = [tuple(x.shape) for x in tensors_in(output) if not x.is_nested]
+                seen.members = len(output) if isinstance(output, tuple | list) else None
+
+        def edited(edit: Edit, value: Any) -> Any:
+            return with_tensor(value, edit(next(tensors_in(value))))
 
         with ExitStack() as stack:
             for tap, edit in edits:
-                stack.callback(tap.install(partial(_edited, edit)))
+                stack.callback(tap.install(partial(edited, edit)))
             for module in self.paths:
-                stack.enter_context(
-                    module.register_forward_pre_hook(Hook(before), with_kwargs=True)
-                )
-                stack.enter_context(module.register_forward_hook(Hook(after)))
+                stack.push(module.register_forward_pre_hook(Hook(before), with_kwargs=True))
+                stack.push(module.register_forward_hook(Hook(after)))
             trace.output = self.call(other_source)
         return trace
 
     def call(self, other_source: bool = False) -> Any:
         args, named = self.subject.trial_call(other_source)
         return interruptibly(self.root, *args, **named)
-
-
-def _edited(edit: Edit, value: Any) -> Any:
-    x = first_tensor(value)
-    assert x is not None
-    return with_tensor(value, edit(x))
 
 
 @restoring

@@ -38,12 +38,11 @@ CallBy = Callable[[Conduct, Feed, Mapping[str, Any], dict[str, Any] | None], Cal
 @uninterrupted
 def find_conduct(model: Adapter, call_by: CallBy, first_positions: list[int]) -> Conduct:
     """`first_positions` are those to try. What cannot be compared is left as is usual."""
-    usual = Conduct(next(iter(first_positions), None), head_narrows=False, head_is_last=False)
     try:
         with isolated(model) as trial:
-            return _Comparison(model, call_by, trial).conduct(first_positions, model.causal)
+            return _Comparison(model, call_by, trial).conduct(first_positions)
     except Exception:  # it reads no tokens, or needs more than these
-        return usual
+        return Conduct(next(iter(first_positions), None), head_narrows=False, head_is_last=False)
 
 
 class _Comparison:
@@ -55,7 +54,7 @@ class _Comparison:
         self.decoded = named["decoder_input_ids"].tolist() if self.two_sided else []
         self.way = Conduct(None)
 
-    def conduct(self, first_positions: list[int], generates: bool) -> Conduct:
+    def conduct(self, first_positions: list[int]) -> Conduct:
         long, short = self.rows[0], self.rows[1][:_SHORT]
         long_alone, short_alone = self._result([long])[0], self._result([short])[0]
         for first in first_positions:
@@ -68,10 +67,10 @@ class _Comparison:
         real = slice(None) if one_result else slice(_SHORT)
         right = self._same(lambda: self._result([long, short])[1, real], short_alone)
         left = False
-        if generates and self.way.first_position is not None:
+        if self.model.causal and self.way.first_position is not None:
             left = self._same(lambda: self._result([long, short], True)[1, -_SHORT:], short_alone)
         alone = self._same(lambda: self._result([self.rows[1], long, long])[2], long_alone)
-        caches = generates and self._same(lambda: self._stepped([long]), long_alone[-1:])
+        caches = self.model.causal and self._same(lambda: self._stepped([long]), long_alone[-1:])
         if left and caches:
             left = self._same(lambda: self._stepped([long, short])[1:], short_alone[-1:])
         return Conduct(self.way.first_position, right, left, caches, alone, *self._head(long_alone))

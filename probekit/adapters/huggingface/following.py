@@ -1,4 +1,4 @@
-"""Following the tokens through transformers' own `generate`.
+"""The whole sequence so far, in a call that continues a cache or is a step of `generate`.
 
 The arguments of one step do not say where the prompt ended, which beam a row now is, or, behind a
 static cache, where the padding lies. `generate` knows the first, and hands the others to
@@ -12,11 +12,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from probekit.adapters.convention import tokens_of
 from probekit.adapters.generation import listed
-from probekit.adapters.huggingface.sequences import cached_length, extended, first_given
 from probekit.ground.changes import Undo, override
+from probekit.ground.errors import InputError
 from probekit.hooks.call import Lost
 from probekit.tokens.positions import Tokens
 
@@ -41,6 +43,10 @@ class Generating:
 
     mode: str
     lost: Lost | None
+    ends: list[int]
+    """A row that has written one of these is only filled up."""
+    ends_unseen: bool
+    """Rows may also end for a reason that their tokens do not show."""
     inputs: int
     """Rows that it was given. Beams and further sequences repeat each of them."""
     width: int
@@ -50,10 +56,6 @@ class Generating:
     """Slots of the prompt that have no ids, being embeddings or in a cache already."""
     forced: int = 0
     """Tokens that are forced after a decoder's start, and count as its prompt."""
-    ends: tuple[int, ...] = ()
-    """A row that has written one of these is only filled up."""
-    ends_unseen: bool = False
-    """Rows may also end for a reason that their tokens do not show."""
     step: tuple[Tensor, Tensor | None] | None = None
     """The ids and mask from which the coming call of the model was prepared."""
 
@@ -69,7 +71,7 @@ class Generating:
         assert self.step is not None
         (ids, mask), rows = self.step, len(given)
         self.width = self.width or ids.shape[1]
-        if cached := cached_length(cache):
+        if cached := _cached_length(cache):
             total = cached - hidden + given.shape[1]
         else:  # no cache yet, none at all, or a state of another kind
             total = max(given.shape[1], ids.shape[1] + self.unseen)
@@ -83,7 +85,7 @@ class Generating:
         mask = mask.to(given.device, torch.bool)
         whole: Tensor | None = ids.to(given.device)
         if ids.shape[1] != total:
-            whole = None if self.tentative else extended(earlier, given)
+            whole = None if self.tentative else _extended(earlier, given)
         prompt = mask[:, : self.width].sum(1)
         if total < self.width:  # the prompt comes in chunks
             rest = self.width - total if self.mask is None else self.mask[:, total:].sum(1)
@@ -116,9 +118,8 @@ class Follower:
     def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outer = self.current
         if outer is None or outer.mode != "assisted_generation":  # else it drafts for itself
-            names = inspect.signature(generate).parameters
-            named = dict(zip(names, args, strict=False)) | kwargs
-            self.current = _with_ends(_start(self._model, named, args), self._model, named)
+            named = dict(zip(inspect.signature(generate).parameters, args, strict=False)) | kwargs
+            self.current = _start(self._model, named, args)
         assert self.current is not None
         lost = self.current.lost
         try:
@@ -134,9 +135,8 @@ class Follower:
             ids = args[0] if args else first_given(kwargs, f"{side}input_ids", "input_ids")
             self.current.step = ids, kwargs.get(f"{side}attention_mask")
         elif kwargs.get("use_cache") is False:
-            self.stray = Lost(
-                "use_cache=False, in a `generate` that was looked up before the block"
-            )
+            reason = "use_cache=False, in a `generate` that was looked up before the block"
+            self.stray = Lost(reason)
         return prepare(*args, **kwargs)
 
 
@@ -145,6 +145,9 @@ def _start(model: Any, named: Mapping[str, Any], args: tuple[Any, ...]) -> Gener
 
     settings: Any = _Settings(model, named)
     mode = GenerationConfig.get_generation_mode(settings, named.get("assistant_model")).value
+    eos = [] if settings.eos_token_id is None else settings.eos_token_id
+    lost, ends = _lost(settings, mode), torch.as_tensor(eos).flatten().tolist()
+    ends_unseen = bool(settings.stop_strings or settings.stopping_criteria)
     ids = args[0] if args else first_given(named, "inputs", "input_ids")
     mask = named.get("attention_mask")
     shaped = first_given({**named, "ids": ids}, "attention_mask", "inputs_embeds", "ids")
@@ -153,23 +156,15 @@ def _start(model: Any, named: Mapping[str, Any], args: tuple[Any, ...]) -> Gener
         rows = len(shaped if shaped is not None else (named.get("encoder_outputs") or [[0]])[0])
         given = named.get("decoder_input_ids") is not None  # they count as generated
         forced = len(listed(settings, "forced_bos_token_id"))
-        return Generating(mode, _lost(settings, mode), rows, int(given), None, 0, forced)
+        return Generating(mode, lost, ends, ends_unseen, rows, int(given), None, 0, forced)
     rows, width, unseen = 1, 1, 0
     if shaped is not None:
         rows, width = shaped.shape[:2]
         unseen = width if ids is None else width - ids.shape[1]
-    lost = _lost(settings, mode)
     padded = ids is not None and settings.pad_token_id in ids.flatten().tolist()
     if settings.prefill_chunk_size and mask is None and padded:
         lost = Lost("prefill_chunk_size without an attention_mask")
-    return Generating(mode, lost, rows, width, mask, unseen)
-
-
-def _with_ends(generating: Generating, model: Any, named: Mapping[str, Any]) -> Generating:
-    settings = _Settings(model, named)
-    ends = torch.as_tensor([] if settings.eos_token_id is None else settings.eos_token_id)
-    unseen = bool(settings.stop_strings or settings.stopping_criteria)
-    return replace(generating, ends=tuple(ends.flatten().tolist()), ends_unseen=unseen)
+    return Generating(mode, lost, ends, ends_unseen, rows, width, mask, unseen)
 
 
 def _lost(settings: Any, mode: str) -> Lost | None:
@@ -182,3 +177,54 @@ def _lost(settings: Any, mode: str) -> Lost | None:
         "guidance_scale": settings.guidance_scale not in (None, 1),
     }
     return next((Lost(reason) for reason, holds in reasons.items() if holds), None)
+
+
+def first_given(named: Mapping[str, Any], *names: str) -> Any:
+    return next((named[name] for name in names if named.get(name) is not None), None)
+
+
+def _cached_length(cache: Any) -> int:
+    return 0 if cache is None else int(cache.get_seq_length())
+
+
+def continued(given: Tensor, mask: Any, cache: Any, earlier: Tokens | None, hidden: int) -> Tokens:
+    """`earlier` is the sequence of the call before. The cache's first `hidden` are a prefix."""
+    cached, width = _cached_length(cache), given.shape[1]
+    if not cached:
+        return replace(tokens_of(given, flat_mask(mask, 0, given)), growing=cache is not None)
+    past = cached - hidden
+    if earlier is not None and earlier.mask.shape != (len(given), past):
+        earlier = None
+    if earlier is None and hidden:
+        raise InputError("This cache was not filled with the prefix in place. Start a new one.")
+    flat = flat_mask(mask, past, given)
+    if flat is None or flat.shape != (len(given), past + width):
+        if earlier:
+            flat = F.pad(earlier.mask, (0, width), value=True)
+        else:
+            flat = given.new_ones(len(given), past + width, dtype=torch.bool)
+    elif earlier and flat is not mask:  # a sliding window hides real tokens too
+        flat = torch.cat([earlier.mask, flat[:, past:]], 1)
+    flat = flat.bool()
+    prompt = earlier.prompt if earlier else flat.sum(1)
+    return Tokens(_extended(earlier, given), flat, prompt, past, growing=True)
+
+
+def _extended(earlier: Tokens | None, given: Tensor) -> Tensor | None:
+    if earlier is None or earlier.ids is None or given.ndim != 2:
+        return None
+    return torch.cat([earlier.ids, given], 1)
+
+
+def flat_mask(mask: Any, past: int, given: Tensor) -> Tensor | None:
+    """`[batch, slots]` from a mask that may be `[batch, 1, query, key]`, or one for each kind of
+    layer. There a real token is one that attends to itself."""
+    if isinstance(mask, dict):
+        mask = first_given(mask, "full_attention", *mask)
+    if not isinstance(mask, Tensor) or mask.ndim != 4:
+        return mask if isinstance(mask, Tensor) else None
+    rows, width = given.shape[:2]
+    if mask.shape[3] < past + width or mask.shape[2] not in (1, width):
+        return None
+    seen = (mask == 0 if mask.is_floating_point() else mask.bool())[:, 0].expand(rows, width, -1)
+    return torch.cat([seen[:, -1, :past], seen[:, :, past:].diagonal(0, 1, 2)], 1)

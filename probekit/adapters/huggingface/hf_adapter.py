@@ -1,4 +1,4 @@
-"""The adapter for Hugging Face models: causal, encoder and encoder-decoder."""
+"""The adapters for Hugging Face models: causal, encoder and encoder-decoder, also under PEFT."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -16,11 +16,11 @@ from probekit.adapters.discovery.trial import KEPT, CallArguments
 from probekit.adapters.families import CROSS_KEYS
 from probekit.adapters.huggingface.conduct import Conduct, find_conduct
 from probekit.adapters.huggingface.input_shapes import media_shape
-from probekit.adapters.huggingface.keywords import known_keywords, require_known
 from probekit.adapters.huggingface.stand_in import shrunken
 from probekit.adapters.placement import device_of
 from probekit.adapters.shortcuts import Head, first_replaced
 from probekit.ground.changes import Undo, assign
+from probekit.ground.errors import InputError, suggest
 from probekit.ground.randomness import generator, seeded
 from probekit.internals import ATTENTION_KIND
 from probekit.tokens.feed import Feed, unpadded
@@ -174,16 +174,26 @@ class HuggingFaceAdapter(Adapter):
     def call(
         self, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None = None
     ) -> CallArguments:
-        if inputs and self._keywords is not None:
-            require_known(inputs, self._keywords)
+        for name in inputs:
+            if self._keywords and name not in self._keywords:
+                hint = suggest(name, sorted(self._keywords))
+                raise InputError(f'The model would ignore "{name}" in `inputs`. {hint}')
         if feed.main is None:
             return super().call(feed, inputs)
         return self._call_by(self.conduct, feed, inputs, cache if self.conduct.caches else None)
 
     @cached_property
-    def _keywords(self) -> frozenset[str] | None:
-        known = known_keywords(self.model)
-        return known if known is None or self.root is self.model else known | {"adapter_names"}
+    def _keywords(self) -> set[str] | None:
+        """Those that some layer reads: transformers' models take any, and drop the others. None if
+        the user wrote the model, which may then read anything."""
+        from transformers.utils import TransformersKwargs
+
+        if not type(self.model).__module__.startswith("transformers."):
+            return None
+        known = {"return_dict", *TransformersKwargs.__annotations__}
+        for kind in {type(layer) for layer in self.model.modules()}:
+            known.update(list(inspect.signature(kind.forward).parameters)[1:])
+        return known if self.root is self.model else known | {"adapter_names"}
 
     def _call_by(
         self, conduct: Conduct, feed: Feed, inputs: Mapping[str, Any], cache: dict[str, Any] | None
@@ -210,3 +220,26 @@ class HuggingFaceAdapter(Adapter):
         if self.two_sided:
             cache["encoder_outputs"] = (output["encoder_last_hidden_state"],)
         return True
+
+
+class PromptedAdapter(Adapter):
+    """A causal model with a learnt prompt or prefix, whose tokens only PEFT's own `forward` follows.
+    It is called as a plain module, within the limits of the model under it."""
+
+    def __init__(self, root: Any, declared: Declared | None = None) -> None:
+        super().__init__(root, declared)
+        self._base = HuggingFaceAdapter(root.get_base_model())
+        self._added = int(root.active_peft_config.num_virtual_tokens)
+
+    @property
+    def context_length(self) -> int | None:
+        whole = self._base.context_length
+        return None if whole is None else whole - self._added
+
+    @property
+    def vocabulary(self) -> int | None:
+        return self._base.vocabulary
+
+    @property
+    def stop_tokens(self) -> Sequence[int]:
+        return self._base.stop_tokens

@@ -1,21 +1,21 @@
 """What the hooks are told about the calls of a Hugging Face model, also inside its `generate`."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from probekit.adapters import generation
 from probekit.adapters.convention import PlainConvention, tokens_of
-from probekit.adapters.huggingface import prefixes
-from probekit.adapters.huggingface.following import Follower
+from probekit.adapters.huggingface.following import Follower, continued, first_given, flat_mask
 from probekit.adapters.huggingface.hf_adapter import HuggingFaceAdapter
-from probekit.adapters.huggingface.sequences import continued, first_given, flat_mask
 from probekit.adapters.taps import Softmax
 from probekit.ground.changes import Undo
+from probekit.ground.errors import InputError
 from probekit.hooks.call import Call, Lost, Prefix
 from probekit.internals import PACKED_LENGTHS
 from probekit.tokens.positions import Tokens
@@ -23,7 +23,7 @@ from probekit.tokens.sites import Site
 
 
 class HuggingFaceConvention(PlainConvention):
-    _adapter: HuggingFaceAdapter
+    adapter: HuggingFaceAdapter
 
     def __init__(self, adapter: HuggingFaceAdapter) -> None:
         super().__init__(adapter)
@@ -36,21 +36,16 @@ class HuggingFaceConvention(PlainConvention):
         return list(dict.fromkeys([self.root, self._model, inner]))
 
     def follow(self) -> Undo:
-        return self._follower.watch() if self._adapter.causal else super().follow()
+        return self._follower.watch() if self.adapter.causal else super().follow()
 
     def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]:
-        return [self._adapter.show_attention] if isinstance(site.tap, Softmax) else []
+        return [self.adapter.show_attention] if isinstance(site.tap, Softmax) else []
 
     def read_call(
-        self,
-        module: nn.Module,
-        args: Any,
-        kwargs: Any,
-        previous: Call | None,
-        prefix: Prefix | None,
+        self, module: nn.Module, args: Any, kwargs: Any, last: Call | None, prefix: Prefix | None
     ) -> Call:
         named = self.name_arguments(module, args, kwargs)
-        earlier = previous.streams if previous else {}
+        earlier = last.streams if last else {}
         generating, stray = self._follower.current, self._follower.stray
         self._follower.stray = None
         if lost := (generating.lost if generating else stray):
@@ -60,7 +55,7 @@ class HuggingFaceConvention(PlainConvention):
         side = "decoder_" if self._two_sided else ""
         given = first_given(named, f"{side}input_ids", f"{side}inputs_embeds")
         if given is None and self._two_sided and named.get("labels") is not None:
-            start = self._adapter.decoder_start
+            start = self.adapter.decoder_start
             given = F.pad(named["labels"][:, :-1].clamp(min=0), (1, 0), value=start)
         call, cache = Call(), named.get("past_key_values")
         if self._two_sided and (source := _source(named, earlier.get("source"))):
@@ -75,7 +70,7 @@ class HuggingFaceConvention(PlainConvention):
         else:
             main = continued(given, named.get(f"{side}attention_mask"), cache, before, hidden)
             if self._two_sided:
-                forced = generation.listed(self._adapter.generation_config, "forced_bos_token_id")
+                forced = generation.listed(self.adapter.generation_config, "forced_bos_token_id")
                 main = replace(main, prompt=torch.full_like(main.prompt, 1 + len(forced)))
         call.streams["main"] = main
         return call
@@ -83,13 +78,61 @@ class HuggingFaceConvention(PlainConvention):
     def prepend(
         self, named: dict[str, Any], prefix: Prefix, tokens: Tokens
     ) -> tuple[dict[str, Any], Tokens]:
-        if self._two_sided or not self._adapter.causal:
+        if self._two_sided or not self.adapter.causal:
             return super().prepend(named, prefix, tokens)
-        first = self._adapter.conduct.first_position
-        return prefixes.prepend(self._model, named, prefix, tokens, first)
+        model, first = self._model, self.adapter.conduct.first_position
+        soft = prefix.length if prefix.embeddings and not tokens.past else 0
+        _check_prefix(model, prefix, tokens)
+        named["attention_mask"] = F.pad(tokens.mask.long(), (prefix.length, 0), value=1)
+        if first is not None:
+            numbers = (named["attention_mask"].cumsum(1) - 1).clamp(min=0) + first
+            named["position_ids"] = numbers[:, prefix.length - soft + tokens.past :]
+        rows = len(tokens.mask)
+        if prefix.embeddings and soft:
+            ids, embedded = named.pop("input_ids", None), named.get("inputs_embeds")
+            embedded = model.get_input_embeddings()(ids) if embedded is None else embedded
+            front = prefix.embeddings().to(embedded).expand(rows, -1, -1)
+            named["inputs_embeds"] = torch.cat([front, embedded], 1)
+            if named.get("labels") is not None:  # as without a prefix, the first is not scored
+                named["labels"] = F.pad(named["labels"][:, 1:], (soft + 1, 0), value=-100)
+        elif prefix.cache and not tokens.past:
+            from transformers import DynamicCache
+
+            if named.get("past_key_values") is None:
+                named["past_key_values"] = DynamicCache(config=model.config)
+            for layer, pair in enumerate(prefix.cache()):
+                keys, values = (t.to(model.dtype).expand(rows, -1, -1, -1) for t in pair)
+                named["past_key_values"].update(keys, values, layer)
+        return named, replace(tokens, prefix=soft)
 
     def drop_prefix(self, output: Any, tokens: Tokens) -> Any:
-        return prefixes.drop(output, tokens)
+        def cut(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(cut, value))
+            whole = isinstance(value, Tensor) and value.ndim == 3 and value.shape[1] == tokens.width
+            return value[:, tokens.prefix :] if whole else value
+
+        if not isinstance(output, dict):
+            return cut(output)
+        output = copy.copy(output)
+        for key in list(output):
+            output[key] = cut(output[key])
+        return output
+
+
+def _check_prefix(model: Any, prefix: Prefix, tokens: Tokens) -> None:
+    total = prefix.length + int(tokens.mask.sum(1).max())
+    limit = getattr(model.config, "max_position_embeddings", None)
+    if limit and total > limit:
+        raise InputError(f"Prefix and prompt have {total} tokens, and the model reads {limit}.")
+    if prefix.cache and model.training and model.is_gradient_checkpointing:
+        raise InputError("Gradient checkpointing drops a key/value prefix. Turn it off.")
+    window = getattr(model.config, "sliding_window", None)
+    if window and prefix.length + tokens.mask.shape[1] > window and not tokens.mask[:, 0].all():
+        raise InputError(
+            "Padding between a prefix and its prompt would use up the model's sliding window. "
+            "Run prompts of one length together, or one at a time."
+        )
 
 
 def _source(named: Mapping[str, Any], earlier: Tokens | None) -> Tokens | None:

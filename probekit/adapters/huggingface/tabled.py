@@ -75,12 +75,9 @@ class _TabledAnatomy(Anatomy):
     def stated_site(self, name: str) -> Site:
         stack, where = self._places[name]
         path, _, tap = where.partition(":")
-        layout = Layout(
-            stack.stream,
-            self._head_width if name.endswith("hook_z") else None,
-            pattern=tap == "softmax",
-            keys="source" if "cross_attn" in name else None,
-        )
+        head_width = self._head_width if name.endswith("hook_z") else None
+        keys = "source" if "cross_attn" in name else None
+        layout = Layout(stack.stream, head_width, pattern=tap == "softmax", keys=keys)
         blocks = self._blocks(stack)
         module = self._base.get_submodule(path.rstrip("."))
         return Site(name, TAPS[tap](module), layout, known=len(set(blocks)) == len(blocks))
@@ -88,13 +85,11 @@ class _TabledAnatomy(Anatomy):
     def shortcuts(self) -> Shortcuts:
         if (other := first_replaced(self._adapter.root.modules())) is not None:
             return Shortcuts(withdrawn=f"a {type(other).__name__} runs code of its own")
-        tokenwise = [
-            block.get_submodule(path)
-            for stack in self._stacks
-            for block in self._blocks(stack)
-            for path in stack.tokenwise
-        ]
-        blocks = [block for stack in self._stacks for block in self._blocks(stack)]
+        blocks, tokenwise = list[nn.Module](), list[nn.Module]()
+        for stack in self._stacks:
+            for block in self._blocks(stack):
+                blocks.append(block)
+                tokenwise += map(block.get_submodule, stack.tokenwise)
         if len({*blocks, *tokenwise}) < len(blocks) + len(tokenwise):
             return Shortcuts(withdrawn="the model runs one layer several times")
         if not all(stack.skippable for stack in self._stacks):
