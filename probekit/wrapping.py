@@ -50,7 +50,8 @@ def wrap(
     `anatomy` names the model's `blocks` or branches, where they are not found by themselves.
     `processor` turns pictures or sound into its input; a name brings its own.
     """
-    _check_reading(bos, chat, system)
+    _check_types(bos, chat, system, anatomy)
+    declared = validate(Declared, "anatomy", anatomy) if isinstance(anatomy, Mapping) else anatomy
     added, options = None, dict(chat) if isinstance(chat, Mapping) else None
     chat = chat is True or options is not None or system is not None
     if isinstance(model, Model):
@@ -58,7 +59,7 @@ def wrap(
         if not chat and all(value is None for value in stated):
             return model
         old, added, model = runner_of(model).encoder, runner_of(model).added, model.module
-        anatomy = old.adapter.anatomy.survey.declared if anatomy is None else anatomy
+        declared = old.adapter.anatomy.survey.declared if declared is None else declared
         processor = old.processor if processor is None else processor
         tokenizer = old.tokenizer if tokenizer is None else tokenizer
         bos = old.bos if bos is None else bos
@@ -78,7 +79,7 @@ def wrap(
     check_adapters(model)
     keep_gradients(model)
     move(model, target, None if dtype is None else find_dtype(dtype))
-    convention = _adapted(uncompiled(model), _declared(anatomy))
+    convention = _adapted(uncompiled(model), declared)
     adapter = convention.adapter
     if tokenizer is None and isinstance(adapter, LensAdapter):
         tokenizer = getattr(model, "tokenizer", None)
@@ -105,7 +106,7 @@ def stand_in(model: Model) -> Model | None:
     return model.remember(("stand-in", small), lambda: wrap(small.root, anatomy=declared))
 
 
-def _check_reading(bos: object, chat: object, system: object) -> None:
+def _check_types(bos: object, chat: object, system: object, anatomy: object) -> None:
     if bos not in (None, True, False):
         raise InputError(f"`bos` is True, False or None, not {bos!r:.60}.")
     if not isinstance(chat, bool | Mapping | None):
@@ -114,14 +115,8 @@ def _check_reading(bos: object, chat: object, system: object) -> None:
         )
     if not isinstance(system, str | None):
         raise InputError(f"`system` is the text of a system prompt, not {system!r:.60}.")
-
-
-def _declared(anatomy: Mapping[str, Any] | Declared | None) -> Declared | None:
-    if isinstance(anatomy, Declared | None):
-        return anatomy
-    if not isinstance(anatomy, Mapping):
+    if not isinstance(anatomy, Mapping | Declared | None):
         raise InputError(f"`anatomy` is a mapping, such as {{blocks: ...}}, not {anatomy!r:.60}.")
-    return validate(Declared, "anatomy", anatomy)
 
 
 def _adapted(root: nn.Module, declared: Declared | None) -> PlainConvention:

@@ -8,7 +8,6 @@ from functools import cache
 from torch import nn
 
 from probekit.adapters.adapter import Adapter
-from probekit.adapters.anatomy import Anatomy
 from probekit.adapters.discovery.survey import ALL, FINER, OF_THE_STREAM
 from probekit.adapters.taps import TAPS, Output
 from probekit.ground.errors import InputError, suggest
@@ -29,10 +28,16 @@ def module_paths(adapter: Adapter, added: nn.Module) -> dict[str, nn.Module]:
 def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -> list[Site]:
     """Each tensor once, even if several names or patterns reach it."""
     by_tensor: dict[Hashable, Site] = {}
-    discovered = cache(adapter.anatomy.discovered)  # each asking checks the model for changes
+    anatomy = adapter.anatomy
+    discovered = cache(anatomy.discovered)  # each asking checks the model for changes
 
     def whole(name: str) -> list[Site]:
-        without_running = _stated(adapter.anatomy, name) or list(_by_path(adapter, added, name))
+        stated, sites = anatomy.stated, []
+        if name in stated:
+            return [anatomy.stated_site(name)]
+        if is_pattern(name) and "hook_" in name:
+            sites = [anatomy.stated_site(known) for known in stated if matches(known, name)]
+        without_running = sites or list(_by_path(adapter, added, name))
         return without_running or list(_discovered(adapter, discovered, name))
 
     for name in [names] if isinstance(names, str) else names:
@@ -102,15 +107,6 @@ def _discovered(
         for site in sites.values():
             if matches(site.name, name) and not (wild and site.name.endswith(FINER)):
                 yield site
-
-
-def _stated(anatomy: Anatomy, name: str) -> list[Site]:
-    names = anatomy.stated
-    if name in names:
-        return [anatomy.stated_site(name)]
-    if is_pattern(name) and "hook_" in name:
-        return [anatomy.stated_site(stated) for stated in names if matches(stated, name)]
-    return []
 
 
 def _by_path(adapter: Adapter, added: nn.Module, name: str) -> Iterator[Site]:

@@ -19,8 +19,7 @@ from probekit.encoding.processing import is_media, processed
 from probekit.encoding.prompts import PromptEncoder, fault_of
 from probekit.ground.errors import InputError
 from probekit.tokens.feed import IGNORED, Feed, pad, unpadded
-from probekit.tokens.mirrors import on_host
-from probekit.tokens.positions import Position, Tokens
+from probekit.tokens.positions import Position
 
 
 def as_batch(inputs: Any) -> Any:
@@ -111,7 +110,7 @@ class InputEncoder(PromptEncoder):
 
     def find_positions(self, inputs: Any, positions: Sequence[Position]) -> list[list[int]]:
         """See `Model.find_positions`."""
-        feed = self.padded(as_batch(inputs), torch.device("cpu"))
+        feed = self.feed(inputs, torch.device("cpu"))
         if feed.main is None:
             raise InputError("This model reads no tokens, so it has no positions.")
         numbers, real = feed.text.gather(positions)
@@ -130,72 +129,48 @@ class InputEncoder(PromptEncoder):
         `examples` stand behind inputs that are no split themselves.
         """
         inputs, encoder, answers = as_batch(inputs), self, None
+        examples = inputs if isinstance(inputs, Split) else examples
+        opening = targets.opening(self.adapter, self.tokenizer)
         if target:
             joined = self.joined(as_examples(inputs), target)
             member = 0 if isinstance(target, str) else target.member
             answers = [row.answers[: member + 1][-1] for row in joined]
             if any(row.trimmed for row in joined):
                 encoder = self.trimming()
-        feed = encoder.padded(inputs, device, answers, left, examples)
-        opening = targets.opening(self.adapter, self.tokenizer)
-        if len(opening) > 1 or (opening and feed.values is not None):
-            return _opened_with(feed, opening)
-        return feed
-
-    def padded(
-        self,
-        inputs: Any,
-        device: torch.device,
-        answers: Sequence[list[int]] | None = None,
-        left: bool = False,
-        examples: Split | None = None,
-    ) -> Feed:
-        """The batch, before a decoder is given its whole opening."""
-        examples = inputs if isinstance(inputs, Split) else examples
-        start = self.adapter.decoder_start
-        if isinstance(inputs, TokenRows) and answers is None and start is None:
-            _check_length(inputs.length, self.adapter.context_length, inputs, 0)
-            tokens = inputs.tokens().to(device)
-            text = unpadded(tokens[:, :-1])
-            text = replace(text, spans=Locator.of(self, text, examples))
-            return Feed(text, labels=tokens[:, 1:], examples=inputs)
-        rows, values, source = self.prompts(inputs), None, None
+        elif isinstance(inputs, TokenRows) and not opening:
+            return self._rows_feed(inputs, device)
+        rows, values, source = encoder.prompts(inputs), None, None
         if rows is None:
             values = self._values(inputs, device)
-            if (rows := self.openings(inputs)) is None:
+            if not opening:
                 return Feed(values=values, examples=examples)
-        spans = Locator(self, rows.copy, _given(inputs), examples)
+            rows = [opening] * len(inputs)
+        spans = Locator(encoder, rows.copy, _given(inputs), examples)
         fill = self.adapter.pad_token
         if fill is None:
             fill = (self.codec.pad or 0) if self.tokenizer is not None else 0
-        if start is not None and values is None:
+        if opening and values is None:
             source = replace(pad(rows, fill, False, device), spans=spans)
-            rows = [[start]] * len(rows)
-        whole = rows
+            rows = [opening] * len(rows)
+        if len(opening) > 1 or values is not None:
+            fill, left = opening[0], False
+        lengths = [len(row) for row in rows]
         if answers is not None:
-            whole = [row + answer for row, answer in zip(rows, answers, strict=True)]
-            for index, row in enumerate(whole):
+            rows = [row + answer for row, answer in zip(rows, answers, strict=True)]
+            for index, row in enumerate(rows):
                 _check_length(len(row), self.adapter.context_length, inputs, index)
-        main = pad(whole, fill, left, device, [len(row) for row in rows])
-        main = replace(main, spans=spans if start is None else None)
-        scored = main.numbers > 0 if answers is None else main.select(["generated"])
-        return Feed(main, source, values, _labels(main, scored), examples, trimmed=self.trims)
+        main = replace(pad(rows, fill, left, device, lengths), spans=None if opening else spans)
+        scored = main.select(["generated"]) if target or opening else main.numbers > 0
+        assert main.ids is not None
+        labels = F.pad(main.ids.where(scored, IGNORED)[:, 1:], (0, 1), value=IGNORED)
+        return Feed(main, source, values, labels, examples, trimmed=encoder.trims)
 
-
-def _opened_with(feed: Feed, opening: list[int]) -> Feed:
-    """With `opening` as the prompt of each row of the decoder."""
-    main = feed.main
-    assert main is not None and main.ids is not None
-    rows = zip(on_host(main.ids), on_host(main.mask), on_host(main.prompt), strict=True)
-    whole = [opening + ids[mask][prompt:].tolist() for ids, mask, prompt in rows]
-    main = pad(whole, opening[0], False, main.mask.device, [len(opening)] * len(whole))
-    return replace(feed, main=main, labels=_labels(main, main.select(["generated"])))
-
-
-def _labels(tokens: Tokens, scored: Tensor) -> Tensor:
-    """`[batch, position]`: the next token, where that is `scored`."""
-    assert tokens.ids is not None
-    return F.pad(tokens.ids.where(scored, IGNORED)[:, 1:], (0, 1), value=IGNORED)
+    def _rows_feed(self, rows: TokenRows, device: torch.device) -> Feed:
+        _check_length(rows.length, self.adapter.context_length, rows, 0)
+        tokens = rows.tokens().to(device)
+        text = unpadded(tokens[:, :-1])
+        text = replace(text, spans=Locator.of(self, text, rows))
+        return Feed(text, labels=tokens[:, 1:], examples=rows)
 
 
 def _given(inputs: Split | Sequence[Any]) -> Sequence[Any] | None:
@@ -216,9 +191,7 @@ def _given(inputs: Split | Sequence[Any]) -> Sequence[Any] | None:
     return prompts
 
 
-def _check_length(
-    length: int, limit: int | None, inputs: Split | Sequence[Any], index: int
-) -> None:
+def _check_length(length: int, limit: int | None, inputs: object, index: int) -> None:
     if not length:
         raise InputError(f"{name_of(inputs, index)} is empty: it has no tokens.")
     if limit is not None and length > limit:

@@ -83,6 +83,21 @@ def test_a_picture_that_changes_is_measured_again_and_a_broken_one_is_named(vit,
         reused()
 
 
+def test_the_positions_after_a_sound_are_those_that_the_decoder_is_fed():
+    sizes = {"d_model": 8, "num_mel_bins": 4, "max_source_positions": 5, "vocab_size": 20}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 8}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 3}
+    net = transformers.WhisperForConditionalGeneration(
+        transformers.WhisperConfig(**sizes, **tokens)
+    )
+    net.generation_config.forced_decoder_ids = [[1, 7], [2, 8]]
+    model, sounds = pk.wrap(net.eval()), torch.ones(1, 4, 10)
+    expected = net(sounds, decoder_input_ids=torch.tensor([[3, 7, 8]])).logits
+    torch.testing.assert_close(model.logits(sounds), expected)
+    assert model.find_positions(sounds, -1) == [[2]]
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Cells ran one at a time")
 def test_whisper_scores_and_decodes_with_frames_as_positions(tmp_path):
