@@ -92,8 +92,12 @@ class ModuleState:
             return enumerate(thing)
         if not self._is_part(thing):
             return thing.named_children() if isinstance(thing, nn.Module) else ()
-        held = read(thing)
-        self.parts[path] = Part(thing, held, _entries(thing))
+        held, entries = read(thing), None
+        if isinstance(thing, nn.Module):
+            entries = dict(vars(thing))
+        elif isinstance(thing, dict) and all(type(key) is str for key in thing):
+            entries = dict(thing)
+        self.parts[path] = Part(thing, held, entries)
         if isinstance(thing, _GENERATORS) or not isinstance(held, dict | list):
             return ()
         if isinstance(held, list):
@@ -188,12 +192,6 @@ def _attributes(thing: Any) -> dict[str, Any]:
     slots = [k for k, v in declared if isinstance(v, MemberDescriptorType) and k != "__dict__"]
     filled = {name: getattr(thing, name) for name in slots if hasattr(thing, name)}
     return filled | getattr(thing, "__dict__", {})
-
-
-def _entries(thing: Any) -> dict[Any, Any] | None:
-    if isinstance(thing, nn.Module):
-        return dict(vars(thing))
-    return dict(thing) if isinstance(thing, dict) and all(type(k) is str for k in thing) else None
 
 
 def _is_unchanged(part: Part) -> bool:

@@ -92,8 +92,8 @@ def test_the_positions_after_a_sound_are_those_that_the_decoder_is_fed():
         transformers.WhisperConfig(**sizes, **tokens)
     )
     net.generation_config.forced_decoder_ids = [[1, 7], [2, 8]]
-    model, sounds = pk.wrap(net.eval()), torch.ones(1, 4, 10)
-    expected = net(sounds, decoder_input_ids=torch.tensor([[3, 7, 8]])).logits
+    model, sounds = pk.wrap(net.eval()), [{"input": torch.ones(4, 10)}]
+    expected = net(torch.ones(1, 4, 10), decoder_input_ids=torch.tensor([[3, 7, 8]])).logits
     torch.testing.assert_close(model.logits(sounds), expected)
     assert model.find_positions(sounds, -1) == [[2]]
 

@@ -20,7 +20,8 @@ from probekit.adapters.head_taps import HeadResults, by_head
 from probekit.adapters.taps import SOFTMAXES, Input, Output, Softmax
 from probekit.tokens.sites import Layout
 
-NAMES = tuple(f"attn.hook_{part}" for part in ("pattern", "z", "result", "q", "k", "v"))
+FINER = tuple(f"attn.hook_{part}" for part in ("q", "k", "v", "result"))
+NAMES = "attn.hook_pattern", "attn.hook_z", *FINER
 _PRODUCTS = (
     *(torch.matmul, Tensor.matmul, Tensor.__matmul__),
     *(torch.bmm, Tensor.bmm, torch.baddbmm, Tensor.baddbmm),

@@ -16,6 +16,7 @@ from probekit.adapters.taps import Input
 from probekit.tokens.sites import Layout, Site, Tap
 
 _ROLES, _WHOLE = ("q", "k", "v"), "hook_attn_branch_in"
+FINER = *(f"hook_{role}_input" for role in _ROLES), _WHOLE, "hook_mlp_in"
 
 
 def offer_inputs(trial: Trial, clean: Trace, blocks: Sequence[Block]) -> None:

@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from probekit.adapters.discovery import attention, branches, savings
+from probekit.adapters.discovery import attention, branch_inputs, branches, savings
 from probekit.adapters.discovery.blocks import LISTS, Block, embedding_of, find_stacks, offer_stream
-from probekit.adapters.discovery.branch_inputs import offer_inputs
 from probekit.adapters.discovery.trial import KEPT, Subject, Trace, Trial, isolated
 from probekit.adapters.shortcuts import Shortcuts
 from probekit.adapters.taps import Input
@@ -22,13 +21,8 @@ from probekit.tokens.sites import Site
 
 T = TypeVar("T")
 OF_THE_STREAM = "hook_resid_pre", *branches.MIDDLES, "hook_resid_post", *branches.NAMES
-FINER = (
-    *(f"attn.hook_{part}" for part in ("q", "k", "v", "result")),
-    *(f"hook_{role}_input" for role in "qkv"),
-    "hook_attn_branch_in",
-    "hook_mlp_in",
-)
-ALL = (*OF_THE_STREAM, "attn.hook_pattern", "attn.hook_z", "mlp.hook_post", *FINER)
+FINER = *attention.FINER, *branch_inputs.FINER
+ALL = *OF_THE_STREAM, *attention.NAMES, "mlp.hook_post", *branch_inputs.FINER
 _LENGTHS = KEPT - 1, 3, 2  # a model's context may be very short
 _NAME = re.compile(r"((?:encoder_|decoder_)?blocks\.\d+)\.(.+)")
 
@@ -163,7 +157,7 @@ class Survey:
 
 def _look_inside(trial: Trial, clean: Trace, blocks: list[Block]) -> None:
     attention.offer_attention(trial, blocks)
-    offer_inputs(trial, clean, blocks)
+    branch_inputs.offer_inputs(trial, clean, blocks)
 
 
 @contextmanager
