@@ -20,8 +20,7 @@ from probekit.loading.pretrained import Pretrained
 from probekit.report.baselines import baselines
 from probekit.report.style import HUES
 from probekit.runner.traits import Traits
-from probekit.tokens.positions import Position
-from probekit.tokens.spans import Span
+from probekit.tokens.positions import Position, Span
 from probekit.usercode.pins import pinned, unchanged
 from probekit.wrapping import stand_in
 

@@ -19,8 +19,7 @@ from probekit.encoding.inputs import as_batch, as_examples
 from probekit.ground.contents import contents
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import gated, interruptibly, restoring
-from probekit.ground.options import Options, as_tuple
-from probekit.ground.validation import validate
+from probekit.ground.options import Options, as_tuple, validate
 from probekit.hooks.capture import Activations, Pool
 from probekit.hooks.scope import Scope
 from probekit.runner import building, capturing, decoding, gradients, listing, passes

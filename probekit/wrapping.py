@@ -21,7 +21,7 @@ from probekit.adapters.transformer_lens import LensAdapter, LensConvention
 from probekit.data.chat_templates import ChatTemplate
 from probekit.encoding.inputs import InputEncoder
 from probekit.ground.errors import InputError
-from probekit.ground.validation import validate
+from probekit.ground.options import validate
 from probekit.internals import uncompiled
 from probekit.loading.devices import find_device, find_dtype
 from probekit.loading.peft_settings import check_adapters

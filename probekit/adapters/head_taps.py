@@ -17,8 +17,7 @@ from probekit.ground.changes import Hook, Undo
 from probekit.ground.errors import InputError
 from probekit.ground.randomness import random_state
 from probekit.tokens.containers import tensors_in, with_tensor
-from probekit.tokens.nesting import depth
-from probekit.tokens.sites import Layout, Tap, Visit
+from probekit.tokens.sites import DEPTH, Layout, Tap, Visit
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ class HeadInputs(Tap):
     def _around(self, change: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Undo:
         """`change` gets the projection's output, the stream, and what the projection read."""
         stack, streams = _remembering(self.module if self.norm is None else self.norm)
-        hook = Hook(lambda _, args, output: change(output, streams[depth()], args[0]))
+        hook = Hook(lambda _, args, output: change(output, streams[DEPTH.get()], args[0]))
         stack.enter_context(self.module.register_forward_hook(hook, prepend=True))
         return stack.close
 
@@ -145,7 +144,7 @@ class NormedAgain(Tap):
         stack, streams = _remembering(self.norm)
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> Any:
-            stream = streams[depth()]
+            stream = streams[DEPTH.get()]
             if (edited := visit(stream)) is stream:
                 return None
             normed = next(tensors_in((args, kwargs)))
@@ -162,7 +161,7 @@ def _remembering(module: nn.Module) -> tuple[ExitStack, dict[int, Tensor]]:
     stack, latest = ExitStack(), dict[int, Tensor]()
 
     def keep(_: nn.Module, args: Any) -> None:
-        latest[depth()] = args[0]
+        latest[DEPTH.get()] = args[0]
 
     stack.enter_context(module.register_forward_pre_hook(Hook(keep)))
     return stack, latest

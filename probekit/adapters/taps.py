@@ -13,8 +13,7 @@ from torch.overrides import TorchFunctionMode
 from probekit.ground.changes import Hook, Undo, override
 from probekit.internals import RECORDERS, hooks_after
 from probekit.tokens.containers import first_tensor, tensors_in, with_tensor
-from probekit.tokens.nesting import depth
-from probekit.tokens.sites import Tap, Visit
+from probekit.tokens.sites import DEPTH, Tap, Visit
 
 SOFTMAXES = F.softmax, torch.softmax, Tensor.softmax
 
@@ -92,11 +91,11 @@ class ByToken(Tap):
         shapes: dict[int, torch.Size] = {}
 
         def entering(value: Any) -> Any:
-            shapes[depth()] = next(tensors_in(value)).shape[:2]
+            shapes[DEPTH.get()] = next(tensors_in(value)).shape[:2]
             return value
 
         def unflattened(value: Any) -> Any:
-            x = next(tensors_in(value)).unflatten(0, shapes[depth()])
+            x = next(tensors_in(value)).unflatten(0, shapes[DEPTH.get()])
             changed = visit(x)
             return value if changed is x else with_tensor(value, changed.flatten(0, 1))
 
@@ -107,11 +106,11 @@ class ByToken(Tap):
 class _AtSoftmax(TorchFunctionMode):
     def __init__(self, visit: Visit) -> None:
         super().__init__()
-        self.visit, self.depth = visit, depth()
+        self.visit, self.depth = visit, DEPTH.get()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        return self.visit(result) if func in SOFTMAXES and depth() == self.depth else result
+        return self.visit(result) if func in SOFTMAXES and DEPTH.get() == self.depth else result
 
 
 TAPS: dict[str, type[Tap]] = {"": Output, "input": Input, "residual": Residual, "softmax": Softmax}

@@ -17,7 +17,7 @@ from probekit.ground.options import Component, snake_case
 from probekit.recipe.cell_plugins import STAGES
 from probekit.recipe.recipe import Header
 from probekit.stages.stage import Stage
-from probekit.tokens.spans import Span
+from probekit.tokens.positions import Span
 
 _OPENING = """\
 # Reference

@@ -1,7 +1,7 @@
-"""Verdicts on claims, from an interval over independent units."""
+"""From the rows of all cells to verdicts on claims, by an interval over independent units."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,13 +9,14 @@ import pandas as pd
 
 from probekit.claims import choosing
 from probekit.claims.claim import Choose, Claim, Selector
-from probekit.claims.design import JudgedCell, select_cells
+from probekit.claims.design import Design, JudgedCell, JudgedStage, select_cells
 from probekit.claims.estimates import Side, estimate, unit_of
 from probekit.claims.examples import ClaimExamples
 from probekit.claims.independence import OF_DATA, in_units
-from probekit.claims.scales import UNKNOWN, Scale
+from probekit.claims.scales import RIGHT_OR_WRONG, UNKNOWN, Scale
 from probekit.claims.selectors import require_one_setting, select
 from probekit.claims.statistics import ALPHA, Spread
+from probekit.claims.wording import JUDGED_BY
 from probekit.ground.errors import InputError
 from probekit.ground.words import as_written
 
@@ -199,3 +200,56 @@ class Judge:
         score = best.pop("value")
         chosen = {name: None if pd.isna(v) else as_written(v) for name, v in best.items()}
         return {"chosen": chosen, "chosen_value": score, "chosen_among": len(ranked)}
+
+
+def scales_of(
+    measured: Iterable[tuple[JudgedStage, Iterable[Mapping[str, Any]]]],
+) -> dict[str, Scale]:
+    """What the probes say of each metric, from each stage with the rows that it yielded."""
+    by_metric: dict[str, set[Scale]] = {}
+    for stage, rows in measured:
+        for metric, kind in {(row["metric"], type(row["value"])) for row in rows}:
+            stated = [
+                probe.metric_scales.get(metric, UNKNOWN)
+                for probe in stage.probes
+                if metric in probe.metric_scales or metric in (probe.metrics or ())
+            ]
+            scales = [RIGHT_OR_WRONG] if kind is bool else stated or [UNKNOWN]
+            by_metric.setdefault(metric, set()).update(scales)
+    widest = {}
+    for metric in sorted(by_metric):  # several probes may yield it
+        lows, highs, tails = zip(*by_metric[metric], strict=True)
+        widest[metric] = Scale(min(lows), max(highs), any(tails))
+    return widest
+
+
+def with_recovered(design: Design, metrics: pd.DataFrame, problems: list[str]) -> pd.DataFrame:
+    """A fraction that cannot be taken is added to `problems`."""
+    for fraction in design.recovered:
+        try:
+            metrics = pd.concat([metrics, fraction.rows(metrics, design.kept)], ignore_index=True)
+        except InputError as error:
+            problems.append(f"{design.written_at[id(fraction)]}: {error}")
+    return metrics
+
+
+def verdicts(design: Design, judge: Judge, problems: list[str]) -> dict[str, Any]:
+    """The entries of `run.json` that are about claims. A faulty claim is added to `problems`."""
+    evidence = []
+    for claim in design.claims:
+        try:
+            evidence.append(judge.evidence(claim))
+        except InputError as error:
+            evidence.append(Evidence.none(claim, str(error), faulty=True))
+            problems.append(f"{design.written_at[id(claim)]}: {error}")
+    corrected = design.correction == "holm"
+    return {
+        "judged_by": JUDGED_BY,
+        "correction": design.correction,
+        "claims": holm(evidence) if corrected else [weighed.verdict() for weighed in evidence],
+        "scales": {  # JSON has no infinity
+            metric: {key: value for key, value in scale._asdict().items() if math.isfinite(value)}
+            for metric, scale in judge.scales.items()
+            if scale != UNKNOWN
+        },
+    }

@@ -14,8 +14,7 @@ from probekit.ground.patterns import not_added
 from probekit.hooks.context import Context
 from probekit.model import Hooks, Model
 from probekit.runner.building import SCHEDULE
-from probekit.tokens.positions import ALL, Position
-from probekit.tokens.spans import Span
+from probekit.tokens.positions import ALL, Position, Span
 
 TIMING = ("enabled", "during", *SCHEDULE)
 

@@ -18,8 +18,7 @@ from probekit.components.probes import Probe
 from probekit.components.training import Objective, Optimizer
 from probekit.ground.errors import InputError, cause, suggest
 from probekit.ground.notes import note
-from probekit.ground.options import Component, snake_case
-from probekit.ground.validation import OptionError, validate
+from probekit.ground.options import Component, OptionError, snake_case, validate
 
 KINDS: Mapping[str, type[Component]] = {
     "interventions": Intervention,

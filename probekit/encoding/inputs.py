@@ -1,4 +1,4 @@
-"""From texts, chats, token ids or tensors to a `Feed`."""
+"""From texts, chats, token ids, pictures, sound or tensors to a `Feed`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,15 +11,17 @@ from torch import Tensor
 from probekit.adapters.adapter import Adapter
 from probekit.data.chat_templates import ChatTemplate
 from probekit.data.frames import as_rows
+from probekit.data.media import Media
 from probekit.data.splits import Examples, Split, TokenRows, input_column, name_of
 from probekit.encoding import targets
 from probekit.encoding.answers import Answers, Joined, Joiner
 from probekit.encoding.locating import Locator
-from probekit.encoding.processing import is_media, processed
 from probekit.encoding.prompts import PromptEncoder, fault_of
 from probekit.ground.errors import InputError
 from probekit.tokens.feed import IGNORED, Feed, pad, unpadded
 from probekit.tokens.positions import Position
+
+_MEDIA_INPUTS = "pixel_values", "input_features", "input_values"
 
 
 def as_batch(inputs: Any) -> Any:
@@ -65,7 +67,7 @@ class InputEncoder(PromptEncoder):
             )
         values = inputs.column("input") if isinstance(inputs, Split) else inputs
         if is_media(values[0]):
-            stacked = processed(self.processor, values, inputs)
+            stacked = _processed(self.processor, values, inputs)
         else:
             stacked = torch.stack([torch.as_tensor(value) for value in values])
         floats = (p.dtype for p in self.adapter.root.parameters() if p.is_floating_point())
@@ -198,3 +200,40 @@ def _check_length(length: int, limit: int | None, inputs: object, index: int) ->
         raise InputError(
             f"{name_of(inputs, index)} has {length} tokens, and the model reads at most {limit}."
         )
+
+
+def _processed(processor: Any, values: Sequence[Any], inputs: object) -> Tensor:
+    """A batch, through the model's own processor. `inputs` name the values in an error."""
+    if processor is None:
+        raise InputError(
+            "This model has no processor to read pictures or sound. Give it `processor`."
+        )
+    sound = getattr(processor, "feature_extractor", processor)
+    hears, parts = hasattr(sound, "sampling_rate"), []
+    for index, value in enumerate(values):
+        media = Media.of("audio" if hears else "image", value)
+        if (media.kind == "audio") != hears:
+            raise InputError(
+                f"{name_of(inputs, index)} is an {media.kind} file, which this model cannot read."
+            )
+        if hears:
+            samples, rate = media.samples(sound.sampling_rate), sound.sampling_rate
+            if len(samples) > (most := getattr(sound, "n_samples", len(samples))):
+                raise InputError(
+                    f"{name_of(inputs, index)} lasts {len(samples) / rate:.1f} s, and the model hears "
+                    f"{most / rate:g} s. Cut it into shorter clips."
+                )
+            read = sound(samples, sampling_rate=rate, return_tensors="pt")
+        else:
+            sight = getattr(processor, "image_processor", processor)
+            read = sight(media.picture(), return_tensors="pt")
+        parts.append(next(read[key] for key in _MEDIA_INPUTS if key in read))
+    if len({part.shape for part in parts}) > 1:
+        raise InputError(
+            "The model's processor gives these inputs different sizes. Make them equal."
+        )
+    return torch.cat(parts)
+
+
+def is_media(value: Any) -> bool:
+    return isinstance(value, Media) or hasattr(value, "getbands")

@@ -14,8 +14,7 @@ from probekit.data.splits import Split, name_of
 from probekit.encoding.prompts import PromptEncoder
 from probekit.encoding.turns import find_turn
 from probekit.ground.errors import InputError
-from probekit.tokens.positions import Tokens
-from probekit.tokens.spans import Span
+from probekit.tokens.positions import Span, Tokens
 
 T = TypeVar("T")
 

@@ -10,8 +10,7 @@ from typing import Any
 import pandas as pd
 
 from probekit.claims.examples import ClaimExamples
-from probekit.claims.judging import scales_of, verdicts, with_recovered
-from probekit.claims.verdicts import Judge
+from probekit.claims.verdicts import Judge, scales_of, verdicts, with_recovered
 from probekit.data.splits import Examples
 from probekit.execution.claim_inputs import ClaimInputs
 from probekit.execution.plan import Plan

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load, load_file, save, save_file
+from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 
 from probekit.ground.digests import digest
@@ -142,10 +142,6 @@ def to_bytes(tensors: Mapping[str, Any], metadata: dict[str, str] | None = None)
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text + content[8 + length :]
-
-
-def from_bytes(content: bytes) -> dict[str, Tensor]:
-    return load(content)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

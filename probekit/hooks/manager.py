@@ -25,8 +25,7 @@ from probekit.hooks.tracking import Arguments, CallTracker, Convention, Locate
 from probekit.hooks.usage import Usage
 from probekit.internals import compiler_is_loaded, in_backward
 from probekit.tokens.containers import first_tensor, tensors_in
-from probekit.tokens.nesting import nested
-from probekit.tokens.sites import Site, Tap
+from probekit.tokens.sites import DEPTH, Site, Tap
 
 InputEdit = Callable[[Arguments, Firing], Arguments]
 
@@ -112,10 +111,12 @@ class Manager:
         self._lifted |= {scope for scope in self._scopes if not stays(scope)}
         self._usage, self._tracing = None, ExitStack()
         self._depth += 1
+        outer = DEPTH.set(DEPTH.get() + 1)
         try:
-            with nested(), self.calls.aside(), self._changes.lifted(self._lifted):
+            with self.calls.aside(), self._changes.lifted(self._lifted):
                 yield
         finally:
+            DEPTH.reset(outer)
             self._tracing.close()
             self._depth -= 1
             self._lifted, self._usage, self._tracing = saved

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from probekit.ground.changes import Undo
 from probekit.hooks.call import Call, Prefix
 from probekit.tokens.containers import first_tensor
-from probekit.tokens.positions import Tokens
+from probekit.tokens.positions import Span, Tokens
 from probekit.tokens.sites import Site
-from probekit.tokens.spans import Span
 
 Arguments = dict[str, Any]
 Locate = Callable[[Tokens], Callable[[Span], Tensor]]

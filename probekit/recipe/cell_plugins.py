@@ -15,8 +15,7 @@ from probekit.components.interventions import Intervention
 from probekit.components.probes import Readout, artifact_name
 from probekit.components.registry import KINDS, SINGULAR, Registry
 from probekit.ground.errors import InputError, suggest
-from probekit.ground.options import Component
-from probekit.ground.validation import validate
+from probekit.ground.options import Component, validate
 from probekit.model import Model
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.tree import Items, Map, Node, RecipeError, from_python, located, to_python

@@ -16,8 +16,7 @@ from probekit.claims.recovered import Recovered
 from probekit.components.analyses import DEFAULT_ANALYSIS, Analysis
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.notes import collected
-from probekit.ground.options import Many, Options
-from probekit.ground.validation import validate
+from probekit.ground.options import Many, Options, validate
 from probekit.recipe import parsing
 from probekit.recipe.axes import MAX_CELLS, TOO_MANY, Grid
 from probekit.recipe.cell_plugins import Builder, untrusted

@@ -14,8 +14,8 @@ import vl_convert
 from markupsafe import Markup
 
 from probekit.ground.errors import InputError, suggest
+from probekit.ground.options import validate
 from probekit.ground.storage import atomic
-from probekit.ground.validation import validate
 from probekit.report import specs
 from probekit.report.spreadsheet import spreadsheet
 from probekit.report.style import FORMATS, HUES, Style, Styles

@@ -8,13 +8,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
 from probekit.ground.digests import digest_file
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.storage import atomic
-from probekit.ground.tensor_files import from_bytes, open_tensors, read_tensors, to_bytes
+from probekit.ground.tensor_files import open_tensors, read_tensors, to_bytes
 from probekit.ground.words import encodable
 from probekit.results.manifest import checked_if_listed, listing, matches
 
@@ -117,6 +118,6 @@ def has_its_files(packed: Mapping[str, Any], files: Path | None) -> bool:
 
 
 def unpack(name: str, packed: Mapping[str, Any], files: Path | None) -> Artifact:
-    tensors = from_bytes(base64.b64decode(packed["tensors"]))
+    tensors = safetensors.torch.load(base64.b64decode(packed["tensors"]))
     folder = files / packed["folder"] if files and packed["folder"] else None
     return Artifact(name, {key: tensors[key] for key in packed["order"]}, packed["about"], folder)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from probekit.data.splits import Split, TokenRows
-from probekit.encoding.processing import is_media
+from probekit.encoding.inputs import is_media
 from probekit.runner.runner import Runner
 
 BATCH_TOKENS = 4096

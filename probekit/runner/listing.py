@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters import lookup
-from probekit.adapters.huggingface.input_shapes import media_shape
+from probekit.adapters.huggingface.hf_adapter import media_shape
 from probekit.adapters.taps import Output
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import uninterrupted

@@ -82,6 +82,14 @@ class Runner:
     def feed(self, inputs: Any, target: str | Answers | None = None, left: bool = False) -> Feed:
         return self.encoder.feed(inputs, self.device, target, left)
 
+    def openings(self, inputs: Any) -> list[list[int]] | None:
+        """The tokens that generation starts from. None if the model reads none."""
+        return self.encoder.openings(inputs)
+
+    def holds_under(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether what trials found out about the model holds in a call with these keywords."""
+        return self.adapter.anatomy.holds_under(inputs)
+
     def checked_opening(self) -> list[int]:
         """A decoder's prompt. It is refused if that leaves the language unstated."""
         return targets.checked_opening(self.adapter, self.encoder.tokenizer)

@@ -29,7 +29,7 @@ class Generate(Stage, decoding.Decoding):
 
     def check(self, cell: Cell) -> None:
         super().check(cell)
-        prompts = runner_of(cell.model).encoder.openings(cell.examples)
+        prompts = runner_of(cell.model).openings(cell.examples)
         if prompts is None:
             raise InputError("Only a model that reads tokens can generate.")
         decoding.check(runner_of(cell.model), max(map(len, prompts)), self)

@@ -71,7 +71,7 @@ class Batch:
         if cell.has_model:
             sites = list({site.name: site for member in members for site in member.sites}.values())
             # Shortcuts that were found by trial hold for the call that was tried.
-            as_tried = runner_of(cell.model).adapter.anatomy.holds_under(cell.inputs)
+            as_tried = runner_of(cell.model).holds_under(cell.inputs)
             self.sharing = Sharing(runner_of(cell.model), sites, len(members) > 2 and as_tried)
             self.joins = {member: self.sharing.first_block(member.sites) for member in members}
             self.members.sort(key=self.joins.__getitem__)

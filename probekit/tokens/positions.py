@@ -9,21 +9,51 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from numbers import Integral
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor
 
 from probekit.ground.errors import InputError
-from probekit.ground.options import as_tuple
-from probekit.ground.validation import validate
+from probekit.ground.options import Options, as_tuple, validate
 from probekit.tokens.mirrors import mirrored, on_device, on_host
-from probekit.tokens.spans import Span
 
 _SLICE = r"^(-?\d+)?:(-?\d+)?$"
 _WORDS = ("prefix", "prompt", "generated", "all")
+Name = Annotated[str, Field(min_length=1)] | None
+
+
+class Span(Options):
+    """Tokens of each row's prompt. Give one of `span`, `text`, `role` and `column`."""
+
+    span: Name = None
+    """The tokens that overlap this column's text."""
+    text: Name = None
+    """The tokens that overlap this text."""
+    role: Name = None
+    """The content of a chat's turn: `system`, `user`, `assistant` or `tool`."""
+    column: Name = None
+    """A column of token numbers, one or several in each row."""
+    occurrence: int | None = None
+    """Which match, from 0, or from -1 at the end. It is needed where there are several."""
+    take: Literal["first", "last"] | None = None
+    """Only that token of it."""
+    shift: int = 0
+    """Move it by so many tokens."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(kind is not None for kind in (self.span, self.text, self.role, self.column)) != 1:
+            raise ValueError("give one of `span`, `text`, `role` and `column`")
+        if self.column and self.occurrence is not None:
+            raise ValueError("`occurrence` chooses among matches of a text, and `column` has none")
+        return self
+
+    def __str__(self) -> str:
+        stated = self.model_dump(exclude_defaults=True).items()
+        return "{" + ", ".join(f"{key}: {value!r}" for key, value in stated) + "}"
 
 
 def as_position(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """A site is a name, a tap that reaches its tensor, and a layout that names the tensor's axes."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,6 +12,8 @@ from probekit.ground.errors import InputError
 from probekit.tokens.containers import first_tensor, members
 
 Visit = Callable[[Any], Any]
+DEPTH = ContextVar("depth", default=0)
+"""An edit may run the model again, as a patch does. A tap keeps its notes of each depth apart."""
 
 
 @dataclass(frozen=True)

@@ -146,3 +146,17 @@ def test_the_floors_that_are_tested_are_those_that_an_install_allows():
     floors = dict(re.findall(r"([\w.-]+)>=([\d.]+)", " ".join(allowed)))
     for name, version in re.findall(r"(?m)^([\w.-]+)==(.+)", (ROOT / "floors.txt").read_text()):
         assert re.fullmatch(rf"{floors[name]}(\.0)*", version), name
+
+
+def test_the_files_that_the_architecture_page_names_exist_and_it_names_every_layer():
+    text = (ROOT / "docs/architecture.md").read_text()
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", text))
+    paths = [
+        f"{path.as_posix()}/" if path.is_dir() else path.as_posix()
+        for folder in ("probekit", "plugins", "tests", "benchmarks")
+        for path in (ROOT / folder, *(ROOT / folder).rglob("*"))
+    ]
+    assert [name for name in named if not any(path.endswith(f"/{name}") for path in paths)] == []
+    layers = [path for path in (ROOT / "probekit").iterdir() if not path.name.startswith("_")]
+    missing = {path.name for path in layers} - {name.rstrip("/") for name in named}
+    assert missing == {"py.typed"}

@@ -123,9 +123,10 @@ def members_used(texts):
                 continue
             for cls in classes_of(checked.types[node.expr]):
                 owner = cls.get_containing_type_info(node.name)
-                if owner and owner.fullname.startswith("probekit."):
-                    if node.name not in options_of(imported(owner.fullname)):
-                        yield module, node.name, [base.name for base in cls.mro]
+                if not owner or not owner.fullname.startswith("probekit."):
+                    continue
+                if node.name not in options_of(imported(owner.fullname)):
+                    yield module, node.name, [base.name for base in cls.mro]
 
 
 def imported(name):

@@ -14,10 +14,6 @@ __all__ = ["colours", "coordinates", "labelled", "require_columns"]
 
 _NOT_COORDINATES = "cell seed step epoch example group metric value low high".split()  # noqa: SIM905
 _ALWAYS_SAID = "arm", "stage"
-_HUES = (
-    *("#2563b0", "#d9631e", "#23865f", "#7d5bb5", "#b8324a", "#8c6239"),
-    *("#c2559b", "#1f98ad", "#8f8a12", "#5b6675", "#16356b", "#e0a526"),
-)
 
 
 def coordinates(rows: pd.DataFrame, but: Sequence[str | None] = ()) -> list[str]:
@@ -73,14 +69,14 @@ def colours(rows: pd.DataFrame, result: pk.Result) -> Any:
 
     arms = rows.drop_duplicates("series").groupby("arm", sort=False)["series"].agg(list)
     names = [name for series in arms for name in series]
-    hues = dict(zip(result.cells["arm"].unique(), cycle(_HUES)))
+    hues = dict(zip(result.cells["arm"].unique(), cycle(kit.HUES)))
     shades = [
         _lightened(hues[arm], 0.6 - 0.9 * rank / (len(series) - 1) if len(series) > 1 else 0)
         for arm, series in arms.items()
         for rank in range(len(series))
     ]
-    few = len(arms) == 1 and 1 < len(names) <= len(_HUES)
-    scale = alt.Scale(domain=names, range=list(_HUES) if few else shades)
+    few = len(arms) == 1 and 1 < len(names) <= len(kit.HUES)
+    scale = alt.Scale(domain=names, range=list(kit.HUES) if few else shades)
     legend = alt.Legend(title=None, symbolType="stroke", symbolStrokeWidth=3, symbolOpacity=1)
     return alt.Color("series:N", scale=scale, legend=legend if len(names) > 1 else None)
 

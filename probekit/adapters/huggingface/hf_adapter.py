@@ -15,7 +15,6 @@ from probekit.adapters.discovery.survey import Declared
 from probekit.adapters.discovery.trial import KEPT, CallArguments
 from probekit.adapters.families import CROSS_KEYS
 from probekit.adapters.huggingface.conduct import Conduct, find_conduct
-from probekit.adapters.huggingface.input_shapes import media_shape
 from probekit.adapters.huggingface.stand_in import shrunken
 from probekit.adapters.placement import device_of
 from probekit.adapters.shortcuts import Head, first_replaced
@@ -243,3 +242,16 @@ class PromptedAdapter(Adapter):
     @property
     def stop_tokens(self) -> Sequence[int]:
         return self._base.stop_tokens
+
+
+def media_shape(model: Any) -> tuple[int, ...] | None:
+    """Of one picture or sound. None for a model that reads tokens."""
+    config, reads = model.config, model.main_input_name
+    if reads == "pixel_values":
+        config = getattr(config, "encoder", config)
+        size = getattr(config, "image_size", 224)
+        sides = (size, size) if isinstance(size, int) else size
+        return getattr(config, "num_channels", 3), *sides
+    if reads == "input_features" and hasattr(config, "max_source_positions"):
+        return getattr(config, "num_mel_bins", 80), 2 * config.max_source_positions
+    return (8000,) if reads == "input_values" else None
