@@ -9,9 +9,16 @@ import pandas as pd
 import probekit as pk
 from probekit_basics.decodability.summary import summarised, with_conditions
 from probekit_identity.clustering import CRITERIA
+from probekit_identity.judgement import SMALLEST
 
 _COSINES = {"": "raw", "_centred": "centred"}
-_OUTCOMES = {"above zero": "#1b8a5a", "spans zero": "#8a8f98", "below zero": "#c0392b"}
+_TINY = f"within {SMALLEST:g} of zero"
+_OUTCOMES = {
+    "above zero": "#1b8a5a",
+    "spans zero": "#8a8f98",
+    _TINY: "#c3c7ce",
+    "below zero": "#c0392b",
+}
 
 
 class Clusters(pk.Analysis):
@@ -63,6 +70,8 @@ def _criteria(result: pk.Result, order: list[str]) -> alt.VConcatChart:
         frame["interval"] = "spans zero"
         frame.loc[frame["low"] > 0, "interval"] = "above zero"
         frame.loc[frame["high"] < 0, "interval"] = "below zero"
+        tiny = (frame["interval"] != "spans zero") & (frame["value"].abs() < SMALLEST)
+        frame.loc[tiny, "interval"] = _TINY
         x = alt.X("value:Q", title=None, axis=alt.Axis(tickCount=4))
         zero = alt.Chart().mark_rule(color="#999").encode(x=alt.datum(0))
         bars = alt.Chart().mark_rule(strokeWidth=2).encode(y, color, x="low:Q", x2="high:Q")

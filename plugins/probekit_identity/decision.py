@@ -13,6 +13,7 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.decodability.summary import Estimate, over_seeds
 from probekit_identity.clustering import CRITERIA
+from probekit_identity.equal_training import final_losses, lagging, unlike
 from probekit_identity.judgement import SQUARES, Effect, Evidence, decodable, judge, listed
 
 FEWEST_GROUPS = 5  # with fewer held-out groups in a class, a jackknife is not to be trusted
@@ -41,6 +42,8 @@ class DecisionMatrix(pk.Analysis):
     """The accuracy above which the classes are decodable. It is raised to the majority class's."""
     negligible: PositiveFloat = 0.1
     """If the own content passes nothing, "no effect" needs every interval to end below this."""
+    loss_gap: PositiveFloat = 0.1
+    """A swap whose last training loss exceeds the own arm's by more than this is not said to fail."""
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         if unfinished := self._unfinished(result):
@@ -51,7 +54,12 @@ class DecisionMatrix(pk.Analysis):
         own = {name: over_seeds(part) for name, part in rows.items()}
         others = {arm: self._evidence(result, rows, arm) for arm in self._arms[1:]}
         effect, reason = judge(own, {arm: others[arm] for arm in self.swaps}, self.negligible)
-        if doubt := _doubt(pd.concat(rows.values())):
+        compared = [self.own, *self.swaps]
+        losses = final_losses(result, self.by, self._arms, self.where)
+        doubt = _doubt(pd.concat(rows.values())) or unlike(result, self.by, compared, losses)
+        if effect == "content-specific":
+            doubt = doubt or lagging(losses, self.own, self.swaps, self.loss_gap)
+        if doubt:
             effect, reason = "inconclusive", doubt
         column, remark = self._decodable(result)
         verdict: str = effect
@@ -75,6 +83,10 @@ class DecisionMatrix(pk.Analysis):
             for name, shortfall in evidence.shortfalls.items():
                 claimed = self._claimed(result, name, arm)
                 gradient[-1][name] = "see its claim" if claimed else str(shortfall)
+        for line, arm in zip(gradient, self._arms, strict=True):
+            if self.own in losses and arm in losses:
+                less = 0 if arm == self.own else losses[arm].loss
+                line["last training loss"] = f"{losses[self.own].loss - less:.3f}"
         caption = (
             "Differences are paired by seed and by held-out group, with 95% intervals. The own "
             "content may do better than a swap and still not be necessary."

@@ -15,6 +15,14 @@ SQUARES: Mapping[tuple[Effect, bool], str] = {
 """By the effect, and by whether the classes are decodable."""
 
 
+SMALLEST = 0.01
+"""Below this, a difference of cosines or of shares of attention is no cluster, however sure it is."""
+
+
+def passes(criterion: Estimate) -> bool:
+    return criterion.low > 0 and criterion.value >= SMALLEST
+
+
 class Evidence(NamedTuple):
     """One arm's criteria, and by how much the own content exceeds each."""
 
@@ -22,7 +30,7 @@ class Evidence(NamedTuple):
     shortfalls: Mapping[str, Estimate]
 
     def passes(self, name: str) -> bool:
-        return self.criteria[name].low > 0
+        return passes(self.criteria[name])
 
     def fails(self, name: str, own: Estimate) -> bool:
         """Not passing is not enough, for a wide interval passes nothing. The swap must be shown to
@@ -35,7 +43,7 @@ def judge(
     own: Mapping[str, Estimate], swaps: Mapping[str, Evidence], negligible: float
 ) -> tuple[Effect, str]:
     """Is the own content necessary? The answer, and its reason."""
-    passed = [name for name, estimate in own.items() if estimate.low > 0]
+    passed = [name for name, estimate in own.items() if passes(estimate)]
     if not passed:
         if open_ := [name for name, estimate in own.items() if not estimate.high < negligible]:
             reason = f"an effect of {negligible:g} on {listed(open_)} is not ruled out"
