@@ -53,7 +53,8 @@ class Model(AsModule):
         """Apply interventions, in order, to every call of the module inside the block.
 
         `data` is for those that prepare something from data: texts, mappings, or token rows. A
-        module that one builds stays in `added`, and an equal intervention finds it there again.
+        module that one builds stays in `added`, and is found there again by an intervention that
+        differs at most in its knobs. Any other change is refused once the module has been trained.
         """
         items = tuple(item for item in items if item.enabled)
         given = self._data.read(data if any(map(builds, items)) else None)
@@ -66,11 +67,20 @@ class Model(AsModule):
                         f"{name} has a schedule, which only a recipe's stages follow. In your own "
                         "loop, enter model.intervene() at the step where it should start."
                     )
+                if builds(item):
+                    self._require_own_module(item, name, names, given)
                 bound = bind(self, item, name, given, seed, keep=True)
                 scopes.append(bound.attach(self._runner, stack))
             yield self
             for scope in scopes:
                 building.require_effect(scope)
+
+    def _require_own_module(
+        self, item: Attachable, name: str, names: Sequence[str], data: Data
+    ) -> None:
+        beside = [*names, *(scope.name for scope in self._runner.manager.scopes())]
+        origin = partial(building.origin_of, building.supplied(self._runner, item), data, 0)
+        self._runner.added.require_unambiguous(name, origin, beside)
 
     def _free_names(self, wanted: Sequence[tuple[str | None, str]]) -> list[str]:
         return name_all(wanted, [scope.name for scope in self._runner.manager.scopes()])
@@ -378,10 +388,10 @@ def bind(
     """Run an intervention's `build`. With `keep`, a module that it built before may serve again."""
     runner = runner_of(model)
     item = building.supplied(runner, item)
-    build = partial(building.build, runner, partial(item.build, model, data), name, seed)
+    build = partial(building.build, runner, model, item, name, data, seed)
     built = None
     if builds(item) and keep:
-        built = runner.added.kept_or_built(name, item, building.origin_of(item, data, seed), build)
+        built = runner.added.kept_or_built(name, building.origin_of(item, data, seed), build)
     elif builds(item):
         built = build()
     return attachable(model, item, name, seed, built)

@@ -1,10 +1,10 @@
 """Distributed alignment search (Geiger et al., arXiv:2303.02536)."""
 
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
 import probekit as pk
@@ -38,8 +38,17 @@ class Interchange(Patch):
     uses, so compare with an untrained B, a random model and arbitrary labels.
     """
 
+    knobs: ClassVar = ("source", "source_positions", "values")
+
     rank: PositiveInt
     """How many dimensions the subspace has."""
+    _sample: tuple[Any, ...] = ()
+    """An input that shows how wide the site is, where there is no data."""
+
+    @model_validator(mode="after")
+    def _take_sample(self) -> Self:
+        self._sample = self.source[:1] if isinstance(self.source, tuple) else ()
+        return self
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         super().check(model, data)
@@ -48,10 +57,11 @@ class Interchange(Patch):
 
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Subspace:
         refuse_patterns(self, model)
+        example: pk.Split | tuple[Any, ...]
         if data.splits:
             example = next(iter(data.splits.values())).take([0])
-        elif isinstance(self.source, tuple):
-            example = self.source[:1]
+        elif self._sample:
+            example = self._sample
         else:
             raise pk.InputError("interchange needs `data`, to see how wide its site is.")
         [x, *others] = model.activations(example, self.site).values()

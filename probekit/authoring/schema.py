@@ -54,7 +54,8 @@ def recipe_schema() -> Schema:
         "optimizers": _many(_ref("optimizers")),
     }
     definitions["stages"] = {"if": {"required": ["use"]}, "then": _choice(stages), "else": bare}
-    interventions = _many(_ref("interventions"))
+    turn = {"type": "object", "required": ["turn", "during"], "not": {"required": ["use"]}}
+    interventions = _many({"if": turn, "else": _ref("interventions")})
     changes = {"type": "object", "description": "Dotted paths and their new values."}
     in_an_arm = {"set": changes, "interventions": interventions}
     arm = {"properties": in_an_arm, "additionalProperties": False}
@@ -66,6 +67,7 @@ def recipe_schema() -> Schema:
         "data": data,
         "stages": {"type": "object", "additionalProperties": _ref("stages")},
         "interventions": interventions,
+        "added": {"type": "object", "description": "By id, the file of a saved module."},
         "axes": {"type": "object", "additionalProperties": _VALUES},
         "arms": {"type": "object", "additionalProperties": arm},
         "analyses": _many(_ref("analyses")),

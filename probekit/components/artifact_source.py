@@ -1,6 +1,6 @@
 """An option that takes an artifact: from an earlier stage, from a file, or given in Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Self, TypeVar
@@ -90,9 +90,15 @@ def with_artifacts(component: C, find: Callable[[str], Artifact]) -> C:
 def stamped(artifact: Artifact, model: Model | None, fitted_on: Sequence[Split]) -> Artifact:
     """With what another run needs to know of it: its model, and digests of its examples' inputs."""
     about = {} if model is None else _marks(model)
-    if marks := {mark for split in fitted_on for _, mark in input_marks(split) if mark}:
-        about["fitted_on"] = " ".join(sorted(marks)[:_MOST_INPUTS])
-    return replace(artifact, about=about | dict(artifact.about))
+    marks = [mark for split in fitted_on for _, mark in input_marks(split) if mark]
+    fitted = with_marks(replace(artifact, about=about), marks)
+    return replace(artifact, about={**fitted.about, **artifact.about})
+
+
+def with_marks(artifact: Artifact, marks: Iterable[str]) -> Artifact:
+    """With digests of further inputs that it was fitted on."""
+    known = " ".join(sorted({*marks, *fitted_inputs(artifact)})[:_MOST_INPUTS])
+    return replace(artifact, about={**artifact.about, "fitted_on": known}) if known else artifact
 
 
 def fitted_inputs(artifact: Artifact) -> frozenset[str]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from probekit.data.data import Data
 from probekit.data.splits import Split
+from probekit.ground.errors import InputError
 from probekit.ground.options import Component, Many
 from probekit.ground.patterns import not_added
 from probekit.hooks.context import Context
@@ -24,6 +25,8 @@ class Intervention(Component):
 
     memory_per_token: ClassVar[int] = 1
     """A token takes about this many times its usual memory under it, so batches shrink by as much."""
+    knobs: ClassVar[tuple[str, ...]] = ()
+    """The options that `build` does not read. A trained module serves under any value of them."""
 
     id: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
     """The name by which `set` reaches it. Default: its `use`."""
@@ -39,6 +42,15 @@ class Intervention(Component):
     """In training, stop once this many passes are done."""
     until_steps: PositiveInt | None = None
     """In training, stop once this many steps are done."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        super().__pydantic_init_subclass__(**options)
+        knobs = getattr(cls, "knobs", ())
+        if isinstance(knobs, str) or not set(knobs) <= cls.model_fields.keys() - {"id", *TIMING}:
+            raise InputError(
+                f"`knobs` of {cls.__name__} must be a tuple of its own options' names, not {knobs!r}."
+            )
 
     def build(self, model: Model, data: Data, generator: torch.Generator) -> Any:
         """Prepare once, on the unedited model, before the first stage in which this acts.

@@ -7,18 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from probekit.components.artifact_source import with_artifacts
+from probekit.components.artifact_source import with_artifacts, with_marks
 from probekit.components.cell import Cell
+from probekit.components.saved_modules import as_artifact
 from probekit.data.data import Data
 from probekit.data.splits import Split
+from probekit.execution.claim_inputs import ClaimInputs
 from probekit.execution.resources import Resources
 from probekit.ground.changes import assign, override
 from probekit.ground.errors import InputError, ProbekitError, suggest
 from probekit.ground.options import describe
-from probekit.model import bind, runner_of
+from probekit.model import Model, attachable, bind, runner_of
 from probekit.recipe.cell_spec import CellSpec
-from probekit.results.artifacts import Artifact, unpack
-from probekit.runner.building import BuiltIntervention, builds
+from probekit.results.artifacts import Artifact, pack, unpack
+from probekit.runner.building import BuiltIntervention, build, builds, supplied, trained_origin
 from probekit.runner.runner import Runner
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.record import Failure, Outcome, Record
@@ -66,20 +68,34 @@ class CellState:
             return
         needed = {name for acts_in in (*trained, stage) for name in self.spec.acting(acts_in)}
         for earlier in (*self.spec.before(trained[-1]), trained[-1]):
-            self.bound([name for name in needed if self.spec.first_stage(name) == earlier])
+            self._build([name for name in needed if self.spec.first_stage(name) == earlier])
             if earlier in checkpoints:
                 checkpoint = Checkpoint.load(checkpoints[earlier])
                 self.weights.load(checkpoint.weights, checkpoint.attributes)
 
-    def bound(self, names: Collection[str]) -> list[BuiltIntervention]:
+    def bound(self, names: Collection[str], stage: str) -> list[BuiltIntervention]:
         """These interventions in the order written, built now if they were not before."""
+        self._build(names)
+        ordered = [name for name in self.spec.interventions if name in names]
+        return [self._turned(self.spec, self._bound[name], stage) for name in ordered]
+
+    def _build(self, names: Collection[str]) -> None:
         for name in self.spec.interventions:
             if name in names and name not in self._bound:
                 with self._runner.leaving_no_trace():
                     built = self._bound[name] = self._bind(self.spec, name, self._bound)
                 if built.adds_module:
                     self.weights.include(name, built.built)
-        return [self._bound[name] for name in self.spec.interventions if name in names]
+
+    def _turned(self, spec: CellSpec, bound: BuiltIntervention, stage: str) -> BuiltIntervention:
+        """With the values that its knobs have in this stage, and with what it has built."""
+        item = spec.turned.get((bound.name, stage))
+        if item is None:
+            return bound
+        assert self._model is not None
+        describe(item, _require_as_keyed)
+        item = supplied(self._runner, with_artifacts(item, partial(self._artifact, spec)))
+        return attachable(self._model, item, bound.name, bound.seed, bound.built)
 
     def share_weights(self) -> None:
         """From here on the weights stay as they are, so `model.remember` may keep its answers."""
@@ -93,10 +109,11 @@ class CellState:
         with ExitStack() as stack:
             apart = False  # the cell has a module that no other has
             for name in (name for name in acting if name not in bound):
-                item, first = acting[name], spec.first_stage(name)
+                item, first = spec.interventions[name], spec.first_stage(name)
                 origin = id(item), name, id(spec.stages[first]), id(spec.data)
                 artifacts = (id(self._made_by(spec, maker)) for maker in spec.makers(name))
-                key = *origin, *spec.foundation(name), *artifacts
+                under = [(n, id(spec.turned.get((n, first)))) for n in spec.foundation(name)]
+                key = *origin, id(spec.saved.get(name)), *under, *artifacts
                 if not apart and key in self._late:
                     bound[name] = self._late[key]
                     continue
@@ -108,12 +125,26 @@ class CellState:
                     stack.callback(assign(self._runner, "remembered", None))
                 if not apart:
                     self._late[key] = bound[name]
-            yield [bound[name] for name in acting]
+            yield [self._turned(spec, bound[name], stage) for name in acting]
 
     def finished(self, record: Record) -> Record:
         """With the splits that the interventions were built from."""
         record.splits_read = {name: sorted(read) for name, read in self._splits_read.items()}
         return record
+
+    def keep_added(self, stage: str, record: Record) -> None:
+        """Make an artifact of each module that acted in this `train` stage."""
+        assert self._model is not None
+        acting = self.bound(self.spec.acting(stage), stage)
+        adding = [bound for bound in acting if bound.adds_module and bound.built.state_dict()]
+        uses = list(ClaimInputs(self._resources, [record]).uses(self.spec, stage))
+        splits = [use.examples for use in uses if use.examples is not None]
+        for bound in adding:
+            if bound.name in record.artifacts:
+                raise InputError(f'A probe makes an artifact "{bound.name}" too. Give it a `name`.')
+            artifact = as_artifact(self._model, bound.name, bound.item, bound.built, splits)
+            marks = [mark for use in uses for mark in use.marks]
+            record.artifacts[bound.name] = pack(with_marks(artifact, marks))
 
     def _artifact(self, spec: CellSpec, maker: str) -> Artifact:
         stage, _, name = maker.rpartition(".")
@@ -136,12 +167,12 @@ class CellState:
             stack.callback(assign(self._runner, "inputs", spec.stages[stage].inputs))
             for other in (built[earlier] for earlier in spec.foundation(name)):
                 if other.adds_module:
-                    other.attach(self._runner, stack, stage=stage)
+                    self._turned(spec, other, stage).attach(self._runner, stack, stage=stage)
                     stack.callback(assign(self._runner, "remembered", None))
             data = self._resources.cell(spec, stage, model).data
             if builds(item):
                 stack.callback(override(data, "split", partial(self._read_split, name, data)))
-            bound = bind(model, item, name, data, spec.seed)
+            bound = _started(model, spec, item, name, data)
         describe(spec.interventions[name], _require_as_keyed)
         return bound
 
@@ -152,6 +183,38 @@ class CellState:
         read = self._splits_read.setdefault(name, set())
         read.update(key for key, split in data.splits.items() if split is asked)
         return asked
+
+
+def _started(model: Model, spec: CellSpec, item: Any, name: str, data: Data) -> BuiltIntervention:
+    """With the weights that the recipe names, else those trained on this wrapper, else new ones."""
+    runner = runner_of(model)
+    if name in spec.saved:
+        bound = bind(model, item, name, data, spec.seed)
+        spec.saved[name].load_into(model, name, bound.item, bound.built)
+        return bound
+    if origin := trained_origin(runner, item, name, spec.interventions):
+        make = partial(build, runner, model, origin.item, name, data, origin.seed)
+        module = runner.added.kept_or_built(name, origin, make)
+        return attachable(model, origin.item, name, spec.seed, module)
+    bound = bind(model, item, name, data, spec.seed)
+    if bound.adds_module and list(bound.built.parameters()):
+        _require_not_mistaken(spec, name)
+    return bound
+
+
+def _require_not_mistaken(spec: CellSpec, name: str) -> None:
+    """A second entry of a plugin gets a module of its own, and may be meant to go on with the first's."""
+    item, stage = spec.interventions[name], spec.first_stage(name)
+    if item.id or any(spec.stages[acts_in].trains for acts_in in item.during or spec.stages):
+        return
+    trained = {other for earlier in spec.trained_before(stage) for other in spec.acting(earlier)}
+    for other in sorted(trained - spec.acting(stage).keys()):
+        if type(spec.interventions[other]) is type(item):
+            raise InputError(
+                f'{name} would be untrained in "{stage}": it does not share the module of {other}. '
+                f"To use that one, add the stage to its `during`, and write {{turn: {other}, "
+                f"during: {stage}, ...}} for its knobs. For an untrained one, give it an `id`."
+            )
 
 
 def _require_as_keyed(option: object) -> None:

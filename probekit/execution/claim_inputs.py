@@ -4,12 +4,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 from probekit.claims.examples import Use
+from probekit.components.architectures import Live
 from probekit.components.artifact_source import ArtifactSource, awaited, fitted_inputs
 from probekit.components.probes import Answering, Probe, Readout, artifact_name
 from probekit.data.splits import Split
 from probekit.execution.resources import Resources
+from probekit.model import runner_of
 from probekit.recipe.cell_spec import CellSpec
 from probekit.results.artifacts import Artifact
+from probekit.runner.building import builds
 from probekit.stages.record import Record
 
 
@@ -46,14 +49,17 @@ class ClaimInputs:
                 whole = isinstance(objective, Answering) and not objective.answer_columns()
                 yield Use(f'for training in "{name}"', trained, learnt_whole=whole)
         for name in dict.fromkeys(acting for earlier in stages for acting in spec.acting(earlier)):
-            yield from self._uses_of(spec, name)
+            yield from self._uses_of(spec, name, stages)
 
-    def _uses_of(self, spec: CellSpec, name: str) -> Iterator[Use]:
+    def _uses_of(self, spec: CellSpec, name: str, stages: Sequence[str]) -> Iterator[Use]:
         for fitted, split in self.fits(spec, name):
             yield Use(f"to fit {fitted}", split)
         for stage in spec.makers(name):
             yield from self.uses(spec, stage)
-        for option in vars(spec.interventions[name]).values():
+        if marks := _trained_inputs(spec, name):
+            yield Use(f"to train the saved module of {name}", marks=marks)
+        turned = [spec.turned[name, stage] for stage in stages if (name, stage) in spec.turned]
+        for option in (value for item in (spec.interventions[name], *turned) for _, value in item):
             if isinstance(option, ArtifactSource) and not option.maker:
                 marks = self._saved(option.path) if option.path else fitted_inputs(option.given)
                 yield Use(f"to fit the artifact of {name}", marks=marks)
@@ -75,6 +81,16 @@ class ClaimInputs:
                 splits = probe.fitted_on(options.cell_for(cell, probe))
                 fits += [(str(option.maker), split) for split in splits]
         return fits
+
+
+def _trained_inputs(spec: CellSpec, name: str) -> frozenset[str] | None:
+    """Of saved weights, whether the recipe names them or they were loaded onto its model."""
+    if name in spec.saved:
+        return spec.saved[name].fitted_on
+    if isinstance(spec.model, Live) and builds(spec.interventions[name]):
+        kept = runner_of(spec.model.model).added.kept(name)
+        return kept.fitted_on if kept else None
+    return None
 
 
 def _makers(artifact: str, probes: Sequence[Probe]) -> list[Probe]:

@@ -94,6 +94,7 @@ class _Marks:
     def _stage(self, spec: CellSpec, name: str, ignored: Collection[str]) -> object:
         options = _without(self._options(spec.stages[name]), ["data", *ignored])
         acting = [_without(self._options(i), ["id", "during"]) for i in spec.acting(name).values()]
+        acting += [self._options(spec.saved[n]) for n in spec.acting(name) if n in spec.saved]
         return [options, acting, self._resources.data(spec, name).digest]
 
     def _options(self, component: Component) -> Any:

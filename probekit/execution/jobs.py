@@ -87,7 +87,7 @@ class Training(Job):
                 checkpoint = trainer.checkpoint()
                 if LOST not in checkpoint.attributes:  # else no run could go on from it
                     checkpoint.save(self.partial)
-            state.finished(trainer.record)
+            _finish(state, trainer)
             for path in self.makes.values():
                 trainer.checkpoint().save(path)
         yield from ((key, trainer.record) for key in self.record_keys)
@@ -124,11 +124,11 @@ class Alone(Job):
                 if stage.trains:
                     trainer = _trainer(state, name)
                     trainer.run(trainer.length, partial(advance, share / (trainer.length or 1)))
-                    records[name] = state.finished(trainer.record)
+                    records[name] = _finish(state, trainer)
                     if name in self.makes:
                         trainer.checkpoint().save(self.makes[name])
                 else:
-                    binder: Any = partial(nullcontext, state.bound(spec.acting(name)))
+                    binder: Any = partial(nullcontext, state.bound(spec.acting(name), name))
                     [(_, outcome)] = measure_cells(stage, state.cell(name), [binder])
                     if isinstance(outcome, Exception):
                         raise outcome
@@ -142,7 +142,14 @@ def _trainer(state: CellState, name: str, stop: int | None = None) -> Trainer:
     stage, cell = cast(Train, state.spec.stages[name]), state.cell(name)
     acting = state.spec.acting(name)
     names = [n for n, item in acting.items() if not stop or stage.window(item, cell.data)[0] < stop]
-    return Trainer(stage, cell, state.bound(names), state.weights, len(names) < len(acting))
+    return Trainer(stage, cell, state.bound(names, name), state.weights, len(names) < len(acting))
+
+
+def _finish(state: CellState, trainer: Trainer) -> Record:
+    record = state.finished(trainer.record)
+    if trainer.stage.save_weights == "added" and trainer.step == trainer.length:
+        state.keep_added(trainer.cell.stage, record)
+    return record
 
 
 def _failure(error: Exception) -> Failure:

@@ -54,7 +54,8 @@ class Plan:
         for name, stage in spec.stages.items():
             entered[name] = state
             base = digest(state, name, keys.component(stage), keys.data(spec, name))
-            acting = {n: self._key_acting(spec, n, entered) for n in spec.acting(name)}
+            built = {n: self._key_acting(spec, n, entered) for n in spec.acting(name)}
+            acting = {n: [*key, *self._key_turned(spec, n, name)] for n, key in built.items()}
             if stage.trains:
                 data = self.resources.data(spec, name)
                 length = stage.length(data)
@@ -69,7 +70,7 @@ class Plan:
             else:
                 key = digest(base, list(acting.values()))
                 # What was built on earlier weights is built on the way to this stage.
-                early = [k for n, k in acting.items() if entered[spec.first_stage(n)] != state]
+                early = [k for n, k in built.items() if entered[spec.first_stage(n)] != state]
                 self.groups.setdefault(digest(base, early), {})[key] = spec, name
             self.record_keys[spec][name] = key
 
@@ -78,13 +79,23 @@ class Plan:
         item, first = spec.interventions[name], spec.first_stage(name)
         key: list[object] = [name, self.keys.component(item)]
         key += [self.record_keys[spec][stage] for stage in spec.makers(name)]
+        if name in spec.saved:
+            key.append(self.keys.component(spec.saved[name]))
         if builds(item):
             stage = spec.stages[first]
             key += [entered[first], self.keys.data(spec, first)]
             key.append(stage.split if stage.trains else False)
             key.append(self.keys.component(stage) if stage.inputs else False)
-            key += [self._key_acting(spec, other, entered) for other in spec.foundation(name)]
+            for other in spec.foundation(name):
+                key += [
+                    self._key_acting(spec, other, entered),
+                    *self._key_turned(spec, other, first),
+                ]
         return key
+
+    def _key_turned(self, spec: CellSpec, name: str, stage: str) -> list[str]:
+        turned = spec.turned.get((name, stage))
+        return [self.keys.component(turned)] if turned else []
 
     def _fork(self, base: str, histories: Sequence[History], parent: Segment | None) -> None:
         """Lay segments over histories that agree up to the end of `parent`."""

@@ -26,7 +26,7 @@ from probekit.model import Model, runner_of
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.recipe import Recipe
 from probekit.recipe.tree import located
-from probekit.runner.building import builds, supplied
+from probekit.runner.building import builds, supplied, trained_origin
 from probekit.stages.stage import Stage
 
 _NOT_HELD_OUT = 'No split is held out, so the stage "{}" measures rows that were trained on.'
@@ -122,9 +122,19 @@ class Preflight:
             self._stack.callback(assign(runner_of(outline), "remembered", {}))
         with self._blaming(resources.dataset(spec)):
             self._note_trained_on(spec)
+        if model is not None and model.added:
+            self._check_trained(spec, model)
         for name in spec.stages:
             self._check_stage(spec, name, resources.cell(spec, name, model))
         self._note_fitted_on(spec)
+
+    def _check_trained(self, spec: CellSpec, model: Model) -> None:
+        """Of a wrapper that was handed over with added modules."""
+        for name, item in spec.interventions.items():
+            if name not in spec.saved and self._is_new(name, id(item), id(model)):
+                with self._blaming(item):
+                    if trained_origin(runner_of(model), item, name, spec.interventions):
+                        note(f"{name} starts from the trained module that the model holds.")
 
     def _check_stage(self, spec: CellSpec, name: str, cell: Cell) -> None:
         stage, acting = spec.stages[name], spec.acting(name).values()

@@ -33,6 +33,10 @@ def events(plan: Plan, spec: CellSpec) -> list[dict[str, Any]]:
 def _settings(spec: CellSpec, disclosure: Disclosure) -> dict[str, Any]:
     """Every option, defaults included."""
     parts = {name: getattr(spec, name) for name in ("model", "data", "stages", "interventions")}
+    if spec.turned:
+        parts["turned"] = {f"{name} in {stage}": x for (name, stage), x in spec.turned.items()}
+    if spec.saved:
+        parts["added"] = {name: saved.source for name, saved in spec.saved.items()}
     settings: dict[str, Any] = disclosure.settings(parts)
     if isinstance(spec.model, Live):
         settings["model"]["name"] = model_name(spec.model.model)

@@ -3,22 +3,26 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from probekit.components.architectures import Architecture, Factory, Live
-from probekit.components.artifact_source import awaited
+from probekit.components.artifact_source import ArtifactSource, awaited
 from probekit.components.datasets import Dataset, Inline
 from probekit.components.interventions import Intervention
 from probekit.components.probes import Readout, artifact_name
 from probekit.components.registry import KINDS, SINGULAR, Registry
+from probekit.components.saved_modules import Saved
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.options import Component, validate
 from probekit.model import Model
 from probekit.recipe.cell_spec import CellSpec
+from probekit.recipe.knobs import is_turn, turned
 from probekit.recipe.tree import Items, Map, Node, RecipeError, from_python, located, to_python
+from probekit.results.artifacts import Artifact
 from probekit.runner.building import name_all, scheduled
 from probekit.stages.forward import Forward
 from probekit.stages.generate import Generate
@@ -55,7 +59,9 @@ class Builder:
             id(model), written, lambda: {n: self._stage(written, n, model) for n in written}
         )
         items = tree.listed("interventions")
-        made = list(self._interventions(items))
+        entries = list(_entries(items))
+        turns = [parent[index] for parent, index in entries if is_turn(parent[index])]
+        made = [self.plugin("interventions", *at) for at in entries if not is_turn(at[0][at[1]])]
         with located(items.place):
             names = name_all([(item.id, item.use) for item in made])
         enabled = {name: item for name, item in zip(names, made, strict=True) if item.enabled}
@@ -68,15 +74,63 @@ class Builder:
                 if model is None:
                     raise InputError(f"{name} needs a `model` in the recipe.")
                 _check_timing(name, item, stages)
-        return CellSpec(arm, axes, 0, model, self._data(tree), stages, enabled)
+        knobs = self._turned(turns, names, enabled, stages)
+        saved = {name: one for name, one in self._added(tree).items() if name in enabled}
+        return CellSpec(arm, axes, 0, model, self._data(tree), stages, enabled, knobs, saved)
 
-    def _interventions(self, items: Items) -> Iterator[Intervention]:
-        """A sweep in the place of one may give a list of them, or none."""
-        for index, item in enumerate(items):
-            if isinstance(item, Items):
-                yield from self._interventions(item)
-            elif item is not None:
-                yield self.plugin("interventions", items, index)
+    def _turned(
+        self,
+        turns: list[Map],
+        names: list[str],
+        enabled: Mapping[str, Intervention],
+        stages: Mapping[str, Stage],
+    ) -> dict[tuple[str, str], Intervention]:
+        found: dict[tuple[str, str], Intervention] = {}
+        for turn in turns:
+            name = str(turn["turn"])
+            with located(turn.place, turn):
+                if name not in names:
+                    raise InputError(f'turn: no intervention is "{name}". {suggest(name, names)}')
+                if name not in enabled:
+                    continue
+                make = partial(self._turn, turn, name, enabled[name], stages)
+                item, during = self._once((id(enabled[name]), id(stages)), turn, make)
+                for stage in during:
+                    if (name, stage) in found:
+                        raise InputError(f'{name} is turned twice in "{stage}". Join the two.')
+                    found[name, stage] = item
+        return found
+
+    def _turn(
+        self, turn: Map, name: str, item: Intervention, stages: Mapping[str, Stage]
+    ) -> tuple[Intervention, tuple[str, ...]]:
+        made, during = turned(name, item, to_python(turn), list(stages), self._context)
+        return self._placed(made, turn.place, turn), during
+
+    def _added(self, tree: Map) -> dict[str, Saved]:
+        written = tree.mapping("added")
+        return {
+            name: self._once("added", value, partial(self._saved, value, written.place_of(name)))
+            for name, value in written.items()
+            if value is not None
+        }
+
+    def _saved(self, value: Any, place: str) -> Saved:
+        given = {"path": value} if isinstance(value, str | PathLike) else to_python(value)
+        if not isinstance(given, dict):
+            given = {"given": value} if isinstance(value, Artifact) else {}
+        with located(place, value):
+            source = validate(ArtifactSource, "added", given, self._context)
+            if source.maker:
+                raise InputError(
+                    "`added` takes a file. An intervention keeps its module from stage to stage."
+                )
+            saved = Saved.read(source)
+        return self._placed(saved, place, value)
+
+    @property
+    def _context(self) -> dict[str, Any]:
+        return {"locate": self.locate, "trusted": self.trusted, "registry": self.registry}
 
     def plugin(self, kind: str, parent: Node, key: Any) -> Any:
         value = parent[key]
@@ -100,8 +154,7 @@ class Builder:
         with located(place, value):
             if self.registry.find(kind, use).runs_code and not self.trusted:
                 raise untrusted(f"`use: {use}`")
-            context = {"locate": self.locate, "trusted": self.trusted, "registry": self.registry}
-            made = self.registry.create(kind, use, options, context)
+            made = self.registry.create(kind, use, options, self._context)
         return self._placed(made, place, value)
 
     def _placed(self, made: Any, place: str, written: Any = None) -> Any:
@@ -162,6 +215,15 @@ class Builder:
         if not stage.trains and not stage.measures:
             raise RecipeError(place, f'The stage "{name}" would measure nothing. Give it `probes`.')
         return self._placed(stage, place, node)
+
+
+def _entries(items: Items) -> Iterator[tuple[Items, int]]:
+    """Where each intervention stands. A sweep in the place of one may give a list of them, or none."""
+    for index, item in enumerate(items):
+        if isinstance(item, Items):
+            yield from _entries(item)
+        elif item is not None:
+            yield items, index
 
 
 def _holds_splits(data: Any) -> bool:

@@ -1,13 +1,14 @@
 """One cell as the recipe lays it down: validated plugins, with every axis filled in."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from probekit.components.architectures import Architecture
 from probekit.components.artifact_source import awaited
 from probekit.components.datasets import Dataset
 from probekit.components.interventions import Intervention
+from probekit.components.saved_modules import Saved
 from probekit.components.training import Objective
 from probekit.ground.options import Component
 from probekit.runner.building import builds, scheduled
@@ -24,6 +25,10 @@ class CellSpec:
     stages: Mapping[str, Stage]
     interventions: Mapping[str, Intervention]
     """The enabled ones by id, in the order in which they apply."""
+    turned: Mapping[tuple[str, str], Intervention] = field(default_factory=dict)
+    """By id and stage, an intervention with the values that its knobs have there, if they are turned."""
+    saved: Mapping[str, Saved] = field(default_factory=dict)
+    """By id, the weights with which an intervention's module starts."""
     nudged: str | None = None
     """If it only repeats another cell to measure its rounding: the stage in which it does."""
 
@@ -48,11 +53,12 @@ class CellSpec:
 
     @property
     def parts(self) -> list[Component | None]:
-        return [self.model, self.data, *self.stages.values(), *self.interventions.values()]
+        items = *self.interventions.values(), *self.turned.values(), *self.saved.values()
+        return [self.model, self.data, *self.stages.values(), *items]
 
     def acting(self, stage: str) -> dict[str, Intervention]:
         return {
-            name: item
+            name: self.turned.get((name, stage), item)
             for name, item in self.interventions.items()
             if item.during is None or stage in item.during
         }

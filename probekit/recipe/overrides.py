@@ -3,6 +3,7 @@
 from typing import Any
 
 from probekit.ground.errors import InputError, suggest
+from probekit.recipe.knobs import is_turn
 from probekit.recipe.tree import Items, Map, Node, RecipeError, located
 from probekit.runner.building import name_all
 
@@ -29,7 +30,8 @@ def _set(node: Any, parts: list[str], above: str, value: Any, place: str) -> Any
     if not rest:
         node[key], node.places[key] = value, place
         return node
-    if isinstance(node, Map) and key not in node and (above in _NAMED or key in _PLUGIN_LISTS):
+    is_new = isinstance(node, Map) and key not in node and (above, key) != ("", "added")
+    if is_new and (above in _NAMED or key in _PLUGIN_LISTS):
         raise InputError(f'There is no "{key}" in {above or "the recipe"}. {suggest(key, node)}')
     child = node[key] if isinstance(node, Items) else node.get(key)
     if key in _PLUGIN_LISTS and not (isinstance(child, Map) and "sweep" in child):
@@ -60,6 +62,8 @@ def _index(node: Items, parts: list[str], above: str) -> tuple[Any, list[str]]:
 
 
 def _identity(item: Any) -> tuple[str | None, str]:
+    if is_turn(item):
+        return None, "turn"
     if isinstance(item, Map):
         stated = item.get("id")
         return stated if isinstance(stated, str) else None, str(item.get("use")).rpartition(":")[2]

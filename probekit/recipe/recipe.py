@@ -29,7 +29,7 @@ from probekit.report.style import Styles
 from probekit.results.reserved import METRIC_COLUMNS
 from probekit.usercode.snapshot import Snapshot, current
 
-_OF_A_CELL = ("model", "data", "stages", "interventions")
+_OF_A_CELL = ("model", "data", "stages", "interventions", "added")
 
 
 def _grouped(value: Any) -> Any:
@@ -183,7 +183,9 @@ def _cells(tree: Map, header: Header, builder: Builder) -> list[CellSpec]:
         if name not in axes or zipped.count(name) > 1:
             problem = "is named twice." if name in axes else f"is no axis. {suggest(name, axes)}"
             raise RecipeError(tree.place_of("zip"), f'zip: "{name}" {problem}')
-    specs = [builder.spec(arm, *point) for arm, grid in grids.items() for point in grid]
+    points = [(arm, *point) for arm, grid in grids.items() for point in grid]
+    specs = [builder.spec(*point) for point in points]
+    _require_loaded([written for _, _, written in points], specs)
     for _, stage in stages_of(specs):
         for probe in stage.probes:
             for name in axes.keys() & probe.columns:
@@ -193,6 +195,18 @@ def _cells(tree: Map, header: Header, builder: Builder) -> list[CellSpec]:
     if len({cell.id for cell in cells}) < len(cells):
         raise RecipeError(arms.place, "Two cells would have the same id. Rename an arm or a label.")
     return cells
+
+
+def _require_loaded(trees: Sequence[Map], specs: Sequence[CellSpec]) -> None:
+    """With a misspelt id, an untrained module would be measured in place of the saved one."""
+    loaded = {name for spec in specs for name in spec.saved}
+    for tree in trees:
+        written = tree.mapping("added")
+        for name, value in written.items():
+            if value is not None and name not in loaded:
+                hint = suggest(name, {known for spec in specs for known in spec.interventions})
+                message = f'added: no cell runs an intervention with the id "{name}". {hint}'
+                raise RecipeError(written.place_of(name), message)
 
 
 def _grid(recipe: Map, arm: Map, name: str, zipped: Sequence[Sequence[str]]) -> Grid:

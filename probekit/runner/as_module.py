@@ -92,6 +92,7 @@ class AsModule:
         return getattr(self.module, name)
 
     def _on_all(self, method: str, /, *args: Any, **options: Any) -> Self | None:
-        getattr(self.added, method)(*args, **options)
+        with self._runner.added.casting() if method in _CASTS else nullcontext():
+            getattr(self.added, method)(*args, **options)
         with keeping_float32(self.module) if method in _CASTS else nullcontext():
             return None if getattr(self.module, method)(*args, **options) is None else self

@@ -1,9 +1,9 @@
 """An intervention made ready for one model, and the scope in which it is attached."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,10 +19,11 @@ from probekit.ground.options import describe, with_defaults
 from probekit.ground.randomness import generator, seeded
 from probekit.hooks.scope import Scope, Standing
 from probekit.runner import donors
-from probekit.runner.added import Origin
+from probekit.runner.added import Option, Origin
 from probekit.runner.runner import Runner
 
 SCHEDULE = ("after_passes", "after_steps", "until_passes", "until_steps")
+NOT_BUILT_FROM = ("id", "enabled", "during", *SCHEDULE)
 
 
 class Attachable(Protocol):
@@ -57,28 +58,56 @@ def supplied(runner: Runner, item: Any) -> Any:
     return with_defaults(item, defaults)
 
 
-def build(runner: Runner, make: Callable[[torch.Generator], Any], name: str, seed: int) -> Any:
-    with runner.unedited(), runner.evaluating(), seeded(seed, "build", name):
-        built = interruptibly(make, generator(seed, "build", name))
+def knobs_of(item: Attachable) -> tuple[str, ...]:
+    """From the class, since a plugin may have an option of that name."""
+    return getattr(type(item), "knobs", ())
+
+
+def build(runner: Runner, model: Any, item: Any, name: str, data: Data, seed: int) -> Any:
+    """Run `build` without the knobs, so that what it makes cannot depend on them."""
+    knobs = knobs_of(item)
+    builder = item.model_copy() if knobs else item
+    for knob in knobs:
+        del vars(builder)[knob]
+    try:
+        with runner.unedited(), runner.evaluating(), seeded(seed, "build", name):
+            built = interruptibly(builder.build, model, data, generator(seed, "build", name))
+    except AttributeError as error:
+        if error.name not in knobs or not isinstance(error.obj, type(item)):
+            raise
+        raise InputError(
+            f"The `build` of {name} reads `{error.name}`, which the plugin lists in `knobs`. "
+            "Read a knob only in `edit` or `attach`, or take it off that list."
+        ) from error
     if isinstance(built, nn.Module):
         runner.added.adopt(name, built)
     return built
 
 
 def origin_of(item: Any, data: Data, seed: int) -> Origin:
-    def outline(value: Any) -> object:
-        if isinstance(value, Path):
-            return str(value)
-        return list(value.shape) if hasattr(value, "shape") else id(value)
+    def identity(value: Any) -> object:
+        return str(value) if isinstance(value, Path) else id(value)
 
+    def outline(value: Any) -> object:
+        return list(value.shape) if hasattr(value, "shape") else identity(value)
+
+    ignored = {*NOT_BUILT_FROM, *knobs_of(item)}
+    bare = item.model_copy(update=dict.fromkeys(ignored))
     held = partial(contents, other=lambda _: None)
+    ways = [describe(bare, leaf) for leaf in (outline, identity, held)]
+    options = {key: Option(*(way[key] for way in ways)) for key in ways[0] if key not in ignored}
     code = hash(getattr(type(item).build, "__code__", None))
-    return Origin(
-        type(item),
-        (describe(item, outline), seed),
-        digest(describe(item, held), code, item.fingerprint()),
-        data.digest if data.splits else None,
-    )
+    whole = digest(ways[-1], code, item.fingerprint())
+    knobs = contents([getattr(item, knob) for knob in knobs_of(item)])
+    return Origin(item, options, knobs, seed, whole, data.digest if data.splits else None)
+
+
+def trained_origin(runner: Runner, item: Any, name: str, beside: Collection[str]) -> Origin | None:
+    """See `Added.trained_for`."""
+    if not builds(item) or not runner.added.modules:
+        return None
+    origin = cache(partial(origin_of, supplied(runner, item), Data({}), 0))
+    return runner.added.trained_for(name, origin, beside)
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,9 +54,10 @@ class Train(Stage):
     """When the probes run. A number of steps also includes the end of each pass."""
     eval_split: str | None = None
     """The split that the probes measure. Default: the held-out one."""
-    save_weights: bool | Literal["trained"] = False
+    save_weights: bool | Literal["trained", "added"] = False
     """Keep all of the model's weights in the result folder, under `checkpoints/`. `trained` keeps
-    only those that have changed, and the modules that interventions added."""
+    only those that have changed, and the modules that interventions added. `added` keeps each such
+    module as an artifact, named by the intervention's id, which a recipe's `added` loads."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -72,7 +73,7 @@ class Train(Stage):
 
     @property
     def saves_weights(self) -> bool:
-        return bool(self.save_weights)
+        return self.save_weights in (True, "trained")
 
     @property
     def autocasts(self) -> bool:

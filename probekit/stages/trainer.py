@@ -24,6 +24,7 @@ from probekit.ground.randomness import seeded
 from probekit.model import runner_of
 from probekit.runner.building import BuiltIntervention
 from probekit.stages.checkpoint import Checkpoint
+from probekit.stages.orthogonal import householder_parameters, keeping_diagonals
 from probekit.stages.precision import LOSS_SCALES, Masters
 from probekit.stages.record import Record
 from probekit.stages.shared_batch import Batch, Member
@@ -56,6 +57,8 @@ class Trainer:
             self._add_optimizer(options, more)
         if not self._trained and not more:
             raise InputError("No optimizer has a parameter that requires a gradient.")
+        steps = {self._trained[name]: stepped for name, stepped in self._stepped.items()}
+        self._householder = householder_parameters(runner_of(self.model).modules(), steps)
         weights.watch()
 
     def _add_optimizer(self, options: Optimizer, more: bool) -> None:
@@ -163,7 +166,7 @@ class Trainer:
         step = self.step + 1
         runner_of(self.model).begin_step(step)
         cell = replace(self.cell, step=step, last_step=step == self.length)
-        with seeded(cell.seed, cell.stage, step):
+        with seeded(cell.seed, cell.stage, step), self._changing_only_added():
             self._unread.append(self._gradients(cell))
             self._update(step)
         self.step = step
@@ -172,6 +175,18 @@ class Trainer:
             loss = self._read_losses()
             if probes:
                 self._probe(replace(cell, loss=loss))
+
+    @contextmanager
+    def _changing_only_added(self) -> Iterator[None]:
+        """With `save_weights: added`, the first step shows whether the model changes its buffers."""
+        if self.step or self.stage.save_weights != "added":
+            yield
+            return
+        before = self.weights.own_buffers()
+        yield
+        for name, value in self.weights.own_buffers().items():
+            if before.get(name) != value:
+                raise _not_saved(name, "Give the stage `mode: eval`")
 
     def _read_losses(self) -> float | None:
         """The latest. Reading makes the host wait for the device, so it is done for many steps."""
@@ -223,6 +238,8 @@ class Trainer:
     def _update(self, step: int) -> None:
         for name, parameter in self._trained.items():
             learns = self._stepped[name].grad is not None
+            if learns and self.stage.save_weights == "added" and not name.startswith(ADDED):
+                raise _not_saved(name, "Give the optimizers `parameters: added`")
             if learns:
                 self.weights.touch(name, parameter)
             self._learning |= learns or not parameter.requires_grad
@@ -233,10 +250,11 @@ class Trainer:
         if self.stage.clip:
             _clip(list(self._stepped.values()), self.stage.clip)
         self._masters.follow()
-        for options, optimizer, _ in self._optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = options.rate(step, self.length)
-            optimizer.step()
+        with keeping_diagonals(self._householder):
+            for options, optimizer, _ in self._optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = options.rate(step, self.length)
+                optimizer.step()
         self._masters.write_back()
         for parameter in self._stepped.values():
             parameter.grad = None
@@ -259,6 +277,13 @@ class Trainer:
     def _autocast(self) -> Any:
         device, enabled = self.model.device.type, self.stage.autocasts
         return torch.autocast(device, torch.bfloat16, enabled, cache_enabled=False)
+
+
+def _not_saved(name: str, fix: str) -> InputError:
+    return InputError(
+        f'Training changes the model\'s own "{name}", which `save_weights: added` would not keep. '
+        f"{fix}, or write `save_weights: trained`."
+    )
 
 
 def _clip(parameters: list[nn.Parameter], limit: float) -> None:

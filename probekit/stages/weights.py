@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from probekit.ground.contents import content_digest
 from probekit.ground.errors import InputError
 from probekit.ground.patterns import ADDED
 from probekit.model import Model, runner_of
@@ -43,6 +44,12 @@ class Weights:
     def _buffers(self) -> dict[str, Tensor]:
         added = {ADDED + name: buffer for name, buffer in self.model.added.named_buffers()}
         return dict(self.model.traits.root.named_buffers()) | added
+
+    def own_buffers(self) -> dict[str, str]:
+        """A digest of each buffer that the model's own `state_dict` holds."""
+        root = self.model.traits.root
+        stored = root.state_dict()
+        return {name: content_digest(x) for name, x in root.named_buffers() if name in stored}
 
     def touch(self, name: str, tensor: Tensor) -> None:
         """Call this before a tensor changes."""

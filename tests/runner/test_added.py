@@ -14,10 +14,10 @@ SITE = "blocks.1.hook_resid_post"
 IDS = tiny.ids(tiny.TEXTS[0])
 
 
-def define(factor=1, cast=False):
+def define(factor=1, cast=False, bias=True):
     class Branch(pk.Intervention):
         def build(self, model, data, generator):
-            return nn.Linear(tiny.WIDTH, tiny.WIDTH)
+            return nn.Linear(tiny.WIDTH, tiny.WIDTH, bias)
 
         def attach(self, hooks):
             hooks.edit(SITE, lambda x, c: x + factor * c.built(x.float() if cast else x))
@@ -75,13 +75,20 @@ def test_added_modules_are_saved_on_request_and_load_into_another_model():
         assert torch.equal(other.logits(IDS), expected)
 
 
-def test_a_class_that_is_defined_again_runs_its_new_code_and_warns_of_lost_training():
+def test_a_class_that_is_defined_again_runs_its_new_code_on_the_trained_weights():
     model = tiny.model()
     plain = model.logits(IDS)
     with model.intervene(define(1)()):
         train(model)
-    with pytest.warns(UserWarning, match="defined again"), model.intervene(define(0)()):
+        trained, weight = model.logits(IDS), model.added["branch"].weight
+    with model.intervene(define(0)()):
         assert torch.equal(model.logits(IDS), plain)
+    with model.intervene(define(1)()):
+        assert torch.equal(model.logits(IDS), trained)
+    assert model.added["branch"].weight is weight
+    with pytest.raises(pk.InputError, match="defined again"), model.intervene(define(bias=False)()):
+        pass
+    assert model.added["branch"].weight is weight
 
 
 def test_two_classes_of_one_name_in_one_recipe_stay_apart():
@@ -114,8 +121,12 @@ def test_a_module_is_built_again_when_its_data_or_a_tensor_changes_in_place():
     assert start() == 10
     train(model)
     data.append("a bird")
-    with pytest.warns(UserWarning, match="keeps its trained module"):
-        assert start() == 11
+    with pytest.raises(pk.InputError, match="leave `data` out"):
+        start()
+    with model.intervene(Sized(times=times)):
+        assert model.added["sized"].weight.item() == 11
+    with pytest.raises(pk.InputError, match="another `times`"):
+        model.intervene(Sized(times=times * 2), data=data).__enter__()
 
 
 def test_a_module_that_does_not_depend_on_the_data_stays_the_same_object():
