@@ -190,8 +190,9 @@ def _name_of(group: Group) -> str:
 
 def _about(cls: type) -> str:
     about = inspect.cleandoc(cls.__doc__ or "")
-    if issubclass(cls, Intervention) and getattr(cls, "knobs", ()):
-        about += f"\n\nIts knobs: {', '.join(f'`{knob}`' for knob in cls.knobs)}."
+    knobs = getattr(cls, "knobs", ())
+    if knobs and issubclass(cls, Intervention):
+        about += f"\n\nIts knobs: {', '.join(f'`{knob}`' for knob in knobs)}."
     return about
 
 

@@ -9,6 +9,7 @@ from os import PathLike
 from typing import Any, Self
 
 import torch
+from pydantic import PrivateAttr
 from torch import Tensor, nn
 
 from probekit.components.artifact_source import ArtifactSource, fitted_inputs, stamped, with_marks
@@ -31,7 +32,7 @@ class Saved(Component):
     """
 
     source: ArtifactSource
-    _artifact: Artifact
+    _artifact: Artifact = PrivateAttr()
 
     @classmethod
     def read(cls, source: ArtifactSource) -> Self:
@@ -55,7 +56,9 @@ class Saved(Component):
         """`built` is what the intervention's `build` has returned."""
         if not isinstance(built, nn.Module):
             raise InputError(f"{name} adds no module to the model, so it cannot load one.")
-        artifact = ArtifactSource(given=self._artifact, any_model=self.source.any_model).load(model)
+        artifact = self.source.model_copy(update={"path": None, "given": self._artifact}).load(
+            model
+        )
         _require_options(name, item, artifact)
         _require_shapes(name, built, artifact)
         stored = built.state_dict()

@@ -12,7 +12,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 
 def householder_parameters(
-    modules: Iterable[nn.Module], stepped: Mapping[nn.Parameter, nn.Parameter]
+    modules: Iterable[nn.Module], stepped: Mapping[Tensor, nn.Parameter]
 ) -> list[nn.Parameter]:
     """What the optimizers hold for the trained parameters that have such a diagonal."""
     found = []

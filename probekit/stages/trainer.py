@@ -57,7 +57,7 @@ class Trainer:
             self._add_optimizer(options, more)
         if not self._trained and not more:
             raise InputError("No optimizer has a parameter that requires a gradient.")
-        steps = {self._trained[name]: stepped for name, stepped in self._stepped.items()}
+        steps: dict[Tensor, nn.Parameter] = {self._trained[n]: p for n, p in self._stepped.items()}
         self._householder = householder_parameters(runner_of(self.model).modules(), steps)
         weights.watch()
 
