@@ -19,6 +19,8 @@ from .components.probes import Readout as Readout
 from .components.probes import Request as Request
 from .components.probes import Row as Row
 from .components.registry import intervention as intervention
+from .components.saved_modules import load_added as load_added
+from .components.saved_modules import save_added as save_added
 from .components.training import Objective as Objective
 from .components.training import Optimizer as Optimizer
 from .data.data import Data as Data

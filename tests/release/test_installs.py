@@ -97,3 +97,14 @@ def test_the_example_package_installs_and_works_from_a_recipe(python, tmp_path):
     python("probekit", "run", example / "sparsity.yaml", "--out", "out")
     shares = pk.load(tmp_path / "out").rows("active_share").groupby("k")["value"].mean()
     assert shares.to_dict() == pytest.approx({k: k / 3072 for k in (12, 48, 192, 768)})
+
+
+def test_the_example_of_a_trained_edit_installs_and_works_from_a_recipe(python, tmp_path):
+    example = shutil.copytree(ROOT / "examples" / "loreft_plugin", tmp_path / "example")
+    python("pip", "install", example)
+    assert "2 passed" in python("pytest", example / "tests")
+    python("probekit", "run", example / "opposites.yaml", "--out", "out")
+    result = pk.load(tmp_path / "out")
+    losses = result.rows("loss", stage="read").groupby("strength")["value"].mean()
+    assert max(losses[0.5], losses[1]) < losses[0] - 2
+    assert len(result.run["artifacts"]) == 1  # it was trained once
