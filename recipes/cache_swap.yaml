@@ -2,7 +2,7 @@
 # noise, and see whether the cluster of "self" prompts stays. See docs/studies/cache-swap.md.
 version: 1
 question: Does the self cluster come from what the cache holds, or from the loss?
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3, 4]
 model: {use: hf, name: distilbert/distilgpt2}
 data:
   use: table
@@ -25,16 +25,21 @@ interventions:
 stages:
   fit:
     use: train
-    # Chosen so that the training loss nears its floor of -1. With much less training, GPT-2's
-    # cosines all stay near 1 and no arm learns anything.
-    passes: 6
+    # Chosen by the training loss alone, so that every arm and seed reaches its floor of -1. The
+    # loss first rests near 1.8, where GPT-2's cosines are all near 1, for a time that the seed decides.
+    passes: 10
     batch_size: 24
     clip: 0.1
     balance: label
     mode: eval
     objective: {use: contrastive, in_group: self}
     optimizers:
-      - {use: adamw, lr: 1e-3, parameters: [transformer.h.4, transformer.h.5, added.cache]}
+      - use: adamw
+        parameters: [transformer.h.4, transformer.h.5, added.cache]
+        lr: 1e-3
+        warmup: 5
+        warmup_from: 0.1
+        schedule: linear
     every: end
     probes:
       - self_clustering
