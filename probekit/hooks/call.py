@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from probekit.ground.errors import InputError
+from probekit.hooks.states import States
 from probekit.tokens.feed import Feed
 from probekit.tokens.positions import Tokens
 from probekit.tokens.sites import Site
@@ -61,6 +62,7 @@ class Call:
     """What the runner's own changes to the model will read, beside the arguments."""
     place: tuple[Sequence[int], int] | None = None
     """Which of the caller's inputs each row is, and how many there were."""
+    states: States = field(default_factory=States)
     rows: int | None = None
     ends_unseen: bool = False
     """Some rows of a decoding may have ended, and the tokens do not show which."""

@@ -1,6 +1,6 @@
 """What an edit is told about the tensor in its hands."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -42,6 +42,15 @@ class Context:
     def built(self) -> Any:
         """What the intervention's `build` returned."""
         return self._scope.built
+
+    @property
+    def state(self) -> MutableMapping[str, Tensor]:
+        """The intervention's own tensors `[batch, ...]` by name, which follow each sequence.
+
+        They last from site to site, and from one step of decoding to the next as the key/value
+        cache does. A forward pass that reads its sequences from their start begins with none.
+        """
+        return self._firing.open_state()
 
     @property
     def has_positions(self) -> bool:

@@ -1,7 +1,7 @@
 """One rule's meeting with one tensor: whose it is, in which call, and at which tokens."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from probekit.data.splits import Split
 from probekit.ground.errors import InputError
 from probekit.hooks.call import Call
 from probekit.hooks.scope import Scope
+from probekit.hooks.state_view import StateView
 from probekit.tokens.positions import Tokens
 from probekit.tokens.sites import Site
 
@@ -26,9 +27,16 @@ class Firing:
     """Whether the tensor's position axis is that of `tokens`."""
     index: int = 0
     """How often the site has fired before in this call."""
+    rule: Hashable = None
+    replaying: bool = False
+    """Gradient checkpointing is repeating it."""
+    with_grad: bool = field(default_factory=torch.is_grad_enabled)
+    state: StateView | None = None
+    """None until the plugin asks for it."""
+    whole: "Firing | None" = None
     row: int | None = None
     slots: Tensor | None = None
-    """With `row`, the piece of the tensor that a random edit is given."""
+    """With `row`, the piece of the `whole` tensor that a random edit is given."""
     generator: torch.Generator | None = None
 
     @property
@@ -42,6 +50,32 @@ class Firing:
     def examples(self) -> Split | None:
         examples = self.call.feed.examples
         return examples if examples is None or self.row is None else examples.take([self.row])
+
+    def open_state(self) -> StateView:
+        if self.whole is not None and self.row is not None:
+            return self.whole.open_state().of_row(self.row)
+        if self.state is not None:
+            return self.state
+        scope, call, states = self.scope, self.call, self.call.states
+        self.require_followed()
+        if call.rows is None:
+            raise InputError(
+                f"{scope.name} keeps state for each sequence, so it needs a call of the whole "
+                "model on a batch, and not of one of its modules."
+            )
+        if self.replaying and call.firings[self.rule] > 1:
+            raise InputError(
+                f'State cannot be used under gradient checkpointing at "{self.site.name}", whose '
+                "module runs several times in a pass. Turn checkpointing off."
+            )
+        rows = scope.rows.stop - scope.rows.start if scope.rows else call.rows
+        found = states.found.get(self.rule, {}) if self.replaying else states.values.get(scope, {})
+        self.state = StateView(scope, call, self.rule, self.site.name, rows, found, self.with_grad)
+        if not self.replaying:
+            states.values[scope] = self.state.own
+            if call.with_grad:
+                states.found[self.rule] = found
+        return self.state
 
     def require_followed(self) -> None:
         if self.call.lost:
@@ -71,7 +105,7 @@ class Firing:
         in_decoder = "source" in self.call.streams and self.site.layout.stream == "main"
         for row in range(rows):
             tokens = self.tokens.rows(slice(row, row + 1)) if self.tokens else None
-            piece = replace(self, tokens=tokens, row=row, generator=None)
+            piece = replace(self, tokens=tokens, whole=self, row=row, generator=None)
             if tokens is None or not self.aligned:
                 yield piece
                 continue

@@ -19,6 +19,7 @@ from probekit.ground.errors import InputError
 from probekit.ground.interrupts import restoring, uninterrupted
 from probekit.hooks.call import Call, Prefix
 from probekit.hooks.firing import Firing
+from probekit.hooks.handover import Handover
 from probekit.hooks.rules import Dispatch, EditRule, Rule
 from probekit.hooks.scope import Scope
 from probekit.hooks.tracking import Arguments, CallTracker, Convention, Locate
@@ -44,6 +45,7 @@ class Manager:
         self._taps: dict[Tap, tuple[list[Rule], Undo]] = {}
         self._lifted: frozenset[Scope] = frozenset()
         self._depth = 0
+        self._handover = Handover()
         self._watch, self._tracing = ExitStack(), ExitStack()
         self._usage: Usage | None = None
         self._heeded: set[Hashable] = set()
@@ -147,7 +149,7 @@ class Manager:
         call = self.calls.call
         if call is None or tensor is None or tensor.grad_fn is None:
             return
-        scopes = [scope for scope in self.scopes() if scope.intervenes]
+        scopes = self._interventions()
 
         def restore(_: Tensor) -> None:
             if call.recomputes and any(scope not in self._scopes for scope in scopes):
@@ -158,6 +160,9 @@ class Manager:
             self.calls.call = call if call.recomputes else None
 
         tensor.register_hook(restore)
+
+    def _interventions(self) -> list[Scope]:
+        return [scope for scope in self.scopes() if scope.intervenes]
 
     def _close(self, scope: Scope) -> None:
         del self._scopes[scope]
@@ -173,6 +178,7 @@ class Manager:
         if not self._scopes:
             self._watch.close()
             self.calls.reset()
+            self._handover = Handover()
 
     def _watch_calls(self) -> None:
         for module in self._convention.entries():
@@ -191,6 +197,7 @@ class Manager:
         for scope in scopes:
             if scope.depth == self._depth:
                 scope.passes += 1
+        self._handover.begin(call, self._interventions(), args, kwargs)
         edits = [(scope, edit) for scope in scopes for edit in self._scopes[scope]]
         if edits or prefix:
             named = self._convention.name_arguments(module, args, kwargs)
@@ -221,6 +228,7 @@ class Manager:
             self.revisit(first_tensor(output))
             if isinstance(output, dict):
                 self.revisit(output.get("logits"))
+        self._handover.end(call, self._interventions(), output)
         self.calls.end()
         return output
 

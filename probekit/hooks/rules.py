@@ -90,6 +90,8 @@ class EditRule(Rule):
         return edited.to(x.dtype)
 
     def _row_by_row(self, x: Tensor, firing: Firing) -> Tensor:
+        if firing.state is not None:  # of the call that showed that the edit is random
+            firing.state.take_back()
         if not firing.aligned and (not x.ndim or len(x) != firing.call.rows):
             firing.generator = None
             return self._call(x, firing)
@@ -100,6 +102,8 @@ class EditRule(Rule):
             if piece.slots is not None:
                 where += [*[slice(None)] * (self.site.layout.position_axis - 1), piece.slots]
             edited[tuple(where)] = self._call(x[tuple(where)], piece)
+        if firing.state is not None:
+            firing.state.join_rows()
         return edited
 
 
@@ -121,8 +125,8 @@ class Dispatch:
             changed = apply(rule, given)
             if changed is not given:
                 value = with_tensor(value, changed, rule.site.layout.member)
-        edited = any(isinstance(rule, EditRule) for rule in rules)
-        if edited and self.call.with_grad and in_checkpoint():
+        replayed = any(rule.replayed for rule in rules)
+        if replayed and self.call.with_grad and in_checkpoint():
             self.call.recomputes = True
         return value
 
@@ -186,7 +190,8 @@ class Dispatch:
         if not self.replaying:
             index = call.firings[rule]
             call.firings[rule] += 1
-        return Firing(rule.scope, call, site, tokens, aligned is not None, index)
+        is_aligned = aligned is not None
+        return Firing(rule.scope, call, site, tokens, is_aligned, index, rule, self.replaying)
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,7 @@
 """From the functions that plugins write, which take a `Context`, to the manager's rules."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from probekit.hooks.firing import Firing
 from probekit.hooks.rules import EditRule, Rule, require_heads
 from probekit.hooks.scope import Scope, Standing
 from probekit.hooks.tracking import Arguments
+from probekit.internals import in_checkpoint
 from probekit.runner.runner import Runner
 from probekit.tokens.positions import ALL, Position, as_positions
 
@@ -84,13 +86,15 @@ class ScopeHooks:
         function: Callable[[Tensor, Context], object],
         replayed: bool = False,
     ) -> None:
-        """Show `function` a site's tensor after all edits. It must copy what it keeps.
+        """Show `function` a site's tensor after all edits. What an edit needs of it belongs in
+        `context.state`, and anything else that it keeps must be a copy.
 
-        One that feeds an edit must be `replayed`: shown it again when checkpointing recomputes.
+        If `replayed`, it is shown the tensor again when gradient checkpointing recomputes.
         """
 
         def show(x: Tensor, firing: Firing) -> None:
-            function(x, Context(firing))
+            with nullcontext() if replayed else _outside_checkpoint(firing):
+                function(x, Context(firing))
 
         for reached in self._runner.find_sites(site):
             self._manager.add(Rule(self._scope, reached, show, replayed))
@@ -152,6 +156,14 @@ class ScopeHooks:
         """
         self._scope.require_alone()
         self._manager.change(self._scope, do, lifts)
+
+
+def _outside_checkpoint(firing: Firing) -> AbstractContextManager[object]:
+    """What an observer computes is not recomputed, so it saves its own tensors for the backward
+    pass. They are copies, because torch does not notice a later change to what a hook has saved."""
+    if not (firing.with_grad and in_checkpoint()):
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x)
 
 
 def _edited(

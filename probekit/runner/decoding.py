@@ -21,7 +21,9 @@ from probekit.ground.errors import InputError, ProbekitError
 from probekit.ground.notes import note
 from probekit.ground.options import Many
 from probekit.hooks.call import Donors
+from probekit.hooks.states import States
 from probekit.runner import passes
+from probekit.runner.reports import Numbers, numbers_in
 from probekit.runner.runner import Runner
 from probekit.tokens.feed import Feed
 from probekit.tokens.mirrors import on_device, on_host
@@ -68,6 +70,8 @@ class Generation(list[int]):
         """With `candidates`: `entropy` (nats), `eos_probability` and `top` ([id, probability] pairs)."""
         self.cut: str | None = None
         """The output, if a text in `stop` ended it, which may begin inside the last token."""
+        self.state: Numbers = {}
+        """By intervention and name, the single numbers in its state after its last step."""
 
     @property
     def ids(self) -> list[int]:
@@ -177,11 +181,13 @@ def decode(
     head = passes.private_head(runner)
     cache: dict[str, Any] | None = {} if settings.cache else None
     tokens, donors = replace(feed.main, growing=True), donors or Donors()
+    states = States()
     for step in range(settings.max_new_tokens):
         last = torch.full_like(tokens.prompt[:, None], tokens.width - 1)
+        fed = replace(feed, main=tokens)
         with nullcontext() if step else first_step():
             logits, output = passes.logits_at(
-                runner, head, replace(feed, main=tokens), inputs, last, cache=cache, donors=donors
+                runner, head, fed, inputs, last, cache=cache, donors=donors, states=states
             )
         logits = _without(logits[:, 0], limits.banned + (() if step else limits.banned_first))
         best, chosen = logits.max(1)
@@ -199,11 +205,22 @@ def decode(
             if not results[row].eos:
                 results[row].append(read[row])
                 _end_at_stop(runner, results[row], (*settings.stop, *limits.stop))
+        ended = [row for row in running if results[row].eos or step + 1 == settings.max_new_tokens]
+        _record_state(results, ended, states)
         if all(result.eos for result in results):
             break
         cached = cache is not None and runner.adapter.keep(output, cache)
         tokens = tokens.followed_by(chosen, [not result.eos for result in results], cached)
+        states = states.onward() if cached else States()
     return results
+
+
+def _record_state(results: list[Generation], ended: list[int], states: States) -> None:
+    """At a row's own end, since the padding that it is fed afterwards may change its state."""
+    if ended and states.values:
+        numbers = numbers_in(states, len(results))
+        for row in ended:
+            results[row].state = numbers[row]
 
 
 def _sampled(logits: Tensor, noise: Tensor, settings: Decoding) -> Tensor:

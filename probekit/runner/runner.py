@@ -24,6 +24,7 @@ from probekit.ground.patterns import ADDED
 from probekit.hooks.call import Call, Donors
 from probekit.hooks.manager import Manager
 from probekit.hooks.scope import Standing
+from probekit.hooks.states import States
 from probekit.hooks.tracking import Convention
 from probekit.runner.added import Added
 from probekit.tokens.feed import Feed
@@ -52,14 +53,19 @@ class Runner:
         cache: dict[str, Any] | None = None,
         donors: Donors | None = None,
         tensors: Sequence[Tensor | None] = (),
+        states: States | None = None,
     ) -> Any:
-        """Call the model, having told the hooks what its arguments do not show."""
+        """Call the model, having told the hooks what its arguments do not show.
+
+        The interventions start with `states`, and leave their state there.
+        """
         inputs = {**self.inputs, **inputs}
         args, named = self.adapter.call(feed, inputs, cache)
         calls, before = self.manager.calls, self.manager.calls.announced
         if calls.step and torch.is_grad_enabled() and not self.manager.reads_inputs:
             named = self.adapter.for_training(feed, named, inputs)
-        calls.announced = Call(feed.streams, feed, inputs, donors or Donors(), tensors, feed.place)
+        donors, states = donors or Donors(), states or States()
+        calls.announced = Call(feed.streams, feed, inputs, donors, tensors, feed.place, states)
         try:
             return interruptibly(self.module, *args, **named)
         finally:
