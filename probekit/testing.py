@@ -18,7 +18,7 @@ intervention's `build` gets, by default the inputs. `keywords` are passed to the
 
 import pickle
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -34,11 +34,15 @@ from probekit.data.data import Data
 from probekit.ground.changes import assign, override
 from probekit.ground.errors import InputError
 from probekit.ground.randomness import generator
+from probekit.hooks.state_view import NeedsSteps
 from probekit.internals import CALL_WITH_HOOKS, HOOK_ATTRIBUTES
 from probekit.model import Model, bind, runner_of
+from probekit.runner.batching import BATCH_TOKENS
 from probekit.runner.building import BuiltIntervention
 from probekit.stages.forward import Forward
 from probekit.stages.measuring import measure_cells
+from probekit.stages.reporting import after_prompts, record_state
+from probekit.stages.shared_batch import Member
 from probekit.tokens.containers import first_tensor
 from probekit.tokens.feed import Feed
 from probekit.wrapping import wrap
@@ -57,6 +61,7 @@ Oracle = Callable[[Any], AbstractContextManager[Any]]
 
 TOLERANCE = 1e-4
 """Rounding: the largest difference allowed, relative to the largest value."""
+_LOGIT = "a logit"
 
 
 def check(
@@ -116,14 +121,22 @@ def check_invariance(
         if runner_of(model).adapter.pads_left:
             _require_close(trial.outputs(left=True), together, "Invariance: padding on the left")
         if model.traits.causal and together[0].ndim == 2 and trial.feed(rows).main:
-            _require_close(trial.decoded(True), trial.decoded(False), "Invariance: the cache")
+            with_cache = trial.decoded(True, item.state_metrics)
+            with suppress(NeedsSteps):  # a refusal is fine
+                without = trial.decoded(False, item.state_metrics)
+                for one, other in zip(with_cache, without, strict=True):
+                    _require_close(one, other, "Invariance: the cache")
         prefix = runner_of(model).manager.prefix()
         cached = prefix is not None and prefix.cache is not None  # checkpointing drops any cache
         if getattr(model.traits.root, "supports_gradient_checkpointing", False) and not cached:
             plain = trial.gradients()
             with _checkpointing(model.traits.root), suppress(InputError):  # a refusal is fine
                 _require_close(trial.gradients(), plain, "Invariance: gradient checkpointing")
-    if isinstance(item, Edit) and trial.has_logits():
+    if item.state_metrics:
+        reports = [trial.reported(item, tokens) for tokens in (1, BATCH_TOKENS)]
+        for one, other in zip(*reports, strict=True):
+            _require_close([one], [other], "Invariance: reporting on each input alone")
+    if (isinstance(item, Edit) or trial.shares(item)) and trial.has_logits():
         cells: list[list[Intervention]] = [[item], [], [item], [item]]
         apart = [trial.swept([cell])[0] for cell in cells[:2]]
         expected = [apart[0], apart[1], apart[0], apart[0]]
@@ -175,7 +188,7 @@ class _LastOutput(Readout):
     def read(self, reading: Reading) -> Iterator[Row]:
         logits = reading.logits[:, 0].flatten(1)
         for column in logits[:, :: 1 + logits.shape[1] // 32].T:
-            yield {"metric": "logit", "value": column}
+            yield {"metric": _LOGIT, "value": column}
 
 
 class _Trial:
@@ -230,6 +243,25 @@ class _Trial:
             return self.model.logits(self.feed([0]), **self.keywords).ndim in (2, 3)
         return False
 
+    @contextmanager
+    def in_cell(self, item: Intervention) -> Iterator[tuple[Cell, Member]]:
+        with runner_of(self.model).added.temporary(), self.model.evaluating():
+            member = Member([bind(self.model, item, item.use, self.data, 0)])
+            yield Cell(self.model, self.inputs, inputs=self.keywords), member
+
+    def shares(self, item: Intervention) -> bool:
+        """Whether a recipe would put its cell into one batch with others."""
+        with self.in_cell(item) as (cell, member):
+            return member.why_alone(cell) is None
+
+    def reported(self, item: Intervention, tokens: int) -> list[Tensor]:
+        """For each metric in its state, the inputs' values, in batches of so many tokens."""
+        with self.in_cell(item) as (cell, member):
+            record_state(cell, member, after_prompts(cell, member, tokens))
+        return list(
+            torch.tensor([row["value"] for row in member.record.rows]).split(len(self.rows))
+        )
+
     def swept(self, cells: list[list[Intervention]]) -> list[Tensor]:
         """Each cell's last output for each input, as a recipe's `forward` stage computes it."""
         stage = Forward(probes=(_LastOutput(),))
@@ -245,18 +277,25 @@ class _Trial:
         for _, outcome in sorted(outcomes.items()):
             if isinstance(outcome, Exception):
                 raise outcome
-            values.append(torch.tensor([row["value"] for row in outcome.rows]))
+            logits = [row["value"] for row in outcome.rows if row["metric"] == _LOGIT]
+            values.append(torch.tensor(logits))
         return values
 
-    def decoded(self, cache: bool) -> list[Tensor]:
-        """The likeliest probabilities at a few steps. Sampling keeps clear of greedy near-ties."""
+    def decoded(self, cache: bool, metrics: Sequence[str]) -> list[list[Tensor]]:
+        """The likeliest probabilities at a few steps, and then each of the state's `metrics`.
+
+        Sampling keeps clear of greedy near-ties.
+        """
         longest = int(self.feed(self.rows).text.prompt.max())
         steps = min(3, (self.model.traits.context_length or longest + 3) - longest + 1)
         settings: dict[str, Any] = {"temperature": 1, "stop_at_eos": False, "candidates": 5}
         generations = self.model.generate_ids(
             self.examples, steps, inputs=self.keywords, cache=cache, **settings
         )
-        return [torch.tensor(generation.steps["top"])[..., 1] for generation in generations]
+        likeliest = [torch.tensor(generation.steps["top"])[..., 1] for generation in generations]
+        states = [state for generation in generations for state in generation.state.values()]
+        reports = ([state[name] for state in states if name in state] for name in metrics)
+        return [likeliest, *([torch.tensor(values)] for values in reports if values)]
 
 
 def _distance(actual: list[Tensor], expected: list[Tensor]) -> float:

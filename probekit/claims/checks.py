@@ -5,7 +5,7 @@ from itertools import product
 from typing import Any, cast
 
 from probekit.claims.claim import Claim
-from probekit.claims.design import Design, JudgedCell, axes_of, select_cells, stages_of
+from probekit.claims.design import Design, JudgedCell, axes_of, reporting, select_cells, stages_of
 from probekit.claims.recovered import Recovered
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.options import Component, describe
@@ -61,6 +61,10 @@ def _check_one_setting(selector: Mapping[str, Any], free: Sequence[str], design:
                 narrowed = probe.metrics is None or not set(selector) <= {"metric", *at}
                 options = repr(describe(cast(Component, probe)) | {"name": None})
                 alike.setdefault((options, (stage, name) if narrowed else None), []).append(at)
+        for name in design.reporters(selector["metric"], cell, stage):
+            at = cell.coordinates | {"stage": stage, "probe": name}
+            if name == selector.get("probe", name):
+                alike.setdefault(None if set(selector) <= {"metric", *at} else stage, []).append(at)
     metric = design.derived.get(selector["metric"], selector["metric"])
     for points in alike.values():
         columns = dict.fromkeys(column for at in points for column in at if column not in free)
@@ -97,6 +101,12 @@ def _check_columns(
     if any(probe.metrics is None for probe in probes):
         return
     metrics = [*derived, *(name for probe in probes for name in probe.metrics or ())]
+    for cell in cells:
+        for name in cell.stages:
+            if name == str(selector.get("stage", name)):
+                metrics += [
+                    m for item in reporting(cell, name).values() for m in item.state_metrics
+                ]
     if any(stage.trains and not stage.probes for _, stage in stages):
         metrics.append("batch_loss")
     if metric not in metrics:

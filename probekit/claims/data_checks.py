@@ -44,7 +44,10 @@ def _measured(selector: Mapping[str, Any], examples: ClaimExamples) -> _Measured
     for cell, name in examples.design.places(selector):
         stage = cell.stages[name]
         probes = examples.design.probes(selector["metric"], stage).values()
-        split = examples.inputs.measured(cell, name, *probes)
+        if examples.design.reporters(selector["metric"], cell, name):
+            split = examples.inputs.measured(cell, name)
+        else:
+            split = examples.inputs.measured(cell, name, *probes)
         if split is not None:
             distinct[id(stage), id(split)] = stage, split
     return list(distinct.values())

@@ -23,6 +23,13 @@ class JudgedProbe(Protocol):
     def columns(self) -> Sequence[str]: ...
 
 
+class JudgedIntervention(Protocol):
+    @property
+    def state_metrics(self) -> Sequence[str]: ...
+    @property
+    def metric_scales(self) -> Mapping[str, Scale]: ...
+
+
 class JudgedStage(Protocol):
     @property
     def trains(self) -> bool: ...
@@ -47,6 +54,7 @@ class JudgedCell(Protocol):
     def trains(self) -> bool: ...
     @property
     def stages(self) -> Mapping[str, JudgedStage]: ...
+    def acting(self, stage: str) -> Mapping[str, JudgedIntervention]: ...
 
 
 Place = tuple[JudgedCell, str]
@@ -84,13 +92,21 @@ class Design:
         named = stage.named_probes.items()
         return {name: probe for name, probe in named if metric in (probe.metrics or [metric])}
 
+    def reporters(self, metric: str, cell: JudgedCell, stage: str) -> list[str]:
+        """As `probes`, the ids of the interventions that keep the metric in their state."""
+        metric = self.derived.get(metric, metric)
+        acting = reporting(cell, stage).items()
+        return [name for name, item in acting if metric in item.state_metrics]
+
     def places(self, selector: Mapping[str, Any]) -> list[Place]:
         """Where the rows that a selector names may come from."""
+        metric = selector["metric"]
         return [
             (cell, name)
             for cell in select_cells(self.cells, selector)
             for name, stage in cell.stages.items()
-            if name == str(selector.get("stage", name)) and self.probes(selector["metric"], stage)
+            if name == str(selector.get("stage", name))
+            if self.probes(metric, stage) or self.reporters(metric, cell, name)
         ]
 
     def claimed_places(self) -> list[Place]:
@@ -101,6 +117,13 @@ class Design:
             if fraction.name in claimed:
                 selectors += fraction.ends
         return list(dict.fromkeys(place for side in selectors for place in self.places(side)))
+
+
+def reporting(cell: JudgedCell, stage: str) -> dict[str, JudgedIntervention]:
+    """By id, the interventions that keep metrics in their state. Training records none."""
+    if cell.stages[stage].trains:
+        return {}
+    return {name: item for name, item in cell.acting(stage).items() if item.state_metrics}
 
 
 def select_cells(cells: Sequence[JudgedCell], selector: Mapping[str, Any]) -> list[JudgedCell]:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import pandas as pd
 
-from probekit.claims.design import Design, JudgedCell, Place
+from probekit.claims.design import Design, JudgedCell, Place, reporting
 from probekit.data.overlap import overlap, with_marks
 from probekit.data.splits import Examples, Split
 from probekit.data.units import input_marks, repeated_inputs
@@ -68,8 +68,11 @@ class ClaimExamples:
         """By stage and id, a group for the examples that share their input in all these cells."""
         splits: dict[str, set[Split]] = {}
         for cell, stage in places:
-            for probe in cell.stages[stage].probes:
-                if (split := self.inputs.measured(cell, stage, probe)) is not None:
+            read = [self.inputs.measured(cell, stage, probe) for probe in cell.stages[stage].probes]
+            if reporting(cell, stage):
+                read.append(self.inputs.measured(cell, stage))
+            for split in read:
+                if split is not None:
                     splits.setdefault(stage, set()).add(split)
         groups = {}
         for stage, measured in splits.items():
@@ -124,9 +127,11 @@ class ClaimExamples:
         return self._overlaps[key]
 
     def _measured(self, cell: JudgedCell, stage: str, metric: str) -> list[Split]:
-        """The examples on which each of a metric's probes runs."""
+        """The examples on which each of a metric's probes runs, or an intervention reports it."""
         probes = self.design.probes(metric, cell.stages[stage]).values()
-        splits = (self.inputs.measured(cell, stage, probe) for probe in probes)
+        splits = [self.inputs.measured(cell, stage, probe) for probe in probes]
+        if self.design.reporters(metric, cell, stage):
+            splits.append(self.inputs.measured(cell, stage))
         return [split for split in splits if split is not None]
 
     def _origins(self, rows: pd.DataFrame) -> list[tuple[JudgedCell, str, str]]:

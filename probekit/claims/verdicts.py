@@ -9,7 +9,7 @@ import pandas as pd
 
 from probekit.claims import choosing
 from probekit.claims.claim import Choose, Claim, Selector
-from probekit.claims.design import Design, JudgedCell, JudgedStage, select_cells
+from probekit.claims.design import Design, JudgedCell, reporting, select_cells
 from probekit.claims.estimates import Side, estimate, unit_of
 from probekit.claims.examples import ClaimExamples
 from probekit.claims.independence import OF_DATA, in_units
@@ -203,16 +203,21 @@ class Judge:
 
 
 def scales_of(
-    measured: Iterable[tuple[JudgedStage, Iterable[Mapping[str, Any]]]],
+    measured: Iterable[tuple[JudgedCell, str, Iterable[Mapping[str, Any]]]],
 ) -> dict[str, Scale]:
-    """What the probes say of each metric, from each stage with the rows that it yielded."""
+    """What the plugins say of each metric, from each cell's stage with the rows that it yielded."""
     by_metric: dict[str, set[Scale]] = {}
-    for stage, rows in measured:
+    for cell, stage, rows in measured:
         for metric, kind in {(row["metric"], type(row["value"])) for row in rows}:
             stated = [
                 probe.metric_scales.get(metric, UNKNOWN)
-                for probe in stage.probes
+                for probe in cell.stages[stage].probes
                 if metric in probe.metric_scales or metric in (probe.metrics or ())
+            ]
+            stated += [
+                item.metric_scales.get(metric, UNKNOWN)
+                for item in reporting(cell, stage).values()
+                if metric in item.state_metrics
             ]
             scales = [RIGHT_OR_WRONG] if kind is bool else stated or [UNKNOWN]
             by_metric.setdefault(metric, set()).update(scales)

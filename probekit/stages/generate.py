@@ -13,6 +13,8 @@ from probekit.ground.options import as_tuple
 from probekit.model import Model, runner_of
 from probekit.results.reserved import CELL_COLUMNS
 from probekit.runner import decoding
+from probekit.runner.reports import Numbers
+from probekit.stages.reporting import record_state
 from probekit.stages.shared_batch import Batch, Member
 from probekit.stages.stage import Stage
 from probekit.tokens.positions import passes_the_prompt
@@ -47,6 +49,7 @@ class Generate(Stage, decoding.Decoding):
     def exercise(self, cell: Cell, batch: Batch) -> None:
         model, runner, extra = cell.model, runner_of(cell.model), self.max_new_tokens
         outputs: dict[Member, dict[int, dict[str, Any]]] = {member: {} for member in batch.members}
+        states: dict[Member, dict[int, Numbers]] = {member: {} for member in batch.members}
         for indices, examples in batch.examples(cell.examples, 1, extra, not runner.decodes_padded):
             feed = model.feed(examples, left=True)
             feed.place = indices, len(cell.examples)
@@ -63,10 +66,15 @@ class Generate(Stage, decoding.Decoding):
                 rows = product(chunk, zip(indices, examples, strict=True))
                 for (member, (index, example)), generation in zip(rows, generations, strict=True):
                     outputs[member][index] = _output(model, example, generation)
+                    states[member][index] = generation.state
                 batch.done(chunk, feed)
         for member, by_index in outputs.items():
             member.record.outputs = [by_index[index] for index in sorted(by_index)]
+            record_state(cell, member, states[member])
         super().exercise(cell, batch)
+
+    def report(self, cell: Cell, member: Member) -> None:
+        """`exercise` has recorded the state at each output's end."""
 
 
 def token_text(model: Model, token: int) -> str:

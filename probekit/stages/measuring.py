@@ -148,6 +148,8 @@ def _together(stage: Stage, cell: Cell, members: list[Member], advance: Advance)
         began, record = time.perf_counter(), member.record
         record.notes += notes
         try:
+            with collected(record.notes):
+                stage.report(cell, member)
             if len(stage.readouts) < len(stage.probes):
                 with member.attached(cell), collected(record.notes):
                     stage.measure(replace(cell, outputs=record.outputs), record)

@@ -11,6 +11,7 @@ from probekit.results.reserved import CELL_COLUMNS
 from probekit.runner.building import require_fired
 
 _PROBE = " probe"  # no probe's own column
+_REPORTER = "intervention "  # before an id, so that it is no probe's name
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,14 @@ class Record:
         """Until they are finished, the rows that some probes yielded."""
         return [row for row in self.rows if row[_PROBE] in probes]
 
+    def report(self, intervention: str, row: Row) -> None:
+        """As `add`, for a metric that an intervention keeps in its state."""
+        self.add(_REPORTER + intervention, row)
+
+    def reported_rows(self) -> list[dict[str, Any]]:
+        """Until they are finished, the rows that came by `report`."""
+        return [row for row in self.rows if row[_PROBE].startswith(_REPORTER)]
+
     def tell_probes_apart(self) -> None:
         """Finish the rows. Those of a metric that several probes yield get the column `probe`."""
         makers: dict[str, set[str]] = {}
@@ -69,7 +78,7 @@ class Record:
         for row in self.rows:
             probe = row.pop(_PROBE)
             if len(makers[row["metric"]]) > 1:
-                row.setdefault("probe", probe)
+                row.setdefault("probe", probe.removeprefix(_REPORTER))
 
     def count(self, name: str, fires: Mapping[str, int]) -> None:
         for site, count in fires.items():

@@ -28,7 +28,8 @@ from probekit.runner.batching import BATCH_TOKENS
 from probekit.runner.building import name_all
 from probekit.stages.readouts import read_out
 from probekit.stages.record import Record
-from probekit.stages.shared_batch import Batch
+from probekit.stages.reporting import after_prompts, record_state, reports
+from probekit.stages.shared_batch import Batch, Member
 
 
 class Stage(Component):
@@ -141,6 +142,11 @@ class Stage(Component):
         readouts = {name: p for name, p in self.named_probes.items() if isinstance(p, Readout)}
         read_out(cell, readouts, batch)
 
+    def report(self, cell: Cell, member: Member) -> None:
+        """Record the metrics that a cell's interventions keep in their state."""
+        if reports(member):
+            record_state(cell, member, after_prompts(cell, member, self.batch_tokens))
+
     def measure(self, cell: Cell, record: Record) -> None:
         """Run the probes that need a cell to themselves."""
         for name, probe in self.named_probes.items():
@@ -163,6 +169,8 @@ class Stage(Component):
             rows = [row for row in record.rows_of(probes) if "example" in row]
             if rows and cell.data.splits:
                 self._label(self.cell_for(cell, *probes.values()), rows)
+        if reported := record.reported_rows():
+            self._label(cell, reported)
         record.tell_probes_apart()
 
     def _label(self, cell: Cell, rows: list[dict[str, Any]]) -> None:
