@@ -1,12 +1,13 @@
 """Interventions: options, and what to attach."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
+from probekit.claims.scales import Scale
 from probekit.data.data import Data
 from probekit.data.splits import Split
 from probekit.ground.errors import InputError
@@ -23,6 +24,10 @@ TIMING = ("enabled", "during", *SCHEDULE)
 class Intervention(Component):
     """Subclass this for what is not an edit of a tensor, and implement `attach`."""
 
+    state_metrics: ClassVar[tuple[str, ...]] = ()
+    """Names in its `context.state`, each one number for a sequence, that stages record as metrics."""
+    metric_scales: ClassVar[Mapping[str, Scale]] = {}
+    """What those metrics can be, as for a probe."""
     memory_per_token: ClassVar[int] = 1
     """A token takes about this many times its usual memory under it, so batches shrink by as much."""
     knobs: ClassVar[tuple[str, ...]] = ()

@@ -58,11 +58,11 @@ def assemble(
         if spec not in failures
         for stage, record in records[spec].items()
     ]
-    distinct = {id(record): (spec.stages[stage], record) for spec, stage, record in finished}
-    examples = ClaimExamples(design, ClaimInputs(resources, (r for _, r in distinct.values())))
+    distinct = {id(record): (spec, stage, record) for spec, stage, record in finished}
+    examples = ClaimExamples(design, ClaimInputs(resources, (r for *_, r in distinct.values())))
     problems: list[str] = []
     metrics = with_recovered(design, _table(finished, examples), problems)
-    scales = scales_of((stage, record.rows) for stage, record in distinct.values())
+    scales = scales_of((spec, stage, record.rows) for spec, stage, record in distinct.values())
     judge = Judge(metrics, design.cells, {spec.id for spec in failures}, scales, examples)
     # Cells that were measured again, with their rounding disturbed.
     nudged = [(replace(s, nudged=None), s.nudged, records[s]) for s in records if s.nudged]

@@ -90,6 +90,20 @@ def test_a_new_plugin_installs_and_passes_its_own_test(python):
     assert "from probekit-soft-clamp" in python("probekit", "plugins", "soft_clamp")
 
 
+def test_the_example_of_conditional_steering_installs_and_works_from_a_recipe(python, tmp_path):
+    example = shutil.copytree(ROOT / "examples/conditional_steering_plugin", tmp_path / "example")
+    python("pip", "install", example)
+    assert "1 passed" in python("pytest", example / "tests")
+    python("probekit", "run", example / "weather.yaml", "--out", "out")
+    fired = pk.load(tmp_path / "out").rows("fired").groupby(["threshold", "topic"])["value"].mean()
+    assert fired.to_dict() == {
+        (0.016, "weather"): 1,
+        (0.016, "money"): 0,
+        (1, "weather"): 0,
+        (1, "money"): 0,
+    }
+
+
 def test_the_example_package_installs_and_works_from_a_recipe(python, tmp_path):
     example = shutil.copytree(ROOT / "examples" / "topk_plugin", tmp_path / "example")
     python("pip", "install", example)
