@@ -9,11 +9,15 @@ from the names of its `forward` parameters:
   attribute, and sites under a module named `encoder` count the source's positions.
 - `cache`: it decodes step by step. It gets one dict for the whole decoding, empty at first, to
   keep what it likes in, and at later steps only the new token.
+
+Trials show the rest: whether it reads `[position, batch]` ids, and whether a parameter of another
+name tells it of padding.
 """
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -22,16 +26,24 @@ from torch import Tensor, nn
 
 from probekit.adapters import generation
 from probekit.adapters.anatomy import Anatomy
+from probekit.adapters.discovery.axes import TimeFirst, find_time_first, is_time_first
+from probekit.adapters.discovery.entrance import Entrance, EntranceSearch
+from probekit.adapters.discovery.last_state import find_last_state
+from probekit.adapters.discovery.padding import ABOUT_LENGTHS, ABOUT_PADDING, Padding, find_padding
 from probekit.adapters.discovery.survey import Declared
-from probekit.adapters.discovery.trial import KEPT, CallArguments
+from probekit.adapters.discovery.trial import KEPT, CallArguments, isolated
 from probekit.adapters.placement import device_of
 from probekit.adapters.shortcuts import Head
 from probekit.ground.changes import Undo
-from probekit.ground.errors import InputError
+from probekit.ground.errors import InputError, cause
 from probekit.ground.randomness import generator
 from probekit.internals import picks_outliers
-from probekit.tokens.containers import first_tensor
+from probekit.tokens.containers import first_tensor, tensors_in, with_tensor
 from probekit.tokens.feed import Feed, unpadded
+from probekit.tokens.mirrors import on_host
+
+_LENGTH = 5
+"""Of the rows in the trials that find out how a model is called."""
 
 
 class Adapter:
@@ -43,6 +55,7 @@ class Adapter:
         self.lift: Callable[[], AbstractContextManager[Any]] = nullcontext
         """Takes off all interventions for a block. The runner sets it."""
         self.anatomy = Anatomy(self, declared)
+        self._paddings: dict[tuple[str, bool], Padding | None] = {}
 
     @property
     def pads_left(self) -> bool:
@@ -70,18 +83,135 @@ class Adapter:
         survey, device = self.anatomy.survey, device_of(self.root)
         if survey.declared and survey.declared.example is not None:
             return (torch.as_tensor(survey.declared.example).to(device, copy=True),), {}
-        tables = sorted(m.num_embeddings for m in self.modules() if isinstance(m, nn.Embedding))
-        if (size := self.vocabulary or next((n for n in tables if n > 2), None)) is None:
+        if self._known_tokens is None:
             raise InputError("it reads no tokens, so `anatomy` needs an `example`")
-        length = min(survey.length, self.context_length or KEPT)
+        return self._unnumbered_call(self._trial_feed(survey.length, other_source))
+
+    @property
+    def _known_tokens(self) -> int | None:
+        tables = sorted(m.num_embeddings for m in self.modules() if isinstance(m, nn.Embedding))
+        return self.vocabulary or next((n for n in tables if n > 2), None)
+
+    def _trial_feed(self, length: int = _LENGTH, other_source: bool = False) -> Feed:
+        size, device = self._known_tokens or _LENGTH, device_of(self.root)
+        length = min(length, self.context_length or KEPT)
         feed = Feed(unpadded(trial_ids(size, length, 0).to(device)))
         if self.decoder_start is not None:
             feed.source = unpadded(trial_ids(size, length + 1, 1 + other_source).to(device))
-        return self._unnumbered_call(feed)
+        return feed
 
     def _unnumbered_call(self, feed: Feed) -> CallArguments:
-        """As `call`, resting on nothing that a trial would have to show first."""
-        return self.call(feed, {})
+        """As `call`, resting on nothing that a trial would have to show first. A parameter that
+        probekit has no value for gets None, which is how torch's layers start without a state."""
+        args, named = self.call(feed, {})
+        return args, dict.fromkeys(self._required) | named
+
+    @cached_property
+    def _required(self) -> list[str]:
+        """The parameters of `forward`, after the first, that have no default and no known meaning."""
+        known = "attention_mask", "decoder_input_ids", "cache"
+        return [
+            name
+            for name, p in list(self.arguments.items())[1:]
+            if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+            if name not in known
+        ]
+
+    @cached_property
+    def _optional_masks(self) -> list[str]:
+        """The parameters that may tell of padding, where there is no `attention_mask`."""
+        others = [] if self.takes_mask else list(self.arguments)[1:]
+        return [name for name in others if ABOUT_PADDING.search(name)]
+
+    @cached_property
+    def time_first(self) -> TimeFirst:
+        if not any(map(is_time_first, self.modules())) or self.weightless:
+            return TimeFirst()
+        if "decoder_input_ids" in self.arguments or self._known_tokens is None:
+            return TimeFirst()
+
+        def call(ids: Tensor, padding: Tensor | None) -> CallArguments:
+            named = {n: padding if ABOUT_PADDING.search(n) else None for n in self._required}
+            if self.takes_mask:
+                named["attention_mask"] = torch.ones_like(ids)
+            return (ids,), named
+
+        return find_time_first(self, self._trial_feed().ids, call)
+
+    def padding(self, name: str, like_lengths: bool = False) -> Padding | None:
+        """How the parameter of that name tells the model of padding, if a trial shows that it does.
+        `like_lengths` says that it was seen to hold what could be the rows' lengths."""
+        key = name, like_lengths or bool(ABOUT_LENGTHS.search(name))
+        if key not in self._paddings and self._known_tokens:
+            feed, others = self._trial_feed(), dict.fromkeys(self._required)
+            time_first = self.time_first.ids
+            with isolated(self) as trial:
+
+                def run(ids: Tensor, value: Tensor) -> Any:
+                    arguments = self.call(_reading(feed, ids), others | {name: value})
+                    return self.as_fed(trial.call(arguments=arguments), feed)
+
+                self._paddings[key] = find_padding(trial, run, feed.ids, time_first, key[1])
+        return self._paddings.get(key)
+
+    @cached_property
+    def entrance(self) -> Entrance:
+        """Where soft tokens go in. An error says why they cannot."""
+        feed = self._trial_feed()
+        try:
+            with isolated(self) as trial:
+                return EntranceSearch(
+                    trial,
+                    feed.ids,
+                    lambda ids: self._unnumbered_call(_reading(feed, ids)),
+                    lambda output: self.as_fed(output, feed),
+                ).find(cuts_output=feed.source is None)
+        except InputError as error:
+            reason = str(error)
+        except Exception as error:  # whatever the model raises at the trial's input
+            reason = f"a trial on a few token ids failed ({cause(error):.200})"
+        raise InputError(f"A {type(self.root).__name__} cannot be given soft tokens: {reason}.")
+
+    def embedding(self) -> nn.Module:
+        """The module whose output a soft token stands for."""
+        return self.entrance.table
+
+    @cached_property
+    def takes_keys_and_values(self) -> bool:
+        """Whether a prompt can follow a key/value cache of transformers."""
+        if "past_key_values" not in self.arguments or self.decoder_start is not None:
+            return False
+        if self.weightless:
+            return True
+        from transformers import DynamicCache
+
+        feed, cached = self._trial_feed(), {"past_key_values": DynamicCache()}
+        start, rest = _reading(feed, feed.ids[:, :2]), Feed(replace(feed.text, past=2))
+        # A model may raise anything at being called so.
+        with isolated(self) as trial, suppress(Exception):
+            whole, _, continued = (
+                next(tensors_in(trial.call(arguments=self.call(part, inputs))))
+                for part, inputs in ((feed, {}), (start, cached), (rest, cached))
+            )
+            return trial.close(continued, whole[:, 2:] if whole.ndim == 3 else whole)
+        return False
+
+    @cached_property
+    def last_state(self) -> str | None:
+        """The site of the last hidden state, which the unembedding reads where there is one."""
+        head = self.head()
+        for path, module in self.root.named_modules():
+            if module is head:
+                return f"{path}:input"
+        if self.weightless:
+            return None
+        feed = self._trial_feed()
+        assert feed.main is not None
+        # A model may raise anything at the trial's input.
+        with isolated(self) as trial, suppress(Exception):
+            trace = trial.run(arguments=self._unnumbered_call(feed))
+            return find_last_state(trial, trace, tuple(feed.main.mask.shape), self._known_tokens)
+        return None
 
     def show_attention(self) -> Undo:
         """Have attention compute its pattern in the open, if the model can be told to."""
@@ -170,13 +300,34 @@ class Adapter:
         new, named = feed.main.ids[:, feed.main.past :], dict(inputs)
         if feed.values is not None:  # an encoder of sound or pictures, and a decoder of tokens
             return (feed.values,), named | {"decoder_input_ids": new}
+        mask = feed.mask
+        if self.time_first.ids:
+            new, mask = new.T.contiguous(), mask.T
         if self.takes_mask:
-            named["attention_mask"] = feed.mask.long()
+            named["attention_mask"] = mask.long()
+        named |= self._own_masks(feed, named)
         if cache is not None and "cache" in self.arguments:
             named["cache"] = cache
         if feed.source:
             return (feed.ids,), named | {"decoder_input_ids": new}
         return (new,), named
+
+    def _own_masks(self, feed: Feed, given: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The padding of `feed`, for the parameters of other names that are known to take it."""
+        names = self._required
+        if self._optional_masks and not on_host(feed.mask).all():
+            names = [*names, *self._optional_masks]
+        meanings = {name: self.padding(name) for name in names if name not in given}
+        return {name: padding.argument(feed.mask) for name, padding in meanings.items() if padding}
+
+    def as_fed(self, output: Any, feed: Feed) -> Any:
+        """The output for `feed`, with its first tensor laid out as the feed is: batch first."""
+        if feed.main is None or not self.time_first.output:
+            return output
+        first = first_tensor(output)
+        if first is None or first.ndim != 3:
+            return output
+        return with_tensor(output, first.transpose(0, 1).contiguous())
 
     def for_training(
         self, feed: Feed, named: dict[str, Any], inputs: Mapping[str, Any]
@@ -197,6 +348,14 @@ class Adapter:
         if not isinstance(logits, Tensor):
             raise InputError(f"A {type(self.root).__name__} returns no logits to measure.")
         return logits
+
+
+def _reading(feed: Feed, ids: Tensor) -> Feed:
+    """`feed` with another text, of its last rows."""
+    if feed.source is None:
+        return Feed(unpadded(ids))
+    assert feed.main is not None
+    return Feed(feed.main.rows(slice(-len(ids), None)), unpadded(ids))
 
 
 def trial_ids(vocabulary: int, length: int, salt: int) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from probekit.adapters.discovery.axes import TimeFirst
 from probekit.adapters.discovery.survey import FINER, Declared, Survey
 from probekit.adapters.discovery.trial import Subject
 from probekit.adapters.shortcuts import Shortcuts
@@ -19,6 +20,9 @@ class Examined(Subject, Protocol):
 
     @property
     def weightless(self) -> bool: ...
+
+    @property
+    def time_first(self) -> TimeFirst: ...
 
     @property
     def stand_in(self) -> "Examined | None": ...
@@ -44,8 +48,22 @@ class Anatomy:
     def discovered(self, inner: bool) -> Mapping[str, Site] | None:
         """See `Survey.sites`. None for an outline of which nothing can be learnt."""
         survey = self._runnable_survey()
-        sites = survey.sites(inner) if survey else {}
+        sites = self._with_batch_first(survey.sites(inner) if survey else {})
         return None if self._model.weightless and not sites else sites
+
+    def _with_batch_first(self, sites: Mapping[str, Site]) -> Mapping[str, Site]:
+        """The survey takes the positions of a time-first stream for its rows."""
+        time_first = self._model.time_first
+        if not time_first.taps:
+            return sites
+        turned = (time_first.turned(site) for site in sites.values())
+        if self._stream_is_time_first(sites):
+            turned = (site for site in turned if time_first.shows_batch_first(site))
+        return {site.name: site for site in turned}
+
+    def _stream_is_time_first(self, sites: Mapping[str, Site]) -> bool:
+        stream = (site for name, site in sites.items() if "hook_resid_" in name)
+        return any(self._model.time_first.turned(site) is not site for site in stream)
 
     def site_names(self) -> Sequence[str]:
         """Names beyond the module paths, but for the finer ones."""
@@ -63,7 +81,9 @@ class Anatomy:
     def shortcuts(self) -> Shortcuts:
         """What shared work may skip in the model as it is now."""
         survey = self._runnable_survey()
-        return survey.shortcuts() if survey else Shortcuts()
+        if survey is None or self._stream_is_time_first(survey.sites(inner=False)):
+            return Shortcuts()
+        return survey.shortcuts()
 
     def holds_under(self, inputs: Mapping[str, Any]) -> bool:
         """Whether its answers hold in a call with these keywords. No trial was given any."""

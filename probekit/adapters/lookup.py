@@ -118,7 +118,8 @@ def _by_path(adapter: Adapter, added: nn.Module, name: str) -> Iterator[Site]:
     tap = TAPS[suffix if member is None else ""]
     for path, module in modules.items():
         layout = Layout(adapter.stream(path), pattern=suffix == "softmax", member=member)
-        yield Site(f"{path}:{suffix}" if suffix else path, tap(module), layout)
+        site = Site(f"{path}:{suffix}" if suffix else path, tap(module), layout)
+        yield adapter.time_first.turned(site)
 
 
 def _modules(adapter: Adapter, added: nn.Module, pattern: str) -> dict[str, nn.Module]:

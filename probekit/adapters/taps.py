@@ -103,6 +103,26 @@ class ByToken(Tap):
         return lambda: [undo() for undo in undos]
 
 
+@dataclass(frozen=True)
+class Transposed(Tap):
+    """Another kind of tap, at a tensor that the model keeps as `[position, batch, ...]`."""
+
+    kind: type[Tap]
+
+    def install(self, visit: Visit) -> Undo:
+        def turned(value: Any) -> Any:
+            x = first_tensor(value)
+            if x is None or x.ndim < 2:  # a call on one sequence without a batch
+                return visit(value)
+            view = x.transpose(0, 1)
+            changed = next(tensors_in(visit(with_tensor(value, view))))
+            if changed is view:
+                return value
+            return with_tensor(value, changed.transpose(0, 1).contiguous())
+
+        return self.kind(self.module).install(turned)
+
+
 class _AtSoftmax(TorchFunctionMode):
     def __init__(self, visit: Visit) -> None:
         super().__init__()

@@ -13,10 +13,14 @@ from probekit.adapters import generation
 from probekit.adapters.adapter import Adapter
 from probekit.adapters.anatomy import Anatomy
 from probekit.adapters.convention import PlainConvention
+from probekit.adapters.discovery.axes import TimeFirst
 from probekit.adapters.discovery.trial import CallArguments
 from probekit.adapters.shortcuts import Shortcuts
 from probekit.adapters.taps import Output, Residual
 from probekit.ground.changes import Undo
+from probekit.ground.errors import InputError
+from probekit.hooks.call import Call, Prefix
+from probekit.hooks.tracking import Arguments, Finish
 from probekit.internals import BRIDGED_PART, LOST_EDIT_WARNING
 from probekit.tokens.feed import Feed
 from probekit.tokens.sites import Layout, Site
@@ -26,7 +30,7 @@ class LensAdapter(Adapter):
     def __init__(self, root: Any) -> None:
         super().__init__(root)
         self.config = getattr(root, "cfg", None)
-        self.anatomy = _LensAnatomy(self)
+        self.anatomy, self.time_first = _LensAnatomy(self), TimeFirst()
         self._original: Any = getattr(root, "original_model", root)
         """The model inside a bridge."""
         self.causal = getattr(self.config, "attention_dir", "causal") == "causal"
@@ -39,6 +43,11 @@ class LensAdapter(Adapter):
         if not getattr(config, "is_encoder_decoder", False):
             return None
         return generation.start_token(self.generation_config, config)
+
+    @cached_property
+    def last_state(self) -> str | None:
+        name = "unembed.hook_in"
+        return name if name in self.anatomy.stated else super().last_state
 
     def stream(self, path: str) -> str:
         inside = path.startswith("encoder") or ".cross_attn.k" in path or ".cross_attn.v" in path
@@ -112,6 +121,16 @@ class _LensAnatomy(Anatomy):
 class LensConvention(PlainConvention):
     def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]:
         return [_fail_on_lost_edits] if site.pattern and edits else []
+
+    def prepend(
+        self, named: Arguments, prefix: Prefix, call: Call, stack: ExitStack
+    ) -> tuple[Arguments, Finish]:
+        if named.get("return_type", "logits") not in ("logits", None):
+            raise InputError(
+                f'`return_type="{named["return_type"]}"` would count the tokens of the prefix. '
+                "Ask for the logits."
+            )
+        return super().prepend(named, prefix, call, stack)
 
 
 def _fail_on_lost_edits() -> Undo:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -16,6 +16,8 @@ from probekit.tokens.positions import Span, Tokens
 from probekit.tokens.sites import Site
 
 Arguments = dict[str, Any]
+Finish = Callable[[Any], Any]
+"""Gives the output of a call without the positions of its prefix."""
 Locate = Callable[[Tokens], Callable[[Span], Tensor]]
 """Gives the means to find named positions in tokens whose text was not seen."""
 
@@ -43,16 +45,20 @@ class Convention(Protocol):
 
     def name_arguments(self, module: nn.Module, args: Any, kwargs: Any) -> Arguments: ...
 
-    def prepend(self, named: Arguments, prefix: Prefix, tokens: Tokens) -> tuple[Arguments, Tokens]:
-        """The arguments of a call with `prefix` before its prompts, and its tokens."""
+    def prepend(
+        self, named: Arguments, prefix: Prefix, call: Call, stack: ExitStack
+    ) -> tuple[Arguments, Finish]:
+        """The arguments of `call` with `prefix` before its prompts, which its tokens then show.
+        `stack` closes when the call ends."""
 
-    def drop_prefix(self, output: Any, tokens: Tokens) -> Any:
-        """The output of such a call, without the prefix's positions."""
+    def refuse_unseen_calls(self, is_seen: Callable[[], bool]) -> Undo:
+        """Make it an error to run the model other than through one of the entries."""
 
     def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]:
         """Changes to the model without which the site would not fire, or its edit not count."""
 
-    def batch_first(self) -> bool: ...
+    def batch_first(self, site: Site) -> bool:
+        """Whether its first axis is known to be the batch, where the sizes do not tell."""
 
     def traceable(self) -> bool:
         """False if watching its torch calls would miss some, or turn off a fused path."""
@@ -69,6 +75,8 @@ class CallTracker:
         self.counted = 0
         self.entered: nn.Module | None = None
         self._previous: Call | None = None
+        self._prefixed = ExitStack()
+        self._finish: Finish | None = None
 
     def begin(
         self, module: nn.Module, args: Any, kwargs: Any, prefix: Prefix | None
@@ -76,6 +84,7 @@ class CallTracker:
         """None if the module is only a part of the call that is under way."""
         if module is not self._convention.root and self.entered is not None:
             return None
+        self._release()  # after Ctrl-C, torch calls no hook at the end of a pass
         self.entered, self.call = module, None
         if module.training and torch.is_grad_enabled():
             self.counted += 1
@@ -114,7 +123,27 @@ class CallTracker:
             text.spans = self._locate(text)
         return call
 
+    def prepend(self, named: Arguments, prefix: Prefix) -> Arguments:
+        """The arguments of the call under way, with `prefix` before its prompts."""
+        assert self.call is not None
+        if self.call.lost:
+            raise self.call.lost.refuse("A prefix")
+        named, self._finish = self._convention.prepend(named, prefix, self.call, self._prefixed)
+        return named
+
+    def without_prefix(self, output: Any) -> Any:
+        return output if self._finish is None else self._finish(output)
+
+    def refuse_unseen_calls(self) -> Undo:
+        """A prefix is added as a call comes in, so a call that comes another way would lack it."""
+        return self._convention.refuse_unseen_calls(lambda: self.entered is not None)
+
+    def _release(self) -> None:
+        self._prefixed.close()
+        self._finish = None
+
     def end(self) -> None:
+        self._release()
         self._previous, self.call, self.entered = self.call, None, None
 
     def current(self, replaying: bool) -> Call:
@@ -122,6 +151,7 @@ class CallTracker:
         return self.call if self.call and (self.entered is not None or replaying) else Call()
 
     def reset(self) -> None:
+        self._release()
         self.call = self._previous = self.entered = None
         self.counted = 0
 
@@ -130,7 +160,11 @@ class CallTracker:
         """For calls of the model from inside a call."""
         saved = self.call, self.announced, self.entered, self._previous
         self.call = self.announced = self.entered = self._previous = None
+        prefixed, finish = self._prefixed, self._finish
+        self._prefixed, self._finish = ExitStack(), None
         try:
             yield
         finally:
+            self._release()
+            self._prefixed, self._finish = prefixed, finish
             self.call, self.announced, self.entered, self._previous = saved

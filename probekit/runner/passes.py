@@ -136,6 +136,7 @@ class _Enough(Exception):
 def run_for(runner: Runner, feed: Feed, inputs: Mapping[str, Any], sites: Sequence[Site]) -> None:
     """A pass for the sake of observers at `sites`: no logits, and no layers above the last site."""
     manager, waiting = runner.manager, set(sites)
+    runner.require_blind_to_pads(feed, inputs)
 
     def seen(_: Tensor, firing: Firing) -> None:
         waiting.discard(firing.site)

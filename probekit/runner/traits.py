@@ -68,6 +68,21 @@ class Traits:
         """The layer that turns the last state into logits, if it is known."""
         return self._adapter.head()
 
+    @property
+    def takes_keys_and_values(self) -> bool:
+        """Its prompts can follow a key/value cache of transformers, as a `Prefix` may hold."""
+        return self._adapter.takes_keys_and_values
+
+    def embedding(self) -> nn.Module:
+        """The module that turns token ids `[batch, position]` into vectors like a `Prefix`'s soft
+        tokens. It needs the weights, and is an error that says why if the model takes no such tokens."""
+        return self._adapter.embedding()
+
+    def last_state(self) -> str | None:
+        """The site of the last hidden state: what the unembedding reads, where there is one. None if
+        it is not found, as may be for lack of weights."""
+        return self._adapter.last_state
+
     def site_names(self) -> Sequence[str]:
         """The names that it has beyond the paths of its modules, such as `blocks.0.hook_mlp_out`."""
         return self._adapter.anatomy.site_names()

@@ -1,10 +1,13 @@
 """Reaching one tensor in whatever tuples, lists and mappings a module packs it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
+
+Path = tuple[Any, ...]
+"""The keys that lead to a tensor."""
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -36,4 +39,18 @@ def with_tensor(value: Any, new: Tensor, member: int | None = None) -> Any:
     changed[key] = with_tensor(value[key], new)
     if isinstance(value, tuple):
         return getattr(value, "_make", type(value))(changed)  # `_make` is a namedtuple's
+    return changed
+
+
+def mapped(value: Any, change: Callable[[Path, Tensor], Tensor], path: Path = ()) -> Any:
+    """A copy of `value`, of the same type, with `change` applied to each of its tensors."""
+    if isinstance(value, Tensor):
+        return change(path, value)
+    if not members(value):
+        return value
+    changed = list(value) if isinstance(value, tuple) else copy.copy(value)
+    for key in members(value):
+        changed[key] = mapped(value[key], change, (*path, key))
+    if isinstance(value, tuple):
+        return getattr(value, "_make", type(value))(changed)
     return changed

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -22,6 +23,8 @@ KEPT = 8
 """A trace keeps this many positions of each tensor. A trial's tokens are no more."""
 _QUANTIZED = 0.03
 """The relative error that is allowed where weights are whole numbers."""
+IN_TRIAL = ContextVar("in_trial", default=False)
+"""The calls of a trial are not followed, since reading a call may take a trial itself."""
 Edit = Callable[[Tensor], Tensor]
 Edits = Sequence[tuple[Tap, Edit]]
 CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -132,9 +135,14 @@ class Trial:
         return x + self.noise(x, size)
 
     def run(
-        self, edits: Edits = (), trace: Trace | None = None, other_source: bool = False
+        self,
+        edits: Edits = (),
+        trace: Trace | None = None,
+        other_source: bool = False,
+        arguments: CallArguments | None = None,
     ) -> Trace:
-        """The trace shows each tensor after its edits."""
+        """The trace shows each tensor after its edits. `arguments` replace the usual input."""
+        arguments = arguments or self.subject.trial_call(other_source)  # it may make trials too
         trace, clock = trace or Trace(), count()
 
         def before(module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
@@ -161,12 +169,17 @@ class Trial:
             for module in self.paths:
                 stack.push(module.register_forward_pre_hook(Hook(before), with_kwargs=True))
                 stack.push(module.register_forward_hook(Hook(after)))
-            trace.output = self.call(other_source)
+            trace.output = self.call(arguments=arguments)
         return trace
 
-    def call(self, other_source: bool = False) -> Any:
-        args, named = self.subject.trial_call(other_source)
+    def call(self, other_source: bool = False, arguments: CallArguments | None = None) -> Any:
+        args, named = arguments or self.subject.trial_call(other_source)
         return interruptibly(self.root, *args, **named)
+
+
+def other_tokens(ids: Tensor) -> Tensor:
+    """Ids that the model can read too, and that differ from these at every position."""
+    return torch.where(ids == ids.max(), ids.min(), ids.max())
 
 
 @restoring
@@ -174,6 +187,7 @@ def isolated(subject: Subject) -> Iterator[Trial]:
     """In eval mode and without interventions. The model and the random state are put back."""
     with ExitStack() as stack:
         stack.enter_context(subject.lift())
+        stack.callback(IN_TRIAL.reset, IN_TRIAL.set(True))
         stack.enter_context(seeded("trial"))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())

@@ -11,6 +11,7 @@ from torch import nn
 
 from probekit.adapters import generation
 from probekit.adapters.adapter import Adapter, trial_ids
+from probekit.adapters.discovery.axes import TimeFirst
 from probekit.adapters.discovery.survey import Declared
 from probekit.adapters.discovery.trial import KEPT, CallArguments
 from probekit.adapters.families import CROSS_KEYS
@@ -33,6 +34,10 @@ class HuggingFaceAdapter(Adapter):
         self.config = self.model.config
         self.two_sided = "decoder_input_ids" in self.arguments
         self.causal = bool(self.model.can_generate())
+        self.decoder_only = self.causal and not self.two_sided
+        self.time_first = TimeFirst()
+        if self.decoder_only:
+            self.takes_keys_and_values = "past_key_values" in self.arguments
         self._conduct: Conduct | None = None
 
     @cached_property
@@ -59,7 +64,7 @@ class HuggingFaceAdapter(Adapter):
 
     @property
     def _usual_conduct(self) -> Conduct:
-        numbered = self.causal and "position_ids" in self.arguments and not self.two_sided
+        numbered = self.decoder_only and "position_ids" in self.arguments
         return Conduct(0 if numbered else None, pads_left=numbered)
 
     def _find_conduct(self) -> Conduct:
@@ -140,6 +145,12 @@ class HuggingFaceAdapter(Adapter):
 
     def stream(self, path: str) -> str:
         return "source" if self.two_sided and CROSS_KEYS.search(path) else super().stream(path)
+
+    def embedding(self) -> nn.Module:
+        return self.model.get_input_embeddings() if self.decoder_only else super().embedding()
+
+    def padding(self, name: str, like_lengths: bool = False) -> None:
+        """transformers has one name for that."""
 
     def head(self) -> nn.Linear | None:
         head = self.model.get_output_embeddings()

@@ -1,7 +1,7 @@
 """What the hooks are told about the calls of a Hugging Face model, also inside its `generate`."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from probekit.adapters import generation
+from probekit.adapters import generation, prefixing
 from probekit.adapters.convention import PlainConvention, tokens_of
 from probekit.adapters.huggingface.following import Follower, continued, first_given, flat_mask
 from probekit.adapters.huggingface.hf_adapter import HuggingFaceAdapter
@@ -17,13 +17,17 @@ from probekit.adapters.taps import Softmax
 from probekit.ground.changes import Undo
 from probekit.ground.errors import InputError
 from probekit.hooks.call import Call, Lost, Prefix
+from probekit.hooks.tracking import Arguments, Finish
 from probekit.internals import PACKED_LENGTHS
+from probekit.tokens.containers import Path, mapped
+from probekit.tokens.feed import IGNORED
 from probekit.tokens.positions import Tokens
 from probekit.tokens.sites import Site
 
 
 class HuggingFaceConvention(PlainConvention):
     adapter: HuggingFaceAdapter
+    fills = {**PlainConvention.fills, "labels": IGNORED}
 
     def __init__(self, adapter: HuggingFaceAdapter) -> None:
         super().__init__(adapter)
@@ -58,11 +62,13 @@ class HuggingFaceConvention(PlainConvention):
             start = self.adapter.decoder_start
             given = F.pad(named["labels"][:, :-1].clamp(min=0), (1, 0), value=start)
         call, cache = Call(), named.get("past_key_values")
-        if self._two_sided and (source := _source(named, earlier.get("source"))):
-            call.streams["source"] = source
+        hidden, before = prefix.length if prefix else 0, earlier.get("main")
+        if self._two_sided:
+            if source := _source(named, earlier.get("source"), hidden):
+                call.streams["source"] = source
+            hidden = 0  # the prefix stands in the encoder
         if given is None:
             return call
-        hidden, before = prefix.length if prefix else 0, earlier.get("main")
         if generating and generating.step:
             main = generating.sequence(given, cache, before, hidden)
             call.place, call.tentative = generating.place(len(given)), generating.tentative
@@ -75,14 +81,26 @@ class HuggingFaceConvention(PlainConvention):
         call.streams["main"] = main
         return call
 
+    def refuse_unseen_calls(self, is_seen: Callable[[], bool]) -> Undo:
+        return lambda: None  # any call comes through the base model or the encoder
+
+    def _follows_text(self, name: str) -> bool:
+        of_decoder = self._two_sided and name in ("labels", "position_ids", "cache_position")
+        return super()._follows_text(name) and not of_decoder
+
     def prepend(
-        self, named: dict[str, Any], prefix: Prefix, tokens: Tokens
-    ) -> tuple[dict[str, Any], Tokens]:
-        if self._two_sided or not self.adapter.causal:
-            return super().prepend(named, prefix, tokens)
-        model, first = self._model, self.adapter.conduct.first_position
+        self, named: Arguments, prefix: Prefix, call: Call, stack: ExitStack
+    ) -> tuple[Arguments, Finish]:
+        """A decoder takes embeddings in the place of ids, so it needs no stand-ins."""
+        model = self._model
+        if prefix.cache and model.training and model.is_gradient_checkpointing:
+            raise InputError("Gradient checkpointing drops a key/value prefix. Turn it off.")
+        if not self.adapter.decoder_only:
+            return super().prepend(named, prefix, call, stack)
+        first, tokens = self.adapter.conduct.first_position, call.streams["main"]
         soft = prefix.length if prefix.embeddings and not tokens.past else 0
-        _check_prefix(model, prefix, tokens)
+        prefixing.require_room(self.adapter, prefix, tokens)
+        _require_whole_window(model, prefix, tokens)
         named["attention_mask"] = F.pad(tokens.mask.long(), (prefix.length, 0), value=1)
         if first is not None:
             numbers = (named["attention_mask"].cumsum(1) - 1).clamp(min=0) + first
@@ -94,39 +112,22 @@ class HuggingFaceConvention(PlainConvention):
             front = prefix.embeddings().to(embedded).expand(rows, -1, -1)
             named["inputs_embeds"] = torch.cat([front, embedded], 1)
             if named.get("labels") is not None:  # as without a prefix, the first is not scored
-                named["labels"] = F.pad(named["labels"][:, 1:], (soft + 1, 0), value=-100)
+                named["labels"] = F.pad(named["labels"][:, 1:], (soft + 1, 0), value=IGNORED)
         elif prefix.cache and not tokens.past:
             from transformers import DynamicCache
 
             if named.get("past_key_values") is None:
                 named["past_key_values"] = DynamicCache(config=model.config)
-            for layer, pair in enumerate(prefix.cache()):
-                keys, values = (t.to(model.dtype).expand(rows, -1, -1, -1) for t in pair)
-                named["past_key_values"].update(keys, values, layer)
-        return named, replace(tokens, prefix=soft)
+            prefixing.fill_cache(named["past_key_values"], prefix, rows, model.dtype)
+        call.streams["main"] = tokens = replace(tokens, prefix=soft)
 
-    def drop_prefix(self, output: Any, tokens: Tokens) -> Any:
-        def cut(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(cut, value))
-            whole = isinstance(value, Tensor) and value.ndim == 3 and value.shape[1] == tokens.width
-            return value[:, tokens.prefix :] if whole else value
+        def cut(_: Path, x: Tensor) -> Tensor:
+            return x[:, soft:] if x.ndim == 3 and x.shape[1] == tokens.width else x
 
-        if not isinstance(output, dict):
-            return cut(output)
-        output = copy.copy(output)
-        for key in list(output):
-            output[key] = cut(output[key])
-        return output
+        return named, lambda output: mapped(output, cut) if soft else output
 
 
-def _check_prefix(model: Any, prefix: Prefix, tokens: Tokens) -> None:
-    total = prefix.length + int(tokens.mask.sum(1).max())
-    limit = getattr(model.config, "max_position_embeddings", None)
-    if limit and total > limit:
-        raise InputError(f"Prefix and prompt have {total} tokens, and the model reads {limit}.")
-    if prefix.cache and model.training and model.is_gradient_checkpointing:
-        raise InputError("Gradient checkpointing drops a key/value prefix. Turn it off.")
+def _require_whole_window(model: Any, prefix: Prefix, tokens: Tokens) -> None:
     window = getattr(model.config, "sliding_window", None)
     if window and prefix.length + tokens.mask.shape[1] > window and not tokens.mask[:, 0].all():
         raise InputError(
@@ -135,12 +136,15 @@ def _check_prefix(model: Any, prefix: Prefix, tokens: Tokens) -> None:
         )
 
 
-def _source(named: Mapping[str, Any], earlier: Tokens | None) -> Tokens | None:
-    """The encoder's tokens. While decoding they are those of an earlier call, once for each beam."""
+def _source(named: Mapping[str, Any], earlier: Tokens | None, hidden: int) -> Tokens | None:
+    """The encoder's tokens. While decoding they are those of an earlier call, once for each beam.
+    The first `hidden` of the encoder's states are a prefix."""
     given, encoded = first_given(named, "input_ids", "inputs_embeds"), named.get("encoder_outputs")
     if given is None and encoded is None:
         return earlier
-    states = encoded[0] if given is None else given  # type: ignore[index]
+    states = encoded[0][:, hidden:] if given is None else given  # type: ignore[index]
+    if hidden and given is None and not (earlier and earlier.prefix):
+        raise InputError("These `encoder_outputs` were not computed with the prefix in place.")
     tokens = tokens_of(states, flat_mask(named.get("attention_mask"), 0, states))
     if given is not None:
         return tokens
