@@ -22,6 +22,11 @@ CRITERIA = ("crit1", "crit2", "crit3", "crit4")
 _TERMS = {f"{kind}_{role}" for kind in ("intra", "attn", "align") for role in ROLES} | {
     f"cross_{x}_{y}" for x, y in permutations(ROLES, 2)
 }
+_NEEDS = {
+    "attn": "an attention pattern. The model has no hook_pattern: if a module computes the softmax "
+    'itself, name it, as `attention: "PATH:softmax"`',
+    "align": "the state of soft tokens: `kind: embedding`, and a `site` that they pass through",
+}
 Term = tuple[str, *tuple[int, ...]]
 """A kind and the numbers of its classes, in order: `("intra", 0)`, `("cross", 0, 2)`."""
 
@@ -78,14 +83,16 @@ class SelfClustering(ThreeClasses, pk.Probe):
     """Is it apart from its opposed class?"""
     crit3: str = "intra_self - cross_self_foil"
     """Does that hold against the neutral class?"""
-    crit4: str = "attn_self - attn_alien"
-    """Does it attend more to the cache? Left out when there is no prefix or no attention pattern."""
+    crit4: str | None = "attn_self - attn_alien"
+    """Does it attend more to the cache? `null` leaves it out, and so does the default without a prefix."""
     permutations: NonNegativeInt = 999
     """Shuffles of the labels, for the one-sided p-values `crit1_p` and so on."""
 
     @field_validator(*CRITERIA)
     @classmethod
-    def _difference(cls, formula: str) -> str:
+    def _difference(cls, formula: str | None) -> str | None:
+        if formula is None:
+            return None
         sides = [side.strip() for side in formula.split("-")]
         if len(sides) != 2 or not _TERMS.issuperset(sides):
             raise ValueError(
@@ -96,13 +103,15 @@ class SelfClustering(ThreeClasses, pk.Probe):
 
     def check(self, cell: pk.Cell) -> None:
         self._examples(cell)
-        if kit.not_added([self.site or ""]):
+        findable = self.site or not cell.model.traits.weightless
+        if findable and kit.not_added([self.site or ""]):
             self.hidden_site(cell.model)
         self.attention_sites(cell.model)
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
         examples, labels, groups = self._examples(cell)
         sample = self._sample(cell, examples)
+        self._require_terms(sample, cell.model.prefix_length > 0)
         rows = [*self._rows(cell, sample, labels, groups, centred=False)]
         rows += self._rows(cell, sample, labels, groups, centred=True)
         # The criteria come first, since a report's overview charts the first few metrics.
@@ -112,6 +121,19 @@ class SelfClustering(ThreeClasses, pk.Probe):
             for example, label, value in zip(examples, labels, values, strict=True):
                 row = {"metric": f"pc{axis}", "value": value, "example": example["id"]}
                 yield row | {"class": self.classes[label]}
+
+    def _require_terms(self, sample: Sample, has_prefix: bool) -> None:
+        """Only a crit4 that was left at its default may go unmeasured, and only without a prefix."""
+        for name in CRITERIA:
+            formula = getattr(self, name) or ""
+            stated = {name, "attention"} & self.model_fields_set
+            for kind, needs in _NEEDS.items():
+                if f"{kind}_" in formula and kind not in sample.scalars and (has_prefix or stated):
+                    lacking = (
+                        needs if has_prefix else "a prefix, such as a cache_swap in this stage"
+                    )
+                    remedy = "set `crit4: null`" if name == "crit4" else "change the formula"
+                    raise pk.InputError(f"{name} is {formula}, which needs {lacking}. Or {remedy}.")
 
     def _examples(self, cell: pk.Cell) -> tuple[pk.Split, np.ndarray, np.ndarray]:
         """Each class's distinct prompts, with their classes' numbers and their independent units.
@@ -183,6 +205,8 @@ class SelfClustering(ThreeClasses, pk.Probe):
             return result | {"low": value - half, "high": value + half}
 
         for name in CRITERIA:
+            if getattr(self, name) is None:
+                continue
             plus, minus = _terms_of(getattr(self, name), order)
             if plus not in whole or minus not in whole:
                 continue

@@ -96,7 +96,8 @@ class CacheAligned(Contrastive):
         if states.identity is None:
             raise pk.InputError(
                 "cache_aligned needs the hidden state of a soft token: a cache_swap with "
-                "`kind: embedding` in this stage, and a `site` above the embedding table."
+                "`kind: embedding` in this stage, and a `site` above the embedding table. With an "
+                "encoder and a decoder, that site must lie in the encoder."
             )
         return F.cosine_similarity(states.hidden, states.identity.detach())[ours].mean()
 

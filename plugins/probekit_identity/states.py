@@ -1,5 +1,7 @@
 """Three classes of prompts, and what is read of them. The objectives and the probe share it."""
 
+import sys
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
 import torch
@@ -32,7 +34,8 @@ class ThreeClasses(pk.Options):
     site: str | None = None
     """The hidden state. Default: what the unembedding reads, after the final norm."""
     attention: pk.Many[str] | None = None
-    """Attention patterns, averaged over sites and heads. Default: the last block's."""
+    """Attention patterns, averaged over sites and heads. Default: the last block's, which in a
+    decoder behind an encoder is its cross-attention."""
     pool: Literal["mean", "last"] = "mean"
     """Over each prompt's own tokens, for both the hidden state and the attention."""
 
@@ -63,17 +66,18 @@ class ThreeClasses(pk.Options):
             if len(sites) > 1:
                 raise pk.InputError(f'"{self.site}" names {len(sites)} sites. Choose one.')
             return sites[0].name
-        head = model.traits.unembedding
-        for path, module in model.traits.root.named_modules():
-            if module is head:
-                return f"{path}:input"
-        raise pk.InputError("This model has no known unembedding. Name a hidden state as `site`.")
+        if (site := model.traits.last_state()) is None:
+            raise pk.InputError("This model's last hidden state was not found. Name one as `site`.")
+        return site
 
     def attention_sites(self, model: pk.Model) -> list[str]:
         """Empty if none are named and the model has no `hook_pattern`."""
         if self.attention is None:
             names = model.traits.site_names()
-            return [name for name in names if name.endswith("attn.hook_pattern")][-1:]
+            patterns = [name for name in names if name.endswith("attn.hook_pattern")]
+            if model.traits.encoder_decoder:  # a decoder's own keys do not include the prefix
+                patterns = [n for n in patterns if "cross_attn" in n or n.startswith("encoder")]
+            return patterns[-1:]
         sites = model.find_sites(self.attention)
         for site in sites:
             if not site.pattern:
@@ -81,10 +85,26 @@ class ThreeClasses(pk.Options):
         return [site.name for site in sites]
 
     def read(self, cell: pk.Cell, batch: pk.Split, attention: bool = True) -> States:
-        """One pass, with its graph if gradients are on. What the prefix cannot give is None."""
+        """With their graph if gradients are on. What the prefix cannot give is None."""
+        groups = list(cell.model.batches(batch, tokens=sys.maxsize))
+        if len(groups) == 1:
+            return self._read_together(cell, batch, attention)
+        # Padding may change this model's states, so each length of prompt has a pass of its own.
+        passes = [self._read_together(cell, group, attention) for group in groups]
+        ids = [name for group in groups for name in group.column("id")]
+        order = [ids.index(name) for name in batch.column("id")]
+
+        def joined(parts: Sequence[Tensor | None]) -> Tensor | None:
+            tensors = [part for part in parts if part is not None]
+            return torch.cat(tensors)[order] if tensors else None
+
+        return States._make(map(joined, zip(*passes, strict=True)))
+
+    def _read_together(self, cell: pk.Cell, batch: pk.Split, attention: bool) -> States:
         model, length = cell.model, cell.model.prefix_length
         site = self.hidden_site(model)
         patterns = self.attention_sites(model) if attention and length else []
+        width = model.feed(batch).mask.shape[1] if patterns else 0
         with (
             model.capture(site, patterns, pool=self.pool, grad=True) as pooled,
             model.capture(site, positions="prefix", grad=True) as prefix,
@@ -92,9 +112,21 @@ class ThreeClasses(pk.Options):
             model.run_to(batch, [site, *patterns], **cell.inputs)
         if isinstance(pooled[site], list):
             raise pk.InputError(f'"{site}" fires {len(pooled[site])} times in a pass.')
-        paid = [pooled[name][:, :, :length].sum(2).mean(1) for name in patterns]
+        paid = [_paid_to_prefix(model, name, pooled[name], width) for name in patterns]
         return States(
             pooled[site].flatten(1),
             torch.stack(paid).mean(0) if paid else None,
             prefix[site].float().mean(1).flatten(1) if prefix[site].shape[1] else None,
         )
+
+
+def _paid_to_prefix(model: pk.Model, name: str, pattern: Tensor, width: int) -> Tensor:
+    """`[prompt]`, from a pooled `[prompt, head, key]` of a batch of prompts that is `width` wide."""
+    length = pattern.shape[2] - width  # a sliding window keeps only the prefix's last keys
+    fewest = model.prefix_length if model.traits.encoder_decoder else 0
+    if not fewest <= length <= model.prefix_length:
+        raise pk.InputError(
+            f'The keys of "{name}" are not the prefix and then the prompt. Name another pattern as '
+            "`attention`. With an encoder and a decoder, take the encoder's or the cross-attention."
+        )
+    return pattern[:, :, :length].sum(2).mean(1)

@@ -80,7 +80,7 @@ class KeysAndValues(nn.Module):
 
 
 class CacheSwap(pk.Intervention):
-    """Put a cache before every prompt of a Hugging Face causal model, or a placebo in its place.
+    """Put a cache before every prompt, or a placebo in its place.
 
     With `match`, the content takes the reference's length and norm, so only its direction differs.
     Positions and pooling still count the prompt alone, and the unedited model has no prefix.
@@ -107,10 +107,12 @@ class CacheSwap(pk.Intervention):
         return self
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
-        traits = model.traits
-        embeds = hasattr(traits.root, "get_input_embeddings")
-        if not embeds or not traits.causal or traits.encoder_decoder:
-            raise pk.InputError("cache_swap needs a Hugging Face causal language model.")
+        if self.kind == "kv" and not model.traits.takes_keys_and_values:
+            raise pk.InputError(
+                "This model's prompts cannot follow a key/value cache. Use `kind: embedding`."
+            )
+        if self.kind == "embedding" and not model.traits.weightless:
+            model.traits.embedding()
 
     def build(
         self, model: pk.Model, data: pk.Data, generator: torch.Generator
@@ -136,10 +138,10 @@ class CacheSwap(pk.Intervention):
 
     def _soft_tokens(self, model: pk.Model, content: Content, length: int | None) -> list[Tensor]:
         """One `[width]` vector for each soft token."""
-        table = model.traits.root.get_input_embeddings()  # type: ignore[operator]
+        table = model.traits.embedding()
 
         def embed(ids: list[int]) -> Tensor:
-            return table(torch.tensor(ids, device=model.device)).float().cpu()
+            return table(torch.tensor([ids], device=model.device))[0].float().cpu()
 
         length = length or (self.tokens if isinstance(self.tokens, int) else None)
         if content.path:
@@ -178,7 +180,7 @@ def _cache_of(model: pk.Model, ids: list[int]) -> list[Tensor]:
     from transformers import DynamicCache
 
     cache = DynamicCache()  # one made from the model's configuration would crop sliding windows
-    kinds = getattr(model.config, "layer_types", None) or ()
+    kinds = getattr(getattr(model, "config", None), "layer_types", None) or ()
     if all(kind in ("full_attention", "sliding_attention", "chunked_attention") for kind in kinds):
         model([ids], past_key_values=cache, use_cache=True)
     if not cache.layers:

@@ -206,8 +206,6 @@ def test_an_unfit_file_is_refused_with_its_cause(tmp_path, saved, options, messa
         ("gpt2", {"content": {}}, "either texts or path"),
         ("gpt2", {"kind": "kv", "tokens": 2}, "soft tokens"),
         ("gpt2", {"tokens": 9}, "7 tokens: too few to make 9"),
-        ("t5", {}, "causal language model"),
-        ("bert", {}, "causal language model"),
     ],
 )
 def test_unfit_options_are_refused_with_their_cause(family, options, message):

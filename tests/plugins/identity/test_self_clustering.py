@@ -39,8 +39,8 @@ def direct(states, attention, labels, roles=CLASSES):
 
 
 @cache
-def states_by_hand(family="gpt2", layer=-1, pool=lambda x: x.mean(0)):
-    module, states, attention = tiny.module(family), [], []
+def states_by_hand(family="gpt2", layer=-1, pool=lambda x: x.mean(0), **config):
+    module, states, attention = tiny.module(family, **config), [], []
     module.set_attn_implementation("eager")
     for row in PROMPTS:
         with torch.no_grad():
@@ -51,8 +51,9 @@ def states_by_hand(family="gpt2", layer=-1, pool=lambda x: x.mean(0)):
     return torch.stack(states).double().numpy(), torch.stack(attention).double().numpy()
 
 
-def probed(family="gpt2", kind="kv", data=PROMPTS, cell=None, **options):
-    model, whole = tiny.model(family), {} if kind == "kv" else {"tokens": "all"}
+def probed(family="gpt2", kind="kv", data=PROMPTS, cell=None, config=None, **options):
+    model = tiny.model(family, **config or {})
+    whole = {} if kind == "kv" else {"tokens": "all"}
     item = pk.intervention("cache_swap", kind=kind, content={"texts": [PERSONA]}, **whole)
     with model.intervene(item):
         probe = SelfClustering(permutations=9, **options)
@@ -72,6 +73,13 @@ def test_the_criteria_and_terms_equal_a_direct_computation(family, kind):
     centred = direct(states - states.mean(0), attention, LABELS)
     cosines = {k: v for k, v in centred.items() if not k.startswith(("attn", "crit4"))}
     assert_values(rows, cosines, "_centred")
+
+
+@pytest.mark.parametrize("kind", ["kv", "embedding"])
+@pytest.mark.parametrize("window", [3, 5])
+def test_under_a_sliding_window_only_the_prefixs_keys_count(kind, window):
+    expected = direct(*states_by_hand("mistral", sliding_window=window), LABELS)
+    assert_values(probed("mistral", kind, config={"sliding_window": window}), expected)
 
 
 def test_the_site_and_the_pooling_can_be_chosen():
