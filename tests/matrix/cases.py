@@ -138,25 +138,23 @@ ROWS = {
     ],
 }
 
-ONE_STREAM = {"encoder_decoder": "need one stream"}
-NO_EDGES = ONE_STREAM | {"encoder": "has no edges"}
-NO_PREFIX = {
-    "encoder encoder_decoder plain": "needs a Hugging Face causal language model",
-    "rotary": "sliding window",
-}
+ONE_STREAM = {"encoder_decoder": "need one stream", "time_first": "No blocks were found"}
+NO_EDGES = ONE_STREAM | {"encoder": "has no edges", "lens": "which TransformerLens hides"}
+WINDOWED = {"rotary": "sliding window"}
+NO_CACHE = {"encoder encoder_decoder plain plain_gpt time_first lens": "Use `kind: embedding`"}
 NO_NEXT_TOKEN = {"encoder": "next tokens"}
-NO_PATTERN = {"encoder_decoder plain": "has no site"}
+NO_PATTERN = {"encoder_decoder plain time_first": "has no site"}
 NOT_CAUSAL = {"encoder encoder_decoder": "needs a causal language model"}
 EVERY = " ".join(KINDS)
 REFUSED = {
-    "ablate_head": {"plain": "has no site"},
+    "ablate_head": {"plain time_first": "has no site"},
     "add_generated": {"encoder": "no token was at the chosen positions"},
-    "cache_swap": NO_PREFIX,
-    "cache_swap_kv": NO_PREFIX,
+    "cache_swap": WINDOWED,
+    "cache_swap_kv": WINDOWED | NO_CACHE,
     "circuit": NO_EDGES,
     "mask_high": {"encoder_decoder": "encoder and a decoder"},
     "mask_low": {"encoder_decoder": "encoder and a decoder"},
-    "ngram_memory": {"encoder_decoder plain": "needs `site`"},
+    "ngram_memory": {"encoder_decoder plain plain_gpt time_first lens": "needs `site`"},
     "path_patch": ONE_STREAM,
     "sae": {"encoder_decoder": "Give sae `centre"},
     "attention": NO_PATTERN,
@@ -172,7 +170,7 @@ REFUSED = {
     "judge": NO_NEXT_TOKEN,
     "logit_attribution": NO_EDGES,
     "logit_diff_long": {"encoder": "it must be one"},
-    "logit_lens": {"encoder_decoder": "does not know the final norm"},
+    "logit_lens": {"encoder_decoder time_first": "does not know the final norm"},
     "loss": NO_NEXT_TOKEN | {"encoder_decoder": "needs `target`"},
     "loss_target": NO_NEXT_TOKEN,
     "minimal_pair": NO_NEXT_TOKEN | {"encoder_decoder": "without an encoder"},

@@ -4,13 +4,17 @@ import random
 from dataclasses import dataclass, field, replace
 from functools import cache
 
+import pytest
 import torch
 from torch import nn
 
+import handwritten
 import probekit as pk
 import tiny
 
-KINDS = ("learned", "rotary", "encoder", "encoder_decoder", "peft", "plain")
+QUICK = ("learned", "rotary", "encoder", "encoder_decoder", "peft", "plain")
+"""The kinds that `make test` runs."""
+KINDS = (*QUICK, "plain_gpt", "time_first", "lens")
 NEW_TOKENS, EOS = 4, 1
 FORCED = "then"
 """The decoder's first token, as a translator's language is."""
@@ -94,14 +98,18 @@ class Subject:
         """By plain torch: the value at a place after `change`, and the logits."""
         module, seen = self.in_python.module, []
 
+        def turned(x):
+            return x.transpose(0, 1) if self.kind == "time_first" else x
+
         def hook(_, args, x):
-            seen.append(change(x).requires_grad_(torch.is_grad_enabled()))
-            return seen[0]
+            seen.append(change(turned(x)).requires_grad_(torch.is_grad_enabled()))
+            return turned(seen[0])
 
         inputs = {"decoder_input_ids": torch.tensor([self.opening])} if self.opening else {}
         with module.get_submodule(self.path(placeholder)).register_forward_hook(hook):
-            output = module(tiny.ids(text), **inputs)
-        return seen[0], getattr(output, "logits", output)
+            output = module(turned(tiny.ids(text)), **inputs)
+        logits = output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
+        return seen[0], turned(logits)
 
     def reading(self, template=None, **options):
         """The same module behind a tokenizer that has this chat template."""
@@ -130,6 +138,11 @@ class Subject:
                 }
             )
         return rows
+
+
+def marked(kinds):
+    """As parameters of a test."""
+    return [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in kinds]
 
 
 def ids(text):
@@ -203,9 +216,34 @@ def _plain():
     return Plain(shift=0).eval(), _places("layers.0", "mlp", "embed")
 
 
-_BUILDERS = dict(
-    zip(KINDS, (_learned, _rotary, _encoder, _encoder_decoder, _peft, _plain), strict=True)
-)
+def _plain_gpt():
+    return handwritten.GPT().eval(), _places("h.0", "mlp", "embed")
+
+
+def _time_first():
+    """It has no blocks, so its places have only their paths."""
+    places = dict.fromkeys(("<branch>", "<decoder>", "<weights>"), "between")
+    places |= {"<stream>": "lower", "<embedding>": "embed", "<heads>": "blocks.0.attn.hook_z"}
+    return handwritten.LSTM().eval(), {place: (path, path) for place, path in places.items()}
+
+
+def _lens():
+    places = _places("blocks.0", "mlp.hook_out", "embed._original_component")
+    stream = {"<stream>": ("blocks.0.hook_resid_post", "blocks.0.hook_out")}
+    return tiny.lens().module, places | stream
+
+
+_BUILDERS = {
+    "learned": _learned,
+    "rotary": _rotary,
+    "encoder": _encoder,
+    "encoder_decoder": _encoder_decoder,
+    "peft": _peft,
+    "plain": _plain,
+    "plain_gpt": _plain_gpt,
+    "time_first": _time_first,
+    "lens": _lens,
+}
 
 
 @torch.no_grad()
@@ -221,7 +259,8 @@ def _draw_weights(module):
 def _end_rows_at_different_steps(made):
     """Draw the head's row for EOS until they do."""
     model, generator = made.in_python, torch.Generator().manual_seed(0)
-    head = model.module.head if made.kind == "plain" else model.module.get_output_embeddings()
+    head = model.module.unembed if made.kind == "lens" else getattr(model.module, "head", None)
+    head = head or model.module.get_output_embeddings()
     for _ in range(100):
         head.weight[EOS] = torch.randn(tiny.WIDTH, generator=generator) * 0.4
         lengths = {len(text.split()) for text in model.generate(made.rows(), NEW_TOKENS)}

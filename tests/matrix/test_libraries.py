@@ -9,7 +9,7 @@ import torch
 import probekit as pk
 import tiny
 from matrix.cases import autoencoder, cases, created, needed, refusal, written
-from matrix.subjects import EOS, KINDS, NEW_TOKENS, OPENING, ids, subject
+from matrix.subjects import EOS, KINDS, NEW_TOKENS, OPENING, ids, marked, subject
 from matrix.ways import JOINED
 from probekit.model import runner_of
 
@@ -92,7 +92,7 @@ def test_the_loss_of_a_target_is_the_models_own(kind):
     assert found == pytest.approx(expected, abs=2e-4)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", marked(KINDS))
 @torch.no_grad()
 def test_logit_diff_is_that_of_a_plain_call(kind):
     made, expected = subject(kind), []
@@ -121,7 +121,7 @@ def test_an_adapters_folder_answers_as_peft_does_with_the_tokenizer_saved_beside
     ("architecture", "config"),
     [("standard", {}), ("topk", {"k": 5}), ("temporal", {"n_heads": 2, "bottleneck_factor": 4})],
 )
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", marked(KINDS))
 @torch.no_grad()
 def test_the_model_gets_the_reconstruction_of_sae_lens(kind, architecture, config):
     made = subject(kind)

@@ -15,7 +15,7 @@ import pytest
 import probekit as pk
 import tiny
 from matrix.cases import REFUSED, ROWS, Case, cases, created, refusal, written
-from matrix.subjects import KINDS, NEW_TOKENS, ids, subject
+from matrix.subjects import KINDS, NEW_TOKENS, QUICK, ids, marked, subject
 from matrix.trials import Trial, edit
 from matrix.ways import SOURCES, WAYS, table
 from probekit.components.registry import Registry, installed
@@ -99,7 +99,7 @@ def test_every_installed_plugin_has_the_options_that_it_requires(plugins):
 
 
 @pytest.mark.parametrize("plugins", PLUGINS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", marked(KINDS))
 def test_it_works_or_is_refused_in_the_words_that_are_listed(plainly, kind, plugins):
     trial, _, outcomes = plainly(kind, plugins)
     advice = " In tests/matrix/cases.py, give it options in ROWS, or list this in REFUSED."
@@ -112,7 +112,7 @@ def test_it_works_or_is_refused_in_the_words_that_are_listed(plainly, kind, plug
     require_none(problems)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", marked(KINDS))
 def test_every_intervention_changes_the_answer(plainly, kind):
     trial, working, outcomes = plainly(kind, "interventions")
     controls = {}
@@ -125,13 +125,14 @@ def test_every_intervention_changes_the_answer(plainly, kind):
     assert not idle, "These change nothing. Give them stronger options in tests/matrix/cases.py."
 
 
-def test_every_probe_notices_an_edit(plainly):
+@pytest.mark.parametrize("kinds", [QUICK, pytest.param(KINDS, marks=pytest.mark.slow)])
+def test_every_probe_notices_an_edit(plainly, kinds):
     def under(factor, outcome):
         own = part(outcome, lambda key: key[1] == f"by{factor}")
         return own if isinstance(own, str) else {(k[0], *k[2:]): value for k, value in own.items()}
 
     noticed = {}
-    for kind in KINDS:
+    for kind in kinds:
         _, working, outcomes = plainly(kind, "probes")
         for case in working:
             changed = difference(under(-2, outcomes[case.name]), under(1, outcomes[case.name]))
@@ -164,6 +165,8 @@ def combinations(ways):
             continue
         if way.startswith("from_") and kind not in ("learned", "encoder"):
             continue  # a source knows nothing of the model
+        if kind not in QUICK and way not in ("alone", "unshared", "in_python"):
+            continue  # these models decode without a cache, and get their ids as the others do
         for plugins, sampled in zip(PLUGINS, SAMPLE.get(way, (None, None)), strict=True):
             yield pytest.param(
                 way, kind, plugins, marks=() if kind == sampled else pytest.mark.slow

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from matrix.subjects import KINDS, NEW_TOKENS, subject
+from matrix.subjects import KINDS, NEW_TOKENS, marked, subject
 
 DECODERS = [kind for kind in KINDS if kind != "encoder"]
 
@@ -15,7 +15,7 @@ def require_start(padded, own):
 
 
 @pytest.mark.parametrize("pool", [None, "mean", "last"])
-@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("kind", marked(DECODERS))
 def test_a_capture_of_generated_tokens(kind, pool):
     made = subject(kind)
     model, site, texts = made.in_python, made.name("<decoder>"), [r["text"] for r in made.rows()]
@@ -35,7 +35,7 @@ def test_a_capture_of_generated_tokens(kind, pool):
 
 
 @pytest.mark.parametrize("pool", [None, "mean", "last"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", marked(KINDS))
 def test_activations_are_those_of_a_plain_hook(kind, pool):
     made = subject(kind)
     model, site, texts = made.in_python, made.name("<branch>"), [r["text"] for r in made.rows()]
@@ -45,7 +45,7 @@ def test_activations_are_those_of_a_plain_hook(kind, pool):
         require_start(row, {None: x, "mean": x.mean(0), "last": x[-1]}[pool])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", marked(KINDS))
 def test_gradients_of_the_last_logits_are_those_of_autograd(kind):
     made = subject(kind)
     model, site, texts = made.in_python, made.name("<branch>"), [r["text"] for r in made.rows()][:3]
