@@ -15,6 +15,7 @@ name tells it of padding.
 """
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -42,6 +43,8 @@ from probekit.tokens.containers import first_tensor, tensors_in, with_tensor
 from probekit.tokens.feed import Feed, unpadded
 from probekit.tokens.mirrors import on_host
 
+ABOUT_STATE = re.compile("cache|past|hidden|state|mems|carry|^[hc][x0]?$")
+"""The names of parameters that bring what a model has read before. None starts afresh."""
 _LENGTH = 5
 """Of the rows in the trials that find out how a model is called."""
 
@@ -160,11 +163,16 @@ class Adapter:
         feed = self._trial_feed()
         try:
             with isolated(self) as trial:
+                # A bridge of TransformerLens holds modules that have no path.
+                trial.paths = {
+                    module: type(module).__name__ for module in self.modules()
+                } | trial.paths
                 return EntranceSearch(
                     trial,
                     feed.ids,
                     lambda ids: self._unnumbered_call(_reading(feed, ids)),
                     lambda output: self.as_fed(output, feed),
+                    self.time_first.flat_output,
                 ).find(cuts_output=feed.source is None)
         except InputError as error:
             reason = str(error)
@@ -305,6 +313,7 @@ class Adapter:
             new, mask = new.T.contiguous(), mask.T
         if self.takes_mask:
             named["attention_mask"] = mask.long()
+        named = {name: None for name in self._required if ABOUT_STATE.search(name)} | named
         named |= self._own_masks(feed, named)
         if cache is not None and "cache" in self.arguments:
             named["cache"] = cache
@@ -322,9 +331,12 @@ class Adapter:
 
     def as_fed(self, output: Any, feed: Feed) -> Any:
         """The output for `feed`, with its first tensor laid out as the feed is: batch first."""
-        if feed.main is None or not self.time_first.output:
+        time_first = self.time_first
+        if feed.main is None or not (time_first.output or time_first.flat_output):
             return output
         first = first_tensor(output)
+        if first is not None and time_first.flat_output:
+            first = first.unflatten(0, (-1, len(feed)))
         if first is None or first.ndim != 3:
             return output
         return with_tensor(output, first.transpose(0, 1).contiguous())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probekit.adapters.adapter import Adapter
+from probekit.adapters.adapter import ABOUT_STATE, Adapter
 from probekit.adapters.discovery.entrance import Splice
 from probekit.adapters.discovery.padding import as_tensor
 from probekit.ground.errors import InputError
@@ -19,7 +19,6 @@ from probekit.tokens.positions import Tokens
 
 Arguments = dict[str, Any]
 _ABOUT_TOKENS = re.compile("mask|pad|len|pos")
-_STATE = re.compile("cache|past|hidden|state|mems|carry|^[hc][x0]?$")
 
 
 def require_room(adapter: Adapter, prefix: Prefix, tokens: Tokens) -> None:
@@ -31,7 +30,7 @@ def require_room(adapter: Adapter, prefix: Prefix, tokens: Tokens) -> None:
 def require_start(named: Arguments) -> None:
     """A call that is taken to start its sequences must not bring a state of earlier ones."""
     for name, value in named.items():
-        held = any(x.any() for x in tensors_in(value)) if _STATE.search(name) else False
+        held = any(x.any() for x in tensors_in(value)) if ABOUT_STATE.search(name) else False
         if held or (hasattr(value, "get_seq_length") and value.get_seq_length()):
             raise InputError(
                 f"This call continues from `{name}`, so a prefix would stand in the middle of its "
@@ -53,7 +52,7 @@ def lengthened(
         )
     shape, changed = tuple(tokens.mask.shape), dict[str, Any]()
     for name, argument in named.items():
-        if (value := as_tensor(argument)) is None or _STATE.search(name):
+        if (value := as_tensor(argument)) is None or ABOUT_STATE.search(name):
             continue
         turned = adapter.time_first.ids and name != "src_key_padding_mask"
         if name in fills and value.shape == (shape[::-1] if turned else shape):

@@ -41,6 +41,14 @@ class Packed(nn.Module):
         return self.head(self.rnn(packed)[1][0])
 
 
+class Flat(LSTM):
+    """As in torch's example of a language model, it requires a state and flattens its output."""
+
+    def forward(self, ids, hidden):
+        logits, hidden = super().forward(ids, hidden or (None, None))
+        return logits.flatten(0, 1), hidden
+
+
 def flip(site, **options):
     return pk.intervention("scale", site=site, factor=-1, **options)
 
@@ -59,6 +67,15 @@ def test_the_wrapper_turns_texts_and_their_logits_and_leaves_tensors_alone():
         alone = net(tiny.ids(text).T)[0][:, 0]
         assert_close(row[: len(alone)], alone)
     assert torch.equal(model.logits(SQUARE), net(SQUARE)[0])
+
+
+def test_a_flat_output_gets_its_axes_back_and_loses_a_prefix():
+    net = drawn(Flat)
+    model = pk.wrap(net, tiny.tokenizer())
+    expected = LSTM.forward(net, torch.cat([tiny.ids("big dog").T.expand(-1, 3), SQUARE]))[0][2:]
+    with model.intervene(pk.intervention("cache_swap", content={"texts": "big dog"}, tokens=2)):
+        assert_close(net(SQUARE, None)[0], expected.flatten(0, 1))
+        assert_close(model.logits(SQUARE.T.tolist()), expected.transpose(0, 1))
 
 
 @pytest.mark.parametrize("ids", [SQUARE, SQUARE[:, :2]])

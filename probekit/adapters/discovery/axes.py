@@ -7,10 +7,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from probekit.adapters.discovery.trial import CallArguments, Subject, Trace, isolated
+from probekit.adapters.discovery.trial import (
+    CallArguments,
+    Subject,
+    Trace,
+    Trial,
+    isolated,
+    other_tokens,
+)
 from probekit.adapters.taps import Input, Output, Residual, Transposed
 from probekit.ground.interrupts import uninterrupted
-from probekit.tokens.containers import first_tensor
+from probekit.tokens.containers import first_tensor, tensors_in
 from probekit.tokens.sites import Site, Tap
 
 Padded = Callable[[Tensor], Tensor | None]
@@ -30,6 +37,8 @@ class TimeFirst:
 
     ids: bool = False
     output: bool = False
+    flat_output: bool = False
+    """Its output is `[position * batch, ...]`, ready for a loss."""
     taps: frozenset[Tap] = frozenset()
     others: frozenset[Tap] = frozenset()
     """The taps that were seen to be `[batch, position, ...]`."""
@@ -65,14 +74,17 @@ def find_time_first(
     """`ids` has two axes of unlike sizes. `call` takes such ids and what tells of their padding."""
     larger = torch.cat([ids, ids[:1]])[:, :-1]  # so that no other axis passes for one of these
     for padded in _WAYS_TO_PAD:
+
+        def called(x: Tensor, padded: Padded = padded) -> CallArguments:
+            return call(x, padded(x >= 0))
+
         # A model may raise anything at being called so.
         with suppress(Exception), isolated(subject) as trial:
-            one, other = (
-                _read(trial.run(arguments=call(x, padded(x >= 0))), *x.shape) for x in (ids, larger)
-            )
+            one, other = (_read(trial.run(arguments=called(x)), *x.shape) for x in (ids, larger))
             return TimeFirst(
                 one.ids and other.ids,
                 one.output and other.output,
+                one.flat_output and other.flat_output and _is_in_time_order(trial, ids, called),
                 one.taps & other.taps,
                 one.others & other.others,
             )
@@ -89,9 +101,17 @@ def _read(trace: Trace, first: int, second: int) -> TimeFirst:
     return TimeFirst(
         reads_so,
         output is not None and output.ndim == 3 and output.shape[:2] == shape,
+        output is not None and output.ndim == 2 and reads_so and len(output) == first * second,
         frozenset(tap for tap, found in shapes.items() if found == shape),
         frozenset(tap for tap, found in shapes.items() if found == shape[::-1]),
     )
+
+
+def _is_in_time_order(trial: Trial, ids: Tensor, call: Callable[[Tensor], CallArguments]) -> bool:
+    """Whether a flat output lists all rows' first position, then their second, and so on."""
+    changed = torch.cat([other_tokens(ids)[:, :1], ids[:, 1:]], 1)
+    one, other = (next(tensors_in(trial.call(arguments=call(x)))) for x in (ids, changed))
+    return trial.close(one.unflatten(0, ids.shape)[:, 1:], other.unflatten(0, ids.shape)[:, 1:])
 
 
 def _batch_sizes(trace: Trace) -> Iterator[int]:

@@ -32,11 +32,15 @@ class Entrance:
     stand_in: int
     output_axes: Mapping[Path, int | None] = field(default_factory=dict)
     """For each tensor of the model's output, its axis of positions."""
+    flat: Path | None = None
+    """The one that is `[position * batch, ...]`."""
 
     def without_prefix(self, output: Any, length: int, rows: int, width: int) -> Any:
         """`output` of a call on `width` positions, without the first `length` of them."""
 
         def cut(path: Path, x: Tensor) -> Tensor:
+            if path == self.flat and x.shape[:1] == (width * rows,):
+                return x[length * rows :]
             usual = 1 if x.ndim == 3 and len(x) == rows else None
             axis = self.output_axes.get(path, usual)
             if axis is None or x.ndim <= axis or x.shape[axis] != width:
@@ -100,6 +104,8 @@ class EntranceSearch:
     """The model's arguments for such a text."""
     as_fed: Callable[[Any], Any]
     """Its output with the batch first."""
+    flat_output: bool
+    """The first tensor of its output is `[position * batch, ...]`."""
 
     def find(self, cuts_output: bool) -> Entrance:
         """Without `cuts_output`, the output's positions are not those of the text."""
@@ -118,7 +124,7 @@ class EntranceSearch:
             for stand_in in self.ids[:, _SOFT:].unique().tolist()[-2:]:
                 entrance = Entrance(table, axis, stand_in)
                 if self._equals_real_tokens(entrance, clean):
-                    return replace(entrance, output_axes=self._axes(clean) if cuts_output else {})
+                    return self._with_axes(entrance, clean) if cuts_output else entrance
         raise InputError(
             f'it also reads its ids outside "{self.trial.paths[tables[0][0]]}", as a second table '
             "or a loss of its own does, and a soft token has no id"
@@ -179,18 +185,19 @@ class EntranceSearch:
         pairs = zip(tensors_in(trace.output), tensors_in(clean.output), strict=True)
         return splice.done and all(self._close(one, other) for one, other in pairs)
 
-    def _axes(self, clean: Trace) -> dict[Path, int | None]:
+    def _with_axes(self, entrance: Entrance, clean: Trace) -> Entrance:
         """Attention weights and cached keys have four axes, and keep the prefix."""
         length = self.ids.shape[1]
         long, short = _shapes(clean.output), _shapes(self._run(self.ids[:, :-1]).output)
         axes: dict[Path, int | None] = dict.fromkeys(long)
+        flat = next(iter(long)) if self.flat_output else None
         for path, shape in long.items():
             growing = [axis for axis, size in enumerate(shape) if size != short[path][axis]]
-            if len(shape) < 4 and len(growing) == 1:
+            if len(shape) < 4 and len(growing) == 1 and path != flat:
                 if shape[growing[0]] != length:
                     raise InputError("its output has no axis with one entry for each position")
                 axes[path] = growing[0]
-        return axes
+        return replace(entrance, output_axes=axes, flat=flat)
 
 
 def _shapes(output: Any) -> dict[Path, torch.Size]:
