@@ -321,7 +321,7 @@ class Model(AsModule):
 
     @property
     def prefix_length(self) -> int:
-        """How many keys of an attention pattern belong to a prefix, at their start."""
+        """How many positions a prefix takes. A sliding window may show a pattern fewer of them."""
         prefix = self._runner.manager.prefix()
         return prefix.length if prefix else 0
 

@@ -67,6 +67,8 @@ class Call:
     ends_unseen: bool = False
     """Some rows of a decoding may have ended, and the tokens do not show which."""
     lost: Lost | None = None
+    unread_mask: str | None = None
+    """The argument that may tell of padding and was not understood, so that there are no `streams`."""
     tentative: str | None = None
     """The mode of decoding, if it may reorder or take back the tokens that it generates."""
     step: int = 0

@@ -84,6 +84,11 @@ class Firing:
     def positioned(self, x: Tensor) -> Tokens:
         """The tokens along the position axis of `x`, which must have one."""
         self.require_followed()
+        if self.call.unread_mask:
+            raise InputError(
+                f"`positions` cannot be used: `{self.call.unread_mask}` may mark padding, and probekit "
+                "cannot tell where. Give forward() an `attention_mask`, which is 1 at real tokens."
+            )
         if not self.aligned:
             raise InputError(
                 f'`positions` cannot be used at "{self.site.name}": its shape {list(x.shape)} is not '

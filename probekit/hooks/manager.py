@@ -205,11 +205,8 @@ class Manager:
                 main, site = call.streams.get("main"), Site("", Tap(module))
                 named = edit(dict(named), Firing(scope, call, site, main, main is not None))
                 self.calls.reread(named, prefix)
-            if prefix and call.lost:
-                raise call.lost.refuse("A prefix")
             if prefix:
-                prompt = call.streams["main"]
-                named, call.streams["main"] = self._convention.prepend(named, prefix, prompt)
+                named = self.calls.prepend(named, prefix)
             changed = (), named
         self._trace((changed or (args, kwargs), call.tensors))
         return changed
@@ -221,9 +218,8 @@ class Manager:
             self._conclude(self._usage, output)
         self._tracing.close()
         call = self.calls.call or Call()
-        main = call.streams.get("main")
-        if output is not None and main and main.prefix:
-            output = self._convention.drop_prefix(output, main)
+        if output is not None:
+            output = self.calls.without_prefix(output)
         if call.with_grad:
             self.revisit(first_tensor(output))
             if isinstance(output, dict):

@@ -113,7 +113,7 @@ class Dispatch:
     replaying: bool
     """Gradient checkpointing is recomputing the call."""
     depth: int
-    batch_first: Callable[[], bool]
+    batch_first: Callable[[Site], bool]
     usage: Usage | None
     _writable: Tensor | None = None
     """A copy in which the cells of a shared batch may write their rows."""
@@ -174,7 +174,7 @@ class Dispatch:
     def _firing(self, rule: Rule, x: Tensor) -> Firing:
         site, rows, call = rule.site, rule.scope.rows, self.call
         square = x.ndim > 1 and x.shape[0] == x.shape[1] and not site.known
-        aligned = call.tokens(site, x, not square or self.batch_first())
+        aligned = call.tokens(site, x, not square or self.batch_first(site))
         tokens = aligned or call.streams.get(site.layout.stream)
         if rows is not None:
             if aligned is None:

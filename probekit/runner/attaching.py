@@ -121,6 +121,7 @@ class ScopeHooks:
         if self._manager.prefix():
             raise InputError(f"{self.name} cannot add a prefix: the model already has one.")
         self._scope.prefix = prefix
+        self._manager.change(self._scope, self._manager.calls.refuse_unseen_calls)
 
     def freeze(self, parameters: str | Iterable[str | nn.Parameter]) -> None:
         """Take the gradient from parameters, given as patterns or as themselves, so that an

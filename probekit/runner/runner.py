@@ -67,7 +67,7 @@ class Runner:
         donors, states = donors or Donors(), states or States()
         calls.announced = Call(feed.streams, feed, inputs, donors, tensors, feed.place, states)
         try:
-            return interruptibly(self.module, *args, **named)
+            return self.adapter.as_fed(interruptibly(self.module, *args, **named), feed)
         finally:
             calls.announced = before
 
