@@ -66,7 +66,7 @@ class Column:
                 raise InputError(f'{place(index)}: there is no value in "{field}".')
             hint = suggest(field, [*row, *_paths(row, "")])
             if field == "text":
-                hint += " A model that reads no text reads `ids` or `input`."
+                hint += " A model that reads no text reads `ids`, `input_ids` or `input`."
             raise InputError(f'{owner} has no column "{field}". {hint}')
         return values
 

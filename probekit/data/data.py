@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from probekit.data.codec import Codec
-from probekit.data.frames import as_rows
+from probekit.data.frames import as_rows, batch_rows
 from probekit.data.splits import Examples, Split, TokenRows
 from probekit.ground.digests import digest
 from probekit.ground.errors import InputError, suggest
@@ -42,7 +42,8 @@ class Data:
         """Data from texts, mappings, a DataFrame, a tensor of token rows, or a dict of those."""
         if isinstance(value, Data):
             return value
-        return cls(value if isinstance(value, Mapping) else {"all": value})
+        divided = isinstance(value, Mapping) and not _is_batch(value)
+        return cls(value if divided else {"all": value})
 
     def split(self, name: str | None = None) -> Split:
         """One split. The default is the held-out one; undivided data also serves as `train`."""
@@ -110,10 +111,15 @@ def as_it_is_now(given: Any) -> Data:
     return replace(Data.of(given))
 
 
+def _is_batch(value: Any) -> bool:
+    """Whether it is what a tokenizer returns."""
+    return isinstance(value, Mapping) and "input_ids" in value
+
+
 def _split(value: Any) -> Split:
     if isinstance(value, Split):
         return value
-    value = as_rows(value)
+    value = batch_rows(value) if _is_batch(value) else as_rows(value)
     if isinstance(value, torch.Tensor | np.ndarray):
         if torch.as_tensor(value[:1]).is_floating_point():
             return Examples({"input": row} for row in value)

@@ -22,6 +22,19 @@ def as_rows(value: Any) -> Any:
     return _with_lists(value.tolist()) if column and value.dtype.kind in "OUT" else value
 
 
+def batch_rows(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """What a tokenizer returns for a batch, as one mapping for each sequence."""
+    columns = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in batch.items()}
+    ids = columns["input_ids"]
+    nested = isinstance(ids, list) and all(hasattr(row, "__len__") for row in ids)
+    if not nested or any(not isinstance(v, list) or len(v) != len(ids) for v in columns.values()):
+        raise InputError(
+            'A mapping with "input_ids" must be a batch: each of its values has one entry for each '
+            "sequence. Put a single example in a list."
+        )
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
 def _frame_rows(frame: Any) -> list[dict[str, Any]]:
     """An index that has a name is a column, as it is in the frame's Parquet file."""
     if frame.columns.has_duplicates:

@@ -3,12 +3,13 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 
-from probekit.data.columns import Column
+from probekit.data.columns import Column, whole_numbers
 from probekit.data.frames import as_rows
 from probekit.data.media import Media
 from probekit.data.values import ClassName
@@ -99,8 +100,8 @@ class Examples(Split):
     """Examples held as mappings, or given as bare texts, chats or token ids.
 
     The model reads an example's `ids` (token ids) if it has them, else `input` (a tensor), else
-    `text`. An example without an `id` gets its index. `places` says, for error messages, where
-    each was written: `facts.csv, line 2`.
+    `text`. One with none of these gets `ids` from its `input_ids`. An example without an `id`
+    gets its index. `places` says, for error messages, where each was written: `facts.csv, line 2`.
     """
 
     def __init__(
@@ -124,6 +125,8 @@ class Examples(Split):
                 row["input"] = Media.of("image", row["input"])
             if isinstance(row.get("text"), int | float) and Column("text").of(row) is not None:
                 row["text"] = str(row["text"])
+            if row.get("input_ids") is not None and row.get(input_column(row)) is None:
+                row["ids"] = _unpadded(row, places[index] if places else f"Example {row['id']}")
             self._rows.append(row)
         for name, count in Counter(row["id"] for row in self._rows).most_common(1):
             if count > 1:
@@ -157,6 +160,24 @@ class Examples(Split):
 
     def digest(self) -> str:
         return digest(contents(self._rows), *_class_numbers(self._rows))
+
+
+def _unpadded(row: Example, place: str) -> list[int]:
+    """The `input_ids` of a tokenizer, without those that its `attention_mask` calls padding."""
+    ids, mask = _numbers(row["input_ids"]), row.get("attention_mask")
+    if ids is None or min(ids) < 0:
+        raise InputError(f'{place}: "input_ids" does not hold token numbers.')
+    real = [1] * len(ids) if mask is None else _numbers(mask)
+    if real is None or len(real) != len(ids):
+        raise InputError(f'{place}: "attention_mask" needs a 0 or a 1 for each of the "input_ids".')
+    return list(compress(ids, real))
+
+
+def _numbers(value: Any) -> list[int] | None:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list) and value and all(isinstance(n, int) for n in value):
+        return value
+    return whole_numbers(value)
 
 
 def _class_numbers(rows: Iterable[Example]) -> Iterator[int]:

@@ -102,7 +102,12 @@ class Rows(pk.Dataset):
         roles = {role: getattr(self, role) for role in _ROLES if getattr(self, role)}
         bare = "text" not in {*self.model_fields_set, *first}
         ids = self.ids or ("ids" if bare and "ids" in first else None)
-        if ids:
+        reads_other = self.image or self.audio or isinstance(first.get("input"), list)
+        if not ids and bare and "input_ids" in first and not reads_other:
+            ids = "input_ids"
+        if ids == "input_ids":
+            _read_input_ids(sheet)
+        elif ids:
             sheet.derive("ids", Derivation(ids=ids))
         if media := self.image or self.audio:
             sheet.derive("input", Derivation(image=self.image, audio=self.audio))
@@ -171,6 +176,13 @@ class Rows(pk.Dataset):
         return pk.Data(parts, note=self.note)
 
 
+def _read_input_ids(sheet: Sheet) -> None:
+    pairs = zip(sheet.column("input_ids"), sheet.records, strict=True)
+    rows = [{"input_ids": ids, "attention_mask": row.get("attention_mask")} for ids, row in pairs]
+    for record, example in zip(sheet.records, pk.Examples(rows, sheet.places), strict=True):
+        record["ids"] = example["ids"]
+
+
 class Table(Rows):
     """A CSV, TSV, JSON, JSONL or Parquet file, or rows given outright. Undivided, it is the one
     split `all`.
@@ -204,6 +216,8 @@ class Table(Rows):
         more = [self.split] if self.split else []
         if self.path:
             expected = [*self.expected, *more]
+            if "text" in expected and "text" not in self.model_fields_set:
+                expected.append("input_ids")
             rows = read_rows(self.path, expected, self.columns, self.field, self.quoted)
         else:
             refuse_unread("`rows`", columns=self.columns, field=self.field, quoted=self.quoted)

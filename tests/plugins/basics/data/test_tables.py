@@ -178,3 +178,20 @@ def test_every_line_of_a_real_parallel_corpus_is_one_example(outside_data):
     split = Table(path=path, columns=["text", "reference", "credit"]).load(None, None).split()
     lines = [line.split("\t") for line in path.read_text(encoding="utf-8").splitlines()]
     assert [[e["text"], e["reference"], e["credit"]] for e in split] == lines
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_a_tokenizers_input_ids_are_read_without_their_padding(written, tmp_path):
+    rows = [{"input_ids": [0, 5, n], "attention_mask": [0, 1, 1]} for n in range(6, 10)]
+    origin = {"rows": rows}
+    if written:
+        lines = [f"0 5 {n},0 1 1" for n in range(6, 10)]
+        (tmp_path / "a.csv").write_text("\n".join(["input_ids,attention_mask", *lines]))
+        origin = {"path": tmp_path / "a.csv"}
+    data = Table(**origin, test=1).load(None, None)
+    read = [pk.Model.input_of(example) for split in data.splits.values() for example in split]
+    assert sorted(read) == [[5, n] for n in range(6, 10)]
+    assert pk.Examples(rows).column("ids") == sorted(read)
+    assert pk.Model.input_of(pk.Examples([rows[0] | {"text": "a"}])[0]) == "a"
+    with pytest.raises(pk.InputError, match="a 0 or a 1 for each"):
+        pk.Examples([{"input_ids": [1, 2], "attention_mask": [1]}])
