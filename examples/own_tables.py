@@ -59,8 +59,8 @@ def main(path):
         "table_freeze": [pk.intervention("table_freeze", parameters="trigrams")],
         "backbone_freeze": [pk.intervention("backbone_freeze", parameters="trigrams")],
         "hash_reseed": [pk.intervention("hash_reseed", site="trigrams")],
-        "mask_low": [pk.intervention("mask_low", site="trigrams", order=3, threshold=8)],
-        "mask_high": [pk.intervention("mask_high", site="trigrams", order=3, threshold=9)],
+        "mask_low": [pk.intervention("mask_low", site="trigrams", threshold=8)],
+        "mask_high": [pk.intervention("mask_high", site="trigrams", threshold=9)],
     }
     print(f"{'arm':16} {'train':>6} {'val':>6} {'gap':>6}")
     for arm, interventions in arms.items():

@@ -6,6 +6,8 @@ from torch import Tensor
 
 START = -1
 """The reserved id that stands before a row's first token."""
+SEEDS = 1 << 62
+"""Seeds lie below it, so the sum of two does not overflow."""
 
 # SplitMix64's constants, as signed 64-bit integers. Products wrap around.
 _STRIDE, _FIRST, _SECOND = (
@@ -33,7 +35,7 @@ def hash_rows(ngrams: Tensor, rows: int, seed: int | Tensor) -> Tensor:
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
-    return int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
+    return int(torch.randint(SEEDS, (), generator=generator, device="cpu"))
 
 
 def _mix(x: Tensor) -> Tensor:

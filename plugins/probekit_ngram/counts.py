@@ -5,12 +5,15 @@ overflow, the digits so far are replaced by their rank among those that occur. S
 collide, whatever the vocabulary and the order.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 import probekit as pk
 from probekit import kit
@@ -35,27 +38,43 @@ class Spectrum(NamedTuple):
         return self.singletons / (self.frequency * self.contexts)
 
 
+class Counted(NamedTuple):
+    """Which of an example's tokens count."""
+
+    target: str | None = None
+    """The column of answers that are fed after the prompts, or to a decoder."""
+    decoder: bool = False
+    """In a model with an encoder and a decoder: the decoder's, and not the encoder's."""
+
+
+_TEXTS = Counted()
+
+
 class ContextCounts:
     """How often each context of one order occurs in a split. `counts(ngrams)` looks contexts up."""
 
-    def __init__(self, split: pk.Split, order: int, model: pk.Model | None = None) -> None:
-        """`model` is needed only to tokenize a split of texts."""
-        self.order = order
+    def __init__(
+        self, split: pk.Split, order: int, model: pk.Model | None = None, counted: Counted = _TEXTS
+    ) -> None:
+        """`model` is not needed for token rows."""
+        self.order, self.sequences = order, len(split)
         self._ranks: dict[int, Tensor] = {}
         self._frequent: dict[int, Tensor] = {}
         self._copies: dict[tuple[int, torch.device], Tensor] = {}
         with torch.device("cpu"):  # also while a recipe is checked on a model without weights
-            keys = self._sorted_keys(split, model)
+            keys = self._sorted_keys(partial(token_batches, split, model, counted))
         self.tokens = len(keys)
         self._keys, self.frequencies, self.spectrum = _runs(keys, self._base)
 
     @classmethod
-    def of(cls, data: pk.Data, order: int, model: pk.Model | None = None) -> "ContextCounts":
+    def of(
+        cls, data: pk.Data, order: int, model: pk.Model | None = None, counted: Counted = _TEXTS
+    ) -> "ContextCounts":
         """Those of the training split, counted once for all who ask."""
         split = data.split("train")
-        if isinstance(split, kit.TokenRows):
+        if isinstance(split, kit.TokenRows) and counted == _TEXTS:
             return data.remember(("context counts", order), lambda: cls(split, order))
-        return cls(split, order, model)
+        return cls(split, order, model, counted)
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -91,9 +110,9 @@ class ContextCounts:
             keys = keys // self._base
         return torch.stack(digits[::-1], -1)
 
-    def _sorted_keys(self, split: pk.Split, model: pk.Model | None) -> np.ndarray:
+    def _sorted_keys(self, batches: Callable[[], Iterator[tuple[Tensor, Tensor]]]) -> np.ndarray:
         total = largest = 0
-        for ids, following in token_batches(split, model):
+        for ids, following in batches():
             total += int((following >= 0).sum())
             largest = max(largest, int(ids.max()), int(following.max()))
         if not total:
@@ -103,7 +122,7 @@ class ContextCounts:
 
         def fill(places: int) -> None:
             done = 0
-            for ids, following in token_batches(split, model):
+            for ids, following in batches():
                 whole = torch.cat([contexts(ids, self.order), following[..., None]], -1)
                 part = self._pack(whole[..., :places]).numpy()[following.numpy() >= 0]
                 keys[done : done + len(part)] = part
@@ -140,9 +159,14 @@ class ContextCounts:
         return vars(self) | {"_copies": {}}
 
 
-def token_batches(split: pk.Split, model: pk.Model | None) -> Iterator[tuple[Tensor, Tensor]]:
-    """Ids and next tokens, `[batch, position]` on the CPU. A negative next token is not counted."""
-    if isinstance(split, kit.TokenRows):
+def token_batches(
+    split: pk.Split, model: pk.Model | None, counted: Counted = _TEXTS
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Ids and next tokens, `[batch, position]` on the CPU. A negative next token is not counted.
+
+    A sequence's last token is only a target, except in an encoder.
+    """
+    if isinstance(split, kit.TokenRows) and counted == _TEXTS:
         for batch in split.batches(max(1, _CHUNK // split.length)):
             assert isinstance(batch, kit.TokenRows)
             tokens = batch.tokens()
@@ -152,15 +176,45 @@ def token_batches(split: pk.Split, model: pk.Model | None) -> Iterator[tuple[Ten
         raise pk.InputError(
             "Counting contexts needs a corpus here, such as {use: text, path: ...}."
         )
-    if model.traits.encoder_decoder:
+    if counted.decoder and not counted.target:
         raise pk.InputError(
-            "Contexts are counted in one stream of tokens, and this model has an encoder and a decoder."
+            "This table is in the decoder, so its contexts are those of the answers. Name their "
+            "column with `target`."
         )
+    predicts = counted.decoder or (model.traits.causal and not model.traits.encoder_decoder)
     for batch in split.batches(256):
-        feed = model.feed(batch)
-        if feed.labels is None:
-            raise pk.InputError("Contexts are made of tokens, and this data has none.")
-        yield feed.ids.cpu(), feed.labels.cpu()
+        ids = _padded_ids(batch, model, counted.target if predicts else None)
+        yield ids.clamp(min=0), F.pad(ids[:, 1:], (0, 1), value=-1) if predicts else ids
+
+
+def _padded_ids(batch: pk.Split, model: pk.Model, target: str | None) -> Tensor:
+    """With -1 at padding. Ids may be longer than the model's context, as their last is not fed."""
+    if target:
+        tokens = model.feed(batch, target).main
+        assert tokens is not None and tokens.ids is not None
+        return tokens.ids.where(tokens.mask, -1).cpu()
+    rows = [torch.as_tensor(row) for row in _rows_of(batch, model)]
+    return pad_sequence(rows, batch_first=True, padding_value=-1).long().cpu()
+
+
+def _rows_of(batch: pk.Split, model: pk.Model) -> list[list[int]]:
+    stated = None
+    if batch[0].get("input_ids") is not None and isinstance(batch[0].get("text"), str):
+        kept = ("input_ids", "attention_mask")
+        stated = pk.Examples({key: row.get(key) for key in kept} for row in batch).column("ids")
+        if model.tokenizer is None and batch[0].get("ids") is None:
+            return stated
+    if isinstance(batch[0].get("ids"), list):
+        return model.encode(batch.column("ids"))
+    rows = model.prompt_ids(batch)
+    if rows is None:
+        raise pk.InputError("Contexts are made of tokens, and this data has none.")
+    if stated is not None and stated != rows:
+        raise pk.InputError(
+            'The data\'s "text" and "input_ids" are different tokens, so it is unclear which to '
+            "count. Keep only the column that the model is trained on."
+        )
+    return rows
 
 
 def _find(ordered: Tensor, keys: Tensor) -> Tensor:

@@ -2,19 +2,23 @@
 
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 import probekit as pk
 from probekit import kit
 from probekit_basics.training import NextToken
 from probekit_ngram.contexts import contexts
+from probekit_ngram.gpt import GPT
 
 _TOKENS_AT_ONCE = {"cpu": 2048}
 """On a CPU, logits that fit its caches are faster. Elsewhere the limit only saves memory."""
+_PREDICTING: WeakSet[nn.Module] = WeakSet()
+"""The models whose logits were shown to line up with their tokens."""
 
 
 class Scored(NamedTuple):
@@ -45,10 +49,42 @@ class SampleProbe(pk.Probe):
     def score(self, cell: pk.Cell) -> tuple[Scored, Scored]:
         """The training sample, then the validation sample."""
         self.check(cell)
+        self._require_next_tokens(cell)
         generator = torch.Generator().manual_seed(cell.seed)
         # Validation is drawn first, so its sample does not depend on the size of the pool.
         validation = self._score(cell, cell.examples, generator)
         return self._score(cell, cell.data.split("train"), generator), validation
+
+    def _require_next_tokens(self, cell: pk.Cell) -> None:
+        """A token's loss is read at its position, so changing a token must first show just there."""
+        model = cell.model
+        if model.module in _PREDICTING or isinstance(model.module, GPT):
+            return
+        rows = model.prompt_ids(cell.examples.take(range(min(8, len(cell.examples))))) or [[]]
+        row = max(rows, key=len)
+        others = {token for other in rows for token in other} - set(row[1:2])
+        if len(row) < 3 or not others:
+            return
+        changed = [row[0], max(others), *row[2:]]
+        with model.unedited(), model.evaluating():
+            one, other = (model.logits([first, row], **cell.inputs) for first in (row, changed))
+        if one.ndim != 3 or one.shape[:2] != (2, len(row)):
+            fault = f"its logits for 2 sequences of {len(row)} tokens are {list(one.shape)}"
+        else:
+            moved = (one.float() - other.float()).nan_to_num(0).abs().amax(-1)
+            if not moved.any():  # its head may still be zero
+                return
+            noise = moved.max() * (0.1 if one.dtype.itemsize == 2 else 1e-3)
+            if moved[0, 1] > 0 and max(moved[0, 0], moved[1].max()) <= noise:
+                _PREDICTING.add(model.module)
+                return
+            fault = (
+                "a change of one token does not first show at its position, in its sequence alone"
+            )
+        raise pk.InputError(
+            f"{self.use} needs a model that reads [batch, position] ids and predicts the next token "
+            f"at each position, and {fault}. Wrap it in a module that transposes or shifts them back."
+        )
 
     def _score(self, cell: pk.Cell, split: pk.Split, generator: torch.Generator) -> Scored:
         order = torch.randperm(len(split), generator=generator)

@@ -1,5 +1,7 @@
 """`ngram_memory`: hashed n-gram tables for a model that has none."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -7,11 +9,14 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 import probekit as pk
+from probekit_ngram.placing import Placer, Table
+from probekit_ngram.reads import Reads, Search, Window, in_decoder, is_time_first
 from probekit_ngram.tables import TableOptions, intervention_defaults
+from probekit_ngram.trials import Way, embeddings
 
 
 class AddedTables(nn.Module):
-    def __init__(self, tables: nn.ModuleDict, site: str, name: str, hashed: bool) -> None:
+    def __init__(self, tables: nn.ModuleDict, site: Table, name: str, hashed: bool) -> None:
         super().__init__()
         self.tables, self.site = tables, site
         path = f"added.{name}.tables"
@@ -28,7 +33,7 @@ class NgramMemory(TableOptions, pk.Intervention):
     orders: Annotated[pk.Many[PositiveInt], Field(min_length=1)] = (2, 3)
     """Tokens in a context, with one table for each order."""
     site: str | None = None
-    """Where rows are added, `[batch, position, width]`. Default: the input embedding."""
+    """Where rows are added: a site with one vector for each token. Default: the input embedding."""
     zero_init: bool = False
     """Start the tables at zero, so that a pretrained model starts as it was."""
     sparse: bool = True
@@ -36,19 +41,15 @@ class NgramMemory(TableOptions, pk.Intervention):
 
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> AddedTables:
         site = self._site(model)
-        with model.capture(site) as seen:
-            model([[0, 0, 0]])
-        x = seen[site]
-        if isinstance(x, list) or x.ndim != 3 or x.shape[:2] != (1, 3):
-            raise pk.InputError(
-                f'ngram_memory adds to a [batch, position, width] that passes once, unlike "{site}".'
-            )
-        tables = self.tables(x.shape[2], data, model, sparse=self.sparse, zero_init=self.zero_init)
-        return AddedTables(tables, site, self.id or f"{self.use}*", not self.collision_free)
+        table = Table.of(model, partial(_find_reads, site))
+        width = table.reads.width
+        tables = self.tables(width, data, model, sparse=self.sparse, zero_init=self.zero_init)
+        return AddedTables(tables, table, self.id or f"{self.use}*", not self.collision_free)
 
     def attach(self, hooks: pk.Hooks) -> None:
         hooks.structural = True  # the tables are the model under study, so a baseline has them
-        hooks.edit(hooks.built.site, _add_rows)
+        site = hooks.built.site
+        hooks.edit(site.reads.site, partial(_add_rows, Placer(hooks, site)))
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         self._site(model)
@@ -71,6 +72,23 @@ class NgramMemory(TableOptions, pk.Intervention):
         return next(name for name, part in model.traits.root.named_modules() if part is embedding)
 
 
-def _add_rows(x: Tensor, context: pk.Context) -> Tensor:
-    ids, mask = context.history
-    return sum((table(ids, mask, x.shape[1]) for table in context.built.tables.values()), x)
+def _find_reads(site: str, model: pk.Model, ways: Sequence[Way]) -> Reads:
+    if in_decoder(model, site):
+        raise pk.InputError(f'ngram_memory adds to the encoder, and "{site}" is in the decoder.')
+    size = min((table.num_embeddings for table in embeddings(model.traits.root)), default=2)
+    tokens = torch.arange(min(max(size, 2), 100))
+    if ways[0] == "batch first" and is_time_first(model, site, tokens):
+        ways = ways[1:]
+    found = Search("ngram_memory", site, tokens, 1, checks_order=False).reads(model, ways)
+    if [read.windows for read in found.reads] != [(Window(0, 1),)]:
+        raise pk.InputError(
+            f'ngram_memory adds to a site that holds each token\'s vector once, unlike "{site}".'
+        )
+    return found
+
+
+def _add_rows(placer: Placer, x: Tensor, context: pk.Context) -> Tensor:
+    place = placer.place(x, context)
+    ids = place.ids[:, : place.first + place.count]
+    rows = (table(ids, last=place.count) for table in context.built.tables.values())
+    return sum((place.spread(vectors[:, :, None], x) for vectors in rows), x)

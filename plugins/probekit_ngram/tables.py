@@ -9,7 +9,7 @@ from pydantic import PositiveInt, field_validator
 from torch import Tensor, nn
 
 import probekit as pk
-from probekit_ngram.contexts import contexts, draw_seed, hash_rows
+from probekit_ngram.contexts import SEEDS, contexts, draw_seed, hash_rows
 from probekit_ngram.counts import ContextCounts
 
 
@@ -36,7 +36,10 @@ class NgramTable(nn.Module):
         self.bound = 0 if zero_init else (3 / width) ** 0.5
         self.seed = nn.Buffer(torch.tensor(seed))
         self.salt = 0
-        """Added to `seed` by `hash_reseed`. It is not stored: the intervention sets it again."""
+        """What the reseeds that are on add to `seed`."""
+        self.rehash = nn.Buffer(torch.tensor(0))
+        """What those have added under which its weights were saved."""
+        self.register_load_state_dict_pre_hook(_with_rehash)
         self.embedding = nn.Embedding.from_pretrained(self.draw(seed), freeze=False, sparse=sparse)
 
     def draw(self, seed: int) -> Tensor:
@@ -48,14 +51,25 @@ class NgramTable(nn.Module):
         """The row `[...]` of each context `[..., order]`."""
         if self.counts is not None:
             return self.counts.index(ngrams) + 1
-        return hash_rows(ngrams, self.embedding.num_embeddings, self.seed + self.salt)
+        seed = self.seed + (self.rehash + self.salt) % SEEDS
+        return hash_rows(ngrams, self.embedding.num_embeddings, seed)
 
-    def forward(self, ids: Tensor, mask: Tensor | None = None, last: int | None = None) -> Tensor:
-        """`last` keeps only that many positions at the end, as cached decoding needs."""
-        ngrams = contexts(ids, self.order, mask)
+    def forward(self, ids: Tensor, last: int | None = None) -> Tensor:
+        """`ids` hold `START` at padding. `last` keeps only that many positions at the end,
+        as cached decoding needs."""
+        ngrams = contexts(ids, self.order)
         vectors: Tensor = self.embedding(self.rows_of(ngrams[:, -last:] if last else ngrams))
         missing = self.width - vectors.shape[-1]
         return F.pad(vectors, (0, missing)) if missing else vectors
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(super().__getstate__(), salt=0)  # a copy has no intervention on
+
+
+def _with_rehash(table: NgramTable, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Weights of earlier releases have no `rehash`."""
+    if f"{prefix}seed" in state:
+        state.setdefault(f"{prefix}rehash", torch.zeros_like(table.rehash))
 
 
 class Gate(nn.Linear):

@@ -221,7 +221,7 @@ def test_the_example_finds_the_gap_in_rare_contexts(capsys):
         ("hash_reseed", {"site": "head"}, "is a Sequential"),
         ("hash_reseed", {"site": "trigrams", "method": "rehash"}, "method: permute"),
         ("mask_low", {"threshold": 1}, "finds no tables"),
-        ("mask_low", {"threshold": 1, "site": "trigrams"}, "needs `order`"),
+        ("mask_low", {"threshold": 1, "site": "trigrams", "order": 2}, "Give `order: 3`"),
         ("mask_low", {"threshold": 1, "site": "trigrams:input", "order": 3}, "needs vectors"),
         ("ngram_memory", {}, "needs `site`"),
     ],

@@ -1,0 +1,250 @@
+"""A reseed keeps hash heads apart, and is saved with the weights."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import probekit as pk
+import tiny
+from ngram_cases import corpus, gpt, loss
+
+SIZES = 97, 101, 3001
+ROWS = sum(SIZES)
+IDS = torch.randint(200, (64, 32), generator=torch.Generator().manual_seed(0))
+DATA = corpus()
+TOKENS = DATA.split("train").tokens()
+
+
+def hashed(ids, rows, factor=211):
+    return (F.pad(ids, (1, 0))[..., :-1] * factor + ids) % rows
+
+
+def stacked(ids):
+    starts = 0, SIZES[0], SIZES[0] + SIZES[1]
+    return torch.stack([hashed(ids, n) + at for n, at in zip(SIZES, starts, strict=True)], -1)
+
+
+class Net(nn.Module):
+    """Its table's first column holds each row's number. `read` gives `[batch, position, head, 4]`."""
+
+    def __init__(self, read=lambda t, x: t(stacked(x)), rows=ROWS):
+        super().__init__()
+        self.table, self.head, self.read = nn.Embedding(rows, 4), nn.Linear(3, 200), read
+        self.table.weight.data[:, 0] = torch.arange(rows)
+
+    def forward(self, ids):
+        vectors = self.read(self.table, ids)
+        self.rows = vectors[..., 0].detach().long()
+        return self.head(vectors[..., 1:].sum(-2))
+
+
+def reseed(**options):
+    return pk.intervention("hash_reseed", site="table", **options)
+
+
+def rows_before_and_after(net, **options):
+    net(IDS)
+    before = net.rows
+    with pk.wrap(net).intervene(reseed(**options)):
+        net(IDS)
+    return before, net.rows.contiguous()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda t, x: t(stacked(x)),
+        lambda t, x: t(stacked(x).permute(2, 1, 0)).permute(2, 1, 0, 3),
+        lambda t, x: t(stacked(x).flatten()).view(*x.shape, 3, 4),
+        lambda t, x: t(stacked(x[:, :-1])),
+        lambda t, x: torch.stack([t(head) for head in stacked(x).unbind(-1)], 2),
+        lambda t, x: torch.stack([t(step) for step in stacked(x).unbind(1)], 1),
+    ],
+    ids=["last", "first", "flat", "shifted", "a read each", "a loop over time"],
+)
+def test_each_head_keeps_its_own_rows(read):
+    before, after = rows_before_and_after(Net(read))
+    borders = torch.tensor(SIZES).cumsum(0)
+    assert (torch.bucketize(after, borders, right=True) == torch.arange(3)).all()
+    assert ((before != after).float().mean((0, 1)) > 0.9).all()
+    pairs = torch.stack([before.flatten(), after.flatten()]).unique(dim=1)
+    assert pairs.shape[1] == len(before.unique()) == len(after.unique())
+
+
+def test_interleaved_heads_keep_theirs_too():
+    net = Net(lambda t, x: t(torch.stack([hashed(x, 97, 5 + h) * 2 + h for h in (0, 1)], -1)), 194)
+    before, after = rows_before_and_after(net)
+    assert (after % 2 == torch.arange(2)).all() and (before != after).float().mean() > 0.9
+
+
+def test_heads_that_share_all_rows_are_permuted_as_one():
+    shared = Net(lambda t, x: t(torch.stack([hashed(x, 97), hashed(x, 97, 5)], -1)), 97)
+    single = Net(lambda t, x: t(hashed(x, 97)[..., None]), 97)
+    assert torch.equal(*(rows_before_and_after(net)[1][..., 0] for net in (shared, single)))
+
+
+def test_heads_that_cannot_be_found_are_asked_for():
+    def read(table, ids):
+        rows, places = stacked(ids).unique(return_inverse=True)
+        return table(rows)[places]
+
+    with pytest.raises(pk.InputError, match="Give `head_rows`"):
+        rows_before_and_after(Net(read))
+    after = rows_before_and_after(Net(read), head_rows=SIZES)[1]
+    assert (
+        torch.bucketize(after, torch.tensor(SIZES).cumsum(0), right=True) == torch.arange(3)
+    ).all()
+    with pytest.raises(pk.InputError, match="adds up to 198"):
+        rows_before_and_after(Net(read), head_rows=SIZES[:2])
+    places = torch.randperm(sum(SIZES), generator=torch.Generator().manual_seed(0))
+    with pytest.raises(pk.InputError, match="scattered"):
+        rows_before_and_after(Net(lambda t, x: t(places[stacked(x)])))
+
+
+class Bigrams(nn.Module):
+    def __init__(self, tie=None):
+        super().__init__()
+        self.table, self.head, self.tie = nn.Embedding(12, 8), nn.Linear(8, 12), tie
+        if tie == "by name":
+            self.head.weight = self.table.weight
+
+    def forward(self, ids):
+        x = self.table(hashed(ids, 12, 5))
+        return x @ self.table.weight.T if self.tie == "by use" else self.head(x)
+
+
+MODELS = {
+    "permute": (Bigrams, {"site": "table"}),
+    "rehash": (lambda: gpt(DATA, layers=1).module, {}),
+}
+
+
+def train(net, steps=2):
+    optimizer = torch.optim.SGD(net.parameters(), 0.5)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(net, TOKENS).backward()
+        optimizer.step()
+    return loss(net, TOKENS).item()
+
+
+def through_a_file(thing):
+    file = io.BytesIO()
+    torch.save(thing, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def loaded(make, state):
+    net = make()
+    net.load_state_dict(state)
+    return net
+
+
+@pytest.mark.parametrize("method", MODELS)
+def test_what_is_saved_or_copied_under_reseeds_or_after_them_is_the_trained_model(method):
+    make, options = MODELS[method]
+    net, items = make(), [pk.intervention("hash_reseed", id=name, **options) for name in "ab"]
+
+    def copies():
+        return [
+            loaded(make, through_a_file(net.state_dict())),
+            copy.deepcopy(net),
+            through_a_file(net),
+        ]
+
+    with pk.wrap(net).intervene(*items):
+        trained, made = train(net), copies()
+    assert loss(net, TOKENS).item() != trained
+    net.double().float()
+    assert [loss(other, TOKENS).item() for other in made + copies()] == [trained] * 6
+    again = pk.wrap(made[0]).intervene(items[0])
+    with pytest.raises(pk.InputError, match="have its new hash already"), again:
+        pass
+    with pk.wrap(net).intervene(*items):
+        assert loss(net, TOKENS).item() == trained
+    later = train(net)  # under its own hash again
+    assert [loss(other, TOKENS).item() for other in copies()] == [later] * 3
+
+
+@pytest.mark.parametrize("method", MODELS)
+def test_loading_inside_the_block_goes_on_where_it_was(method):
+    make, options = MODELS[method]
+    net, fresh, item = make(), make(), pk.intervention("hash_reseed", **options)
+    start = copy.deepcopy(net.state_dict())
+    with pk.wrap(net).intervene(item):
+        first, trained = loss(net, TOKENS).item(), train(net)
+        state = through_a_file(net.state_dict())
+    with pk.wrap(fresh).intervene(item):
+        for saved in (state, dict(state)):
+            fresh.load_state_dict(saved)
+            assert loss(fresh, TOKENS).item() == trained
+            assert all(map(torch.equal, fresh.parameters(), net.parameters()))
+        fresh.load_state_dict(start)
+        assert loss(fresh, TOKENS).item() == first
+        if method == "permute":
+            with pytest.raises(pk.InputError, match="do not say whether"):
+                fresh.load_state_dict(dict(start))
+
+
+@pytest.mark.parametrize("tie", ["by name", "by use"])
+def test_a_tied_table_that_was_trained_under_a_reseed_is_not_saved_without_it(tie):
+    net = Bigrams(tie)
+    with pk.wrap(net).intervene(reseed()):
+        assert torch.equal(net.state_dict()["table.weight"], net.table.weight)
+        train(net)
+    with pytest.raises(pk.InputError, match="cannot hold the new hash"):
+        net.state_dict()
+
+
+@pytest.mark.parametrize("method", MODELS)
+def test_the_weights_of_a_run_have_the_hash_that_they_were_trained_with(method, tmp_path):
+    make, options = MODELS[method]
+    fit = {
+        "use": "train",
+        "passes": 2,
+        "save_weights": True,
+        "optimizers": [{"use": "sgd", "lr": 1}],
+    }
+    result = pk.run(
+        {
+            "model": make(),
+            "data": {"train": TOKENS, "test": TOKENS[:8]},
+            "stages": {"fit": fit, "read": {"use": "forward", "probes": ["loss"]}},
+            "interventions": [
+                {"use": "hash_reseed", "after_passes": 1, "during": ["fit", "read"], **options}
+            ],
+        },
+        out=tmp_path / "run",
+    )
+    measured = result.metrics.query("stage == 'read' and metric == 'loss'").value.mean()
+    net = loaded(make, result.weights(result.cells.cell[0]))
+    assert loss(net, TOKENS[:8]).item() == pytest.approx(measured)
+
+
+def test_weights_of_earlier_releases_load():
+    net = gpt(DATA).module
+    old = {name: x for name, x in net.state_dict().items() if not name.endswith("rehash")}
+    assert loss(loaded(lambda: gpt(DATA, seed=1).module, old), TOKENS) == loss(net, TOKENS)
+
+
+@pytest.mark.slow
+def test_transformers_saves_the_reseed(tmp_path):
+    module = tiny.module("llama", tie_word_embeddings=False)
+    with pk.wrap(module).intervene(pk.intervention("hash_reseed", site="model.embed_tokens")):
+        expected = module(TOKENS).logits
+        module.save_pretrained(tmp_path)
+    assert not torch.equal(module(TOKENS).logits, expected)
+    assert torch.equal(type(module).from_pretrained(tmp_path)(TOKENS).logits, expected)
+
+
+@pytest.mark.slow
+def test_transformer_lens_saves_the_reseed():
+    model, fresh = tiny.lens(), tiny.lens()
+    with model.intervene(pk.intervention("hash_reseed", site="embed")):
+        expected = model(TOKENS)
+        fresh.load_state_dict(model.state_dict())
+    assert torch.equal(fresh(TOKENS), expected) and not torch.equal(model(TOKENS), expected)
