@@ -219,6 +219,7 @@ def test_a_call_that_reads_otherwise_than_the_trial_is_refused(in_training, mess
         net(HELD_OUT)
 
 
+@pytest.mark.slow
 def test_checkpointing_gives_the_plain_gradient_or_is_refused():
     def gradient(read, recomputed):
         torch.manual_seed(0)
@@ -309,6 +310,7 @@ def test_a_sweep_on_square_batches_equals_hand_written_masks(name):
     assert len(set(got)) == 3
 
 
+@pytest.mark.slow
 def test_a_training_stage_equals_a_hand_written_loop(tmp_path):
     fit = {"use": "train", "passes": 2, "batch_size": len(TOKENS), "save_weights": True}
     result = pk.run(
