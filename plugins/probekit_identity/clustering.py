@@ -116,6 +116,8 @@ class SelfClustering(ThreeClasses, pk.Probe):
         rows += self._rows(cell, sample, labels, groups, centred=True)
         # The criteria come first, since a report's overview charts the first few metrics.
         yield from sorted(rows, key=lambda row: "formula" not in row)
+        if cell.loss is not None:  # arms are compared only if their training has come as far
+            yield {"metric": "batch_loss", "value": cell.loss}
         unit = sample.unit(centred=False).hidden
         for axis, values in enumerate(_principal_components(unit), 1):
             for example, label, value in zip(examples, labels, values, strict=True):

@@ -141,7 +141,8 @@ class Result:
             raise InputError(f'No weights were kept after "{stage}". {suggest(stage, saved[cell])}')
         path = checked(self.folder, self.run, saved[cell][stage or list(saved[cell])[-1]])
         with reading(path), open_tensors(path) as file:
-            weights = {name: file.tensor(name) for name in file.names}
+            own = file.header.get("own", {}).values()
+            weights = {name: file.tensor(name) for name in file.names if name not in own}
             tied = file.header.get("tied", {})
         return weights | {alias: weights[name] for alias, name in tied.items()}
 

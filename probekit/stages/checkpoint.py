@@ -30,15 +30,21 @@ class Checkpoint:
     """Some parameter has had a gradient, or was frozen on purpose."""
     attributes: dict[str, Any] = field(default_factory=dict)
     """What else the model has changed in itself, such as a count of its steps."""
+    as_saved: dict[str, Tensor] = field(default_factory=dict)
+    """What `state_dict` gives in place of some `weights` under the last step's interventions. The
+    file has these by their names, and the run's own beside them."""
 
     def save(self, path: Path) -> None:
         state = {f"{n}/{key}": v for n, held in self.optimizer.items() for key, v in held.items()}
-        tensors = self.weights | {k: v for k, v in state.items() if isinstance(v, Tensor)}
+        own = {name: f"{name}/own" for name in self.as_saved}
+        tensors = {own.get(name, name): x for name, x in self.weights.items()} | self.as_saved
+        tensors |= {k: v for k, v in state.items() if isinstance(v, Tensor)}
         header = {
             "format": FORMAT,
             "step": self.step,
             "record": vars(self.record),
             "tied": self.tied,
+            "own": own,
             "learning": self.learning,
             "attributes": self.attributes,
             "numbers": {key: value for key, value in state.items() if key not in tensors},
@@ -62,6 +68,8 @@ class Checkpoint:
                         loaded.weights[name] = file.tensor(name)
         except OSError as error:
             raise StorageError(f"Could not read {path}: {error}. Run the command again.") from error
+        for name, own in header.get("own", {}).items():
+            loaded.weights[name] = loaded.weights.pop(own)
         for name, value in state.items():
             parameter, _, key = name.rpartition("/")
             loaded.optimizer.setdefault(parameter, {})[key] = value

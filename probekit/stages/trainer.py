@@ -84,7 +84,22 @@ class Trainer:
         state = {} if finished else self._optimizer_state()
         tied = self.weights.tied() if saves is True else {}
         attributes = self.weights.attributes()
-        return Checkpoint(self.step, self.record, weights, state, tied, self._learning, attributes)
+        as_saved = self._as_saved() if saves else {}
+        weights |= {name: self.weights.named()[name] for name in as_saved}
+        return Checkpoint(
+            self.step, self.record, weights, state, tied, self._learning, attributes, as_saved
+        )
+
+    def _as_saved(self) -> dict[str, Tensor]:
+        """The tensors that an intervention of the last step has `state_dict` give in another form."""
+        before, runner = self.weights.state_dict(), runner_of(self.model)
+        with ExitStack() as stack:
+            for bound, (after, until) in self._windows.items():
+                if after < self.step <= until:
+                    bound.attach(runner, stack, stage=self.cell.stage, write=lambda *_: None)
+            own, stored = self.weights.named(), self.weights.state_dict()
+        names = (name for name in stored if name in own and before.get(name) is own[name])
+        return {name: stored[name] for name in names if stored[name] is not own[name]}
 
     def _optimizer_state(self) -> dict[str, dict[str, Any]]:
         names: dict[Tensor, str] = {parameter: name for name, parameter in self._stepped.items()}

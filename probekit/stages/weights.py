@@ -96,17 +96,18 @@ class Weights:
 
     def whole(self) -> dict[str, Tensor]:
         """What `state_dict` would hold, with tied tensors once."""
-        stored = self._state_dict()
+        stored = self.state_dict()
         buffers = {name: buffer for name, buffer in self._buffers().items() if name in stored}
         return dict(self.model.named_parameters()) | buffers | self.changed()
 
     def tied(self) -> dict[str, str]:
         """The names in `state_dict` that `whole` has under another name, with that name."""
         first = {tensor: name for name, tensor in self.whole().items()}
-        stored = self._state_dict()
+        stored = self.state_dict()
         return {name: first[t] for name, t in stored.items() if first.get(t, name) != name}
 
-    def _state_dict(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
+        """The model's and its added modules', with the tensors themselves."""
         added = self.model.added.state_dict(prefix=ADDED, keep_vars=True)
         return self.model.traits.root.state_dict(keep_vars=True) | added
 
