@@ -2,7 +2,7 @@
 # noise, and see whether the cluster of "self" prompts stays. See docs/studies/cache-swap.md.
 version: 1
 question: Does the self cluster come from what the cache holds, or from the loss?
-seeds: [0, 1, 2, 3, 4]
+seeds: [0, 1, 2, 3]
 model: {use: hf, name: distilbert/distilgpt2}
 data:
   use: table

@@ -45,7 +45,9 @@ def unlike(
         if by == "arm":
             ours, theirs = (_training(result.run["settings"][arm]) for arm in (own, swap))
             if differing := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
-                return f"{own} and {swap} were not trained alike: they differ in {listed(differing)}."
+                return (
+                    f"{own} and {swap} were not trained alike: they differ in {listed(differing)}."
+                )
     return None
 
 
