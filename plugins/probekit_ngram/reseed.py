@@ -15,7 +15,7 @@ from probekit import kit
 from probekit_ngram.contexts import SEEDS, draw_seed
 from probekit_ngram.heads import BITS, Heads, find_heads
 from probekit_ngram.reads import in_decoder
-from probekit_ngram.saving import keep
+from probekit_ngram.saving import keep, require_not_built_in
 from probekit_ngram.tables import NgramTable
 from probekit_ngram.trials import Calling, NeverRead, differs, noise_like, path_of, trying
 
@@ -66,12 +66,14 @@ class HashReseed(pk.Intervention):
             saves = hooks.training or not hooks.stage
             if isinstance(table, NgramTable):
                 draw = draw_seed(generator)
+                require_not_built_in(hooks, table.rehash, draw)
                 hooks.change(partial(_salt, table, draw))
                 if saves:
                     keep(hooks, table, "rehash", draw, None)
                 continue
             ids, heads, obstacle = hooks.built[name]
             permutation, unknown = _permutation(table, heads, generator)
+            require_not_built_in(hooks, table.weight, permutation)
             hooks.edit(ids, partial(_permute, permutation, unknown))
             if saves:
                 keep(hooks, table, "weight", permutation, obstacle)
@@ -152,6 +154,8 @@ def _obstacle(model: pk.Model, module: nn.Module, table: nn.Embedding) -> str | 
     name = path_of(model, module)
     if any(weight is not table.weight for weight in module.parameters()):
         return f'"{name}" has further weights beside its table'
+    if hasattr(model.module, "peft_config") and not table.weight.requires_grad:
+        return f'a PEFT adapter is saved without "{name}"'
     for path, other in model.traits.root.named_modules():
         holds_it = any(weight is table.weight for weight in other.parameters(recurse=False))
         if holds_it and other is not table:

@@ -8,7 +8,7 @@ are those that were trained there.
 import hashlib
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -16,29 +16,30 @@ import torch
 from torch import Tensor, nn
 
 import probekit as pk
+from probekit import kit
 from probekit_ngram.contexts import SEEDS
 
 Move = Tensor | int
 """What a reseed does: it sends each id to a row, or adds a number to the hash's seed."""
 
 _KEEPERS: "weakref.WeakKeyDictionary[nn.Module, Keeper]" = weakref.WeakKeyDictionary()
-_BUILT_IN: dict[str, list[str]] = {}
-"""By the digest of each tensor that this process has saved, the digests of the moves in it."""
 _NOTE = "hash_reseed"
-"""Their key in a state dict's metadata, which `torch.save` keeps."""
+"""The name under which the moves in a saved tensor are noted: in a state dict's metadata, which
+`torch.save` keeps, and in the user's cache, for files that have no place for it."""
 
 
-def keep(hooks: pk.Hooks, module: nn.Module, key: str, move: Move, obstacle: str | None) -> None:
-    """Have `move` saved in the tensor `key` of `module`. `obstacle` says why it cannot be."""
-    built_in = (
-        _BUILT_IN.get(_digest(getattr(module, key))) if _BUILT_IN and not hooks.stage else None
-    )
+def require_not_built_in(hooks: pk.Hooks, tensor: Tensor, move: Move) -> None:
+    built_in = _moves_in(tensor)
     if built_in and _digest(move) in built_in:
         raise pk.InputError(
             f"These weights were saved or copied under {hooks.name}, so they have its new hash "
             "already. Go on without it, or give another `draw` for a further reseed. To keep an "
             "optimizer's state too, load both inside the block, or use `model.fork`."
         )
+
+
+def keep(hooks: pk.Hooks, module: nn.Module, key: str, move: Move, obstacle: str | None) -> None:
+    """Have `move` saved in the tensor `key` of `module`. `obstacle` says why it cannot be."""
 
     def begin() -> Callable[[], None]:
         if module not in _KEEPERS:
@@ -100,9 +101,10 @@ class Keeper:
     def _built_in(self, tensor: Tensor | None, moves: Sequence[Move]) -> Tensor:
         if self._obstacle or tensor is None:
             raise pk.InputError(
-                "This model was trained under hash_reseed, and its weights cannot hold the new hash, "
-                f"because {self._obstacle or 'the table computes its rows'}. Untie the table, or save "
-                "`dict(module.named_parameters())` and enter the same reseed again after loading."
+                "Weights that are trained under hash_reseed cannot hold the new hash, because "
+                f"{self._obstacle or 'the table computes its rows'}. In Python, save "
+                "`dict(module.named_parameters())`, and enter the same reseed again after loading. "
+                "In a recipe, leave out `save_weights`."
             )
         saved = tensor.detach()
         for move in reversed(moves):
@@ -110,7 +112,7 @@ class Keeper:
                 (saved + move) % SEEDS if isinstance(move, int) else saved[move.to(saved.device)]
             )
         if _digest(saved) != _digest(tensor):
-            _BUILT_IN[_digest(saved)] = list(map(_digest, moves))
+            _note_moves(saved, moves)
         return saved
 
     def __call__(self, _: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
@@ -129,7 +131,7 @@ class Keeper:
         self._trained_under = []
         if not self._on or self._obstacle:
             return
-        moves = metadata.get(_NOTE) or _BUILT_IN.get(_digest(loaded))
+        moves = metadata.get(_NOTE) or _moves_in(loaded)
         if moves is None and "version" not in metadata and loaded.any():
             raise pk.InputError(
                 "These weights do not say whether they were saved under hash_reseed. Load them "
@@ -165,6 +167,18 @@ class _Spent:
 
     def loading(self, *_: Any) -> None:
         pass
+
+
+def _note_moves(saved: Tensor, moves: Sequence[Move]) -> None:
+    text = " ".join(map(_digest, moves))
+    with suppress(pk.ProbekitError):  # a cache that is full must not cost the weights
+        kit.Cache().file(_NOTE, _digest(saved), lambda path: path.write_text(text, "ascii"))
+
+
+def _moves_in(tensor: Tensor) -> list[str] | None:
+    """The digests of the moves that were built into this tensor when it was saved."""
+    note = None if tensor.is_meta else kit.Cache().stored(_NOTE, _digest(tensor))
+    return note.read_text("ascii").split() if note else None
 
 
 def _first_column(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import platformdirs
@@ -193,7 +193,7 @@ class Cache:
     A run that must leave no trace writes to a temporary `folder` and may still read `fallback`.
     """
 
-    folder: Path
+    folder: Path = field(default_factory=cache_folder)
     fallback: Path | None = None
     _lease: Path | None = None
 
@@ -206,15 +206,19 @@ class Cache:
     def file(self, name: str, key: object, write: Callable[[Path], object]) -> Path:
         """The file that `write` makes, made once for each `key` (JSON-like: all that decides it).
         One that has changed since is made again."""
-        name = f"{digest(key)}-{name}"
-        path = self.find("data", name)
-        if not _is_sealed(path):
-            path = self._held(self.folder / "data" / name)
+        if path := self.stored(name, key):
+            return path
+        path = self._held(self.folder / "data" / f"{digest(key)}-{name}")
         if not _is_sealed(path):
             with atomic(path) as temporary:
                 write(temporary)
                 write_text(_seals(path)[0], digest_file(temporary))
         return path
+
+    def stored(self, name: str, key: object) -> Path | None:
+        """What `file` has made for that key, if it is still as it was."""
+        path = self.find("data", f"{digest(key)}-{name}")
+        return path if _is_sealed(path) else None
 
     def _held(self, path: Path) -> Path:
         if self._lease and path.is_relative_to(self._lease.parent):

@@ -95,7 +95,7 @@ class Trainer:
         before, runner = self.weights.state_dict(), runner_of(self.model)
         with ExitStack() as stack:
             for bound, (after, until) in self._windows.items():
-                if after < self.step <= until:
+                if after < self.length <= until:
                     bound.attach(runner, stack, stage=self.cell.stage, write=lambda *_: None)
             own, stored = self.weights.named(), self.weights.state_dict()
         names = (name for name in stored if name in own and before.get(name) is own[name])
@@ -126,6 +126,8 @@ class Trainer:
         began, paused = time.perf_counter(), False
         edges = {stop, *(edge for window in self._windows.values() for edge in window)}
         self.record.notes += [note for note in self._notes if note not in self.record.notes]
+        if self.stage.save_weights:
+            self._as_saved()  # what cannot be saved is refused before it is trained
         with self._training(), collected(self.record.notes):
             if not self.length:
                 with self._attached():

@@ -104,6 +104,35 @@ def test_measuring_on_the_training_prompts_is_inconclusive():
     assert "trained on" in found.caption
 
 
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"stages.fit.steps": 1}, "own was trained for 2 steps and noise for 1"),
+        ({"stages.fit.clip": 1e-3}, "differ in stages.fit.clip"),
+    ],
+)
+def test_a_swap_that_was_trained_otherwise_decides_nothing(change, reason):
+    recipe = trained()
+    recipe["stages"]["fit"] |= {"steps": 2, "probes": probes()[:1]}
+    recipe["arms"] = ARMS | {"noise": {"set": ARMS["noise"]["set"] | change}}
+    found = decide(pk.run(recipe, workers=1))
+    assert found.verdict == "inconclusive" and reason in found.caption
+
+
+def test_a_swap_whose_loss_is_behind_has_not_failed(keyed):
+    recipe = keyed(30)
+    read = recipe["stages"]["fit"] | {"probes": probes()[:1]}
+    fit = {"use": "train", "steps": 1, "batch_size": 18, "balance": "label"}
+    fit |= {"objective": "contrastive", "optimizers": [{"use": "sgd", "lr": 1e-9}]}
+    prompts = recipe["data"]
+    recipe["data"] = pk.Data.of({"train": prompts[:90], "test": prompts[90:]})
+    recipe["interventions"][0]["during"] = ["fit", "read"]
+    result = pk.run(recipe | {"stages": {"fit": fit, "read": read}}, workers=1)
+    found = decide(result)
+    assert found.verdict == "inconclusive" and "may only learn more slowly" in found.caption
+    assert decide(result, loss_gap=100).verdict.startswith("content-specific")
+
+
 def test_noise_with_a_large_shared_offset_is_no_effect():
     model = pk.wrap(planted.Lookup(np.random.default_rng(0).normal(30, 1, (90, 64))))
     stage = {"use": "forward", "probes": [{"use": "self_clustering", "site": "layers.0"}]}

@@ -39,6 +39,12 @@ def test_passing_nothing_is_no_effect_only_with_narrow_intervals(crit1, effect):
     assert judge({"crit1": crit1, "crit2": NONE}, {"noise": evidence(NONE)}, 0.1)[0] == effect
 
 
+def test_a_sure_but_tiny_criterion_is_no_finding():
+    tiny = Estimate(0.0004, 0.0002, 0.0006)
+    swap = Evidence({"crit3": tiny}, {"crit3": NONE})
+    assert judge({"crit3": tiny}, {"noise": swap}, 0.1)[0] == "no effect"
+
+
 def test_decodability_is_judged_by_its_interval():
     scores = Estimate(0.9, 0.85, 0.95), Estimate(0.9, 0.7, 0.97), Estimate(0.6, 0.5, 0.7)
     assert [decodable(score, 0.8) for score in scores] == [True, None, False]

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -223,6 +225,59 @@ def test_the_weights_of_a_run_have_the_hash_that_they_were_trained_with(method, 
     measured = result.metrics.query("stage == 'read' and metric == 'loss'").value.mean()
     net = loaded(make, result.weights(result.cells.cell[0]))
     assert loss(net, TOKENS[:8]).item() == pytest.approx(measured)
+
+
+def test_a_run_that_could_not_save_its_reseed_is_refused_before_it_trains(tmp_path):
+    class Counted(pk.Objective):
+        def loss(self, cell, batch):
+            steps.append(cell.step)
+            return loss(cell.model.module, batch.tokens())
+
+    steps = []
+    fit = {"use": "train", "steps": 2, "objective": Counted(), "save_weights": True}
+    recipe = {"model": Bigrams("by name"), "data": {"train": TOKENS}, "stages": {"fit": fit}}
+    with pytest.warns(UserWarning, match="1 cells failed.*leave out `save_weights`"):
+        pk.run(recipe | {"interventions": [reseed()]}, out=tmp_path / "run")
+    assert not steps
+
+
+def test_a_recipe_does_not_reseed_its_own_saved_weights_again(tmp_path):
+    stages = {"fit": {"use": "train", "steps": 1, "save_weights": True}}
+    recipe = {"data": {"train": TOKENS}, "stages": stages, "interventions": [reseed()]}
+    result = pk.run(recipe | {"model": Bigrams()}, out=tmp_path / "run")
+    net = loaded(Bigrams, result.weights(result.cells.cell[0]))
+    with pytest.warns(UserWarning, match="1 cells failed.*have its new hash already"):
+        pk.run(recipe | {"model": net}, out=tmp_path / "again")
+
+
+@pytest.mark.slow
+def test_another_process_does_not_reseed_saved_weights_again(tmp_path):
+    script = """
+import sys, torch, probekit as pk
+net = torch.nn.Sequential(torch.nn.Embedding(50, 8), torch.nn.Linear(8, 50))
+with pk.wrap(net).intervene(pk.intervention("hash_reseed", site="0")):
+    torch.save(dict(net.state_dict()), sys.argv[1])
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "net.pt"], check=True)
+    net = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 50))
+    net.load_state_dict(torch.load(tmp_path / "net.pt"))
+    again = pk.wrap(net).intervene(pk.intervention("hash_reseed", site="0"))
+    with pytest.raises(pk.InputError, match="have its new hash already"), again:
+        pass
+
+
+@pytest.mark.slow
+def test_an_adapter_that_was_trained_under_a_reseed_is_not_saved_without_it(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    base = tiny.module("llama", tie_word_embeddings=False)
+    module = get_peft_model(base, LoraConfig(r=2, target_modules=["q_proj"]))
+    item = pk.intervention("hash_reseed", site="base_model.model.model.embed_tokens")
+    with pk.wrap(module).intervene(item):
+        module(TOKENS, labels=TOKENS).loss.backward()
+        torch.optim.SGD(module.parameters(), 1).step()
+        with pytest.raises(pk.InputError, match="adapter is saved without"):
+            module.save_pretrained(tmp_path)
 
 
 def test_weights_of_earlier_releases_load():
