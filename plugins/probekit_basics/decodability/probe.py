@@ -35,8 +35,9 @@ class Decodability(pk.Probe):
     )
     columns: ClassVar[tuple[str, ...]] = ("site", "layer", "fold", "shuffle")
 
-    site: Annotated[pk.Many[str], Field(min_length=1)] = ("blocks.*.hook_resid_post",)
-    """The sites to read; `*` matches within one part."""
+    site: Annotated[pk.Many[str], Field(min_length=1)] | None = None
+    """The sites to read; `*` matches within one part. Default: `blocks.*.hook_resid_post`, or with
+    an encoder and a decoder `encoder_blocks.*.hook_resid_post`."""
     label: str = "label"
     """The column that holds the class."""
     pool: Literal["mean", "last"] = "last"
@@ -54,7 +55,7 @@ class Decodability(pk.Probe):
     in its first group only."""
 
     def check(self, cell: pk.Cell) -> None:
-        for site in cell.model.find_sites(kit.not_added(self.site)):
+        for site in cell.model.find_sites(kit.not_added(self._sites(cell.model))):
             if site.pattern:
                 raise pk.InputError(
                     f'"{site.name}" has a column for each token, so it cannot serve as features.'
@@ -66,8 +67,9 @@ class Decodability(pk.Probe):
         self.check(cell)
         examples, tokens = self._distinct(cell)
         labels, groups, fewest = self._classes(examples)
+        names = self._sites(cell.model)
         captured = cell.model.activations(
-            examples, self.site, positions=self.positions, pool=self.pool, inputs=cell.inputs
+            examples, names, positions=self.positions, pool=self.pool, inputs=cell.inputs
         )
         sites, rounding = list(captured), _rounding(cell.model)
         matrices = [_features(name, captured.pop(name), len(labels), rounding) for name in sites]
@@ -109,6 +111,10 @@ class Decodability(pk.Probe):
             yield {"metric": "accuracy_p", "value": resampling.p_value(correct.mean(), null)}
         for example, fold, hit in zip(examples, folds.tolist(), correct, strict=True):
             yield {"metric": "correct", "value": bool(hit), "example": example["id"], "fold": fold}
+
+    def _sites(self, model: pk.Model) -> tuple[str, ...]:
+        blocks = "encoder_blocks" if model.traits.encoder_decoder else "blocks"
+        return self.site or (f"{blocks}.*.hook_resid_post",)
 
     def _distinct(self, cell: pk.Cell) -> tuple[pk.Split, list[list[int]] | None]:
         """The examples, no input being in two groups, and their token ids if they have any."""
