@@ -103,7 +103,8 @@ class HashReseed(pk.Intervention):
         tables = [part for part in module.modules() if isinstance(part, nn.Embedding)]
         if len(tables) != 1:
             raise pk.InputError(
-                f'hash_reseed permutes an nn.Embedding, and "{name}" is a {type(module).__name__}.'
+                f'hash_reseed permutes an nn.Embedding, and "{name}" is a {type(module).__name__}. '
+                "Give the path of the table's own module as `site`."
             )
         return tables[0]
 

@@ -19,6 +19,10 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+def _as_list(texts: Sequence[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(texts)
+
+
 def _role(name: str) -> Any:
     """Read at each use, as people set `pad_token` whenever they first need it."""
     return property(attrgetter(f"_tokenizer.{name}_token_id"))
@@ -65,7 +69,7 @@ class Codec:
 
     def encode(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
         """Unpadded and uncut ids. `special` lets the tokenizer add its BOS, EOS or CLS."""
-        encoded = self._tokenizer(list(texts), add_special_tokens=special, verbose=False)
+        encoded = self._tokenizer(_as_list(texts), add_special_tokens=special, verbose=False)
         return list(encoded["input_ids"])
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -151,7 +155,7 @@ class _Bare(Codec):
         return int(self._tokenizer.get_vocab_size())
 
     def encode(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
-        encoded = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=special)
+        encoded = self._tokenizer.encode_batch_fast(_as_list(texts), add_special_tokens=special)
         return [row.ids for row in encoded]
 
     def digest(self) -> str:

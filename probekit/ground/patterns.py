@@ -44,11 +44,13 @@ def matches(name: str, pattern: str) -> bool:
     return _holds(pattern, name, whole=True)
 
 
-def covers(name: str, patterns: Iterable[str]) -> bool:
+def covers(name: str, patterns: str | Iterable[str]) -> bool:
     """Whether a pattern names `name` itself or a module above it."""
+    patterns = [patterns] if isinstance(patterns, str) else patterns
     return any(_holds(pattern, name, whole=False) for pattern in patterns)
 
 
-def not_added(names: Iterable[str]) -> list[str]:
+def not_added(names: str | Iterable[str]) -> list[str]:
     """The names outside the modules that interventions add. Only these exist when `check` runs."""
+    names = [names] if isinstance(names, str) else names
     return [name for name in names if not name.startswith(ADDED)]

@@ -47,6 +47,10 @@ class EditRule(Rule):
     copies: bool = True
     draws: bool = False
     """It has used the context's generator."""
+    writes_state: bool = False
+    """Then it also sees the passes that hold none of its positions."""
+    skipped: bool = False
+    """It has been left out of such a pass."""
 
     def apply(self, x: Tensor, firing: Firing, counts: bool) -> Tensor:
         """The edited tensor, in memory that belongs to neither `x` nor the plugin; or `x` itself,
@@ -55,6 +59,10 @@ class EditRule(Rule):
         if tuple(self.positions) != ALL:
             tokens = firing.positioned(x)
             if not (slots := tokens.host.select(self.positions)).any():
+                if self.writes_state:
+                    self._edited(x, firing)
+                else:
+                    self.skipped = True
                 return x
             slots = slots if tokens.mask.is_cpu else tokens.select(self.positions)
             chosen = spread(slots, x, layout.position_axis)
@@ -65,14 +73,26 @@ class EditRule(Rule):
             chosen = heads if chosen is None else chosen & heads
         if counts:
             self.scope.fires[self.site.name] += 1
+        edited = self._edited(x, firing)
+        if chosen is not None:
+            return torch.where(chosen, edited, x)
+        return edited.clone() if self.copies else edited
+
+    def _edited(self, x: Tensor, firing: Firing) -> Tensor:
         if not self.draws:
             edited = self._call(x, firing)
             self.draws = firing.generator is not None
         if self.draws:
             edited = self._row_by_row(x, firing)
-        if chosen is not None:
-            return torch.where(chosen, edited, x)
-        return edited.clone() if self.copies else edited
+        if firing.state is not None and firing.state.written:
+            if self.skipped:
+                raise InputError(
+                    f'{self.scope.name} writes state at "{self.site.name}", but has not seen the '
+                    "earlier tokens, as they were not at its `positions`. Write the state in an "
+                    "observer, or in an edit without `positions`."
+                )
+            self.writes_state = True
+        return edited
 
     def _call(self, x: Tensor, firing: Firing) -> Tensor:
         edited = self.function(x.clone() if self.copies else x, firing)

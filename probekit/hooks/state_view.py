@@ -29,6 +29,7 @@ class StateView(MutableMapping[str, Tensor]):
     """Whether gradients were on when the site fired."""
     own: dict[str, Tensor] = field(init=False)
     """The state now. These are copies, which a plugin may change in place."""
+    written: bool = field(init=False, default=False)
     _by_row: dict[int, "StateView"] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -70,6 +71,7 @@ class StateView(MutableMapping[str, Tensor]):
                 "or generate with the key/value cache."
             )
         self.own[name] = value.clone()  # the model may go on to change its tensor in place
+        self.written = True
 
     def __delitem__(self, name: str) -> None:
         del self.own[name]
@@ -97,6 +99,7 @@ class StateView(MutableMapping[str, Tensor]):
 
     def join_rows(self) -> None:
         parts = [self.of_row(row).own for row in range(self.rows)]
+        self.written = any(view.written for view in self._by_row.values())
         self.own.clear()
         for name in dict.fromkeys(name for part in parts for name in part):
             if len({part[name].shape if name in part else None for part in parts}) > 1:

@@ -439,3 +439,23 @@ def test_the_example_of_conditional_steering_equals_plain_torch_in_both_stages(m
     pk.testing.check(
         model, tiny.TEXTS, below, neutral=plugin(threshold=1, **options), oracle=oracle
     )
+
+
+class Counting(pk.Edit):
+    def edit(self, x, context):
+        context.state["tokens"] = context.state.get("tokens", 0) + context.mask.sum(1)
+        return 2 * x
+
+    state_metrics = ("tokens",)
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_an_edit_that_writes_state_misses_no_token_outside_its_positions(cache):
+    model = tiny.model("llama")
+    options = {"max_new_tokens": 4, "stop_at_eos": False, "cache": cache}
+    with model.intervene(Counting(site=EARLY, positions=-1, id="it")):
+        outputs = model.generate_ids(PROMPTS, **options)
+    assert [out.state["it"]["tokens"] for out in outputs] == [len(ids) + 3 for ids in PROMPTS]
+    late = model.intervene(Counting(site=EARLY, positions="generated"))
+    with pytest.raises(pk.InputError, match="has not seen the earlier tokens"), late:
+        model.generate_ids(PROMPTS, **options)
