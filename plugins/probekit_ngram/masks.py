@@ -12,8 +12,9 @@ import probekit as pk
 from probekit import kit
 from probekit_ngram.contexts import START, contexts
 from probekit_ngram.counts import ContextCounts, Counted, token_batches
+from probekit_ngram.memory import AddedTables
 from probekit_ngram.placing import Placer, Table
-from probekit_ngram.reads import Search, Window, in_decoder
+from probekit_ngram.reads import Search, Window, in_decoder, is_time_first, require_clear_axes
 from probekit_ngram.tables import NgramTable
 from probekit_ngram.trials import path_of
 
@@ -49,6 +50,7 @@ class Mask(pk.Intervention):
         for site, order in self._orders(model).items():
             module = model.find_sites(site)[0].module
             if isinstance(module, NgramTable):
+                require_clear_axes(self.use, data, partial(_added_time_first, model))
                 counts = count(module.order, model, Counted(self.target))
                 built[site] = _Masked({module.order: counts})
                 continue
@@ -58,6 +60,7 @@ class Mask(pk.Intervention):
             lengths = [n for n in (ids.shape[1], ids.shape[1] + 1) if n <= _LONGEST_TRIAL]
             search = Search(self.use, site, tokens, order, counted.decoder, lengths)
             table = Table.of(model, search.reads)
+            require_clear_axes(self.use, data, partial(_time_first, model, table, tokens))
             built[site] = _Masked({n: count(n, model, counted) for n in table.reads.orders}, table)
         return built
 
@@ -144,6 +147,15 @@ class MaskHigh(Mask):
 
     def masked(self, at_least: Callable[[int], Tensor]) -> Tensor:
         return at_least(self.threshold)
+
+
+def _time_first(model: pk.Model, table: Table, tokens: Tensor) -> bool:
+    reads = table.reads
+    return reads.time_first or (reads.orders == {1} and is_time_first(model, reads.site, tokens))
+
+
+def _added_time_first(model: pk.Model) -> bool:
+    return any(m.site.reads.time_first for m in model.added.modules() if isinstance(m, AddedTables))
 
 
 def _at_least(counts: ContextCounts, window: Window, ngrams: Tensor, f: int) -> Tensor:

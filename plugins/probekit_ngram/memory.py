@@ -10,7 +10,14 @@ from torch import Tensor, nn
 
 import probekit as pk
 from probekit_ngram.placing import Placer, Table
-from probekit_ngram.reads import Reads, Search, Window, in_decoder, is_time_first
+from probekit_ngram.reads import (
+    Reads,
+    Search,
+    Window,
+    in_decoder,
+    is_time_first,
+    require_clear_axes,
+)
 from probekit_ngram.tables import TableOptions, intervention_defaults
 from probekit_ngram.trials import Way, embeddings
 
@@ -42,6 +49,8 @@ class NgramMemory(TableOptions, pk.Intervention):
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> AddedTables:
         site = self._site(model)
         table = Table.of(model, partial(_find_reads, site))
+        if self.collision_free:
+            require_clear_axes(self.use, data, lambda: table.reads.time_first)
         width = table.reads.width
         tables = self.tables(width, data, model, sparse=self.sparse, zero_init=self.zero_init)
         return AddedTables(tables, table, self.id or f"{self.use}*", not self.collision_free)

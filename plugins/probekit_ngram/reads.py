@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import probekit as pk
 from probekit_ngram.layouts import Layout, is_stepwise, layouts
@@ -55,6 +55,8 @@ class Reads:
     """The module is called once for each slot, and the one read stands for all those calls."""
     width: int
     """Of a vector."""
+    time_first: bool
+    """The model takes `[time, batch]` ids, whether or not the wrapper knows it."""
 
     @property
     def orders(self) -> set[int]:
@@ -142,6 +144,16 @@ def is_time_first(model: pk.Model, site: str, tokens: Tensor) -> bool:
     return False
 
 
+def require_clear_axes(owner: str, data: pk.Data, time_first: Callable[[], bool]) -> None:
+    """Whoever feeds a model `[time, batch]` ids may keep their data that way too."""
+    if data.bare_tensor and time_first():
+        raise pk.InputError(
+            f"{owner} cannot tell which axis of `data` is time, because the model reads [time, "
+            "batch] ids. Give a list of sequences, or `pk.Data({'train': ids})` with ids of the "
+            "shape [sequences, length + 1]."
+        )
+
+
 class _Evidence:
     def __init__(self, trial: Trial, tokens: Tensor, first: Pass) -> None:
         self._trial, self._site, self._first = trial, trial.site, first
@@ -156,6 +168,8 @@ class _Evidence:
 
     def reads(self, order: int | None, checks_order: bool) -> Reads:
         stepwise, effects = self._effects(lambda seen: seen.values)
+        if checks_order and order is None:
+            self._require_one_context_per_bag()
         inside = set(self._trial.module.modules()) - {self._trial.module}
         inner = self._orders_of([table for table in self._first.looked_up if table in inside])
         if self._first.takes_ids and not inner and checks_order:
@@ -168,7 +182,23 @@ class _Evidence:
         if stepwise and not (reads[0].layout.slots_first and reads[0].layout.before == 1):
             raise pk.InputError("it is read many times in a pass, but not once for each position")
         width = self._first.values[0].shape[-1]
-        return Reads(self._site, self._trial.calling, tuple(reads), stepwise, width)
+        time_first = self._first.fed == (self._length, self._rows)
+        return Reads(self._site, self._trial.calling, tuple(reads), stepwise, width, time_first)
+
+    def _require_one_context_per_bag(self) -> None:
+        """A bag's sum alone looks like one look-up of its longest context."""
+        for bag in self._trial.module.modules():
+            if not isinstance(bag, nn.EmbeddingBag) or bag not in self._first.looked_up:
+                continue
+            with suppress(pk.InputError):
+                reads = self._of_table(self._effects(partial(_ids_of, bag))[1], None)
+                if all(len(set(read.windows)) == 1 for read in reads):
+                    continue
+            raise _Unfit(
+                f'cannot mask each look-up at "{self._site}" by its own count: an nn.EmbeddingBag '
+                "there pools the rows of different contexts. Use an nn.Embedding and pool its "
+                "vectors yourself, or give `order` to mask whole bags by contexts of that length."
+            )
 
     def _effects(self, pick: Callable[[Pass], list[Tensor]]) -> tuple[bool, list[_Effects]]:
         """For each read. `pick` gives a pass's vectors, `[..., width]`."""
@@ -234,7 +264,7 @@ class _Evidence:
             raise self._wrong(order, found)
         return reads
 
-    def _orders_of(self, tables: Sequence[torch.nn.Module]) -> set[int]:
+    def _orders_of(self, tables: Sequence[nn.Module]) -> set[int]:
         """Of those tables that are looked up with n-grams."""
         orders: set[int] = set()
         for table in tables:
@@ -290,5 +320,5 @@ class _Evidence:
         )
 
 
-def _ids_of(table: torch.nn.Module, seen: Pass) -> list[Tensor]:
+def _ids_of(table: nn.Module, seen: Pass) -> list[Tensor]:
     return [ids[..., None] for ids in seen.looked_up[table]]

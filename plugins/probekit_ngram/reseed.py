@@ -17,7 +17,16 @@ from probekit_ngram.heads import BITS, Heads, find_heads
 from probekit_ngram.reads import in_decoder
 from probekit_ngram.saving import keep, require_not_built_in
 from probekit_ngram.tables import NgramTable
-from probekit_ngram.trials import Calling, NeverRead, differs, noise_like, path_of, trying
+from probekit_ngram.trials import (
+    Calling,
+    Embedding,
+    NeverRead,
+    differs,
+    embeddings,
+    noise_like,
+    path_of,
+    trying,
+)
 
 
 class _Permuted(NamedTuple):
@@ -38,7 +47,7 @@ class HashReseed(pk.Intervention):
     """The tables' modules. `ngram_gpt` and `ngram_memory` supply them."""
     method: Literal["rehash", "permute"] = "permute"
     """`rehash` draws a new hash, and is the default on probekit's hashed tables. `permute` shuffles
-    the ids of any `nn.Embedding`: contexts that shared a row still share one."""
+    the ids of any `nn.Embedding` or `nn.EmbeddingBag`: contexts that shared a row still share one."""
     draw: NonNegativeInt = 0
     """Which draw of the seed to use. The same number always gives the same rows, so a loop that
     wants new ones in each epoch passes `draw=epoch`."""
@@ -51,9 +60,9 @@ class HashReseed(pk.Intervention):
     ) -> dict[str, _Permuted]:
         built = {}
         for name, module, table in self._targets(model, self.site):
-            if isinstance(module, NgramTable) and isinstance(table, nn.Embedding):
+            if isinstance(module, NgramTable) and isinstance(table, Embedding):
                 built[name] = _Permuted(f"{name}.embedding:input", self._stated(table), None)
-            elif isinstance(table, nn.Embedding):
+            elif isinstance(table, Embedding):
                 if module is not table:
                     _require_passed_on(model, name, table)
                 heads = self._heads(model, data, name, table)
@@ -80,12 +89,12 @@ class HashReseed(pk.Intervention):
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         for _, _, table in self._targets(model, kit.not_added(self.site or ())):
-            if isinstance(table, nn.Embedding):
+            if isinstance(table, Embedding):
                 self._stated(table)
 
     def _targets(
         self, model: pk.Model, sites: tuple[str, ...] | list[str] | None
-    ) -> list[tuple[str, nn.Module, nn.Embedding | NgramTable]]:
+    ) -> list[tuple[str, nn.Module, Embedding | NgramTable]]:
         """Each site's name and module, and the table in it."""
         if sites is None:
             raise pk.InputError(
@@ -93,22 +102,26 @@ class HashReseed(pk.Intervention):
                 "or add tables with ngram_memory."
             )
         found = {site.module: site.name.removesuffix(":input") for site in model.find_sites(sites)}
-        return [(path_of(model, m), m, self._table(name, m)) for m, name in found.items()]
+        return [(path_of(model, m), m, self._table(model, name, m)) for m, name in found.items()]
 
-    def _table(self, name: str, module: nn.Module) -> nn.Embedding | NgramTable:
+    def _table(self, model: pk.Model, name: str, module: nn.Module) -> Embedding | NgramTable:
         if self.method == "rehash":
             if isinstance(module, NgramTable) and module.counts is None:
                 return module
             raise pk.InputError(f'"{name}" has no hash to draw again. Use `method: permute`.')
-        tables = [part for part in module.modules() if isinstance(part, nn.Embedding)]
+        tables = embeddings(module)
         if len(tables) != 1:
+            # A library may hold a table under a private name, inside the module that users know.
+            known = tables or embeddings(model.traits.root)
+            paths = [f'"{path_of(model, table).partition("._")[0]}"' for table in known]
+            choice = f", such as {' or '.join(paths[:4])}" if paths else ""
             raise pk.InputError(
                 f'hash_reseed permutes an nn.Embedding, and "{name}" is a {type(module).__name__}. '
-                "Give the path of the table's own module as `site`."
+                f"Give the path of the table's own module as `site`{choice}."
             )
         return tables[0]
 
-    def _stated(self, table: nn.Embedding) -> Heads:
+    def _stated(self, table: Embedding) -> Heads:
         if self.head_rows is None:
             return Heads()
         if sum(self.head_rows) != table.num_embeddings:
@@ -119,7 +132,7 @@ class HashReseed(pk.Intervention):
         ends = accumulate(self.head_rows, initial=0)
         return Heads(tuple(range(start, stop) for start, stop in pairwise(ends)))
 
-    def _heads(self, model: pk.Model, data: pk.Data, name: str, table: nn.Embedding) -> Heads:
+    def _heads(self, model: pk.Model, data: pk.Data, name: str, table: Embedding) -> Heads:
         if self.head_rows is not None:
             return self._stated(table)
         try:
@@ -133,7 +146,7 @@ class HashReseed(pk.Intervention):
             ) from None
 
 
-def _require_passed_on(model: pk.Model, name: str, table: nn.Embedding) -> None:
+def _require_passed_on(model: pk.Model, name: str, table: Embedding) -> None:
     """A module around a table may stand for it if it hands it the ids that it is given."""
     site = f"{name}:input"
     calling = Calling(decoder=in_decoder(model, site))
@@ -150,7 +163,7 @@ def _require_passed_on(model: pk.Model, name: str, table: nn.Embedding) -> None:
     )
 
 
-def _obstacle(model: pk.Model, module: nn.Module, table: nn.Embedding) -> str | None:
+def _obstacle(model: pk.Model, module: nn.Module, table: Embedding) -> str | None:
     """Whether anything but the table's look-ups goes by the order of its rows."""
     name = path_of(model, module)
     if any(weight is not table.weight for weight in module.parameters()):
@@ -181,7 +194,7 @@ def _salt(table: NgramTable, draw: int) -> Callable[[], None]:
 
 
 def _permutation(
-    table: nn.Embedding, heads: Heads, generator: torch.Generator
+    table: Embedding, heads: Heads, generator: torch.Generator
 ) -> tuple[Tensor, Tensor | None]:
     """Rows change places only with those of the same heads, and the padding row keeps its place.
 

@@ -18,7 +18,7 @@ from probekit import kit
 Way = Literal["batch first", "time first", "flat"]
 """How a model takes ids, beyond what the wrapper knows of that. Flat ids are one sequence."""
 WAYS: tuple[Way, ...] = get_args(Way)
-TABLES = nn.Embedding, nn.EmbeddingBag
+Embedding = nn.Embedding | nn.EmbeddingBag
 LENGTH = 13
 """Of a trial's sequences. It is a prime, so that a count of look-ups has few ways to factor."""
 
@@ -49,6 +49,8 @@ class Pass:
     """The site's module was given whole numbers, and no vectors."""
     width: int | None = None
     """Of the tokens that an edit at the site is told of."""
+    fed: torch.Size | None = None
+    """The shape of the ids as the model got them from the wrapper."""
     output: Tensor | None = None
     failure: Exception | None = None
 
@@ -127,6 +129,7 @@ class Trial:
     def watch(self, hooks: pk.Hooks) -> None:
         hooks.observe(self.site, self._see)
         hooks.change(partial(_before, self.module, self._enter))
+        hooks.change(partial(_before, self.model.traits.root, self._feed))
         for table in embeddings(self.model.traits.root):
             hooks.change(partial(_before, table, self._look_up))
 
@@ -137,6 +140,10 @@ class Trial:
         if len(self._pass.values) == self._wanted:
             raise _Enough
 
+    def _feed(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        if (ids := _first_tensor((args, kwargs))) is not None:
+            self._pass.fed = ids.shape
+
     def _enter(self, _: nn.Module, args: Any, kwargs: Any) -> None:
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         self._pass.takes_ids = bool(given) and not any(x.is_floating_point() for x in given)
@@ -146,7 +153,7 @@ class Trial:
         if ids is None or ids.is_floating_point():
             return
         self._pass.looked_up[table].append(ids.to("cpu", copy=True))
-        plain = type(table) in TABLES
+        plain = type(table) in get_args(Embedding)
         if plain and (ids >= table.num_embeddings).any():  # on a GPU it would end the process
             raise IndexError(f"a table of {table.num_embeddings} rows has no row {int(ids.max())}")
 
@@ -212,8 +219,8 @@ def with_others(ids: Tensor, tokens: Tensor, where: Any) -> Tensor:
     return changed
 
 
-def embeddings(root: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
-    return [module for module in root.modules() if isinstance(module, TABLES)]
+def embeddings(root: nn.Module) -> list[Embedding]:
+    return [module for module in root.modules() if isinstance(module, Embedding)]
 
 
 def path_of(model: pk.Model, module: nn.Module) -> str:

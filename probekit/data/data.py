@@ -30,6 +30,8 @@ class Data:
     """How many token ids there are. It is taken from the tokenizer when there is one."""
     note: str = ""
     """What a reader of the report should know: origin, credit, who wrote and labelled it."""
+    bare_tensor: bool = field(default=False, init=False, repr=False)
+    """Whether `intervene` was given token rows as a plain tensor, which does not name its axes."""
     _remembered: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -103,6 +105,12 @@ class LatestData:
         fresh = as_it_is_now(given)
         if fresh.digest != self._data.digest or given is not self._given:
             self._given, self._data = given, fresh
+            parts = (
+                given.values() if isinstance(given, Mapping) and not _is_batch(given) else [given]
+            )
+            fresh.bare_tensor = any(
+                isinstance(part, torch.Tensor | np.ndarray) and part.ndim == 2 for part in parts
+            )
         return self._data
 
 

@@ -110,6 +110,8 @@ class Examples(Split):
         self._rows: list[Example] = []
         self._places = places
         for index, example in enumerate(as_rows(examples)):
+            if isinstance(example, torch.Tensor | np.ndarray) and example.ndim == 1:
+                example = example.tolist()
             if isinstance(example, list) and all(isinstance(token, int) for token in example):
                 example = {"ids": example}
             elif isinstance(example, str) or (

@@ -387,3 +387,57 @@ def test_input_ids_are_counted_without_their_padding():
         with pk.wrap(net).intervene(mask(), data=data):
             net(HELD_OUT[:, :10])
         assert net.zeroed().tolist() == [row[:10] for row in expected]
+
+
+class WithGru(Net):
+    """Time first, by a layer that says so."""
+
+    def __init__(self):
+        super().__init__(lambda t, x: t(keys(x, axis=0)).transpose(0, 1))
+        self.rnn = nn.GRU(4, 4)
+
+    def forward(self, ids):
+        self.vectors = self.read(self.table, ids)
+        return self.head(self.rnn(self.vectors.transpose(0, 1))[0])
+
+
+@pytest.mark.parametrize("make", [lambda: net_of("time first"), WithGru])
+def test_a_time_first_model_needs_data_whose_axes_are_clear(make):
+    net = make()
+    model = pk.wrap(net)
+    for data in (TOKENS.T, TOKENS.numpy(), {"train": TOKENS.T}):
+        with pytest.raises(pk.InputError, match="which axis"), model.intervene(mask(), data=data):
+            pass
+    for data in (list(TOKENS), list(TOKENS.numpy()), TOKENS.tolist(), pk.Data({"train": TOKENS})):
+        with model.intervene(mask(), data=data):
+            net(HELD_OUT.T)
+        assert torch.equal(net.zeroed(), rare(HELD_OUT, 2))
+
+
+def test_token_tables_and_added_tables_of_a_time_first_model_need_that_too():
+    memory = {"site": "embed", "rows": 53, "orders": 2}
+    for items in (
+        [mask(1, site="embed")],
+        [pk.intervention("ngram_memory", **memory), pk.intervention("mask_low", threshold=2)],
+        [pk.intervention("ngram_memory", collision_free=True, **memory)],
+    ):
+        block = pk.wrap(Recurrent()).intervene(*items, data=TOKENS.T)
+        with pytest.raises(pk.InputError, match="which axis"), block:
+            pass
+
+
+def test_a_bag_is_masked_by_its_one_context_or_by_a_stated_order():
+    def bag_of(rows):
+        net = Net(lambda t, x: t(rows(x).view(-1, 2)).view(*x.shape, -1))
+        net.table = nn.EmbeddingBag(4000, 4, mode="sum")
+        net.tokens = nn.Embedding(VOCABULARY, 1)  # by which the wrapper knows a model of tokens
+        return net
+
+    mixed = bag_of(lambda x: torch.stack([keys(x, 2), keys(x, 3) + 200], -1))
+    block = pk.wrap(mixed).intervene(mask(None), data=DATA)
+    with pytest.raises(pk.InputError, match="pools the rows of different contexts"), block:
+        pass
+    for net, stated, order in (bag_of(two_heads), None, 2), (mixed, 3, 3):
+        with pk.wrap(net).intervene(mask(stated), data=DATA):
+            net(HELD_OUT)
+        assert torch.equal(net.zeroed(), rare(HELD_OUT, order, 1))

@@ -163,6 +163,8 @@ def test_what_is_saved_or_copied_under_reseeds_or_after_them_is_the_trained_mode
     assert loss(net, TOKENS).item() != trained
     net.double().float()
     assert [loss(other, TOKENS).item() for other in made + copies()] == [trained] * 6
+    made[1].load_state_dict(made[2].state_dict())
+    assert loss(made[1], TOKENS).item() == trained
     again = pk.wrap(made[0]).intervene(items[0])
     with pytest.raises(pk.InputError, match="have its new hash already"), again:
         pass
@@ -190,6 +192,129 @@ def test_loading_inside_the_block_goes_on_where_it_was(method):
         if method == "permute":
             with pytest.raises(pk.InputError, match="do not say whether"):
                 fresh.load_state_dict(dict(start))
+
+
+def trained_by_hand(net):
+    """The logits of `Bigrams` with the rows that the reseed gives its look-ups."""
+    numbered = Bigrams()
+    numbered.table.weight.data[:, 0] = torch.arange(12)
+    with pk.wrap(numbered).intervene(reseed()):
+        numbered.head = nn.Identity()
+        rows = numbered(TOKENS)[..., 0].long()
+    assert not torch.equal(rows, hashed(TOKENS, 12, 5))
+    return net.head(net.table.weight[rows])
+
+
+def saved(net):
+    return loaded(Bigrams, net.state_dict())(TOKENS)
+
+
+def hooks_on(net):
+    table = net.table
+    return len(table._state_dict_hooks) + len(table._forward_hooks)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_only_training_with_the_old_hash_ends_a_saved_reseed(frozen):
+    net = Bigrams()
+    net.table.requires_grad_(not frozen)
+    with pk.wrap(net).intervene(reseed()):
+        train(net)
+    net(TOKENS)
+    net.head.bias.data += 0.1
+    net.half().float()
+    assert torch.equal(saved(net), trained_by_hand(net))
+    with pk.wrap(net).intervene(reseed(draw=1)):
+        net(TOKENS)
+        net.bfloat16().float()
+    loss(net, TOKENS).backward()
+    assert torch.equal(saved(net), trained_by_hand(net))
+    train(net)
+    assert torch.equal(saved(net), net(TOKENS))
+
+
+def test_a_fork_brings_back_the_hash_of_its_weights_and_the_hooks_go():
+    net = Bigrams()
+    model = pk.wrap(net)
+    early, first = model.fork(), net(TOKENS)
+    train(net)
+    with model.intervene(reseed()):
+        train(net)
+        inside, second = model.fork(), trained_by_hand(net)
+        train(net)
+    after, third = model.fork(), trained_by_hand(net)
+    for _ in range(2):
+        for fork, expected in (early, first), (inside, second), (after, third):
+            fork.restore()
+            assert torch.equal(saved(net), expected)
+            train(net)
+            assert torch.equal(saved(net), net(TOKENS))
+    with model.intervene(reseed()):
+        early.restore()
+        train(net)
+    assert torch.equal(saved(net), trained_by_hand(net))
+    del fork, inside, after
+    early.restore()
+    assert not hooks_on(net)
+    with model.intervene(reseed()):
+        train(net)
+        early.restore()
+    assert not hooks_on(net) and torch.equal(saved(net), first)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: through_a_file(copy.deepcopy(x))])
+def test_an_optimizer_that_is_copied_with_a_reordered_table_is_refused(copied):
+    def step(net, optimizer):
+        optimizer.zero_grad()
+        loss(net, TOKENS).backward()
+        optimizer.step()
+
+    net = Bigrams()
+    optimizer = torch.optim.Adam(net.parameters(), 0.1)
+    with pk.wrap(net).intervene(reseed()):
+        step(net, optimizer)
+        twin, stale = copied((net, optimizer))
+        with pytest.raises(pk.InputError, match="Copy both before"):
+            step(twin, stale)
+        for one in (net, twin):
+            fresh = torch.optim.Adagrad(one.parameters(), 0.1, initial_accumulator_value=1)
+            step(one, fresh)
+            step(one, fresh)
+    torch.testing.assert_close(twin(TOKENS), trained_by_hand(net))
+
+
+def test_an_averaged_model_runs_inside_the_same_reseed():
+    net = Bigrams()
+    average = torch.optim.swa_utils.AveragedModel(net)
+    with pk.wrap(net).intervene(reseed()):
+        train(net)
+        average.update_parameters(net)
+    with pk.wrap(average.module).intervene(reseed()):
+        assert torch.equal(average(TOKENS), trained_by_hand(net))
+
+
+@pytest.mark.parametrize("offsets", [False, True])
+def test_a_bag_is_reseeded_as_the_embedding_whose_rows_it_sums(offsets):
+    def read(table, ids):
+        rows = stacked(ids).view(-1, 3)
+        given = (rows.flatten(), torch.arange(len(rows)) * 3) if offsets else (rows,)
+        return table(*given).view(*ids.shape, 1, 4)
+
+    plain, net, fresh = Net(), Net(read), Net(read)
+    net.table = nn.EmbeddingBag.from_pretrained(plain.table.weight.detach().clone(), mode="sum")
+    fresh.table = nn.EmbeddingBag(ROWS, 4, mode="sum")
+    net.tokens = fresh.tokens = nn.Embedding(200, 1)  # by which the wrapper knows a model of tokens
+    expected = net.head(plain.table.weight[rows_before_and_after(plain)[1], 1:].sum(2))
+    with pk.wrap(net).intervene(reseed()):
+        torch.testing.assert_close(net(IDS), expected)
+        fresh.load_state_dict(net.state_dict())
+    torch.testing.assert_close(fresh(IDS), expected)
+
+
+def test_a_site_that_is_no_table_is_told_the_tables():
+    wrong = pk.wrap(Bigrams()).intervene(pk.intervention("hash_reseed", site="head"))
+    with pytest.raises(pk.InputError, match='such as "table"'), wrong:
+        pass
 
 
 @pytest.mark.parametrize("tie", ["by name", "by use"])
@@ -299,6 +424,9 @@ def test_transformers_saves_the_reseed(tmp_path):
 @pytest.mark.slow
 def test_transformer_lens_saves_the_reseed():
     model, fresh = tiny.lens(), tiny.lens()
+    wrong = model.intervene(pk.intervention("hash_reseed", site="hook_embed"))
+    with pytest.raises(pk.InputError, match='such as "embed" or'), wrong:
+        pass
     with model.intervene(pk.intervention("hash_reseed", site="embed")):
         expected = model(TOKENS)
         fresh.load_state_dict(model.state_dict())
