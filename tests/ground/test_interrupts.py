@@ -1,5 +1,6 @@
 """After Ctrl-C at any moment the model is as it was, and long work does not make it wait."""
 
+import re
 import signal
 import sys
 import threading
@@ -105,7 +106,7 @@ def condition(model):
 
 @pytest.mark.parametrize("name", WORK)
 def test_the_model_is_as_before_after_ctrl_c_at_any_moment(name, monkeypatch):
-    swallowed = []  # by Python itself, as it discards a generator
+    swallowed = []  # by Python itself, as it discards a generator or a weak reference
     monkeypatch.setattr(sys, "unraisablehook", lambda error: swallowed.append(repr(error.object)))
     model, (work, tries) = tiny.model(n_layer=1).train(), WORK[name]
     work(model)
@@ -116,7 +117,9 @@ def test_the_model_is_as_before_after_ctrl_c_at_any_moment(name, monkeypatch):
         except KeyboardInterrupt:
             assert condition(model) == before, moment  # while the traceback holds every frame
         else:
-            assert not reached or "generator" in swallowed.pop(), moment
+            assert not reached or re.search("generator|WeakIdKeyDictionary", swallowed.pop()), (
+                moment
+            )
 
 
 def test_a_search_that_was_interrupted_is_made_again():
