@@ -2,23 +2,25 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Self, TypeVar
 
-import torch
 from pydantic import Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 from torch import Tensor
 
+from probekit.components.likeness import SAMPLED, likeness, samples_of
 from probekit.data.splits import Split
 from probekit.data.units import input_marks
+from probekit.ground.digests import digest
 from probekit.ground.errors import InputError, suggest
+from probekit.ground.notes import note
 from probekit.ground.options import Component, Options
 from probekit.model import Model, runner_of
 from probekit.results.artifacts import Artifact
 
 C = TypeVar("C", bound=Component)
-_SAMPLED, _ROUNDING = 64, 0.01
 _MOST_INPUTS = 20_000
 
 
@@ -53,7 +55,8 @@ class ArtifactSource(Options):
         return self.maker.rpartition(".")[0] if self.maker else None
 
     def load(self, model: Model) -> Artifact:
-        """The artifact. Unless `any_model` is set, one made on another model is refused."""
+        """The artifact. Unless `any_model` is set, one made on another model is refused, and a
+        fine-tuned copy of its model gets a note."""
         if self.given is None and self.path is None:
             raise InputError(f"`from: {self.maker}` needs a recipe. Give `path`, or the artifact.")
         artifact: Artifact = Artifact.load(self.path) if self.path else self.given
@@ -106,13 +109,8 @@ def fitted_inputs(artifact: Artifact) -> frozenset[str]:
 
 
 def _marks(model: Model) -> dict[str, Any]:
-    """A few weights know a model under any name, in any dtype, and with an adapter on it."""
-    config = getattr(runner_of(model).adapter, "config", None)
-    matrices = (p for p in model.traits.root.parameters() if p.ndim > 1 and p.is_floating_point())
-    first = next(matrices, torch.empty(0)).detach().flatten()
-    sample = [] if first.is_meta else first[:: max(1, len(first) // _SAMPLED) | 1].float().tolist()
-    kind = getattr(config, "model_type", "")
-    return {"model": model_name(model), "model_type": kind, "weights": sample}
+    kind = getattr(getattr(runner_of(model).adapter, "config", None), "model_type", "")
+    return {"model": model_name(model), "model_type": kind, **samples_of(model.traits.root)}
 
 
 def model_name(model: Model) -> str:
@@ -124,12 +122,14 @@ def model_name(model: Model) -> str:
 
 
 def _require_model(artifact: Artifact, model: Model) -> None:
-    about = _marks(model)
-    ours, theirs = torch.tensor(about["weights"]), torch.tensor(artifact.about.get("weights", []))
-    if not len(ours) or not len(theirs):
+    key = "likeness", digest([artifact.about.get(name) for name in SAMPLED])
+    found = model.remember(key, partial(likeness, model.traits.root, artifact.about))
+    if found == "same":
         return
-    if len(ours) != len(theirs) or ours.dist(theirs) > _ROUNDING * ours.norm():
+    made = f'The artifact {artifact.name} was made on "{artifact.about["model"]}"'
+    if found == "other":
         raise InputError(
-            f'The artifact {artifact.name} was made on "{artifact.about["model"]}", and this model, '
-            f'"{about["model"]}", has other weights. To use it even so, give it `any_model: true`.'
+            f'{made}, and this model, "{model_name(model)}", has other weights. To use it even so, '
+            "give it `any_model: true`."
         )
+    note(f'{made}. The weights of this model, "{model_name(model)}", differ, as after fine-tuning.')

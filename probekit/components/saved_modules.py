@@ -5,7 +5,10 @@ an intervention that would use them differently.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -18,6 +21,7 @@ from probekit.data.data import LatestData
 from probekit.data.splits import Split
 from probekit.ground.contents import content_digest
 from probekit.ground.errors import InputError, suggest
+from probekit.ground.notes import collected
 from probekit.ground.options import Component, plain, validate
 from probekit.model import Model, bind, runner_of
 from probekit.results.artifacts import Artifact
@@ -52,6 +56,10 @@ class Saved(Component):
     def fitted_on(self) -> frozenset[str]:
         return fitted_inputs(self._artifact)
 
+    @property
+    def is_trained(self) -> bool:
+        return bool(self._artifact.about.get("trained", True))
+
     def load_into(self, model: Model, name: str, item: Intervention, built: Any) -> None:
         """`built` is what the intervention's `build` has returned."""
         if not isinstance(built, nn.Module):
@@ -71,12 +79,28 @@ class Saved(Component):
 
 
 def save_added(model: Model, id: str, path: str | PathLike[str]) -> None:
-    """Save the module `model.added[id]` as a safetensors file, for `load_added` or a recipe."""
+    """Save the module `model.added[id]` as a safetensors file, for `load_added` or a recipe.
+
+    An untrained module does not replace a file, unless that holds an untrained one too.
+    """
     kept = runner_of(model).added.kept(id)
     if kept is None:
         raise InputError(f'The model has no added module "{id}". {suggest(id, model.added)}')
     artifact = as_artifact(model, id, kept.origin.item, kept.module)
+    if not kept.is_trained:
+        _require_nothing_lost(id, Path(path).expanduser())
+        artifact = replace(artifact, about={**artifact.about, "trained": False})
     with_marks(artifact, kept.fitted_on or ()).save(path)
+
+
+def _require_nothing_lost(name: str, file: Path) -> None:
+    with suppress(InputError):  # a file that cannot be read may hold anything
+        if not file.exists() or not Artifact.load(file).about.get("trained", True):
+            return
+    raise InputError(
+        f"The module of {name} is untrained, and would replace {file}. To load that file, use "
+        "pk.load_added. To save the untrained module, choose another path, or delete the file."
+    )
 
 
 def load_added(
@@ -103,7 +127,10 @@ def load_added(
     where = {"given": saved} if isinstance(saved, Artifact) else {"path": saved}
     weights = Saved.read(validate(ArtifactSource, "load_added", where | {"any_model": any_model}))
     given = LatestData().read(data)
-    with runner.added.temporary():  # so that weights which are refused leave no trace
+    with (
+        runner.added.temporary(),
+        collected([]),
+    ):  # so that weights which are refused leave no trace
         trial = bind(model, item, name, given, seed)
         weights.load_into(model, name, trial.item, trial.built)
     bound = bind(model, item, name, given, seed, keep=True)

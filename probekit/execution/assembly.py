@@ -81,7 +81,8 @@ def assemble(
     ]
     outputs = [output for done in finished for output in _outputs(*done, axes)]
     run["shown_columns"] = _named_columns(recipe, set[str]().union(*outputs))
-    artifacts, shown = _made(finished, run, files)
+    salvaged = [(s, name, done) for s in failures for name, done in records[s].items()]
+    artifacts, shown = _made(finished, salvaged, run, files)
     result = Result(run, metrics, outputs, recipe.analyses, artifacts, withhold=disclosure.failure)
     result.shown = shown
     result.failures = {spec.id: (f.message, f.traceback) for spec, f in failures.items()}
@@ -116,19 +117,25 @@ def _named_columns(recipe: Recipe, present: set[str]) -> list[str]:
 
 
 def _made(
-    finished: Finished, run: dict[str, Any], files: Path | None
+    finished: Finished, salvaged: Finished, run: dict[str, Any], files: Path | None
 ) -> tuple[dict[str, Artifact], list[dict[str, Any]]]:
-    """The probes' artifacts, which this lists in `run`, and their findings."""
+    """The probes' artifacts, which this lists in `run`, and their findings. Of the cells that
+    failed in another stage, the `salvaged`, only the saved modules are kept."""
     made: dict[int, tuple[Record, str, list[str]]] = {}
     for spec, stage, record in finished:
         if record.artifacts or record.findings:
             made.setdefault(id(record), (record, stage, []))[2].append(spec.id)
+    for spec, stage, record in salvaged:
+        if modules := {name: one for name, one in record.artifacts.items() if one.get("module")}:
+            made.setdefault(id(record), (Record(artifacts=modules), stage, []))[2].append(spec.id)
     artifacts: dict[str, Artifact] = {}
     shown = []
     for record, stage, ids in made.values():
         for name, packed in record.artifacts.items():
             artifact = unpack(name, packed, files)
             entry = _artifact_entry(artifact, stage, ids, artifacts)
+            if packed.get("module"):
+                entry["module"] = True
             run.setdefault("artifacts", []).append(entry)
             artifacts[entry["file"]] = artifact
         whose = f"Stage {stage}, cell {first_few(ids, 1)}."

@@ -16,6 +16,7 @@ from probekit.execution.claim_inputs import ClaimInputs
 from probekit.execution.resources import Resources
 from probekit.ground.changes import assign, override
 from probekit.ground.errors import InputError, ProbekitError, suggest
+from probekit.ground.notes import collected
 from probekit.ground.options import describe
 from probekit.model import Model, attachable, bind, runner_of
 from probekit.recipe.cell_spec import CellSpec
@@ -41,6 +42,8 @@ class CellState:
         self._bound: dict[str, BuiltIntervention] = {}
         self._late: dict[object, BuiltIntervention] = {}
         self._splits_read: dict[str, set[str]] = {}
+        self._notes: dict[str, list[str]] = {}
+        """By cell, what was noted while its interventions were built."""
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -84,6 +87,7 @@ class CellState:
             if name in names and name not in self._bound:
                 with self._runner.leaving_no_trace():
                     built = self._bound[name] = self._bind(self.spec, name, self._bound)
+                self._notes.setdefault(self.spec.id, []).extend(built.notes)
                 if built.adds_module:
                     self.weights.include(name, built.built)
 
@@ -113,7 +117,7 @@ class CellState:
                 origin = id(item), name, id(spec.stages[first]), id(spec.data)
                 artifacts = (id(self._made_by(spec, maker)) for maker in spec.makers(name))
                 under = [(n, id(spec.turned.get((n, first)))) for n in spec.foundation(name)]
-                key = *origin, id(spec.saved.get(name)), *under, *artifacts
+                key = *origin, id(spec.saved.get(name)), name in spec.untrained, *under, *artifacts
                 if not apart and key in self._late:
                     bound[name] = self._late[key]
                     continue
@@ -125,12 +129,28 @@ class CellState:
                     stack.callback(assign(self._runner, "remembered", None))
                 if not apart:
                     self._late[key] = bound[name]
+            self._notes[spec.id] = [note for one in bound.values() for note in one.notes]
             yield [self._turned(spec, bound[name], stage) for name in acting]
 
-    def finished(self, record: Record) -> Record:
-        """With the splits that the interventions were built from."""
+    def finished(self, record: Record, spec: CellSpec) -> Record:
+        """With the splits that the interventions were built from, and what was noted then."""
+        record.notes = list(dict.fromkeys([*self._notes.get(spec.id, ()), *record.notes]))
         record.splits_read = {name: sorted(read) for name, read in self._splits_read.items()}
         return record
+
+    def require_trained(self, stage: str, untrained: Mapping[str, str]) -> None:
+        """Of the modules that this stage is to save. `untrained` has a reason for each that the
+        cell does not train."""
+        for name, reason in untrained.items():
+            if name in self.spec.saved:
+                came_trained = self.spec.saved[name].is_trained
+            else:
+                came_trained = self._runner.added.is_trained(name)
+            if not came_trained:
+                raise InputError(
+                    f'`save_weights: added` would save the module of {name} untrained: in "{stage}", '
+                    f"{reason}. If that is meant, set `save_weights` to false or `trained` for this cell."
+                )
 
     def keep_added(self, stage: str, record: Record) -> None:
         """Make an artifact of each module that acted in this `train` stage."""
@@ -144,7 +164,7 @@ class CellState:
                 raise InputError(f'A probe makes an artifact "{bound.name}" too. Give it a `name`.')
             artifact = as_artifact(self._model, bound.name, bound.item, bound.built, splits)
             marks = [mark for use in uses for mark in use.marks]
-            record.artifacts[bound.name] = pack(with_marks(artifact, marks))
+            record.artifacts[bound.name] = pack(with_marks(artifact, marks)) | {"module": True}
 
     def _artifact(self, spec: CellSpec, maker: str) -> Artifact:
         stage, _, name = maker.rpartition(".")
@@ -172,9 +192,10 @@ class CellState:
             data = self._resources.cell(spec, stage, model).data
             if builds(item):
                 stack.callback(override(data, "split", partial(self._read_split, name, data)))
-            bound = _started(model, spec, item, name, data)
+            with collected([]) as notes:
+                bound = _started(model, spec, item, name, data)
         describe(spec.interventions[name], _require_as_keyed)
-        return bound
+        return replace(bound, notes=notes) if notes else bound
 
     def _read_split(
         self, name: str, data: Data, original: Callable[..., Split], /, *given: Any, **named: Any
@@ -192,6 +213,8 @@ def _started(model: Model, spec: CellSpec, item: Any, name: str, data: Data) -> 
         bound = bind(model, item, name, data, spec.seed)
         spec.saved[name].load_into(model, name, bound.item, bound.built)
         return bound
+    if name in spec.untrained:
+        return _untrained(model, item, name, data, spec.seed)
     if origin := trained_origin(runner, item, name, spec.interventions):
         make = partial(build, runner, model, origin.item, name, data, origin.seed)
         module = runner.added.kept_or_built(name, origin, make)
@@ -199,6 +222,17 @@ def _started(model: Model, spec: CellSpec, item: Any, name: str, data: Data) -> 
     bound = bind(model, item, name, data, spec.seed)
     if bound.adds_module and list(bound.built.parameters()):
         _require_not_mistaken(spec, name)
+    return bound
+
+
+def _untrained(model: Model, item: Any, name: str, data: Data, seed: int) -> BuiltIntervention:
+    kept = runner_of(model).added.kept(name)
+    bound = bind(model, item, name, data, seed)
+    if kept and bound.adds_module and (part := kept.trained_part_of(bound.built)):
+        raise InputError(
+            f'{name} cannot have an untrained module: its `build` returns the trained "{part}" '
+            "again. If that is among its options, give this cell a new one."
+        )
     return bound
 
 

@@ -87,6 +87,8 @@ def _trained_inputs(spec: CellSpec, name: str) -> frozenset[str] | None:
     """Of saved weights, whether the recipe names them or they were loaded onto its model."""
     if name in spec.saved:
         return spec.saved[name].fitted_on
+    if name in spec.untrained:
+        return None
     if isinstance(spec.model, Live) and builds(spec.interventions[name]):
         kept = runner_of(spec.model.model).added.kept(name)
         return kept.fitted_on if kept else None

@@ -46,6 +46,11 @@ def introduce(plan: Plan, folder: Path, replace: bool) -> Newcomer:
         for spec in recipe.cells
         for stage in spec.saving
     }
+    weights |= {
+        (spec.id, stage): mark("added", marks.weights(spec, stage))
+        for spec in recipe.cells
+        for stage in spec.saving_added
+    }
     origin = Origin(file, text, sorted(cells), sorted(outline))
     reads = set(marks.reads(folder.resolve()))
     return Newcomer(origin, recipe.path, to_python(recipe.tree), weights, reads, replace)

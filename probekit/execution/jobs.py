@@ -109,7 +109,7 @@ class Measurement(Job):
             binders = [partial(state.borrowed, spec, self.stage) for spec in self.cells]
             for index, outcome in measure_cells(stage, cell, binders, advance):
                 if isinstance(outcome, Record):
-                    yield self.record_keys[index], state.finished(outcome)
+                    yield self.record_keys[index], state.finished(outcome, self.cells[index])
                 else:
                     yield self.record_keys[index], _failure(outcome)
 
@@ -132,7 +132,7 @@ class Alone(Job):
                     [(_, outcome)] = measure_cells(stage, state.cell(name), [binder])
                     if isinstance(outcome, Exception):
                         raise outcome
-                    records[name] = state.finished(outcome)
+                    records[name] = state.finished(outcome, spec)
                     advance(share)
                 yield key, records[name]
 
@@ -142,12 +142,18 @@ def _trainer(state: CellState, name: str, stop: int | None = None) -> Trainer:
     stage, cell = cast(Train, state.spec.stages[name]), state.cell(name)
     acting = state.spec.acting(name)
     names = [n for n, item in acting.items() if not stop or stage.window(item, cell.data)[0] < stop]
-    return Trainer(stage, cell, state.bound(names, name), state.weights, len(names) < len(acting))
+    trainer = Trainer(
+        stage, cell, state.bound(names, name), state.weights, len(names) < len(acting)
+    )
+    if stage.save_weights == "added" and len(names) == len(acting):
+        state.require_trained(name, trainer.left_out())  # before any training can be lost
+    return trainer
 
 
 def _finish(state: CellState, trainer: Trainer) -> Record:
-    record = state.finished(trainer.record)
+    record = state.finished(trainer.record, state.spec)
     if trainer.stage.save_weights == "added" and trainer.step == trainer.length:
+        state.require_trained(trainer.cell.stage, trainer.untrained())
         state.keep_added(trainer.cell.stage, record)
     return record
 

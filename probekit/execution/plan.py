@@ -81,6 +81,8 @@ class Plan:
         key += [self.record_keys[spec][stage] for stage in spec.makers(name)]
         if name in spec.saved:
             key.append(self.keys.component(spec.saved[name]))
+        if name in spec.untrained:
+            key.append("untrained")
         if builds(item):
             stage = spec.stages[first]
             key += [entered[first], self.keys.data(spec, first)]

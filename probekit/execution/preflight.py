@@ -131,7 +131,8 @@ class Preflight:
     def _check_trained(self, spec: CellSpec, model: Model) -> None:
         """Of a wrapper that was handed over with added modules."""
         for name, item in spec.interventions.items():
-            if name not in spec.saved and self._is_new(name, id(item), id(model)):
+            stated = name in spec.saved or name in spec.untrained
+            if not stated and self._is_new(name, id(item), id(model)):
                 with self._blaming(item):
                     if trained_origin(runner_of(model), item, name, spec.interventions):
                         note(f"{name} starts from the trained module that the model holds.")

@@ -103,7 +103,7 @@ class Workspace:
             for stage in spec.saving
             if keys[stage] in records
         }
-        self._folder.write(self._newcomer, result, outputs, weights)
+        self._folder.write(self._newcomer, result, outputs, weights, self.resumable)
         if self._publishes:
             self._publish()
         used = {packed["folder"] for r in records.values() for packed in r.artifacts.values()}

@@ -76,7 +76,9 @@ class Builder:
                 _check_timing(name, item, stages)
         knobs = self._turned(turns, names, enabled, stages)
         saved = {name: one for name, one in self._added(tree).items() if name in enabled}
-        return CellSpec(arm, axes, 0, model, self._data(tree), stages, enabled, knobs, saved)
+        untrained = frozenset(name for name, one in tree.mapping("added").items() if one is None)
+        data = self._data(tree)
+        return CellSpec(arm, axes, 0, model, data, stages, enabled, knobs, saved, untrained)
 
     def _turned(
         self,

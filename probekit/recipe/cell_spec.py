@@ -13,6 +13,7 @@ from probekit.components.training import Objective
 from probekit.ground.options import Component
 from probekit.runner.building import builds, scheduled
 from probekit.stages.stage import Stage
+from probekit.stages.train import Train
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,8 @@ class CellSpec:
     """By id and stage, an intervention with the values that its knobs have there, if they are turned."""
     saved: Mapping[str, Saved] = field(default_factory=dict)
     """By id, the weights with which an intervention's module starts."""
+    untrained: frozenset[str] = frozenset()
+    """The ids whose module is a new one, even if the model holds a trained one."""
     nudged: str | None = None
     """If it only repeats another cell to measure its rounding: the stage in which it does."""
 
@@ -50,6 +53,12 @@ class CellSpec:
     def saving(self) -> list[str]:
         """The stages whose weights go into the result folder."""
         return [name for name, s in self.stages.items() if s.saves_weights and not self.nudged]
+
+    @property
+    def saving_added(self) -> list[str]:
+        """The stages whose added modules become artifacts."""
+        stages = self.stages.items()
+        return [name for name, s in stages if isinstance(s, Train) and s.save_weights == "added"]
 
     @property
     def parts(self) -> list[Component | None]:

@@ -198,13 +198,14 @@ def _cells(tree: Map, header: Header, builder: Builder) -> list[CellSpec]:
 
 
 def _require_loaded(trees: Sequence[Map], specs: Sequence[CellSpec]) -> None:
-    """With a misspelt id, an untrained module would be measured in place of the saved one."""
+    """With a misspelt id, another module would be measured in place of the one that is meant."""
     loaded = {name for spec in specs for name in spec.saved}
+    known = {name for spec in specs for name in spec.interventions}
     for tree in trees:
         written = tree.mapping("added")
         for name, value in written.items():
-            if value is not None and name not in loaded:
-                hint = suggest(name, {known for spec in specs for known in spec.interventions})
+            if name not in (known if value is None else loaded):
+                hint = suggest(name, known)
                 message = f'added: no cell runs an intervention with the id "{name}". {hint}'
                 raise RecipeError(written.place_of(name), message)
 

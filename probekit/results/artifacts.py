@@ -12,10 +12,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from probekit.ground.digests import digest_file
+from probekit.ground.digests import digest, digest_file
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.storage import atomic
-from probekit.ground.tensor_files import open_tensors, read_tensors, to_bytes
+from probekit.ground.tensor_files import digest_as_stored, open_tensors, read_tensors, to_bytes
 from probekit.ground.words import encodable
 from probekit.results.manifest import checked_if_listed, listing, matches
 
@@ -61,15 +61,16 @@ class Artifact(Mapping[str, Tensor]):
         texts = {
             k: encodable(v) if isinstance(v, str) else json.dumps(v) for k, v in self.about.items()
         }
-        header = json.dumps({"name": self.name, "about": dict(self.about), "order": list(self)})
+        header = {"name": self.name, "about": dict(self.about), "order": list(self)}
+        texts["probekit"] = json.dumps(header | {"contents": _digest(self)})
         with atomic(Path(path).expanduser()) as temporary:
-            temporary.write_bytes(to_bytes(self, texts | {"probekit": header}))
+            temporary.write_bytes(to_bytes(self, texts))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Artifact":
         """From anyone's .safetensors, .npy or .pt file. A tensor without a name gets the file's.
 
-        No code in the file is run. A file of a result folder must be as its run wrote it.
+        No code in the file is run. A file that probekit wrote must be as it was written.
         """
         file = Path(path).expanduser()
         if file.suffix.lower() in (".npy", ".pt", ".pth"):
@@ -86,7 +87,17 @@ def read(path: Path) -> Artifact:
         raise InputError(
             f"{path} is missing, or is no whole safetensors file ({error})."
         ) from error
-    return Artifact(header.get("name", path.stem), tensors, header.get("about", {}))
+    artifact = Artifact(header.get("name", path.stem), tensors, header.get("about", {}))
+    if "contents" in header and header["contents"] != _digest(artifact):
+        raise InputError(
+            f"{path} is damaged: it does not hold what was saved in it. Copy it or make it again. "
+            "To change an artifact's tensors, save a new pk.Artifact."
+        )
+    return artifact
+
+
+def _digest(artifact: Artifact) -> str:
+    return digest(artifact.name, dict(artifact.about), digest_as_stored(artifact))
 
 
 def pack(artifact: Artifact) -> dict[str, Any]:
@@ -114,7 +125,7 @@ def has_its_files(packed: Mapping[str, Any], files: Path | None) -> bool:
     if files is None or not (files / packed["folder"]).is_dir():
         return False
     folder = files / packed["folder"]
-    return all(matches(folder / name, digest) for name, digest in packed["files"].items())
+    return all(matches(folder / name, content) for name, content in packed["files"].items())
 
 
 def unpack(name: str, packed: Mapping[str, Any], files: Path | None) -> Artifact:

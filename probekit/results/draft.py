@@ -2,23 +2,23 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from probekit.ground.digests import digest, digest_file
-from probekit.ground.storage import atomic, copy_file, write_text
+from probekit.ground.storage import atomic, copy_file, remove_if_empty, write_text
 from probekit.ground.tensor_files import digest_tensors
 from probekit.ground.words import first_few
 from probekit.report.spreadsheet import spreadsheet
 from probekit.report.style import Styles
 from probekit.results import older
 from probekit.results.holdings import Holdings
-from probekit.results.manifest import REPORT, checked, listing, matches, slug
+from probekit.results.manifest import REPORT, checked, listing, matches, saved_modules, slug
 from probekit.results.result import Result
-from probekit.results.swap import KEPT, Swap
+from probekit.results.swap import KEPT, Swap, free_name
 from probekit.results.tables import long_integers, storable
 
 # JSON leaves these as they are, and some readers of lines break at them.
@@ -36,8 +36,7 @@ class Draft:
         self._weights: list[str] = []
 
     def add_weights(self, result: Result, cell: str, stage: str, file: Path) -> None:
-        name = f"checkpoints/cell-{slug(f'{cell} {stage}')}-{digest(cell, stage)[:8]}.safetensors"
-        content = digest_file(file)
+        name, content = _weights_name(cell, stage), digest_file(file)
         if matches(self._folder / name, content):
             self.files[name] = content
         else:
@@ -49,6 +48,8 @@ class Draft:
         entries = result.run.get("artifacts", [])
         for entry, artifact in [(entry, result.read_artifact(entry)) for entry in entries]:
             entry["file"] = self._add(entry["file"], artifact.save)
+            if entry.get("module"):
+                self._weights.append(entry["file"])
             if entry["folder"]:
                 self._list_folder(entry["folder"])
 
@@ -158,6 +159,31 @@ class Draft:
 
     def _new_file(self, name: str) -> Path:
         return checked(self._folder, {"files": self.files}, name)
+
+
+def set_aside(held: Holdings, result: Result, weights: Mapping[tuple[str, str], Path]) -> list[str]:
+    """Put what a run has trained into `kept`, unless the folder has it. Returns the new files."""
+    writers: dict[str, Callable[[Path], object]] = {}
+    for (cell, stage), file in weights.items():
+        writers[_weights_name(cell, stage)] = partial(copy_file, file)
+    for entry in saved_modules(result.run):
+        writers[entry["file"]] = result.read_artifact(entry).save
+    if not writers:
+        return []
+    known = {digest_tensors(held.folder / name) for name in held.weights if held.is_intact(name)}
+    added = []
+    for name, write in writers.items():
+        write(file := free_name(held.folder / KEPT / name))
+        if digest_tensors(file) in known:
+            file.unlink()
+            remove_if_empty(file.parent, held.folder / KEPT)
+        else:
+            added.append(file.relative_to(held.folder).as_posix())
+    return added
+
+
+def _weights_name(cell: str, stage: str) -> str:
+    return f"checkpoints/cell-{slug(f'{cell} {stage}')}-{digest(cell, stage)[:8]}.safetensors"
 
 
 def _begins(part: Path, whole: Path) -> bool:

@@ -10,7 +10,8 @@ from filelock import FileLock, Timeout
 
 from probekit.ground.errors import InputError, StorageError
 from probekit.ground.storage import unfinished, write_text
-from probekit.results.draft import Draft
+from probekit.ground.words import first_few
+from probekit.results.draft import Draft, set_aside
 from probekit.results.holdings import (
     NOTE,
     Holdings,
@@ -95,12 +96,16 @@ class Folder:
         result: Result,
         outputs: Iterable[dict[str, Any]],
         weights: Mapping[tuple[str, str], Path],
+        resumable: bool,
     ) -> None:
-        """`weights` has the checkpoints to save, by cell and stage."""
+        """`weights` has the checkpoints to save, by cell and stage. With `resumable`, the next run
+        goes on from what this one has finished."""
         held, run = Holdings(self.path, new.reads), result.run
         if held.has_result and all(cell["status"] == "failed" for cell in run["cells"]):
             run["complete"] = False
             run["notes"].append("Every cell failed, so the folder keeps its earlier result.")
+            if not resumable and (files := set_aside(held, result, weights)):
+                run["notes"].append(f"What this run trained is in {first_few(files, 3)}.")
             return
         draft = Draft(held)
         result.folder, run["files"] = self.path, draft.files  # analyses may read what is there

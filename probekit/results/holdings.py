@@ -11,7 +11,15 @@ from probekit.ground.errors import InputError
 from probekit.ground.storage import write_text
 from probekit.ground.words import first_few
 from probekit.results import older
-from probekit.results.manifest import REPORT, TABLES, is_own_name, matches, read_run, weight_files
+from probekit.results.manifest import (
+    REPORT,
+    TABLES,
+    is_own_name,
+    matches,
+    read_run,
+    saved_modules,
+    weight_files,
+)
 from probekit.results.origin import Origin
 
 NOTE = "work/origin.json"
@@ -121,6 +129,8 @@ def origin_entry(new: Newcomer, run: Mapping[str, Any]) -> dict[str, Any]:
 
 def write_note(folder: Path, run: Mapping[str, Any], recipe: Path | None) -> None:
     note = {key: run[key] for key in ("name", "origin", "files", "checkpoints") if key in run}
+    if modules := saved_modules(run):
+        note["artifacts"] = modules
     note["has_result"] = any(cell["status"] == "ok" for cell in run.get("cells", ()))
     note["recipe"] = _way(folder, recipe) if recipe else None
     write_text(folder / NOTE, json.dumps(note))

@@ -50,9 +50,15 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 
 def weight_files(run: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
-    """The cell and the stage of each."""
+    """The cell and the stage of each checkpoint and each saved module."""
     saved = run.get("checkpoints", {}).items()
-    return {name: (cell, stage) for cell, stages in saved for stage, name in stages.items()}
+    files = {name: (cell, stage) for cell, stages in saved for stage, name in stages.items()}
+    return files | {e["file"]: (e["cells"][0], e["stage"]) for e in saved_modules(run)}
+
+
+def saved_modules(run: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The entries of the artifacts that `save_weights: added` made."""
+    return [entry for entry in run.get("artifacts", ()) if entry.get("module")]
 
 
 def is_own_name(name: str) -> bool:

@@ -48,7 +48,7 @@ class Swap:
             if (self.new / "run.json").exists():
                 self._undo()
             for name in listing(self._folder / SPARED):
-                _move(self._folder / SPARED / name, _free_name(self._folder / KEPT / name))
+                _move(self._folder / SPARED / name, free_name(self._folder / KEPT / name))
             for name in listing(self._folder / LEAVING):
                 remove_if_empty(*(self._folder / above for above in Path(name).parents[:-1]))
             shutil.rmtree(self.new.parent)
@@ -62,7 +62,7 @@ class Swap:
             for name in listing(self._folder / place):
                 home = self._folder / name
                 if os.path.lexists(home):  # someone has put a file there since
-                    _move(home, _free_name(self._folder / KEPT / name))
+                    _move(home, free_name(self._folder / KEPT / name))
                 _move(self._folder / place / name, home)
         (self.new / "run.json").unlink()
 
@@ -78,7 +78,7 @@ def _move(file: Path, target: Path) -> None:
         file.unlink()
 
 
-def _free_name(path: Path) -> Path:
+def free_name(path: Path) -> Path:
     if not os.path.lexists(path):
         return path
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))

@@ -4,6 +4,7 @@ A module counts as trained once it differs from what `build` returned. From then
 replaced: an intervention of its name gets it, or is refused.
 """
 
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from probekit.ground.changes import restored
 from probekit.ground.contents import content_digest
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import uninterrupted
+from probekit.runner.stale import guard_optimizers
 
 
 class Option(NamedTuple):
@@ -82,6 +84,14 @@ class Kept:
                 return name
         return None
 
+    def trained_part_of(self, built: nn.Module) -> str | None:
+        """A tensor that has been trained here, and that a new build shares."""
+        theirs = set(tensors_of(built).values())
+        for name, tensor in tensors_of(self.module).items():
+            if tensor in theirs and content_digest(tensor) != self.as_built.get(name):
+                return name
+        return None
+
 
 class Added:
     def __init__(self, root: nn.Module) -> None:
@@ -138,6 +148,16 @@ class Added:
         """The module of an intervention that differs at most in its knobs, with its training; else
         whatever `build` returns."""
         self.follow()
+        earlier = self._weak_parameters(name)
+        built = self._kept_or_built(name, origin, build)
+        guard_optimizers(self.modules, name, (parameter() for parameter in earlier))
+        return built
+
+    def _weak_parameters(self, name: str) -> list[weakref.ref[nn.Parameter]]:
+        parameters = self._adopted[name].parameters() if name in self._adopted else ()
+        return [weakref.ref(parameter) for parameter in parameters if parameter.requires_grad]
+
+    def _kept_or_built(self, name: str, origin: Origin, build: Callable[[], Any]) -> Any:
         kept = self.kept(name)
         if kept is None:
             return self._keep(name, origin, build())

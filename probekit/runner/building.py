@@ -119,6 +119,8 @@ class BuiltIntervention:
     seed: int
     fill: Callable[[Scope], None]
     """Its `attach`."""
+    notes: Sequence[str] = ()
+    """What was noted while a run built it."""
 
     @property
     def adds_module(self) -> bool:

@@ -33,6 +33,8 @@ class Checkpoint:
     as_saved: dict[str, Tensor] = field(default_factory=dict)
     """What `state_dict` gives in place of some `weights` under the last step's interventions. The
     file has these by their names, and the run's own beside them."""
+    gradients: dict[str, int] = field(default_factory=dict)
+    """See `Learning.gradients`."""
 
     def save(self, path: Path) -> None:
         state = {f"{n}/{key}": v for n, held in self.optimizer.items() for key, v in held.items()}
@@ -46,6 +48,7 @@ class Checkpoint:
             "tied": self.tied,
             "own": own,
             "learning": self.learning,
+            "gradients": self.gradients,
             "attributes": self.attributes,
             "numbers": {key: value for key, value in state.items() if key not in tensors},
             "devices": {key: tensors[key].device.type for key in state if key in tensors},
@@ -60,6 +63,7 @@ class Checkpoint:
                 header, state = file.header, dict(file.header["numbers"])
                 loaded = cls(header["step"], Record(**header["record"]))
                 loaded.learning, loaded.attributes = header["learning"], header["attributes"]
+                loaded.gradients = header.get("gradients", {})
                 for name in file.names:
                     if name in header["devices"]:
                         home = "cpu" if header["devices"][name] == "cpu" else device

@@ -24,6 +24,7 @@ from probekit.ground.randomness import seeded
 from probekit.model import runner_of
 from probekit.runner.building import BuiltIntervention
 from probekit.stages.checkpoint import Checkpoint
+from probekit.stages.learning import FROZEN, Learning
 from probekit.stages.orthogonal import householder_parameters, keeping_diagonals
 from probekit.stages.precision import LOSS_SCALES, Masters
 from probekit.stages.record import Record
@@ -59,7 +60,17 @@ class Trainer:
             raise InputError("No optimizer has a parameter that requires a gradient.")
         steps: dict[Tensor, nn.Parameter] = {self._trained[n]: p for n, p in self._stepped.items()}
         self._householder = householder_parameters(runner_of(self.model).modules(), steps)
+        self._added = Learning(bound, steps, weights)
         weights.watch()
+
+    def left_out(self) -> dict[str, str]:
+        """By id, why an added module cannot be trained. It is known before the first step."""
+        return self._added.left_out()
+
+    def untrained(self) -> dict[str, str]:
+        """By id, why no step so far has trained an added module."""
+        reasons = self._added.untrained()
+        return reasons if self.length else dict.fromkeys(reasons, "there are no steps")
 
     def _add_optimizer(self, options: Optimizer, more: bool) -> None:
         matched = self.model.find_parameters(options.parameters, not (options.optional or more))
@@ -87,7 +98,15 @@ class Trainer:
         as_saved = self._as_saved() if saves else {}
         weights |= {name: self.weights.named()[name] for name in as_saved}
         return Checkpoint(
-            self.step, self.record, weights, state, tied, self._learning, attributes, as_saved
+            self.step,
+            self.record,
+            weights,
+            state,
+            tied,
+            self._learning,
+            attributes,
+            as_saved,
+            dict(self._added.gradients),
         )
 
     def _as_saved(self) -> dict[str, Tensor]:
@@ -111,7 +130,7 @@ class Trainer:
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self.step, self.record = checkpoint.step, checkpoint.record
-        self._learning = checkpoint.learning
+        self._learning, self._added.gradients = checkpoint.learning, checkpoint.gradients
         self.weights.load(checkpoint.weights, checkpoint.attributes)
         owners = {p: optimizer for _, optimizer, held in self._optimizers for p in held}
         for name, state in checkpoint.optimizer.items():
@@ -148,6 +167,14 @@ class Trainer:
                     "loss does not depend on them, or only through a step that has no gradient, "
                     "such as a comparison, argmax or detach."
                 )
+            self._note_untrained()
+
+    def _note_untrained(self) -> None:
+        """No error, since a control may leave a module out, or give it no strength."""
+        for name, reason in self.untrained().items():
+            if self.length and reason != FROZEN:
+                message = f'The module of {name} was not trained in "{self.cell.stage}": {reason}.'
+                self.record.notes.append(message)
 
     @contextmanager
     def _training(self) -> Iterator[None]:
@@ -253,6 +280,7 @@ class Trainer:
         return losses
 
     def _update(self, step: int) -> None:
+        self._added.observe()
         for name, parameter in self._trained.items():
             learns = self._stepped[name].grad is not None
             if learns and self.stage.save_weights == "added" and not name.startswith(ADDED):

@@ -4,7 +4,7 @@ Parameters and buffers go by their names. The rest, such as a counter or a buffe
 first pass, are the model's attributes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -34,6 +34,9 @@ class Weights:
 
     def include(self, name: str, module: nn.Module) -> None:
         """A module that was just added to the model."""
+        for replaced in [n for n in self._watched if n.startswith(f"{ADDED}{name}.")]:
+            self._watched.remove(replaced)
+            self._originals.pop(replaced, None)
         self._state.include(ADDED + name, module)
         self._first_buffers |= dict(module.named_buffers(ADDED + name)).keys()
 
@@ -88,6 +91,15 @@ class Weights:
             if name in self._originals
             if name not in self._watched or not torch.equal(tensor.cpu(), self._originals[name])
         }
+
+    def any_differs(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether the cell has given one of these another value."""
+        wanted = set(tensors)
+        return any(
+            not torch.equal(tensor.cpu(), self._originals[name])
+            for name, tensor in self.named().items()
+            if tensor in wanted and name in self._originals
+        )
 
     def attributes(self) -> dict[str, Any]:
         """The changes that `changed` does not show, as JSON."""

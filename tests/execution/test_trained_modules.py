@@ -1,10 +1,13 @@
 """A module that was trained: kept by the wrapper, used by a run, turned, saved and loaded."""
 
 import copy
+import json
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import probekit as pk
@@ -333,3 +336,181 @@ def test_stored_work_is_never_served_for_other_saved_weights_or_another_knob(whe
         losses = result.rows("class_loss").groupby("stage")["value"].mean().to_dict()
         expected = {"read": by_hand(units, "source"), "turned": by_hand(units, source)}
         assert losses == pytest.approx(expected, abs=1e-6)
+
+
+SAVE = FIT | {"save_weights": "added"}
+START = torch.full((4, 4), 0.1)
+QUIET = {"analyses": []}
+
+
+def stored(folder):
+    return [load_file(file)["weight"] for file in sorted(folder.glob("artifacts/*"))]
+
+
+def fails(cell):
+    raise ZeroDivisionError
+
+
+def test_running_again_loses_no_saved_module(weight, tmp_path):
+    def again(model=None, fit=SAVE, seeds=(0, 1), **options):
+        recipe = {"model": pk.wrap(model or net()), "data": DATA, "stages": {"fit": fit}}
+        recipe |= {"interventions": [Learned()], "seeds": list(seeds)} | QUIET
+        return pk.run(recipe, tmp_path, **options)
+
+    again()
+    changes = [{"steps": 2}, {"save_weights": False}, {"save_weights": "trained"}]
+    for change in [{"seeds": [0]}, *({"fit": SAVE | change} for change in changes)]:
+        with pytest.raises(pk.InputError, match="will not make again: artifacts/"):
+            again(**change)
+    (tmp_path / "run.json").write_text("{")
+    with pytest.raises(pk.InputError, match="will not make again"):
+        again(seeds=[0])
+    again(seeds=[1, 0])
+    assert not (tmp_path / "kept").exists()
+    with pytest.warns(UserWarning, match="Moved into kept/"):
+        again(net(1))
+    assert [torch.allclose(x, weight) for x in stored(tmp_path / "kept")] == [True, True]
+    again(fit=FIT, replace=True)
+    assert not stored(tmp_path) and len(stored(tmp_path / "kept")) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*(cells? failed|this run trained)")
+@pytest.mark.parametrize("share", [True, False])
+def test_a_failure_in_a_later_stage_loses_no_module(weight, tmp_path, share):
+    def attempt(seed, probe):
+        stages = {"fit": SAVE, "read": READ | {"probes": [probe]}}
+        recipe = {"model": pk.wrap(net(seed)), "data": DATA, "stages": stages} | QUIET
+        recipe["interventions"] = [Learned(during=["fit", "read"])]
+        return pk.run(recipe, tmp_path, share=share, replace=True)
+
+    assert attempt(0, fails).failures
+    assert torch.allclose(pk.load(tmp_path).artifact("learned")["weight"], weight)
+    attempt(1, "loss")
+    attempt(1, fails)
+    assert not (tmp_path / "kept").exists()
+    attempt(0, fails)
+    [kept], [earlier] = stored(tmp_path / "kept"), stored(tmp_path)
+    assert torch.allclose(kept, weight) and not torch.allclose(earlier, weight)
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_null_gives_an_untrained_module_and_the_wrapper_keeps_its_own(model, weight, share):
+    arms = {"own": {}, "null": {"set": {"added.learned": None}}, "own again": {}}
+    result = run(model, [Learned()], arms=arms, share=share)
+    assert mean_loss(result, arm="null") == near(START)
+    assert mean_loss(result, arm="own") == mean_loss(result, arm="own again") == near(weight)
+    item = Learned(during=["fit", "read"])
+    result = run(model, [item], {"fit": FIT, "read": READ}, arms=arms, share=share)
+    assert mean_loss(result, arm="null") == near(weight)
+    assert mean_loss(result, arm="own") == near(trained_by_hand(weight))
+    assert loss_under(model, Learned()) == near(weight)
+    with pytest.raises(pk.InputError, match='Did you mean "learned"'):
+        run(model, [Learned()], added={"learnt": None})
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"item": Learned(start=0.2)}])
+def test_an_optimizer_of_a_module_that_was_built_anew_refuses_to_step(change):
+    model = pk.wrap(net())
+
+    def step(optimizer=None, item=None, seed=0):
+        with model.intervene(item or Learned(), seed=seed):
+            model(IDS).sum().backward()
+            (optimizer or torch.optim.SGD(model.added.parameters(), 0.1)).step()
+
+    loss_under(model, Learned())
+    stale = torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.raises(pk.InputError, match="would not train learned"):
+        step(stale, **change)
+    step(**change)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "strength", "reason"),
+    [
+        ({"parameters": "2"}, 1, "no optimizer include it"),
+        ({"parameters": "added", "weight_decay": 0.1}, 0, "no gradient"),
+        ({"parameters": "added", "lr": 0}, 1, "learning rate"),
+    ],
+)
+def test_a_module_that_no_step_trains_gets_a_note_and_is_not_saved(optimizer, strength, reason):
+    fit = {"optimizers": [{"use": "sgd"} | optimizer]}
+    item = Learned(strength=strength, during=["fit", "read"])
+    with pytest.warns(UserWarning, match=f'learned was not trained in "fit": .*{reason}'):
+        assert not run(net, [item], {"fit": FIT | fit, "read": READ}).failures
+    with pytest.warns(UserWarning, match=f"learned untrained: .*{reason}"):
+        assert run(net, [item], {"fit": SAVE | fit, "read": READ}).failures
+
+
+def test_a_module_that_was_trained_before_a_fork_or_came_trained_is_saved(model, weight):
+    early = Learned(id="early", until_steps=1)
+    arms = {"one": {}, "two": {"interventions": [Learned(id="late", after_steps=2)]}}
+    result = run(net, [early], {"fit": SAVE}, arms=arms)
+    assert not result.failures and not result.run["notes"]
+    decayed = FIT | {"optimizers": [{"use": "sgd", "parameters": "added", "weight_decay": 0.1}]}
+    arms["one"] = {"interventions": [Learned(id="late", after_steps=1)]}
+    with pytest.warns(UserWarning, match="early was not trained.*no gradient"):
+        run(net, [Learned(id="early", until_steps=1, strength=0)], {"fit": decayed}, arms=arms)
+    fit = SAVE | {"optimizers": [{"use": "sgd", "parameters": "added.new"}]}
+    with pytest.warns(UserWarning, match="learned was not trained"):
+        result = run(model, [Learned(id="learned"), Learned(id="new")], {"fit": fit})
+    assert torch.equal(result.artifact("learned")["weight"], weight)
+
+
+def test_a_saved_module_knows_its_model_from_a_tuned_copy_and_from_another(model, tmp_path):
+    pk.save_added(model, "learned", path := tmp_path / "edit.safetensors")
+    for dtype in (torch.bfloat16, torch.float16, torch.float64):
+        with warnings.catch_warnings(action="error"):
+            pk.load_added(pk.wrap(net().to(dtype)), Learned(), path)
+    for layer in (0, 2):
+        tuned = net()
+        tuned[layer].weight.data *= 1.001 if layer else 1.1
+        with pytest.warns(UserWarning, match="weights of this model.* differ"):
+            pk.load_added(pk.wrap(tuned), Learned(), path)
+    with pytest.warns(UserWarning, match="differ"):
+        result = run(tuned, [Learned()], added={"learned": str(path)})
+    assert any("differ" in note for note in result.run["notes"])
+    other = net(1)
+    other[0] = net()[0]
+    with pytest.raises(pk.InputError, match="other weights"):
+        pk.load_added(pk.wrap(other), Learned(), path)
+
+
+def test_a_file_without_a_digest_or_samples_of_every_parameter_loads(model, weight, tmp_path):
+    pk.save_added(model, "learned", path := tmp_path / "edit.safetensors")
+    about = dict(pk.Artifact.load(path).about)
+    del about["weight_samples"], about["model_size"]
+    header = json.dumps({"name": "learned", "about": about, "order": ["weight"]})
+    save_file({"weight": weight}, path, {"probekit": header})
+    with pytest.raises(pk.InputError, match="other weights"):
+        pk.load_added(pk.wrap(net(1)), Learned(), path)
+    with warnings.catch_warnings(action="error"):
+        pk.load_added(fresh := pk.wrap(net()), Learned(), path)
+    assert loss_under(fresh, Learned()) == near(weight)
+
+
+def test_null_is_refused_where_build_returns_the_trained_layer(weight):
+    class Given(Learned):
+        layer: nn.Module
+
+        def build(self, model, data, generator):
+            return nn.Sequential(self.layer)
+
+    model, item = pk.wrap(net()), Given(layer=nn.Linear(4, 4, bias=False))
+    with model.intervene(item):
+        item.layer.weight.data.copy_(weight)
+    with pytest.warns(UserWarning, match="cannot have an untrained module"):
+        assert run(model, [item], added={"given": None}).failures
+
+
+def test_a_file_is_neither_loaded_damaged_nor_replaced_by_an_untrained_module(model, tmp_path):
+    loss_under(fresh := pk.wrap(net()), Learned())
+    for saved in (fresh, fresh, model):
+        pk.save_added(saved, "learned", path := tmp_path / "edit.safetensors")
+    content = path.read_bytes()
+    with pytest.raises(pk.InputError, match="is untrained, and would replace"):
+        pk.save_added(fresh, "learned", path)
+    assert path.read_bytes() == content
+    path.write_bytes(content[:-16] + bytes(16))
+    with pytest.raises(pk.InputError, match="is damaged"):
+        pk.load_added(fresh, Learned(), path)
