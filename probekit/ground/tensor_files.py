@@ -89,6 +89,11 @@ def digest_tensors(path: Path) -> str:
         return _digest((name, file.tensor(name)) for name in sorted(file.names))
 
 
+def digest_as_stored(tensors: Mapping[str, Any]) -> str:
+    """The same before they are saved and after they are read."""
+    return _digest(sorted(separate({n: torch.as_tensor(x) for n, x in tensors.items()}).items()))
+
+
 def _digest(tensors: Iterable[tuple[str, Tensor]]) -> str:
     total = hashlib.sha256()
     for name, tensor in tensors:
