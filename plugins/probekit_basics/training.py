@@ -49,6 +49,12 @@ class NextToken(pk.Answering, pk.Objective):
         if not self.target and feed.labels.shape[1] < 2:
             raise nothing_to_score(batch, 0)
         logits = cell.model.logits(feed, **cell.inputs)
+        if logits.shape[:-1] != feed.labels.shape:
+            raise pk.InputError(
+                f"next_token needs logits for every position, and for {list(feed.labels.shape)} "
+                f"tokens this model returns {list(logits.shape)}. Have its forward() return "
+                "[batch, position, vocabulary], also when it is given no targets."
+            )
         return F.cross_entropy(logits.flatten(0, 1).float(), feed.labels.flatten())
 
 

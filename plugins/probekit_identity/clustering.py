@@ -23,7 +23,8 @@ _TERMS = {f"{kind}_{role}" for kind in ("intra", "attn", "align") for role in RO
     f"cross_{x}_{y}" for x, y in permutations(ROLES, 2)
 }
 _NEEDS = {
-    "attn": "an attention pattern. The model has no hook_pattern: if a module computes the softmax "
+    "attn": "an attention pattern. The model has no hook_pattern (for a decoder behind an encoder, "
+    "none of its cross-attention): if a module computes the softmax "
     'itself, name it, as `attention: "PATH:softmax"`',
     "align": "the state of soft tokens: `kind: embedding`, and a `site` that they pass through",
 }

@@ -71,12 +71,12 @@ class ThreeClasses(pk.Options):
         return site
 
     def attention_sites(self, model: pk.Model) -> list[str]:
-        """Empty if none are named and the model has no `hook_pattern`."""
+        """Empty if none are named and the model has no such `hook_pattern`."""
         if self.attention is None:
             names = model.traits.site_names()
             patterns = [name for name in names if name.endswith("attn.hook_pattern")]
             if model.traits.encoder_decoder:  # a decoder's own keys do not include the prefix
-                patterns = [n for n in patterns if "cross_attn" in n or n.startswith("encoder")]
+                patterns = [n for n in patterns if "cross_attn" in n]
             return patterns[-1:]
         sites = model.find_sites(self.attention)
         for site in sites:

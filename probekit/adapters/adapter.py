@@ -11,7 +11,7 @@ from the names of its `forward` parameters:
   keep what it likes in, and at later steps only the new token.
 
 Trials show the rest: whether it reads `[position, batch]` ids, and whether a parameter of another
-name tells it of padding.
+name tells it of padding. A `batch_first` attribute decides the former where no trial can.
 """
 
 import inspect
@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 from probekit.adapters import generation
 from probekit.adapters.anatomy import Anatomy
-from probekit.adapters.discovery.axes import TimeFirst, find_time_first, is_time_first
+from probekit.adapters.discovery.axes import TimeFirst, find_time_first
 from probekit.adapters.discovery.entrance import Entrance, EntranceSearch
 from probekit.adapters.discovery.last_state import find_last_state
 from probekit.adapters.discovery.padding import ABOUT_LENGTHS, ABOUT_PADDING, Padding, find_padding
@@ -70,11 +70,27 @@ class Adapter:
         return self.takes_mask
 
     @property
+    def window(self) -> int | None:
+        """How far back some of its layers attend, if they have a sliding window."""
+        return None
+
+    @property
     def batch_mates_matter(self) -> str | None:
         """Why a row's result depends on the other rows of its batch, if it does."""
         if any(map(picks_outliers, self.modules())):
             return "8-bit layers choose their outlier columns from the whole batch"
-        return None
+        return "its rows affect each other in a batch" if self.time_first.rows_mix else None
+
+    def require_layout(self, feed: Feed) -> None:
+        """Refuse to feed tokens to a model that may take their positions for its batch."""
+        if feed.main is not None and self.time_first.unclear:
+            raise InputError(
+                f"In a {type(self.root).__name__}, tokens affect each other along both axes of the "
+                "ids, even in eval mode, so probekit cannot tell which is the batch. Look for a "
+                "`view` or `reshape` where a `transpose` is meant. If rows are meant to affect each "
+                "other, give the module the attribute `batch_first = True`, or False if it reads "
+                "[time, batch]."
+            )
 
     @property
     def weightless(self) -> bool:
@@ -128,9 +144,10 @@ class Adapter:
 
     @cached_property
     def time_first(self) -> TimeFirst:
-        if not any(map(is_time_first, self.modules())) or self.weightless:
+        """Found once. A model that reads no tokens fails the trial's first pass."""
+        if self.weightless or "decoder_input_ids" in self.arguments:
             return TimeFirst()
-        if "decoder_input_ids" in self.arguments or self._known_tokens is None:
+        if any(map(nn.parameter.is_lazy, self.root.parameters())):  # a pass would draw them
             return TimeFirst()
 
         def call(ids: Tensor, padding: Tensor | None) -> CallArguments:
@@ -139,7 +156,9 @@ class Adapter:
                 named["attention_mask"] = torch.ones_like(ids)
             return (ids,), named
 
-        return find_time_first(self, self._trial_feed().ids, call)
+        ids = self._trial_feed().ids
+        needs_padding = any(map(ABOUT_PADDING.search, self._required))
+        return find_time_first(self, ids if self._known_tokens else ids % 2, call, needs_padding)
 
     def padding(self, name: str, like_lengths: bool = False) -> Padding | None:
         """How the parameter of that name tells the model of padding, if a trial shows that it does.
@@ -218,7 +237,8 @@ class Adapter:
         # A model may raise anything at the trial's input.
         with isolated(self) as trial, suppress(Exception):
             trace = trial.run(arguments=self._unnumbered_call(feed))
-            return find_last_state(trial, trace, tuple(feed.main.mask.shape), self._known_tokens)
+            tokens = tuple(feed.main.mask.shape)
+            return find_last_state(trial, trace, tokens, self._known_tokens, self.body())
         return None
 
     def show_attention(self) -> Undo:
@@ -284,6 +304,10 @@ class Adapter:
 
     def head(self) -> nn.Linear | None:
         """The unembedding."""
+        return None
+
+    def body(self) -> nn.Module | None:
+        """The part below the head of a model that has no unembedding, if it is known."""
         return None
 
     def narrowable_head(self) -> Head | None:

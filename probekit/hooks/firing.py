@@ -86,13 +86,15 @@ class Firing:
         self.require_followed()
         if self.call.unread_mask:
             raise InputError(
-                f"`positions` cannot be used: `{self.call.unread_mask}` may mark padding, and probekit "
-                "cannot tell where. Give forward() an `attention_mask`, which is 1 at real tokens."
+                f"Positions cannot be chosen or pooled: `{self.call.unread_mask}` may mark padding, and "
+                "probekit cannot tell where. To use `positions` or pooling, give forward() an "
+                "`attention_mask`, which is 1 at real tokens."
             )
         if not self.aligned:
             raise InputError(
-                f'`positions` cannot be used at "{self.site.name}": its shape {list(x.shape)} is not '
-                "clearly [batch, position, ...] for this call. Leave it out, or choose another site."
+                f'No positions can be chosen or pooled at "{self.site.name}": its shape {list(x.shape)} '
+                "is not clearly [batch, position, ...] for this call. Choose a site that has a vector "
+                "for each token."
             )
         return self.known
 

@@ -128,12 +128,37 @@ def _decoded_together(runner: Runner, rows: list[list[int]], new_tokens: int) ->
     """The indices of the rows that can share a batch without changing each other's outputs."""
     if runner.adapter.batch_mates_matter:
         return [[index] for index in range(len(rows))]
-    if runner.decodes_padded and runner.adapter.pads(max(map(len, rows)) + new_tokens):
+    longest = max(map(len, rows)) + new_tokens
+    pads = runner.decodes_padded and runner.adapter.pads(longest)
+    if pads and not runner.outgrows_window(longest):
         return [list(range(len(rows)))]
-    by_length: dict[int, list[int]] = {}
-    for index, row in enumerate(rows):
-        by_length.setdefault(len(row), []).append(index)
-    return list(by_length.values())
+    return _by_length(map(len, rows))
+
+
+def _by_length(lengths: Iterable[int]) -> list[list[int]]:
+    indices: dict[int, list[int]] = {}
+    for index, length in enumerate(lengths):
+        indices.setdefault(length, []).append(index)
+    return list(indices.values())
+
+
+def _decode_by_length(
+    runner: Runner,
+    feed: Feed,
+    settings: Decoding,
+    seeds: Sequence[object],
+    inputs: Mapping[str, Any],
+) -> list[Generation]:
+    """For a stage's batch, which is made before its prefix is attached."""
+    assert feed.examples is not None and feed.place is not None
+    (places, total), whole = feed.place, feed.whole or object()
+    outputs: dict[int, Generation] = {}
+    for group in _by_length(on_host(feed.text.prompt).tolist()):
+        part = runner.feed(feed.examples.take(group), left=True)
+        part.place, part.whole = ([places[row] for row in group], total), whole
+        decoded = decode(runner, part, settings, [seeds[row] for row in group], inputs)
+        outputs.update(zip(group, decoded, strict=True))
+    return [outputs[row] for row in range(len(feed))]
 
 
 def check(runner: Runner, longest: int, settings: Decoding) -> None:
@@ -166,6 +191,9 @@ def decode(
     if feed.main is None:
         raise InputError("Only a model that reads tokens can generate.")
     check(runner, int(on_host(feed.text.prompt).max()), settings)
+    longest = feed.mask.shape[1] + settings.max_new_tokens
+    if runner.outgrows_window(longest) and not on_host(feed.mask).all():
+        return _decode_by_length(runner, feed, settings, seeds, inputs)
     config = runner.adapter.generation_config
     limits = generation.limits_of(config)
     lone = runner.adapter.decoder_start is None and int(on_host(feed.text.prompt).min()) == 1

@@ -60,6 +60,7 @@ class Runner:
         The interventions start with `states`, and leave their state there.
         """
         inputs = {**self.inputs, **inputs}
+        self.adapter.require_layout(feed)
         args, named = self.adapter.call(feed, inputs, cache)
         calls, before = self.manager.calls, self.manager.calls.announced
         if calls.step and torch.is_grad_enabled() and not self.manager.reads_inputs:
@@ -125,6 +126,12 @@ class Runner:
         adapter = self.adapter
         return adapter.pads(0) and (adapter.pads_left or adapter.decoder_start is not None)
 
+    def outgrows_window(self, length: int) -> bool:
+        """Whether padding between the prefix and a row of `length` would take the place of tokens
+        in a sliding window."""
+        prefix, window = self.manager.prefix(), self.adapter.window
+        return bool(prefix and window and prefix.length + length > window)
+
     def unedited(self) -> AbstractContextManager[None]:
         """Without the interventions, but for those that own a module."""
         return self.manager.suspended(lambda scope: scope.structural)
@@ -181,9 +188,16 @@ class Runner:
         with self.baseline(), self.evaluating(), self.leaving_no_trace():
             one, two = (self.adapter.logits(self.run(fed, inputs)) for fed in (feed, repadded))
         real = feed.mask if one.shape[:2] == feed.mask.shape and not feed.source else slice(None)
-        if not torch.allclose(one[real], two[real], atol=1e-5):
+        if torch.allclose(one[real], two[real], atol=1e-5):
+            self._pads_checked = True
+        elif one.ndim == 3 and one.shape[1] == 1 and not feed.source:
+            raise InputError(
+                "This model returns logits for only the last position, which is padding in the "
+                "shorter of these inputs. Have its forward() return them for every position, as "
+                "`next_token` needs too. To read only the last, run inputs of one length together."
+            )
+        else:
             raise InputError(
                 "These inputs differ in length, and padding changes this model's answers. Give its "
                 "forward() an `attention_mask` parameter, or run inputs of one length together."
             )
-        self._pads_checked = True

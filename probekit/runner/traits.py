@@ -79,8 +79,8 @@ class Traits:
         return self._adapter.embedding()
 
     def last_state(self) -> str | None:
-        """The site of the last hidden state: what the unembedding reads, where there is one. None if
-        it is not found, as may be for lack of weights."""
+        """The site of the last hidden state: what the unembedding reads, where there is one, and
+        never a head's scores. None if it is not found, as may be for lack of weights."""
         return self._adapter.last_state
 
     def site_names(self) -> Sequence[str]:

@@ -209,7 +209,7 @@ def test_positions_are_refused_where_the_layout_is_not_batch_by_position(site):
     model.module.lm_head.register_forward_pre_hook(
         lambda _, a: model.module.flat(a[0]).view_as(a[0])
     )
-    with pytest.raises(pk.InputError, match="`positions` cannot be used"):  # noqa: SIM117
+    with pytest.raises(pk.InputError, match="No positions can be chosen"):  # noqa: SIM117
         with model.intervene(scale(site, 2, positions=0)):
             model(IDS.repeat(2, 1))
 

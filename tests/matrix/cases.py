@@ -140,7 +140,6 @@ ROWS = {
 
 ONE_STREAM = {"encoder_decoder": "need one stream", "time_first": "No blocks were found"}
 NO_EDGES = ONE_STREAM | {"encoder": "has no edges", "lens": "which TransformerLens hides"}
-WINDOWED = {"rotary": "sliding window"}
 NO_CACHE = {"encoder encoder_decoder plain plain_gpt time_first lens": "Use `kind: embedding`"}
 NO_NEXT_TOKEN = {"encoder": "next tokens"}
 NO_PATTERN = {"encoder_decoder plain time_first": "has no site"}
@@ -149,8 +148,7 @@ EVERY = " ".join(KINDS)
 REFUSED = {
     "ablate_head": {"plain time_first": "has no site"},
     "add_generated": {"encoder": "no token was at the chosen positions"},
-    "cache_swap": WINDOWED,
-    "cache_swap_kv": WINDOWED | NO_CACHE,
+    "cache_swap_kv": NO_CACHE,
     "circuit": NO_EDGES,
     "ngram_memory": {"encoder_decoder plain plain_gpt time_first lens": "needs `site`"},
     "path_patch": ONE_STREAM,

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from probekit.adapters.discovery.blocks import Block
-from probekit.adapters.discovery.trial import KEPT, Trace, Trial
+from probekit.adapters.discovery.trial import KEPT, Trace, Trial, Value
 from probekit.adapters.head_taps import HeadResults, by_head
 from probekit.adapters.taps import SOFTMAXES, Input, Output, Softmax
 from probekit.tokens.sites import Layout
@@ -34,6 +34,8 @@ class _Watched:
     projected: dict[nn.Module, Tensor] = field(default_factory=dict)
     scored: bool = False
     softmaxes: list[tuple[nn.Module, Tensor]] = field(default_factory=list)
+    crossing: list[tuple[nn.Module, torch.Size]] = field(default_factory=list)
+    """The module and shape of each softmax in the branch that reads the encoder."""
     z: list[Tensor] = field(default_factory=list)
     """`[batch, position, head, width]`, for each attention in the branch."""
     weighted: Tensor | None = None
@@ -73,6 +75,7 @@ def offer_attention(trial: Trial, blocks: Sequence[Block]) -> None:
     finally:
         undo()
     for seen in watched:
+        _offer_crossing(trace, seen, trace[trial.root].x)
         if len(seen.z) == 1:
             _offer(trial, trace, seen)
             seen.block.deny("its attention does not compute that as a tensor of its own", *NAMES)
@@ -120,6 +123,10 @@ class _Watcher(TorchFunctionMode):
             return result
         branch = self.trace.seen.get(watched.block.sites["hook_attn_out"].module)
         if branch and branch.end > 0:  # attention is over
+            cross = watched.block.sites.get("hook_cross_attn_out")
+            added = self.trace.seen.get(cross.module) if cross else None
+            if func in SOFTMAXES and cross and not (added and added.end > 0):
+                watched.crossing.append((self.trace.running[-1], result.shape))
             return result
         rows, length = watched.block.entering.shape[:2]
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
@@ -204,6 +211,20 @@ def _offer(trial: Trial, trace: Trace, watched: _Watched) -> None:
         elif trace[module].simple and _is_linear(trial, module, trial.noise(z, 1)):
             block.offer("attn.hook_result", HeadResults(module, z.shape[3]), layout)
         return
+
+
+def _offer_crossing(trace: Trace, watched: _Watched, source: Value) -> None:
+    """The pattern of the one softmax that goes from a decoder's tokens to those of its encoder."""
+    if len(watched.crossing) != 1 or source.floats:
+        return
+    block, [(module, shape)] = watched.block, watched.crossing
+    fits = len(shape) == 4 and (shape[0], *shape[2:]) == (
+        *block.entering.shape[:2],
+        source.shape[1],
+    )
+    if fits and module in block.inner(trace):
+        layout = Layout(block.stream, pattern=True, keys="source")
+        block.offer("cross_attn.hook_pattern", Softmax(module), layout)
 
 
 def _reads_gated(trial: Trial, watched: _Watched, module: nn.Module) -> bool:

@@ -91,6 +91,10 @@ class HuggingFaceAdapter(Adapter):
         return self.takes_mask and self.conduct.pads_right
 
     @property
+    def window(self) -> int | None:
+        return getattr(self._text, "sliding_window", None) if self.decoder_only else None
+
+    @property
     def batch_mates_matter(self) -> str | None:
         if any("capacity" in name and value for name, value in vars(self._text).items()):
             return "experts with a capacity drop tokens when others have filled it"
@@ -155,6 +159,9 @@ class HuggingFaceAdapter(Adapter):
     def head(self) -> nn.Linear | None:
         head = self.model.get_output_embeddings()
         return head if isinstance(head, nn.Linear) else None
+
+    def body(self) -> nn.Module | None:
+        return self.model.base_model if self.model.get_output_embeddings() is None else None
 
     def narrowable_head(self) -> Head | None:
         if (head := self.head()) is None or not self.conduct.head_narrows:
@@ -240,6 +247,7 @@ class PromptedAdapter(Adapter):
         super().__init__(root, declared)
         self._base = HuggingFaceAdapter(root.get_base_model())
         self._added = int(root.active_peft_config.num_virtual_tokens)
+        self.time_first = TimeFirst()
 
     @property
     def context_length(self) -> int | None:

@@ -100,7 +100,7 @@ class HuggingFaceConvention(PlainConvention):
         first, tokens = self.adapter.conduct.first_position, call.streams["main"]
         soft = prefix.length if prefix.embeddings and not tokens.past else 0
         prefixing.require_room(self.adapter, prefix, tokens)
-        _require_whole_window(model, prefix, tokens)
+        _require_whole_window(self.adapter.window, prefix, tokens)
         named["attention_mask"] = F.pad(tokens.mask.long(), (prefix.length, 0), value=1)
         if first is not None:
             numbers = (named["attention_mask"].cumsum(1) - 1).clamp(min=0) + first
@@ -127,12 +127,12 @@ class HuggingFaceConvention(PlainConvention):
         return named, lambda output: mapped(output, cut) if soft else output
 
 
-def _require_whole_window(model: Any, prefix: Prefix, tokens: Tokens) -> None:
-    window = getattr(model.config, "sliding_window", None)
+def _require_whole_window(window: int | None, prefix: Prefix, tokens: Tokens) -> None:
     if window and prefix.length + tokens.mask.shape[1] > window and not tokens.mask[:, 0].all():
         raise InputError(
             "Padding between a prefix and its prompt would use up the model's sliding window. "
-            "Run prompts of one length together, or one at a time."
+            "Pad on the right, or decode with the wrapper's own `generate`, which runs prompts of "
+            "one length together."
         )
 
 

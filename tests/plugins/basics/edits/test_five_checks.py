@@ -94,7 +94,7 @@ def test_scale(subject):
 
 def test_scale_at_the_last_token(subject):
     if not subject.reads_text:
-        with pytest.raises(pk.InputError, match="`positions` cannot be used"):
+        with pytest.raises(pk.InputError, match="No positions can be chosen"):
             subject.check("scale", {"factor": 3}, {"factor": 1, "positions": -1}, None)
         return
 
