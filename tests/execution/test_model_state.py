@@ -42,12 +42,12 @@ class Net(nn.Module):
     def forward(self, ids):
         x = self.embed(ids)
         if self.first is None:
-            self.first = x.detach().mean()
+            self.first = self.embed.weight.detach().mean()
             self.register_buffer("late", torch.ones(()))
         if self.training:
             self.code.data += 0.1
         self.calls += 1
-        self.seen.append((self.calls, x.detach().mean()))
+        self.seen.append((self.calls, self.embed.weight.detach().mean()))
         self.clock.ticks += 1
         self.inner.by_name[f"call {self.calls}"] = np.float32(1)
         self.inner.array += 1

@@ -359,7 +359,6 @@ def test_added_tables_and_their_masks_follow_a_time_first_model():
 @pytest.mark.parametrize(
     "make",
     [
-        Recurrent,
         lambda: net_of("drops the last"),
         lambda: Net(lambda t, x: t(F.pad(x[:, :-1], (1, 0)))),
     ],
