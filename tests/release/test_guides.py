@@ -132,7 +132,8 @@ def test_probe(guide):
     first_block = mean(result, "site_accuracy", site="blocks.0.hook_resid_post", **gpt2)
     guide.says("first block alone | # |", first_block)
     guide.says("bag of the tokens | # |", mean(result, "bag_of_tokens_accuracy", **gpt2))
-    guide.says("random weights | # |", mean(result, "accuracy", arm="random_weights"))
+    untrained = mean(result, "accuracy", arm="random_weights")
+    guide.says("random weights | # |", untrained, slack=0.01)  # CPUs differ on a sentence or two
     guide.says("majority class | # |", mean(result, "majority_accuracy", **gpt2))
     shuffled = result.rows("shuffled_accuracy", **gpt2)["value"]
     guide.says("# shuffles of the labels | # to # |", len(shuffled), shuffled.min(), shuffled.max())
