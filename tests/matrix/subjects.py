@@ -223,7 +223,7 @@ def _plain_gpt():
 def _time_first():
     """It has no blocks, so its places have only their paths."""
     places = dict.fromkeys(("<branch>", "<decoder>", "<weights>"), "between")
-    places |= {"<stream>": "lower", "<embedding>": "embed", "<heads>": "blocks.0.attn.hook_z"}
+    places |= {"<stream>": "upper", "<embedding>": "embed", "<heads>": "blocks.0.attn.hook_z"}
     return handwritten.LSTM().eval(), {place: (path, path) for place, path in places.items()}
 
 

@@ -69,7 +69,13 @@ def test_every_intervention_acts_in_generate_as_in_our_own_decoding(kind):
             made.model.intervene(*items, data=made.rows()),
         ):
             ours = made.model.generate_ids(texts, NEW_TOKENS)
-            if generated(made, texts) != ours:
+            if kind == "rotary" and case.use == "cache_swap":
+                with pytest.raises(pk.InputError, match="use up the model's sliding window"):
+                    generated(made, texts)
+                theirs = [generated(made, [text])[0] for text in texts]
+            else:
+                theirs = generated(made, texts)
+            if theirs != ours:
                 differing.append(case.name)
     assert not differing
 
