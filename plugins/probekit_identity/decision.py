@@ -86,7 +86,7 @@ class DecisionMatrix(pk.Analysis):
         for line, arm in zip(gradient, self._arms, strict=True):
             if self.own in losses and arm in losses:
                 less = 0 if arm == self.own else losses[arm].loss
-                line["last training loss"] = f"{losses[self.own].loss - less:.3f}"
+                line["last training loss"] = f"{losses[self.own].loss - less:z.3f}"
         caption = (
             "Differences are paired by seed and by held-out group, with 95% intervals. The own "
             "content may do better than a swap and still not be necessary."

@@ -168,7 +168,8 @@ def test_a_real_chat_model_decodes_as_the_library_does():
 
 
 @pytest.mark.slow
-def test_the_snippets_of_the_python_page_run_in_order():
+def test_the_snippets_of_the_python_page_run_in_order(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
     snippets = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     names = {"__name__": "__main__"}
