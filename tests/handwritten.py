@@ -65,3 +65,12 @@ class LSTM(nn.Module):
         x, lower = self.lower(self.embed(ids), state[0])
         x, upper = self.upper(self.between(x), state[1])
         return self.head(self.norm(x)), (lower, upper)
+
+
+def seen_at(module, side, run, time_first):
+    """`[position, width]` of a module's input (0) or output (1), while `run` feeds one sequence."""
+    seen = []
+    with module.register_forward_hook(lambda _, args, y: seen.append((args[0], y)[side])):
+        run()
+    x = seen[0][0] if isinstance(seen[0], tuple) else seen[0]
+    return x[:, 0] if time_first else x[0]

@@ -16,13 +16,12 @@ _STRIDE, _FIRST, _SECOND = (
 )
 
 
-def contexts(ids: Tensor, order: int, mask: Tensor | None = None) -> Tensor:
+def contexts(ids: Tensor, order: int) -> Tensor:
     """`[batch, position, order]`: the tokens that end at each position of `ids`, oldest first.
 
-    Padding, where `mask` is false, counts as standing before the row.
+    Padding must hold `START`, and so counts as standing before the row.
     """
-    ids = ids.long() if mask is None else ids.long().where(mask, START)
-    return F.pad(ids, (order - 1, 0), value=START).unfold(1, order, 1)
+    return F.pad(ids.long(), (order - 1, 0), value=START).unfold(1, order, 1)
 
 
 def hash_rows(ngrams: Tensor, rows: int, seed: int | Tensor) -> Tensor:

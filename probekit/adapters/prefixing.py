@@ -13,11 +13,11 @@ from probekit.adapters.discovery.entrance import Splice
 from probekit.adapters.discovery.padding import as_tensor
 from probekit.ground.errors import InputError
 from probekit.hooks.call import Prefix
+from probekit.hooks.tracking import Arguments
 from probekit.tokens.containers import tensors_in
 from probekit.tokens.mirrors import on_host
 from probekit.tokens.positions import Tokens
 
-Arguments = dict[str, Any]
 _ABOUT_TOKENS = re.compile("mask|pad|len|pos")
 
 

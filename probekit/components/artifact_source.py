@@ -94,11 +94,11 @@ def stamped(artifact: Artifact, model: Model | None, fitted_on: Sequence[Split])
     """With what another run needs to know of it: its model, and digests of its examples' inputs."""
     about = {} if model is None else _marks(model)
     marks = [mark for split in fitted_on for _, mark in input_marks(split) if mark]
-    fitted = with_marks(replace(artifact, about=about), marks)
+    fitted = with_fitted_inputs(replace(artifact, about=about), marks)
     return replace(artifact, about={**fitted.about, **artifact.about})
 
 
-def with_marks(artifact: Artifact, marks: Iterable[str]) -> Artifact:
+def with_fitted_inputs(artifact: Artifact, marks: Iterable[str]) -> Artifact:
     """With digests of further inputs that it was fitted on."""
     known = " ".join(sorted({*marks, *fitted_inputs(artifact)})[:_MOST_INPUTS])
     return replace(artifact, about={**artifact.about, "fitted_on": known}) if known else artifact

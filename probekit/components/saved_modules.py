@@ -15,7 +15,12 @@ import torch
 from pydantic import PrivateAttr
 from torch import Tensor, nn
 
-from probekit.components.artifact_source import ArtifactSource, fitted_inputs, stamped, with_marks
+from probekit.components.artifact_source import (
+    ArtifactSource,
+    fitted_inputs,
+    stamped,
+    with_fitted_inputs,
+)
 from probekit.components.interventions import Intervention
 from probekit.data.data import LatestData
 from probekit.data.splits import Split
@@ -90,7 +95,7 @@ def save_added(model: Model, id: str, path: str | PathLike[str]) -> None:
     if not kept.is_trained:
         _require_nothing_lost(id, Path(path).expanduser())
         artifact = replace(artifact, about={**artifact.about, "trained": False})
-    with_marks(artifact, kept.fitted_on or ()).save(path)
+    with_fitted_inputs(artifact, kept.fitted_on or ()).save(path)
 
 
 def _require_nothing_lost(name: str, file: Path) -> None:

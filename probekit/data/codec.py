@@ -11,16 +11,13 @@ import tokenizers
 from probekit.data.chat_templates import ChatTemplate
 from probekit.ground.digests import digest
 from probekit.ground.errors import InputError
+from probekit.ground.options import as_tuple
 
 # A byte-level vocabulary spells a printable byte as itself, and the others from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
-
-
-def _as_list(texts: Sequence[str]) -> list[str]:
-    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def _role(name: str) -> Any:
@@ -69,7 +66,7 @@ class Codec:
 
     def encode(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
         """Unpadded and uncut ids. `special` lets the tokenizer add its BOS, EOS or CLS."""
-        encoded = self._tokenizer(_as_list(texts), add_special_tokens=special, verbose=False)
+        encoded = self._tokenizer(list(as_tuple(texts)), add_special_tokens=special, verbose=False)
         return list(encoded["input_ids"])
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -155,7 +152,9 @@ class _Bare(Codec):
         return int(self._tokenizer.get_vocab_size())
 
     def encode(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
-        encoded = self._tokenizer.encode_batch_fast(_as_list(texts), add_special_tokens=special)
+        encoded = self._tokenizer.encode_batch_fast(
+            list(as_tuple(texts)), add_special_tokens=special
+        )
         return [row.ids for row in encoded]
 
     def digest(self) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from probekit.components.artifact_source import with_artifacts, with_marks
+from probekit.components.artifact_source import with_artifacts, with_fitted_inputs
 from probekit.components.cell import Cell
 from probekit.components.saved_modules import as_artifact
 from probekit.data.data import Data
@@ -164,7 +164,9 @@ class CellState:
                 raise InputError(f'A probe makes an artifact "{bound.name}" too. Give it a `name`.')
             artifact = as_artifact(self._model, bound.name, bound.item, bound.built, splits)
             marks = [mark for use in uses for mark in use.marks]
-            record.artifacts[bound.name] = pack(with_marks(artifact, marks)) | {"module": True}
+            record.artifacts[bound.name] = pack(with_fitted_inputs(artifact, marks)) | {
+                "module": True
+            }
 
     def _artifact(self, spec: CellSpec, maker: str) -> Artifact:
         stage, _, name = maker.rpartition(".")

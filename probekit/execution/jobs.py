@@ -145,14 +145,14 @@ def _trainer(state: CellState, name: str, stop: int | None = None) -> Trainer:
     trainer = Trainer(
         stage, cell, state.bound(names, name), state.weights, len(names) < len(acting)
     )
-    if stage.save_weights == "added" and len(names) == len(acting):
+    if stage.saves_added and len(names) == len(acting):
         state.require_trained(name, trainer.left_out())  # before any training can be lost
     return trainer
 
 
 def _finish(state: CellState, trainer: Trainer) -> Record:
     record = state.finished(trainer.record, state.spec)
-    if trainer.stage.save_weights == "added" and trainer.step == trainer.length:
+    if trainer.stage.saves_added and trainer.step == trainer.length:
         state.require_trained(trainer.cell.stage, trainer.untrained())
         state.keep_added(trainer.cell.stage, record)
     return record

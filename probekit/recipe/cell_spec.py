@@ -13,7 +13,6 @@ from probekit.components.training import Objective
 from probekit.ground.options import Component
 from probekit.runner.building import builds, scheduled
 from probekit.stages.stage import Stage
-from probekit.stages.train import Train
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +56,7 @@ class CellSpec:
     @property
     def saving_added(self) -> list[str]:
         """The stages whose added modules become artifacts."""
-        stages = self.stages.items()
-        return [name for name, s in stages if isinstance(s, Train) and s.save_weights == "added"]
+        return [name for name, stage in self.stages.items() if stage.saves_added]
 
     @property
     def parts(self) -> list[Component | None]:

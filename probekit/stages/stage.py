@@ -65,6 +65,11 @@ class Stage(Component):
         return False
 
     @property
+    def saves_added(self) -> bool:
+        """Whether the modules that its interventions added become artifacts."""
+        return False
+
+    @property
     def autocasts(self) -> bool:
         """Whether it computes in 16 bits, whatever the model's dtype."""
         return False

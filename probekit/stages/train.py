@@ -76,6 +76,10 @@ class Train(Stage):
         return self.save_weights in (True, "trained")
 
     @property
+    def saves_added(self) -> bool:
+        return self.save_weights == "added"
+
+    @property
     def autocasts(self) -> bool:
         return self.autocast is not None
 

@@ -223,7 +223,7 @@ class Trainer:
     @contextmanager
     def _changing_only_added(self) -> Iterator[None]:
         """With `save_weights: added`, the first step shows whether the model changes its buffers."""
-        if self.step or self.stage.save_weights != "added":
+        if self.step or not self.stage.saves_added:
             yield
             return
         before = self.weights.own_buffers()
@@ -283,7 +283,7 @@ class Trainer:
         self._added.observe()
         for name, parameter in self._trained.items():
             learns = self._stepped[name].grad is not None
-            if learns and self.stage.save_weights == "added" and not name.startswith(ADDED):
+            if learns and self.stage.saves_added and not name.startswith(ADDED):
                 raise _not_saved(name, "Give the optimizers `parameters: added`")
             if learns:
                 self.weights.touch(name, parameter)

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 import probekit as pk
 import tiny
-from handwritten import GPT, LSTM, drawn
+from handwritten import GPT, LSTM, drawn, seen_at
 
 
 @dataclass
@@ -39,11 +39,7 @@ class Twin:
 
     def state(self, text, module, side):
         """`[position, width]` of a module's input (0) or output (1)."""
-        seen = []
-        with module.register_forward_hook(lambda _, args, y: seen.append((args[0], y)[side])):
-            self.logits(text)
-        x = seen[0][0] if isinstance(seen[0], tuple) else seen[0]
-        return x[:, 0] if self.time_first else x[0]
+        return seen_at(module, side, lambda: self.logits(text), self.time_first)
 
     def last_pattern(self, text):
         """`[head, query, key]`."""

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import probekit as pk
 import tiny
-from handwritten import GPT, LSTM, SIZE, drawn
+from handwritten import GPT, LSTM, SIZE, drawn, seen_at
 from planted import measure, one, worded_prompts
 from probekit_identity.clustering import SelfClustering
 
@@ -56,11 +56,7 @@ class Kind:
 
     def states(self, text, module, side):
         """`[position, width]` of a module's input (0) or output (1), with the soft tokens' own."""
-        seen = []
-        with module.register_forward_hook(lambda _, args, y: seen.append((args[0], y)[side])):
-            self.logits(text)
-        x = seen[0][0] if isinstance(seen[0], tuple) else seen[0]
-        return x[:, 0] if self.time_first else x[0]
+        return seen_at(module, side, lambda: self.logits(text), self.time_first)
 
 
 def gpt():
