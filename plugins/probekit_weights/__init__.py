@@ -1,0 +1,1 @@
+"""LoRA, edits of weights, and export."""
