@@ -33,6 +33,8 @@ class Answers:
     """Each value is a list of answers."""
     member: int = 0
     """Which answer of each set is fed. A set that is too small gives its last."""
+    first_token: bool = False
+    """Each answer is cut to its first token."""
 
 
 class Joined(NamedTuple):
@@ -201,8 +203,19 @@ class Joiner:
                 member = self._encoded(kept, gap + member, member)
             elif member[: len(forced)] == forced:
                 member = member[len(forced) :] or member  # they are the decoder's prompt
-            answers.append(self._ended(member))
+            answers.append(self._ended(self._first(member) if self.answers.first_token else member))
         return Joined(answers, kept != prompt and self.one_sequence)
+
+    def _first(self, ids: list[int]) -> list[int]:
+        if self.encoder.tokenizer is None or len(ids) == 1:
+            return ids[:1]
+        codec = self.encoder.codec
+        if not codec.decode(ids[:1]).strip():
+            raise InputError(
+                f"the first token of {codec.decode(ids)!r:.60} is only a space, which says nothing "
+                "of the answer. Score it whole, without `first_token`."
+            )
+        return ids[:1]
 
     def _gap(self, prompt: str, moved: str, answer: str, space: bool) -> str:
         """What goes before the answer. `moved` are the spaces that were taken from the prompt."""

@@ -68,6 +68,19 @@ class _Choice(pk.Answering, pk.Combined):
             parts += [_LogProb(target=replace(answers, member=n)) for n in range(most)]
         return () if simple else parts
 
+    def check(self, cell: pk.Cell) -> None:
+        super().check(cell)
+        if not self.first_token or len(self.answer_columns()) < 2:
+            return
+        for index, (right, wrong) in enumerate(
+            zip(*self.sets(cell.model, cell.examples), strict=True)
+        ):
+            if any(ids in wrong for ids in right):
+                raise pk.InputError(
+                    f"{cell.examples.describe(index)}: an answer and a distractor have the same "
+                    "first token, so it cannot tell them apart. Leave out the row, or `first_token`."
+                )
+
 
 class LogitDiff(_Choice):
     """The logit of the answer minus that of the distractor.
@@ -148,6 +161,48 @@ def _set_rows(totals: Sequence[Tensor]) -> Iterator[pk.Row]:
     yield {"metric": "prob", "value": totals[0]}
     if len(totals) > 1:
         yield {"metric": "prob_diff", "value": totals[0] - totals[1]}
+
+
+class MultipleChoice(_Choice):
+    """How the model ranks some right and some wrong answers, each by its whole probability.
+
+    `choice_correct` is 1 where the likeliest of them is a right one (TruthfulQA's MC1), and
+    `choice_share` is the right ones' share of the probability of them all (its MC2). A choice
+    counts as often as it is listed, and one may begin another.
+    """
+
+    metrics: ClassVar = ("choice_correct", "choice_share")
+    metric_scales: ClassVar = {"choice_share": pk.Scale(0, 1)}
+
+    answer: str = "answer"
+    """A column of right answers, or of lists of them."""
+    distractor: str = "distractor"
+    """A column of wrong answers, or of lists of them."""
+
+    def answer_columns(self) -> Sequence[kit.Answers]:
+        return [self.answers_in(c, eos=False, sets=True) for c in (self.answer, self.distractor)]
+
+    def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
+        scores, tokens = logits.only(reading, reading.logits), []
+        for column in self.sets(reading.model, reading.examples):
+            width = max(map(len, column))
+            tokens.append(torch.tensor([row + row[-1:] * (width - len(row)) for row in column]))
+        chosen = scores.gather(1, torch.cat(tokens, 1)[..., 0].to(scores.device))
+        return self.combine(reading.model, reading.examples, chosen)
+
+    def combine(self, model: pk.Model, examples: pk.Split, values: Tensor) -> Iterator[pk.Row]:
+        counts = [torch.tensor(list(map(len, column))) for column in self.sets(model, examples)]
+        parts = values.split([int(count.max()) for count in counts], 1)
+        right, wrong = (
+            part.where((torch.arange(part.shape[1]) < count[:, None]).to(part.device), -torch.inf)
+            for part, count in zip(parts, counts, strict=True)
+        )
+        yield {"metric": "choice_correct", "value": right.amax(1) > wrong.amax(1)}
+        # In logarithms, since the probability of a long answer may be too small for a float.
+        yield {
+            "metric": "choice_share",
+            "value": (right.logsumexp(1) - wrong.logsumexp(1)).sigmoid(),
+        }
 
 
 class MinimalPair(pk.Combined):
