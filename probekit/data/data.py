@@ -10,7 +10,7 @@ import torch
 
 from probekit.data.codec import Codec
 from probekit.data.frames import as_rows, batch_rows
-from probekit.data.splits import Examples, Split, TokenRows
+from probekit.data.splits import Examples, Split, TokenRows, is_loaded
 from probekit.ground.digests import digest
 from probekit.ground.errors import InputError, suggest
 
@@ -90,6 +90,11 @@ class Data:
         """A hash of all its examples, by which stored work notices a change."""
         splits = {name: split.digest() for name, split in self.splits.items()}
         return digest(splits, self.vocab_size)
+
+
+def loaded_splits(data: Data) -> dict[str, Split]:
+    """Without those that nothing has used yet, and that would have to be downloaded."""
+    return {name: split for name, split in data.splits.items() if is_loaded(split)}
 
 
 class LatestData:

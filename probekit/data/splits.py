@@ -2,7 +2,8 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -107,7 +108,8 @@ class Examples(Split):
     def __init__(
         self, examples: Iterable[Example | str | list[Any]], places: Sequence[str] = ()
     ) -> None:
-        self._rows: list[Example] = []
+        rows: list[Example] = []
+        self._rows: Sequence[Example] = rows
         self._places = places
         for index, example in enumerate(as_rows(examples)):
             if isinstance(example, torch.Tensor | np.ndarray) and example.ndim == 1:
@@ -129,7 +131,7 @@ class Examples(Split):
                 row["text"] = str(row["text"])
             if row.get("input_ids") is not None and row.get(input_column(row)) is None:
                 row["ids"] = _unpadded(row, places[index] if places else f"Example {row['id']}")
-            self._rows.append(row)
+            rows.append(row)
         for name, count in Counter(row["id"] for row in self._rows).most_common(1):
             if count > 1:
                 raise InputError(f'{count} examples have the id "{name}". Ids must differ.')
@@ -153,6 +155,9 @@ class Examples(Split):
     def __getitem__(self, index: int) -> Example:
         return self._rows[index]
 
+    def __iter__(self) -> Iterator[Example]:
+        return iter(self._rows)
+
     def describe(self, index: int) -> str:
         return super().describe(index) + (f" ({self._places[index]})" if self._places else "")
 
@@ -162,6 +167,38 @@ class Examples(Split):
 
     def digest(self) -> str:
         return digest(contents(self._rows), *_class_numbers(self._rows))
+
+
+class LazyExamples(Examples):
+    """Examples that are too many to hold as mappings, or that may never be needed.
+
+    `load` is called at their first use. It returns a sequence of rows, which may make each when it
+    is asked for, and their places. Nothing checks the rows: each needs an `id` of its own.
+    """
+
+    def __init__(
+        self, load: Callable[[], tuple[Sequence[Example], Sequence[str]]], digest: Callable[[], str]
+    ) -> None:
+        self._load, self._digest = load, digest
+
+    @cached_property
+    def _loaded(self) -> tuple[Sequence[Example], Sequence[str]]:
+        return self._load()
+
+    @cached_property
+    def _rows(self) -> Sequence[Example]:  # type: ignore[override]
+        return self._loaded[0]
+
+    @cached_property
+    def _places(self) -> Sequence[str]:  # type: ignore[override]
+        return self._loaded[1]
+
+    def digest(self) -> str:
+        return self._digest()
+
+
+def is_loaded(split: Split) -> bool:
+    return not isinstance(split, LazyExamples) or "_loaded" in vars(split)
 
 
 def _unpadded(row: Example, place: str) -> list[int]:

@@ -1,6 +1,6 @@
-"""Texts that remember what their file said of them, so that nobody has to guess it later."""
+"""Texts that remember what their file or recipe said of them, so that nobody has to guess it later."""
 
-from typing import Self
+from typing import Any, Self
 
 
 class Untyped(str):
@@ -21,3 +21,18 @@ class ClassName(str):
 
     def __reduce__(self) -> tuple[type[Self], tuple[str, int]]:
         return type(self), (str(self), self.number)
+
+
+class Filled(str):
+    """A text of a recipe into which axes have put their values. Its `parts` are in turn what was
+    written and a value, so that whoever reads it as code can keep the values out of the code."""
+
+    parts: list[Any]
+
+    def __new__(cls, parts: list[Any]) -> Self:
+        text = super().__new__(cls, "".join(map(str, parts)))
+        text.parts = parts
+        return text
+
+    def __reduce__(self) -> tuple[type[Self], tuple[list[Any]]]:
+        return type(self), (self.parts,)

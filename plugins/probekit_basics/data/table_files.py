@@ -1,17 +1,22 @@
-"""Reading CSV, TSV, JSON and Parquet files as people save them."""
+"""Reading CSV, TSV, JSON, Parquet and text files as people save them."""
 
+import codecs
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import probekit as pk
 from probekit import kit
-from probekit_basics.data.csv_files import csv_rows
-from probekit_basics.data.shaping import Placed, Record, Sheet
+from probekit_basics.data.cells import Record
+from probekit_basics.data.csv_files import LINE_END, csv_rows
+from probekit_basics.data.sheet import Sheet, Written
 
 __all__ = ["read_table"]
+
+_Placed = list[tuple[str, Any]]
+"""Values, each after the place where it was written."""
 
 
 def read_table(
@@ -26,7 +31,7 @@ def read_table(
     sheet = Sheet(str(path), rows, [*required, *optional], path.parent)
     for name in required:
         sheet.column(name)
-    return sheet.records
+    return list(sheet.records)
 
 
 def read_rows(
@@ -35,25 +40,35 @@ def read_rows(
     columns: Sequence[str] | None,
     field: str | None = None,
     quoted: bool | None = None,
-) -> Placed:
-    """The place and the dict of each row that is not blank. An empty cell is None.
+    origin: str | None = None,
+) -> Written:
+    """The rows that are not blank. An empty cell is None. Errors call the file `origin`.
 
     The cells of a CSV or TSV stay text, so `NA`, `no` and `007` are kept as they are. Its header is
     the row that has the `expected` columns; `columns` names those of a file without one.
     """
-    suffix = path.suffix.lower()
+    suffix, origin = path.suffix.lower(), origin or str(path)
     if path.is_dir():
-        raise pk.InputError(f"{path} is a folder. For one from `save_to_disk`, write `use: hf`.")
+        raise pk.InputError(f"{origin} is a folder. For one from `save_to_disk`, write `use: hf`.")
     if suffix in (".xlsx", ".xls", ".ods", ".gz", ".zip"):
-        raise pk.InputError(f"{path} is not a CSV, TSV, JSON or Parquet file. Save it as one.")
+        raise pk.InputError(f"{origin} is not a CSV, TSV, JSON or Parquet file. Save it as one.")
     if suffix == ".parquet":
-        refuse_unread(path, columns=columns, field=field, quoted=quoted)
-        return _parquet(path)
-    if suffix in (".jsonl", ".ndjson", ".json"):
-        refuse_unread(path, quoted=quoted)
-        return list(_json_rows(_text(path), path, field, columns))
-    refuse_unread(path, field=field)
-    return csv_rows(_text(path), path, expected, columns, quoted)
+        refuse_unread(origin, columns=columns, field=field, quoted=quoted)
+        return Written.numbered(_parquet(path, origin), origin)
+    data = _bytes(path)
+    try:
+        if suffix in (".jsonl", ".ndjson", ".json"):
+            refuse_unread(origin, quoted=quoted)
+            text = data.decode().replace("\r\n", "\n").replace("\r", "\n")
+            values = _json_values(text, origin, suffix, field, expected)
+            return _json_rows(values, origin, columns)
+        refuse_unread(origin, field=field)
+        return csv_rows(data, origin, suffix, expected, columns, quoted)
+    except UnicodeDecodeError as error:  # it is of the whole file, or of a piece
+        line = len(LINE_END.findall(data, 0, data.find(error.object) + error.start)) + 1
+        raise pk.InputError(
+            f'{origin}, line {line}: this is not UTF-8. Save it as UTF-8 (in Excel, "CSV UTF-8").'
+        ) from None
 
 
 def refuse_unread(origin: object, **options: object) -> None:
@@ -62,60 +77,49 @@ def refuse_unread(origin: object, **options: object) -> None:
             raise pk.InputError(f"`{name}` does not apply to {origin}. Leave it out.")
 
 
-def _text(path: Path) -> str:
+def _bytes(path: Path) -> bytes:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise pk.InputError(
-            f'{path}, line {line}: this is not UTF-8. Save it as UTF-8 (in Excel, "CSV UTF-8").'
-        ) from None
+        return path.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise pk.InputError(f"Could not read {path}: {error.strerror}.") from None
 
 
-def _parquet(path: Path) -> Placed:
+def _parquet(path: Path, origin: str) -> list[Record]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         table = pyarrow.parquet.read_table(path)
     except (pyarrow.ArrowException, OSError) as error:
-        raise pk.InputError(f"{path} is not a readable Parquet file: {error}") from None
+        raise pk.InputError(f"{origin} is not a readable Parquet file: {error}") from None
     if b"huggingface" in (table.schema.metadata or {}):  # it has features, such as class names
         import datasets
 
-        return numbered(kit.as_rows(datasets.Dataset(table, fingerprint="unused")))
-    return numbered(table.to_pylist())
+        return kit.as_rows(datasets.Dataset(table, fingerprint="unused"))
+    return table.to_pylist()
 
 
-def numbered(rows: Sequence[Any]) -> list[tuple[str, Any]]:
-    return [(f"row {number}", row) for number, row in enumerate(rows, 1)]
-
-
-def _json_rows(
-    text: str, path: Path, field: str | None, columns: Sequence[str] | None
-) -> Iterator[tuple[str, Record]]:
-    """Each row with its place. `field` leads to the array inside a file that is one object."""
-    values = _json_values(text, path, field)
+def _json_rows(values: _Placed, origin: str, columns: Sequence[str] | None) -> Written:
     if columns and values and not any(isinstance(value, list) for _, value in values):
         raise pk.InputError(
-            f"`columns` names the members of rows that are lists, and {path} has none. Leave it out."
+            f"`columns` names the members of rows that are lists, and {origin} has none. Leave it out."
         )
+    records = []
     for place, value in values:
         if isinstance(value, list) and columns and len(value) == len(columns):
-            yield place, dict(zip(columns, value, strict=True))
+            records.append(dict(zip(columns, value, strict=True)))
         elif isinstance(value, list) and columns:
             raise pk.InputError(
-                f"{path}, {place} has {len(value)} members for {len(columns)} `columns`."
+                f"{origin}, {place} has {len(value)} members for {len(columns)} `columns`."
             )
         elif (record := as_record(value)) is not None:
-            yield place, record
+            records.append(record)
         else:
             raise pk.InputError(
-                f"{path}, {place} is not an object, a text, a chat or token ids: {value!r:.60}. "
+                f"{origin}, {place} is not an object, a text, a chat or token ids: {value!r:.60}. "
                 "For rows that are lists, name their members in `columns`."
             )
+    return Written.of(records, [f"{origin}, {place}" for place, _ in values])
 
 
 def as_record(value: Any) -> Record | None:
@@ -127,36 +131,61 @@ def as_record(value: Any) -> Record | None:
     return {"ids": value} if isinstance(value, list) and kinds == {int} else None
 
 
-def _json_values(text: str, path: Path, field: str | None) -> list[tuple[str, Any]]:
+def _json_values(
+    text: str, origin: str, suffix: str, field: str | None, expected: Sequence[str]
+) -> _Placed:
+    """`field` leads to the rows inside a file that is one object."""
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         return []
+    named = {path.partition(".")[0] for path in expected}
     by_line = False
     with suppress(ValueError, RecursionError):  # a document of several lines has no whole first one
         first = json.loads(lines[0][1])
-        by_line = len(lines) > 1 or path.suffix.lower() != ".json" or not isinstance(first, list)
-    by_line |= path.suffix.lower() != ".json" and lines[0][1].strip() not in ("[", "{")
+        holds_rows = isinstance(first, list) or (_is_keyed(first) and not named & first.keys())
+        by_line = len(lines) > 1 or suffix != ".json" or not holds_rows
+    by_line |= suffix != ".json" and lines[0][1].strip() not in ("[", "{")
     if by_line and not field:
         advice = " JSONL has one object on each line."
-        return [(f"line {n}", _parsed(line, path, n, advice)) for n, line in lines]
-    whole = _parsed(text, path, 1, "")
+        return [(f"line {n}", _parsed(line, origin, n, advice)) for n, line in lines]
+    whole = _parsed(text, origin, 1, "")
     if field and isinstance(whole, list):
-        raise pk.InputError(f"{path} is an array itself, so it has no `field`. Leave that out.")
+        raise pk.InputError(f"{origin} is an array itself, so it has no `field`. Leave that out.")
     rows = kit.Column(field).of(whole) if field and isinstance(whole, dict) else whole
-    if not isinstance(rows, list):
+    if _is_keyed(rows):
+        values = _keyed_rows(rows, origin)
+    elif isinstance(rows, list):
+        values = [(f"row {number}", row) for number, row in enumerate(rows, 1)]
+    else:
         members = whole if isinstance(whole, dict) else {}
-        cure = "Save it as one."
-        if arrays := [name for name, value in members.items() if isinstance(value, list)]:
-            cure = f"Name its array of rows in `field`. {kit.suggest(field or '', arrays)}"
-        raise pk.InputError(f"{path} is not an array of rows. {cure}")
-    return numbered(rows)
+        cure = "Save it as one, or as an object of records."
+        if parts := [k for k, v in members.items() if isinstance(v, list) or _is_keyed(v)]:
+            cure = f"Name its array of rows in `field`. {kit.suggest(field or '', parts)}"
+        raise pk.InputError(f"{origin} is not an array of rows. {cure}")
+    if field and all(isinstance(row, dict) for _, row in values):
+        # What the file says once for all its rows, such as their template, is a column if named.
+        own = {key.casefold() for _, row in values for key in row}
+        outer = {k: v for k, v in whole.items() if k in named and k.casefold() not in own}
+        values = [(place, row | outer) for place, row in values]
+    return values
 
 
-def _parsed(text: str, path: Path, line: int, advice: str) -> Any:
+def _is_keyed(value: Any) -> bool:
+    """Whether it is an object of records."""
+    return isinstance(value, dict) and {*map(type, value.values())} == {dict}
+
+
+def _keyed_rows(records: dict[str, Record], origin: str) -> _Placed:
+    if any(str(record.get("id", key)) != key for key, record in records.items()):
+        pk.note(f'{Path(origin).name}: each record\'s key is its "id", in place of its own.')
+    return [(f'record "{key}"', record | {"id": key}) for key, record in records.items()]
+
+
+def _parsed(text: str, origin: str, line: int, advice: str) -> Any:
     try:
         return json.loads(text, parse_constant=lambda _: None)
     except (ValueError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
         raise pk.InputError(
-            f"{path}, line {line} is not valid JSON: {getattr(error, 'msg', error)}.{advice}"
+            f"{origin}, line {line} is not valid JSON: {getattr(error, 'msg', error)}.{advice}"
         ) from None

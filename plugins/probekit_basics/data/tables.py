@@ -1,253 +1,181 @@
 """Data sets with one example in each row: a file, or a data set on the Hugging Face hub."""
 
 import hashlib
-import re
+import json
 from collections import Counter
 from collections.abc import Sequence
-from itertools import product
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 import probekit as pk
 from probekit import kit
-from probekit_basics.data.hub_files import FromHub, first_rows
-from probekit_basics.data.shaping import Derivation, Placed, Sheet, names_read, require_present
-from probekit_basics.data.table_files import as_record, numbered, read_rows, refuse_unread
+from probekit_basics.data.derivations import Derivation
+from probekit_basics.data.downloads import downloaded, shown_url
+from probekit_basics.data.hub_files import FromHub, HubSplits
+from probekit_basics.data.shaping import Shaped, unit_names
+from probekit_basics.data.sheet import Sheet, Written
+from probekit_basics.data.table_files import as_record, read_rows, refuse_unread
 
-_ROLES = ("text", "label", "group", "reference", "id")
-_WRITTEN_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
+class Rows(Shaped):
+    """What the tabular data sets share: shaping, and seeded splits."""
 
-class Rows(pk.Dataset):
-    """What the tabular data sets share: choosing rows, the columns' roles, and seeded splits."""
-
-    shown_options: ClassVar = ("where",)
-
-    where: dict[str, Any] = {}
-    """Keep only the rows with these values; a list means any of its values."""
-    derive: dict[str, str | Derivation] = {}
-    """New columns, in order. Each is a column, a dotted path, a template such as
-    `"{rewrite.subject}"`, or a mapping with `fill` and `with`, `ids`, `image`, `audio` or `value`."""
-    text: str = "text"
-    """What the model reads: a column, a dotted path, or a template such as `"Q: {question}"`."""
-    ids: str | None = None
-    """In place of `text`: a column of token numbers, which a CSV writes as `464 3290`."""
-    image: str | None = None
-    """In place of `text`: a column of pictures, or of their paths from the table's folder."""
-    audio: str | None = None
-    """In place of `text`: a column of sounds, or of their paths."""
-    label: str | None = None
-    """The column of classes. This and the next three default to a column of their own name."""
-    group: str | None = None
-    """The column that says which examples are not independent. A group is never split."""
-    reference: str | None = None
-    """The column of expected outputs."""
-    id: str | None = None
-    """The column that names each example. Without one, rows are numbered from 0."""
     test: PositiveFloat | None = None
     """Hold out this share (below 1) or this number of rows, as nearly as whole groups allow.
     Without a group, equal texts stay together. The rest is `train`."""
     validation: PositiveFloat | None = None
     """A share or number of rows to hold out for validation, as with `test`."""
-    seed: int = 0
-    """The seed of the split. It does not follow the recipe's seeds, so every cell sees the same data."""
-    limit: PositiveInt | None = None
-    """Read only the first rows that `where` keeps, before any are held out."""
-    note: str = ""
-    """Shown in the report: origin, credit, who wrote and labelled the data."""
-
-    @model_validator(mode="after")
-    def _one_input(self) -> Self:
-        inputs = [name for name in ("ids", "image", "audio") if getattr(self, name)]
-        if self.text != "text":
-            inputs.append("text")
-        if len(inputs) > 1:
-            raise ValueError(f"the model reads one column: give `{inputs[0]}` or `{inputs[1]}`")
-        return self
 
     def unused_options(self) -> dict[str, str]:
-        return {} if self.divides else {"seed": "nothing is held out by `test` or `validation`"}
+        if self.held_out or self.few_shot:
+            return {}
+        return {"seed": "nothing is held out by `test` or `validation`"}
 
     @property
-    def divides(self) -> bool:
-        return bool(self.test or self.validation)
+    def held_out(self) -> list[str]:
+        return [name for name in ("test", "validation") if getattr(self, name)]
 
-    @property
-    def expected(self) -> list[str]:
-        """The columns of the file that the options name."""
-        reads = self.ids or self.image or self.audio or self.text
-        roles = filter(None, (reads, self.label, self.group, self.reference, self.id))
-        named = [*roles, *self.where, *self.derive.values()]
-        fields = [field for how in named for field in names_read(how)]
-        derived = {name for name, how in self.derive.items() if name not in names_read(how)}
-        return [field for field in fields if field not in derived]
-
-    def sheet(self, origin: str, rows: Placed, more: Sequence[str], folder: Path) -> Sheet:
-        """The chosen rows, with the derived columns. The paths in their cells start at `folder`."""
-        sheet = Sheet(origin, rows, [*self.expected, *more, *_ROLES], folder)
-        late = {k: v for k, v in self.where.items() if k.partition(".")[0] in self.derive}
-        sheet.select({name: value for name, value in self.where.items() if name not in late})
-        if not late:
-            sheet.keep(range(len(sheet.records))[: self.limit])
-        for name, how in self.derive.items():
-            sheet.derive(name, how)
-        sheet.select(late)
-        sheet.keep(range(len(sheet.records))[: self.limit])
-        return sheet
-
-    def examples(self, sheet: Sheet, prefix: str = "") -> Placed:
-        first = sheet.records[0]
-        roles = {role: getattr(self, role) for role in _ROLES if getattr(self, role)}
-        bare = "text" not in {*self.model_fields_set, *first}
-        ids = self.ids or ("ids" if bare and "ids" in first else None)
-        reads_other = self.image or self.audio or isinstance(first.get("input"), list)
-        if not ids and bare and "input_ids" in first and not reads_other:
-            ids = "input_ids"
-        if ids == "input_ids":
-            _read_input_ids(sheet)
-        elif ids:
-            sheet.derive("ids", Derivation(ids=ids))
-        if media := self.image or self.audio:
-            sheet.derive("input", Derivation(image=self.image, audio=self.audio))
-        if ids or media or (bare and isinstance(first.get("input"), list)):
-            del roles["text"]
-        values = {role: sheet.column(name) for role, name in roles.items()}
-        if "text" in roles and "text" in self.model_fields_set:
-            # A model reads numbers in `ids` or `input` before any `text`. Hold them as a CSV would.
-            for name, record in product({"ids", "input"} - {*self.derive}, sheet.records):
-                if isinstance(record.get(name), int | float | list):
-                    record[name] = kit.Untyped(record[name])
-        for index, example in enumerate(sheet.records):
-            example |= {role: column[index] for role, column in values.items()}
-            for role in ("label", "group", "id"):
-                value = example.get(role)
-                if isinstance(value, str) and not isinstance(value, kit.ClassName):
-                    example[role] = type(value)(value.strip())
-            if example.get("id") is None:
-                example["id"] = f"{prefix}{sheet.numbers[index]}"
-        if isinstance(first.get("text"), dict):
-            raise pk.InputError(
-                f'{sheet.places[0]}: "{self.text}" is an object. Name a part of it, such as '
-                f'"{self.text}.{next(iter(first["text"]), "")}".'
-            )
-        for place, example in zip(sheet.places, sheet.records, strict=True):
-            text = example.get("text") if "text" in roles else None
-            if isinstance(text, kit.Untyped) and _WRITTEN_CHAT.match(text):
-                raise pk.InputError(
-                    f'{place}: "{self.text}" looks like a chat, which a CSV can only hold as text. '
-                    f'Save the table as JSON lines, or give `text: "{{{self.text}}}"` to read it '
-                    "as it is written."
-                )
-        return list(zip(sheet.places, sheet.records, strict=True))
-
-    def held_out(self, examples: Placed) -> dict[str, Placed]:
-        """`train` and the held-out splits. Which side a group is on does not depend on row order."""
-        keys = [
-            str(e.get("text", pk.Model.input_of(e)) if e.get("group") is None else e["group"])
-            for _, e in examples
-        ]
+    def sides(self, sheet: Sheet) -> list[str]:
+        """Each row's split. Which side a group is on does not depend on row order."""
+        keys = unit_names(sheet)
         sizes = Counter(keys)
         order = sorted(sizes, key=lambda k: hashlib.sha256(f"{self.seed} {k}".encode()).digest())
         side: dict[str, str] = {}
-        names = [name for name in ("test", "validation") if getattr(self, name)]
-        for name in names:
+        for name in self.held_out:
             size = getattr(self, name)
-            missing = size * len(examples) if size < 1 else size
+            missing = size * len(keys) if size < 1 else size
             for rank, key in enumerate([key for key in order if key not in side]):
                 if not rank or sizes[key] < 2 * missing:  # taking it comes nearer than leaving it
                     side[key], missing = name, missing - sizes[key]
-        splits: dict[str, Placed] = {name: [] for name in ("train", *names)}
-        for key, example in zip(keys, examples, strict=True):
-            splits[side.get(key, "train")].append(example)
-        if empty := [name for name, part in splits.items() if not part]:
+                if missing <= 0:
+                    break
+        sides = [side.get(key, "train") for key in keys]
+        if empty := [name for name in ("train", *self.held_out) if name not in sides]:
             raise pk.InputError(
-                f"There is too little data for the split: {len(examples)} rows in {len(sizes)} "
+                f"There is too little data for the split: {len(keys)} rows in {len(sizes)} "
                 f'groups leave none for "{empty[0]}". Hold out less, or add rows.'
             )
-        return splits
+        return sides
 
-    def data(self, splits: dict[str, Placed]) -> pk.Data:
-        parts = {
-            name: pk.Examples([example for _, example in part], [place for place, _ in part])
-            for name, part in splits.items()
-        }
-        return pk.Data(parts, note=self.note)
+    def divided(
+        self, sheet: Sheet, sides: Sequence[str], names: Sequence[str], tokenizer: Any
+    ) -> dict[str, Sheet]:
+        """The splits `names`, completed. `sides` has the split of each row that was chosen."""
+        sheet.marks["split"] = sides
+        self.complete(sheet, _part(sheet, "train") if self.few_shot else None, tokenizer)
+        parts = {name: _part(sheet, name) for name in names}
+        for name, part in parts.items():
+            if part is None:
+                raise pk.InputError(f'`where` and `limit` leave no row in the split "{name}".')
+        return {name: part for name, part in parts.items() if part}
 
 
-def _read_input_ids(sheet: Sheet) -> None:
-    pairs = zip(sheet.column("input_ids"), sheet.records, strict=True)
-    rows = [{"input_ids": ids, "attention_mask": row.get("attention_mask")} for ids, row in pairs]
-    for record, example in zip(sheet.records, pk.Examples(rows, sheet.places), strict=True):
-        record["ids"] = example["ids"]
+def _part(sheet: Sheet, split: str) -> Sheet | None:
+    rows = [index for index, name in enumerate(sheet.marks["split"]) if name == split]
+    return sheet.part(rows) if rows else None
 
 
 class Table(Rows):
-    """A CSV, TSV, JSON, JSONL or Parquet file, or rows given outright. Undivided, it is the one
-    split `all`.
+    """A CSV, TSV, JSON, JSONL, Parquet or text file, or rows given outright. Undivided, it is the
+    one split `all`.
 
     The cells of a CSV or TSV stay text. Its delimiter may be a comma, tab, semicolon or bar.
     """
 
     path: Path | None = None
     """The file."""
+    url: str | None = None
+    """In place of `path`: the file's address. It is downloaded once, into the cache."""
+    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
+    """The SHA-256 that the file at `url` must have."""
     rows: Any = None
     """In place of `path`: a list of mappings or texts; in Python also a DataFrame or a Dataset."""
     field: str | None = None
-    """In a JSON file that is one object, the dotted path of its array of rows."""
+    """In a JSON file that is one object, the dotted path of its rows."""
     columns: pk.Many[str] | None = None
     """The names of the columns, in order, for a CSV or TSV without a header, or for JSON rows that
-    are lists."""
+    are lists. With one name, each line of the file is a row."""
     quoted: bool | None = None
     """Whether double quotes around a cell only wrap it, or are part of its text. A TSV may need it."""
     split: str | None = None
     """The column that names each row's split, in place of `test` and `validation`."""
 
+    @field_validator("url")
+    @classmethod
+    def _on_the_web(cls, url: str | None) -> str | None:
+        if url is not None and urlsplit(url).scheme not in ("http", "https"):
+            raise ValueError("an address starts with https:// or http://. For a file, give `path`")
+        if url is not None and "@" in urlsplit(url).netloc:
+            raise ValueError(
+                "an address cannot hold a password. Download the file, and give `path`"
+            )
+        return url
+
     @model_validator(mode="after")
     def _one_origin_and_one_way_to_split(self) -> Self:
-        if (self.path is None) == (self.rows is None):
-            raise ValueError("give one of `path` and `rows`")
-        if self.split and self.divides:
+        if sum(origin is not None for origin in (self.path, self.url, self.rows)) != 1:
+            raise ValueError("give one of `path`, `url` and `rows`")
+        if (self.url is None) != (self.sha256 is None):
+            raise ValueError(
+                "`url` and `sha256` go together, so that a changed file is noticed. The command "
+                "`sha256sum FILE` prints it"
+            )
+        if self.split and self.held_out:
             raise ValueError("give the column `split`, or `test` and `validation`, not both")
+        self.require_early(*filter(None, [self.split]))
         return self
 
     def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
-        more = [self.split] if self.split else []
-        if self.path:
-            expected = [*self.expected, *more]
-            if "text" in expected and "text" not in self.model_fields_set:
-                expected.append("input_ids")
-            rows = read_rows(self.path, expected, self.columns, self.field, self.quoted)
+        sheet = self._read(cache)
+        self.choose(sheet, tokenizer)
+        self.require_values([sheet], sheet.origin)
+        if self.split:
+            sides = [str(name).strip().lower() for name in sheet.column(self.split)]
+            parts = self.divided(sheet, sides, list(dict.fromkeys(sides)), tokenizer)
+            _require_whole_groups(sheet)
+        elif self.held_out:
+            parts = self.divided(sheet, self.sides(sheet), ["train", *self.held_out], tokenizer)
         else:
+            self.complete(sheet, sheet, tokenizer)
+            parts = {"all": sheet}
+        return pk.Data({name: part.examples() for name, part in parts.items()}, note=self.note)
+
+    def _read(self, cache: kit.Cache) -> Sheet:
+        more = [self.split] if self.split else []
+        path = downloaded(self.url, self.sha256, cache) if self.url and self.sha256 else self.path
+        if path is None:
             refuse_unread("`rows`", columns=self.columns, field=self.field, quoted=self.quoted)
-            rows = _given(self.rows)
-        folder = self.path.parent if self.path else Path()
-        sheet = self.sheet(str(self.path or "The data"), rows, more, folder)
-        require_present(self.where, [sheet], sheet.origin)
-        if not self.split:
-            examples = self.examples(sheet)
-            return self.data(self.held_out(examples) if self.divides else {"all": examples})
-        names = [str(name).strip().lower() for name in sheet.column(self.split)]
-        splits: dict[str, Placed] = {}
-        side: dict[str, str] = {}
-        for name, (place, example) in zip(names, self.examples(sheet), strict=True):
-            splits.setdefault(name, []).append((place, example))
-            group = example.get("group")
-            if group is not None and side.setdefault(str(group), name) != name:
-                raise pk.InputError(
-                    f'{sheet.origin}: the group "{group}" is in both {side[str(group)]} and {name}, '
-                    "so the held-out rows are not independent. Use `test` in place of `split`."
-                )
-        return self.data(splits)
+            return self.sheet("The data", _given(self.rows), more)
+        expected = [*self.expected, *more]
+        if "text" in expected and "text" not in self.model_fields_set:
+            expected.append("input_ids")
+        origin = shown_url(self.url) if self.url else str(path)
+        rows = read_rows(path, expected, self.columns, self.field, self.quoted, origin)
+        return self.sheet(origin, rows, more, Path() if self.url else path.parent)
 
 
-def _given(rows: Any) -> Placed:
+def _require_whole_groups(sheet: Sheet) -> None:
+    side: dict[str, str] = {}
+    for name, group in zip(sheet.marks["split"], sheet.columns.get("group", ()), strict=False):
+        if group is not None and side.setdefault(str(group), name) != name:
+            raise pk.InputError(
+                f'{sheet.origin}: the group "{group}" is in both {side[str(group)]} and {name}, '
+                "so the held-out rows are not independent. Use `test` in place of `split`."
+            )
+
+
+def _given(rows: Any) -> Written:
     rows = kit.as_rows(rows)
-    records = [as_record(row) for row in rows] if isinstance(rows, list | tuple) else [None]
+    records: list[Any] = [None]
+    if isinstance(rows, list | tuple):
+        records = [as_record(row) for row in rows]
     if None in records:
         raise pk.InputError("`rows` takes a list of mappings or texts, a DataFrame or a Dataset.")
-    return numbered(records)
+    return Written.numbered(records, "The data")
 
 
 class HubData(FromHub, Rows):
@@ -255,22 +183,91 @@ class HubData(FromHub, Rows):
 
     The folder may be one from `save_to_disk`. Class numbers become their names, and a CSV's cells
     stay text. `limit` applies to each split; `test` and `validation` are taken from `train`, and
-    replace the splits of those names.
+    replace the splits of those names. A split is downloaded when it is first used.
     """
 
     splits: pk.Many[str] | None = None
     """The splits to read. Default: all."""
 
     def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
-        loaded, cells = self.load_splits(self.expected)
-        if self.divides and list(loaded) == ["all"]:
-            loaded, cells = {"train": loaded["all"]}, {"train": cells.get("all")}
-        divided = ["train"] if self.divides else []
-        sheets = {}
-        for name in dict.fromkeys((*divided, *(self.splits or loaded))):
-            self.require_split(name, loaded)
-            records = first_rows(loaded[name], cells.get(name), None if self.where else self.limit)
-            sheets[name] = self.sheet(f"{self.name} ({name})", numbered(records), (), Path())
-        require_present(self.where, list(sheets.values()), self.name)
-        splits = {name: self.examples(sheet, f"{name}-") for name, sheet in sheets.items()}
-        return self.data(splits | self.held_out(splits["train"]) if divided else splits)
+        source = self.open("train" if self.held_out else "all")
+        reader = _HubReader(self, source, tokenizer)
+        names = reader.names
+        # The digest of a split that is not read cannot cover the pictures that its paths lead to.
+        has_paths = Path(self.name).is_dir() and (self.image or self.audio or self._derives_media)
+        if self.splits or len(names) == 1 or source.version is None or has_paths:
+            return pk.Data({name: reader.examples(name) for name in names}, note=self.note)
+        options = self.model_dump(exclude={"name", "note"}, exclude_defaults=True)
+        described = json.dumps([source.version, repr(options)])
+        splits = {
+            name: kit.LazyExamples(partial(reader.rows, name), partial(_digest, described, name))
+            for name in names
+        }
+        return pk.Data(splits, note=self.note)
+
+    @property
+    def _derives_media(self) -> bool:
+        return any(isinstance(h, Derivation) and (h.image or h.audio) for h in self.derive.values())
+
+
+def _digest(*texts: str) -> str:
+    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:32]
+
+
+class _HubReader:
+    """Makes each split when it is asked for, from no more of the source than that one needs."""
+
+    def __init__(self, options: HubData, source: HubSplits, tokenizer: Any) -> None:
+        self._options, self._source, self._tokenizer = options, source, tokenizer
+        self._carved = ["train", *options.held_out] if options.held_out else []
+        wanted = [*self._carved[:1], *(options.splits or source.names)]
+        self.names = list(dict.fromkeys([*wanted, *self._carved]))
+        self._own = [name for name in self.names if name not in self._carved[1:]]
+        for name in self._own:
+            options.require_split(name, source.names)
+        self._chosen, self._carve = cache(self._choose), cache(self._divide_train)
+
+    def examples(self, name: str) -> pk.Examples:
+        return self._sheet(name).examples()
+
+    def rows(self, name: str) -> tuple[Sequence[Any], Sequence[str]]:
+        sheet = self._sheet(name)
+        return list(sheet.examples()), sheet.places
+
+    def _sheet(self, name: str) -> Sheet:
+        options, own = self._options, "train" if name in self._carved else name
+        options.require_values(map(self._chosen, [own, *self._own]), options.name)
+        if name in self._carved:
+            return self._carve()[name]
+        sheet = self._chosen(name)
+        sheet = sheet.part(range(len(sheet)))
+        options.complete(sheet, self._train() if options.few_shot else None, self._tokenizer)
+        return sheet
+
+    def _choose(self, name: str) -> Sheet:
+        options, origin = self._options, f"{self._options.name} ({name})"
+        records = self._source.records(
+            name, options.expected, None if options.where else options.limit
+        )
+        sheet = options.sheet(origin, Written.numbered(records, origin), prefix=f"{name}-")
+        options.choose(sheet, self._tokenizer)
+        return sheet
+
+    def _divide_train(self) -> dict[str, Sheet]:
+        sheet = self._chosen("train")
+        sheet = sheet.part(range(len(sheet)))
+        return self._options.divided(
+            sheet, self._options.sides(sheet), self._carved, self._tokenizer
+        )
+
+    def _train(self) -> Sheet | None:
+        """The rows that may be shots."""
+        name = next((name for name in ("train", "all") if name in self._source.names), None)
+        if name is None:
+            return None
+        sheet = self._chosen(name)
+        if not self._carved:
+            return sheet
+        return sheet.part(
+            [n for n, side in enumerate(self._options.sides(sheet)) if side == "train"]
+        )

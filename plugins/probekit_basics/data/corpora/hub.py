@@ -25,12 +25,14 @@ class HubText(FromHub, Documents):
         return f"The data set {self.name}, split {self.split}"
 
     def read(self) -> Sequence[str]:
+        import datasets
+
         with self.loading():
-            if (saved := self.saved("train")) is None:
-                rows = self.published(split=self.split, streaming=self.documents is not None)
+            if self.documents is None or self.saved("train") is not None:
+                rows = self.open("train").split(self.split)
             else:
-                self.require_split(self.split, saved)
-                rows = saved[self.split]
+                where = {"revision": self.pinned_revision(), "split": self.split}
+                rows = datasets.load_dataset(self.name, self.subset, streaming=True, **where)
             return [self._text(row) for row in islice(rows, self.documents)]
 
     def _text(self, row: dict[str, object]) -> str:
