@@ -64,7 +64,7 @@ class Cells(Sequence[Any]):
         for chunk in filter(len, self.texts.chunks):
             _, offsets, data = chunk.buffers()
             ends = np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset)
-            lengths.update(np.diff(ends))
+            lengths.update(np.diff(ends).data)
             letters.update(data[ends[0] : ends[-1]])
         return lengths.hexdigest() + letters.hexdigest()
 
@@ -87,7 +87,7 @@ class Numbered(Sequence[Any]):
         return chain.from_iterable(_blocks(self))
 
     def digest(self) -> str:
-        return self.prefix + hashlib.sha256(self.numbers.astype(np.int64)).hexdigest()
+        return self.prefix + hashlib.sha256(self.numbers.astype(np.int64).data).hexdigest()
 
 
 class Records(Sequence[Any]):

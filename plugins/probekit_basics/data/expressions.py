@@ -204,7 +204,7 @@ class _Rewriter(ast.NodeTransformer):
                 raise pk.InputError("`for` takes a name, or names with commas between them.")
             if isinstance(loop.target, ast.Tuple):
                 among = _call("<unpacked>", among, len(names))
-            self._bound += [name.id for name in names]
+            self._bound += [ast.unparse(name) for name in names]
             loops.append(ast.comprehension(loop.target, among, [*map(self._tested, loop.ifs)], 0))
         made: ast.expr
         if isinstance(node, ast.DictComp):

@@ -113,7 +113,7 @@ def _folder(source: FromHub, split: str) -> Path:
 def _contents(folder: Path, files: Mapping[str, Sequence[str]]) -> str:
     """A digest of each split's files, and of the card that says how to read them."""
     total = hashlib.sha256()
-    for split, paths in {**files, "": list(folder.glob("README.md"))}.items():
+    for split, paths in {**files, "": [*map(str, folder.glob("README.md"))]}.items():
         total.update(str(split).encode())
         for path in paths:
             with Path(path).open("rb") as stream:
