@@ -3,11 +3,11 @@
 from probekit.claims.selectors import partners
 from probekit.claims.statistics import interval
 from probekit.data.codec import Codec
-from probekit.data.columns import Column, whole_numbers
+from probekit.data.columns import Column, whole_numbers, written_list
 from probekit.data.frames import as_rows
-from probekit.data.splits import TokenRows
+from probekit.data.splits import LazyExamples, TokenRows
 from probekit.data.units import units
-from probekit.data.values import ClassName, Untyped
+from probekit.data.values import ClassName, Filled, Untyped
 from probekit.encoding.answers import Answers
 from probekit.ground.digests import files_under
 from probekit.ground.errors import suggest
@@ -31,6 +31,8 @@ __all__ = [
     "ClassName",
     "Codec",
     "Column",
+    "Filled",
+    "LazyExamples",
     "Position",
     "Pretrained",
     "Span",
@@ -53,4 +55,5 @@ __all__ = [
     "unchanged",
     "units",
     "whole_numbers",
+    "written_list",
 ]

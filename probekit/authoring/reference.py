@@ -138,9 +138,12 @@ def _shared_titles(titles: dict[Group, str]) -> dict[Group, str]:
         for base in bases:
             if base not in titles and bases.count(base) > 1:
                 heirs[base][title] = None
-    return {
-        base: f"Shared by {', '.join(names)}" for base, names in heirs.items() if len(names) > 1
-    }
+    shared: dict[Group, str] = {}
+    for base, names in heirs.items():
+        if len(names) > 1:
+            title = f"Shared by {', '.join(names)}"
+            shared[base] = f"{title}, continued" if title in shared.values() else title
+    return shared
 
 
 def _for_page(cls: Group, titles: dict[Group, str]) -> Iterator[str]:

@@ -157,9 +157,13 @@ class Answering(Component):
     """`auto` puts a space before answers that were stored without the one that they need."""
     answers: Literal["ids", "text"] | None = None
     """What the columns of answers hold. Needed where they are bare numbers."""
+    first_token: bool = False
+    """Score each answer by its first token alone."""
 
     def answers_in(self, column: str, **how: Any) -> Answers:
         """A column of answers under these options, for `model.find_answers` or a `target`."""
+        if self.first_token:
+            how |= {"first_token": True, "eos": bool(how.get("eos"))}
         return Answers(column, self.join, self.answers, **how)
 
     def answer_columns(self) -> Sequence[Answers]:
@@ -169,7 +173,7 @@ class Answering(Component):
     def unused_options(self) -> dict[str, str]:
         if self.answer_columns():
             return {}
-        return dict.fromkeys(("join", "answers"), "no column of answers is named")
+        return dict.fromkeys(("join", "answers", "first_token"), "no column of answers is named")
 
 
 def artifact_name(probe: Probe, own: str) -> str:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from probekit.claims.examples import ClaimExamples
 from probekit.claims.verdicts import Judge, scales_of, verdicts, with_recovered
+from probekit.data.data import loaded_splits
 from probekit.data.splits import Examples
 from probekit.execution.claim_inputs import ClaimInputs
 from probekit.execution.plan import Plan
@@ -170,7 +171,7 @@ def _as_stored(
     failures: Mapping[CellSpec, Failure], disclosure: Disclosure, resources: Resources
 ) -> dict[CellSpec, Failure]:
     loaded = [resources.data(spec, stage) for spec in failures for stage in spec.stages]
-    tables = {s for data in loaded for s in data.splits.values() if isinstance(s, Examples)}
+    tables = {s for data in loaded for s in loaded_splits(data).values() if isinstance(s, Examples)}
     unnamed = disclosure.unnamed(chain(*tables))  # an error may quote a whole example
     stored = {
         failure: Failure(*(disclosure.failure(text, unnamed) for text in astuple(failure)))

@@ -6,6 +6,7 @@ from typing import Any
 from probekit.components.architectures import Live
 from probekit.components.artifact_source import model_name
 from probekit.components.datasets import Inline
+from probekit.data.data import loaded_splits
 from probekit.execution.keys import library_versions
 from probekit.execution.plan import Plan
 from probekit.ground.digests import digest
@@ -68,7 +69,7 @@ def provenance(plan: Plan) -> dict[str, Any]:
             {
                 "use": "given" if isinstance(dataset, Inline) else dataset.use,
                 "digest": data.digest,
-                "splits": {name: len(split) for name, split in data.splits.items()},
+                "splits": {name: len(split) for name, split in loaded_splits(data).items()},
                 "note": disclosure.message(data.note),
             }
             for dataset, data in used.values()

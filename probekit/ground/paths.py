@@ -10,6 +10,7 @@ ELIDED = "…"
 _START, _PART = r"(?<![\w.~…/\\:>)\]-])", r"[^/\\\s\"'<>]+"
 _ABSOLUTE = re.compile(rf"{_START}((?:[A-Za-z]:)?[/\\]{_PART})(?:[/\\]+{_PART})*(?=[/\\]{_PART})")
 _BELOW_ELIDED = re.compile(rf"{ELIDED}(?:[/\\]+{_PART})+(?=[/\\]{_PART})")
+_QUERY = re.compile(r"\A(https?://[^\s?]+\?)\S+\Z")  # that of an address may hold a key
 _INSTALLED = re.compile(r'(?<=File ")[^"]*[/\\](?:site|dist)-packages[/\\]')
 
 
@@ -37,7 +38,7 @@ class Paths:
     def in_option(self, value: str | os.PathLike[str]) -> str:
         """Only a value that is a path as a whole, since a prompt may speak of `/usr/bin`."""
         if not is_absolute(value):
-            return os.fspath(value)
+            return _QUERY.sub(rf"\1{ELIDED}", os.fspath(value))
         path = Path(value)
         for base in self._bases:
             if path.is_relative_to(base):

@@ -9,6 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from probekit.data.values import Filled
 from probekit.ground.errors import InputError
 from probekit.ground.paths import ELIDED, is_absolute
 from probekit.recipe.tree import Items, Map, Node, RecipeError, located
@@ -18,6 +19,7 @@ MAX_CELLS = 100_000
 TOO_MANY = f"A recipe may have at most {MAX_CELLS:,} cells. Split it."
 RESERVED = (*CELL_COLUMNS, *ROW_COLUMNS, *OUTPUT_COLUMNS, "status", "error", "seconds")
 _NAME = re.compile(r"[^\W\d]\w*")
+_EXPRESSIONS = ("expr", "where")  # the keys whose texts are code
 Label = str | int | float | bool
 
 
@@ -213,4 +215,16 @@ class Grid:
                 self._filled[key] = filled = node.copy()
                 for name, child in node.items():
                     filled[name] = self._fill(child, point, id(node) in self._inline)
+                    is_code = name in _EXPRESSIONS and id(node) not in self._inline
+                    if is_code and isinstance(filled[name], str):
+                        written = value(self._sweeps[id(child)]) if _is_sweep(child) else child
+                        filled[name] = self._kept_apart(written, point)
         return self._filled[key]
+
+    def _kept_apart(self, text: str, point: Mapping[str, int]) -> str:
+        """The filled text, which remembers what was written and what an axis put in."""
+        parts, end = [], 0
+        for match in re.finditer(f"{self._sum.pattern}|{self._reference.pattern}", text):
+            parts += [text[end : match.start()], self._fill(match[0], point)]
+            end = match.end()
+        return Filled([*parts, text[end:]]) if parts else text
