@@ -48,6 +48,8 @@ class Scope:
     donor: Callable[["Scope", Call, Site, Any, Split | None], Donor] | None = None
     """The runner's way to a site's value on other inputs."""
     prefix: Prefix | None = None
+    sees_packed: bool = False
+    """Its rules get packed sequences as the model has them, and not with a row for each."""
     depth: int = 0
     """How many suspensions lay around it when it opened. Only passes at that depth count for it."""
     passes: int = 0

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from probekit.ground.changes import Undo
+from probekit.ground.errors import InputError
 from probekit.hooks.call import Call, Prefix
 from probekit.tokens.containers import first_tensor
 from probekit.tokens.positions import Span, Tokens
@@ -106,6 +107,7 @@ class CallTracker:
     def reread(self, named: Arguments, prefix: Prefix | None) -> None:
         """Follow an edit of the inputs, keeping what the caller knew of prompts and cached tokens."""
         assert self.call is not None and self.entered is not None
+        self._require_unpacked("The model's inputs cannot be edited")
         read = self._read(self.entered, (), named, prefix).streams
         streams = read | self.call.streams
         for name, new in read.items():
@@ -128,8 +130,16 @@ class CallTracker:
         assert self.call is not None
         if self.call.lost:
             raise self.call.lost.refuse("A prefix")
+        self._require_unpacked("A prefix cannot be added")
         named, self._finish = self._convention.prepend(named, prefix, self.call, self._prefixed)
         return named
+
+    def _require_unpacked(self, refusal: str) -> None:
+        if self.call is not None and self.call.packing:
+            raise InputError(
+                f"{refusal} where sequences are packed into one row. Turn packing and "
+                "`padding_free` off."
+            )
 
     def without_prefix(self, output: Any) -> Any:
         return output if self._finish is None else self._finish(output)
