@@ -28,6 +28,7 @@ from probekit.runner.attaching import ScopeHooks
 from probekit.runner.batching import BATCH_TOKENS, batches
 from probekit.runner.building import Attachable, BuiltIntervention, builds, name_all
 from probekit.runner.forking import Fork
+from probekit.runner.loop import Loop, checked_step
 from probekit.runner.runner import Runner
 from probekit.runner.traits import Traits
 from probekit.tokens.feed import Feed
@@ -44,43 +45,37 @@ class Model(AsModule):
         super().__init__(runner)
         self.traits = Traits(runner)
         """What kind of model it is."""
-        self._data = LatestData()
+        self._loop = Loop(runner)
 
     # Experiments
 
     @restoring
-    def intervene(self, *items: Attachable, data: Any = None, seed: int = 0) -> Iterator["Model"]:
+    def intervene(
+        self, *items: Attachable, data: Any = None, seed: int = 0, step: int | None = None
+    ) -> Iterator["Model"]:
         """Apply interventions, in order, to every call of the module inside the block.
 
         `data` is for those that prepare something from data: texts, mappings, or token rows. A
         module that one builds stays in `added`, and is found there again by an intervention that
         differs at most in its knobs. Any other change is refused once the module has been trained.
+
+        `step` makes the block that step of a training loop, counted from 1. Then only those act
+        whose schedule holds it, and what they prepare lasts for the later steps.
         """
+        step = None if step is None else checked_step(step)
         items = tuple(item for item in items if item.enabled)
-        given = self._data.read(data if any(map(builds, items)) else None)
-        names = self._free_names([(item.id, item.use) for item in items])
+        given = self._loop.data(data if any(map(builds, items)) else None, step)
         with ExitStack() as stack:
-            scopes = []
-            for item, name in zip(items, names, strict=True):
-                if building.scheduled(item) or item.during:
-                    raise InputError(
-                        f"{name} has a schedule, which only a recipe's stages follow. In your own "
-                        "loop, enter model.intervene() at the step where it should start."
-                    )
-                if builds(item):
-                    self._require_own_module(item, name, names, given)
-                bound = bind(self, item, name, given, seed, keep=True)
-                scopes.append(bound.attach(self._runner, stack))
+            if step is None:
+                _require_unscheduled(items)
+                bound = _each_bound(self, items, given, seed)
+                scopes = [one.attach(self._runner, stack) for one in bound]
+            else:
+                ready = _for_training(self, items, given, seed, partial(self._loop.prepared, step))
+                scopes = self._loop.attach(stack, step, ready)
             yield self
             for scope in scopes:
                 building.require_effect(scope)
-
-    def _require_own_module(
-        self, item: Attachable, name: str, names: Sequence[str], data: Data
-    ) -> None:
-        beside = [*names, *(scope.name for scope in self._runner.manager.scopes())]
-        origin = partial(building.origin_of, building.supplied(self._runner, item), data, 0)
-        self._runner.added.require_unambiguous(name, origin, beside)
 
     def _free_names(self, wanted: Sequence[tuple[str | None, str]]) -> list[str]:
         return name_all(wanted, [scope.name for scope in self._runner.manager.scopes()])
@@ -104,6 +99,7 @@ class Model(AsModule):
         whole = (chosen or ALL) == ALL and pool is None
         recording = capturing.recording(self._runner, reached, chosen, pool, as_tuple(heads), grad)
         with recording as recorder:
+            self._runner.manager.scopes()[-1].sees_packed = chosen is None and pool is None
             yield Activations(recorder, [s.name for s in reached if whole and not s.pattern])
 
     @restoring
@@ -380,6 +376,64 @@ class Hooks(ScopeHooks):
         super().__init__(runner_of(model), scope)
         self.model = model
         """The model that they are attached to."""
+
+
+def prepared(
+    model: Model, items: Sequence[Attachable], data: Any, seed: int
+) -> list[BuiltIntervention]:
+    """Ready to be attached, as `intervene` makes them."""
+    items = [item for item in items if item.enabled]
+    given = LatestData().read(data if any(map(builds, items)) else None)
+    return _for_training(model, items, given, seed)
+
+
+def _for_training(
+    model: Model,
+    items: Sequence[Attachable],
+    data: Data,
+    seed: int,
+    remembered: Callable[..., BuiltIntervention] | None = None,
+) -> list[BuiltIntervention]:
+    """As in a stage, each is built with the modules that those before it have added."""
+    ready: list[BuiltIntervention] = []
+    with ExitStack() as stack:
+        for bound in _each_bound(model, items, data, seed, remembered):
+            ready.append(bound)
+            if bound.adds_module and any(map(builds, items[len(ready) :])):
+                bound.attach(runner_of(model), stack)
+    return ready
+
+
+def _require_unscheduled(items: Sequence[Attachable]) -> None:
+    for item in items:
+        if building.scheduled(item):
+            raise InputError(
+                f"{item.id or item.use} has a schedule, so it must know the training step. Pass "
+                "`step=` to model.intervene(), or use pk.callback."
+            )
+
+
+def _each_bound(
+    model: Model,
+    items: Sequence[Attachable],
+    data: Data,
+    seed: int,
+    remembered: Callable[..., BuiltIntervention] | None = None,
+) -> Iterator[BuiltIntervention]:
+    """Each is built when it is asked for. `remembered` is `Loop.prepared`, at a step."""
+    runner = runner_of(model)
+    attached = [scope.name for scope in runner.manager.scopes()]
+    names = name_all([(item.id, item.use) for item in items], attached)
+    for item, name in zip(items, names, strict=True):
+        if item.during:
+            raise InputError(f"{name} has `during`, which names a recipe's stages. Leave it out.")
+        whole = building.supplied(runner, item)
+        if builds(item):
+            origin = partial(building.origin_of, whole, data, 0)
+            runner.added.require_unambiguous(name, origin, [*names, *attached])
+        build = partial(bind, model, item, name, data, seed, keep=True)
+        reuse = partial(attachable, model, whole, name, seed)
+        yield remembered(whole, name, data, seed, build, reuse) if remembered else build()
 
 
 def bind(

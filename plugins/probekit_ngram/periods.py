@@ -1,6 +1,7 @@
 """Under which reseeds a model was last trained."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,8 +51,14 @@ def first_column(tensor: Tensor) -> Tensor:
 
 def _first_columns(parameters: Sequence[Tensor]) -> list[Tensor]:
     """A step of training changes one of them."""
-    held = (p.detach() for p in parameters if p.numel() and not p.is_meta)
-    return [first_column(weight).to("cpu", copy=True) for weight in held]
+    held = (_own_part(p.detach()) for p in parameters if not p.is_meta)
+    return [first_column(weight).to("cpu", copy=True) for weight in held if weight.numel()]
+
+
+def _own_part(weight: Any) -> Tensor:
+    """Of a sharded weight, what this rank holds."""
+    part: Tensor = weight.to_local() if hasattr(weight, "device_mesh") else weight
+    return part
 
 
 def _same_but_for_dtype(then: Tensor, now: Tensor) -> bool:

@@ -45,7 +45,7 @@ def keep(hooks: pk.Hooks, module: nn.Module, key: str, move: Move, obstacle: str
     def begin() -> Callable[[], None]:
         if module not in _KEEPERS:
             _KEEPERS[module] = Keeper(module, key, list(hooks.model.parameters()), obstacle)
-        return _KEEPERS[module].begin(move, in_stage=bool(hooks.stage))
+        return _KEEPERS[module].begin(move, bool(hooks.stage), hooks.training)
 
     hooks.change(begin, lifts=False)
 
@@ -66,13 +66,16 @@ class Keeper:
         self._periods: weakref.WeakKeyDictionary[_Mark, Period] = weakref.WeakKeyDictionary()
         self._in_stage: Period | None = None
         """A run puts the weights back, so its periods leave no mark."""
+        self._will_train = False
+        """A trainer has attached a reseed, so what it cannot save is refused from the start."""
         self._watching = False
         self._hooks = ExitStack()
         self._hooks.push(module.register_state_dict_post_hook(self))
         self._hooks.push(module.register_load_state_dict_pre_hook(partial(_call, self, "loading")))
 
-    def begin(self, move: Move, in_stage: bool) -> Callable[[], None]:
+    def begin(self, move: Move, in_stage: bool, training: bool) -> Callable[[], None]:
         outer = self._in_stage
+        self._will_train |= training
         self._on = (*self._on, move)
         if in_stage or outer:
             self._in_stage = Period(self._parameters, self._on, self._trained_under())
@@ -82,6 +85,7 @@ class Keeper:
 
     def _end(self, move: Move, outer: Period | None) -> None:
         self._on = tuple(other for other in self._on if other is not move)
+        self._will_train &= bool(self._on)
         if self._in_stage:
             self._in_stage = outer
         elif (trained := self._trained_under()) or self._on:
@@ -131,12 +135,13 @@ class Keeper:
             period.await_backward(self._parameters)
 
     def _built_in(self, tensor: Tensor | None, moves: Sequence[Move]) -> Tensor:
-        if self._obstacle or tensor is None:
+        obstacle = "the table is sharded" if hasattr(tensor, "device_mesh") else self._obstacle
+        if obstacle or tensor is None:
             raise pk.InputError(
                 "Weights that are trained under hash_reseed cannot hold the new hash, because "
-                f"{self._obstacle or 'the table computes its rows'}. In Python, save "
+                f"{obstacle or 'the table computes its rows'}. In Python, save "
                 "`dict(module.named_parameters())`, and enter the same reseed again after loading. "
-                "In a recipe, leave out `save_weights`."
+                'In a recipe, leave out `save_weights`, and give a trainer `save_strategy="no"`.'
             )
         saved = tensor.detach()
         for move in reversed(moves):
@@ -150,7 +155,7 @@ class Keeper:
     def __call__(self, _: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
         trained = self._trained_under()
         moves = self._on or trained
-        if moves and (trained or self._in_stage or not self._obstacle):
+        if moves and (trained or self._will_train or not self._obstacle):
             state[prefix + self._key] = self._built_in(state.get(prefix + self._key), moves)
             metadata[_NOTE] = list(map(_digest, moves))
 
@@ -270,6 +275,7 @@ def _moves_in(tensor: Tensor) -> list[str] | None:
 
 
 def _digest(value: Move) -> str:
-    column = first_column(torch.as_tensor(value).detach()).cpu()
+    column: Any = first_column(torch.as_tensor(value).detach())
+    column = (column.full_tensor() if hasattr(column, "device_mesh") else column).cpu()
     exact = column.float() if column.is_floating_point() else column
     return hashlib.sha256(exact.numpy().tobytes()).hexdigest()[:16]

@@ -18,7 +18,7 @@ from probekit.ground.interrupts import interruptibly
 from probekit.ground.options import describe, with_defaults
 from probekit.ground.randomness import generator, seeded
 from probekit.hooks.scope import Scope, Standing
-from probekit.runner import donors
+from probekit.runner import donors, ranks
 from probekit.runner.added import Option, Origin
 from probekit.runner.runner import Runner
 
@@ -129,7 +129,14 @@ class BuiltIntervention:
     def attach(self, runner: Runner, stack: ExitStack, **fields: Any) -> Scope:
         """`fields` are those of the scope that the stage decides: `stage`, `rows` and `write`."""
         scope = intervention_scope(runner, self.name, self.built, self.seed, **fields)
-        interruptibly(self.fill, stack.enter_context(runner.manager.opened(scope)))
+
+        def fill(within: ExitStack) -> None:
+            interruptibly(self.fill, within.enter_context(runner.manager.opened(scope)))
+
+        if ranks.are_several():
+            stack.enter_context(ranks.kept_equal(runner.adapter.root, self.built, fill))
+        else:
+            fill(stack)
         return scope
 
 

@@ -16,7 +16,7 @@ from probekit.data.data import Data
 from probekit.data.splits import Split
 from probekit.ground.errors import InputError
 from probekit.ground.options import Many
-from probekit.runner.building import scheduled
+from probekit.runner.schedule import Window, window
 from probekit.stages.stage import Stage
 
 
@@ -115,18 +115,8 @@ class Train(Stage):
     def length(self, data: Data) -> int:
         return self.steps or (self.passes or 0) * self.steps_a_pass(data)
 
-    def window(self, item: Intervention, data: Data) -> tuple[int, int]:
-        a_pass, length = self.steps_a_pass(data), self.length(data)
-        if not scheduled(item):
-            return 0, max(length, 1)
-        after = item.after_steps or (item.after_passes or 0) * a_pass
-        until = min(item.until_steps or (item.until_passes or 0) * a_pass or length, length)
-        if after >= until:
-            raise InputError(
-                f"{item.use} would never act: it starts after step {after} and ends at step "
-                f"{until}. The stage has {length} steps, {a_pass} in a pass."
-            )
-        return after, until
+    def window(self, item: Intervention, data: Data) -> Window:
+        return window(item, self.steps_a_pass(data), self.length(data))
 
     def probes_at(self, step: int, a_pass: int, length: int) -> bool:
         if self.every == "end" or step == length:

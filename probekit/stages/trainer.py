@@ -23,6 +23,7 @@ from probekit.ground.patterns import ADDED
 from probekit.ground.randomness import seeded
 from probekit.model import runner_of
 from probekit.runner.building import BuiltIntervention
+from probekit.runner.schedule import Schedule
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.learning import FROZEN, Learning
 from probekit.stages.orthogonal import householder_parameters, keeping_diagonals
@@ -44,7 +45,8 @@ class Trainer:
         self.stage, self.cell, self.model, self.weights = stage, cell, cell.model, weights
         self.step, self.record, self._learning = 0, Record(), False
         self.length, self._a_pass = stage.length(cell.data), stage.steps_a_pass(cell.data)
-        self._windows = {built: stage.window(built.item, cell.data) for built in bound}
+        windows = {built: stage.window(built.item, cell.data) for built in bound}
+        self._schedule = Schedule(runner_of(self.model), windows, cell.stage)
         self._order = Order(stage, cell)
         self._trained: dict[str, nn.Parameter] = {}
         self._optimizers: list[tuple[Optimizer, torch.optim.Optimizer, list[nn.Parameter]]] = []
@@ -111,11 +113,9 @@ class Trainer:
 
     def _as_saved(self) -> dict[str, Tensor]:
         """The tensors that an intervention of the last step has `state_dict` give in another form."""
-        before, runner = self.weights.state_dict(), runner_of(self.model)
+        before = self.weights.state_dict()
         with ExitStack() as stack:
-            for bound, (after, until) in self._windows.items():
-                if after < self.length <= until:
-                    bound.attach(runner, stack, stage=self.cell.stage, write=lambda *_: None)
+            self._schedule.attach(stack, self.length)
             own, stored = self.weights.named(), self.weights.state_dict()
         names = (name for name in stored if name in own and before.get(name) is own[name])
         return {name: stored[name] for name in names if stored[name] is not own[name]}
@@ -143,7 +143,6 @@ class Trainer:
     def run(self, stop: int, pause: Callable[[], object]) -> None:
         """Train up to step `stop`, or until `pause`, which is asked after each step, returns True."""
         began, paused = time.perf_counter(), False
-        edges = {stop, *(edge for window in self._windows.values() for edge in window)}
         self.record.notes += [note for note in self._notes if note not in self.record.notes]
         if self.stage.save_weights:
             self._as_saved()  # what cannot be saved is refused before it is trained
@@ -152,7 +151,7 @@ class Trainer:
                 with self._attached():
                     self._probe(replace(self.cell, step=0))
             while self.step < stop and not paused:
-                end = min(edge for edge in edges if edge > self.step)
+                end = min(stop, self._schedule.next_change(self.step))
                 with self._attached():
                     while self.step < end and not paused:
                         self._take_step()
@@ -195,12 +194,14 @@ class Trainer:
     @contextmanager
     def _attached(self) -> Iterator[None]:
         """The interventions of the next step, in the order written. An overwrite is made once."""
+        step = self.step + 1
+
+        def write(bound: BuiltIntervention, tensor: Tensor, value: Tensor) -> None:
+            if self._schedule.starts(bound, step):
+                self.weights.write(tensor, value)
+
         with ExitStack() as stack:
-            runner, scopes = runner_of(self.model), []
-            for bound, (after, until) in self._windows.items():
-                if after <= self.step < until:
-                    write = self.weights.write if self.step == after else lambda *_: None
-                    scopes.append(bound.attach(runner, stack, stage=self.cell.stage, write=write))
+            scopes = self._schedule.attach(stack, step, write)
             yield
             for scope in scopes:
                 scope.require_heeded()
@@ -272,7 +273,7 @@ class Trainer:
                 loss = loss * (count / (sum(counts) or 1))
             if loss.requires_grad:  # with everything frozen it does not
                 (loss if scale == 1 else loss * scale).backward()
-            elif not self._windows and self._trained:
+            elif not self._schedule.windows and self._trained:
                 raise InputError("The loss does not depend on any parameter that is trained.")
             self._masters.gather()
             losses = losses.to(torch.promote_types(losses.dtype, loss.dtype))

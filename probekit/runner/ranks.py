@@ -1,0 +1,170 @@
+"""Keeping the ranks' weights equal when an intervention freezes some or adds its own.
+
+`DistributedDataParallel` and FSDP reduce the gradients of the parameters that they were made with.
+They know nothing of an added module, so its gradients are averaged here. And DDP waits for every
+gradient that it knew of, so there a frozen parameter gets one, which is dropped when backward ends.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from probekit.ground.callers import caller
+from probekit.ground.changes import Hook
+from probekit.ground.interrupts import restoring
+from probekit.internals import after_backward, fsdp_notice_thawed
+from probekit.tokens.containers import tensors_in
+
+_EQUAL_ON_ALL_RANKS: WeakSet[nn.Module] = WeakSet()
+
+
+def are_several() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """A library that was never imported cannot have made it, and is slow to import."""
+    library = sys.modules.get("torch.distributed.tensor")
+    return library is not None and isinstance(tensor, library.DTensor)
+
+
+def own_part(tensor: Any) -> Tensor:
+    part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
+    return part
+
+
+def write(tensor: Any, value: Tensor) -> None:
+    """Copy `value` into `tensor`, of which this rank may hold only a shard."""
+    if is_sharded(tensor) and not is_sharded(value):
+        from torch.distributed.tensor import distribute_tensor
+
+        whole = value.detach().to(tensor.device, tensor.dtype).expand(tensor.shape).contiguous()
+        value = distribute_tensor(whole, tensor.device_mesh, tensor.placements)
+    with torch.no_grad():
+        tensor.copy_(value)
+
+
+def _fsdp_units(root: nn.Module) -> list[Any]:
+    library = sys.modules.get("torch.distributed.fsdp")
+    return [m for m in root.modules() if isinstance(m, library.FSDPModule)] if library else []
+
+
+def reshard(root: nn.Module) -> None:
+    """After a pass without a backward one, FSDP leaves whole copies in the place of some parameters.
+    What is done to those is lost, and they do not see what is done to the real ones."""
+    for unit in _fsdp_units(root):
+        unit.reshard()
+
+
+@restoring
+def kept_equal(root: nn.Module, built: Any, attach: Callable[[ExitStack], None]) -> Iterator[None]:
+    """Call `attach`, and for the block look after what that freezes, and after the module `built`."""
+    reshard(root)
+    free = [parameter for parameter in root.parameters() if parameter.requires_grad]
+    added = built if isinstance(built, nn.Module) else None
+    with ExitStack() as stack:
+        after_undoing = stack.enter_context(ExitStack())
+        after_undoing.callback(reshard, root)
+        attach(stack)
+        frozen = [parameter for parameter in free if not parameter.requires_grad]
+        if frozen:
+            for unit in _fsdp_units(root):
+                after_undoing.callback(fsdp_notice_thawed, unit)
+        if frozen or added is not None:
+            _Reducer(root, frozen, added).watch(stack)
+        yield
+
+
+class _Reducer:
+    def __init__(
+        self, root: nn.Module, frozen: Sequence[nn.Parameter], added: nn.Module | None
+    ) -> None:
+        self._root, self._frozen, self._added = root, frozen, added
+        self._meshes = {p.device_mesh for p in root.parameters() if is_sharded(p)}  # type: ignore[attr-defined]
+        self._groups: list[dist.ProcessGroup] = []
+        """Together they span the ranks that train this model."""
+        self._thawed = self._waiting = False
+
+    def watch(self, stack: ExitStack) -> None:
+        stack.push(self._root.register_forward_pre_hook(Hook(self._enter)))
+        stack.push(self._root.register_forward_hook(Hook(self._leave)))
+
+    def _enter(self, root: nn.Module, _: Any) -> None:
+        if not torch.is_grad_enabled():
+            return
+        ddp = root if isinstance(root, DistributedDataParallel) else None
+        if ddp := ddp or caller(DistributedDataParallel, "forward"):
+            self._groups = [ddp.process_group]
+            if ddp.static_graph or not ddp.find_unused_parameters:
+                self._thawed = True
+                for parameter in self._frozen:
+                    parameter.requires_grad = True
+        elif self._meshes:
+            self._groups = max(self._meshes, key=lambda mesh: mesh.size()).get_all_groups()
+        else:
+            self._groups = []
+        if self._groups and self._added is not None and self._added not in _EQUAL_ON_ALL_RANKS:
+            _EQUAL_ON_ALL_RANKS.add(self._added)
+            _broadcast(list(chain(self._added.parameters(), self._added.buffers())), self._groups)
+
+    def _leave(self, root: nn.Module, _: Any, output: Any) -> None:
+        if not self._thawed and not (self._groups and self._added is not None):
+            return
+        self._waiting, groups = False, self._groups
+
+        def arrived(_: Tensor) -> None:
+            if not self._waiting:
+                self._waiting = True
+                # DDP asks for its turn later than this, and must come first.
+                after_backward(lambda: after_backward(lambda: self._finish(groups)))
+
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(arrived)
+
+    def _finish(self, groups: Sequence[dist.ProcessGroup]) -> None:
+        self._waiting = False
+        if self._thawed:
+            for parameter in self._frozen:
+                parameter.grad = None
+        if groups and self._added is not None:
+            _average([p for p in self._added.parameters() if p.requires_grad], groups)
+            _broadcast([x for x in self._added.buffers() if x.is_floating_point()], groups)
+
+
+def _broadcast(tensors: Sequence[Tensor], groups: Sequence[dist.ProcessGroup]) -> None:
+    for group in groups:
+        for tensor in tensors:
+            first = tensor.detach().contiguous().clone()
+            dist.broadcast(first, dist.get_global_rank(group, 0), group)
+            tensor.data.copy_(first)
+
+
+@torch.no_grad()
+def _average(parameters: Sequence[nn.Parameter], groups: Sequence[dist.ProcessGroup]) -> None:
+    """What earlier passes have accumulated is equal on all ranks, so it stays as it is.
+
+    A parameter keeps no gradient only if no rank gave it one.
+    """
+    if not parameters:
+        return
+    device, given = parameters[0].device, [p.grad for p in parameters]
+    kinds = torch.tensor([(g is not None, g is not None and g.is_sparse) for g in given])
+    dense = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
+    parts = [kinds.float(), *dense]
+    flat = torch.cat([part.flatten().to(device) for part in parts])
+    for group in groups:
+        dist.all_reduce(flat.div_(group.size()), group=group)
+    shares, *means = flat.split([part.numel() for part in parts])
+    for p, mean, (used, sparse) in zip(parameters, means, shares.view(-1, 2).tolist(), strict=True):
+        if used:
+            gradient = mean.view_as(p).to(p)
+            p.grad = gradient.to_sparse(1) if sparse else gradient
