@@ -158,6 +158,7 @@ def in_trainer_sharded_at_load():
 
 
 TABLES = [pk.intervention("ngram_memory", rows=31), pk.intervention("hash_reseed", after_steps=2)]
+LORA = [pk.intervention("lora", rank=2)]
 FINDING = partial(DistributedDataParallel, find_unused_parameters=True)
 CHECKS = {
     "a loop under DDP": partial(loop, DistributedDataParallel),
@@ -166,6 +167,8 @@ CHECKS = {
     "sparse tables under DDP": partial(
         loop_as_in_one_process, DistributedDataParallel, TABLES, data=ROWS
     ),
+    "LoRA under DDP": partial(loop_as_in_one_process, DistributedDataParallel, LORA),
+    "LoRA under FSDP": partial(loop_as_in_one_process, sharded, LORA),
     "a reseed under FSDP": partial(
         loop_as_in_one_process,
         sharded,
