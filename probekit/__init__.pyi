@@ -49,6 +49,7 @@ from .results.result import load as load
 from .running import run as run
 from .stages.metric import Metric as Metric
 from .tokens.mirrors import on_host as on_host
+from .trainers.callback import callback as callback
 from .usercode.functions import NamedFunction as NamedFunction
 from .version import __version__ as __version__
 from .wrapping import wrap as wrap

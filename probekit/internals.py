@@ -44,6 +44,19 @@ def in_backward() -> bool:
     return bool(_TRACKER.is_bw)
 
 
+def after_backward(function: Callable[[], None]) -> None:
+    """In a backward pass: call `function` at its end, after those that were asked for earlier."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)  # noqa: SLF001
+
+
+def fsdp_notice_thawed(unit: Any) -> None:
+    """FSDP notes once in which dtype a module's gradients are kept, and not if it is frozen then."""
+    state = unit._get_fsdp_state()  # noqa: SLF001
+    several = getattr(state, "_fsdp_param_groups", None)
+    for group in filter(None, [state._fsdp_param_group] if several is None else several):  # noqa: SLF001
+        group._init_mp_dtypes()  # noqa: SLF001
+
+
 def in_checkpoint() -> bool:
     """In a pass with gradients: whether the backward pass will run this code again."""
     if not torch.is_grad_enabled():  # the reentrant kind of checkpointing turns them off

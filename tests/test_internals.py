@@ -37,6 +37,14 @@ def test_a_modules_call_goes_through_the_method_that_runs_its_hooks():
     assert seen == ["call", "hook"]
 
 
+def test_a_function_can_be_called_at_the_end_of_a_backward_pass():
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    doubled = 2 * leaf
+    doubled.register_hook(lambda _: internals.after_backward(lambda: seen.append(leaf.grad)))
+    doubled.backward()
+    assert seen == [2]
+
+
 def test_hooks_are_listed_in_their_order():
     module = nn.Tanh()
     module.register_forward_hook(min)

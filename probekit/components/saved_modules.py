@@ -144,7 +144,11 @@ def load_added(
 
 
 def as_artifact(
-    model: Model, name: str, item: Intervention, module: nn.Module, fitted_on: Sequence[Split] = ()
+    model: Model | None,
+    name: str,
+    item: Intervention,
+    module: nn.Module,
+    fitted_on: Sequence[Split] = (),
 ) -> Artifact:
     tensors = _stored(module)
     if others := [key for key, value in tensors.items() if not isinstance(value, Tensor)]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from probekit.ground.errors import InputError
+from probekit.hooks.packing import Packing
 from probekit.hooks.states import States
 from probekit.tokens.feed import Feed
 from probekit.tokens.positions import Tokens
@@ -76,6 +77,8 @@ class Call:
     with_grad: bool = False
     recomputes: bool = False
     """An edit ran under gradient checkpointing, so the backward pass will need it again."""
+    packing: Packing | None = None
+    """Set if the model's rows hold several sequences. Then `streams` has a row for each of those."""
 
     def tokens(self, site: Site, x: Tensor, batch_first: bool) -> Tokens | None:
         """The tokens along the site's position axis; None unless it clearly has one."""

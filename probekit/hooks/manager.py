@@ -25,7 +25,7 @@ from probekit.hooks.scope import Scope
 from probekit.hooks.tracking import Arguments, CallTracker, Convention, Locate
 from probekit.hooks.usage import Usage
 from probekit.internals import compiler_is_loaded, in_backward
-from probekit.tokens.containers import first_tensor, tensors_in
+from probekit.tokens.containers import tensors_in
 from probekit.tokens.sites import DEPTH, Site, Tap
 
 InputEdit = Callable[[Arguments, Firing], Arguments]
@@ -221,9 +221,8 @@ class Manager:
         if output is not None:
             output = self.calls.without_prefix(output)
         if call.with_grad:
-            self.revisit(first_tensor(output))
-            if isinstance(output, dict):
-                self.revisit(output.get("logits"))
+            for tensor in tensors_in(output):  # a trainer may make its loss of any
+                self.revisit(tensor)
         self._handover.end(call, self._interventions(), output)
         self.calls.end()
         return output

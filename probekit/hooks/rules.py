@@ -164,6 +164,9 @@ class Dispatch:
     def _apply(self, rule: Rule, x: Tensor) -> Tensor:
         if x.is_nested:
             return self._apply_nested(rule, x)
+        packing = self.call.packing
+        if packing and packing.fits(rule.site, x) and not rule.scope.sees_packed:
+            return packing.apart(rule.site, x, partial(self._apply, rule))
         layout, rows = rule.site.layout, rule.scope.rows
         view, counts = layout.view(x), not self.replaying and rule.scope.depth == self.depth
         firing = self._firing(rule, layout.with_heads(x))

@@ -44,5 +44,5 @@ def lay_out(page):
         shutil.copytree(ROOT / folder, folder)
     for name, code in python_files(page).items():
         Path(name).write_text(code)
-    if page in GUIDES:
+    if page in GUIDES and whole_recipes(page):
         Path(f"{page.stem}.yaml").write_text(whole_recipes(page)[0])

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import probekit as pk
-from release.pages import GUIDES, lay_out
+from release.pages import GUIDES, lay_out, program_of
 
 pytestmark = pytest.mark.slow
 # The guides that train on Python's own library give the figures of Python 3.11.
@@ -164,6 +164,15 @@ def test_intervene_in_training(guide):
     assert verdicts(result) == ["supported"]
     words = "ends # nats above `attention_frozen`, with a 95% interval of # to #"
     guide.says(words, *first_claim(result), slack=LIBRARY_SLACK)
+
+
+def test_intervene_inside_trainer(guide):
+    names = {}
+    exec(program_of(Path("docs/guides/intervene-inside-trainer.md")), names)
+    losses = names["losses"]
+    for arm in losses:
+        guide.says(f"| `{arm}` |" + " # |" * 6, *losses[arm].drop(2), slack=0.01)
+    guide.says("is # nats behind", losses["ablated"][6] - losses["control"][6], slack=0.01)
 
 
 def test_own_model(guide):

@@ -13,12 +13,12 @@ from probekit.adapters import generation, prefixing
 from probekit.adapters.convention import PlainConvention, tokens_of
 from probekit.adapters.huggingface.following import Follower, continued, first_given, flat_mask
 from probekit.adapters.huggingface.hf_adapter import HuggingFaceAdapter
+from probekit.adapters.huggingface.packed import packed_call
 from probekit.adapters.taps import Softmax
 from probekit.ground.changes import Undo
 from probekit.ground.errors import InputError
-from probekit.hooks.call import Call, Lost, Prefix
+from probekit.hooks.call import Call, Prefix
 from probekit.hooks.tracking import Arguments, Finish
-from probekit.internals import PACKED_LENGTHS
 from probekit.tokens.containers import Path, mapped
 from probekit.tokens.feed import IGNORED
 from probekit.tokens.positions import Tokens
@@ -54,8 +54,8 @@ class HuggingFaceConvention(PlainConvention):
         self._follower.stray = None
         if lost := (generating.lost if generating else stray):
             return Call(lost=lost)
-        if named.get(PACKED_LENGTHS) is not None:
-            return Call(lost=Lost("sequences packed into one row, as in continuous batching"))
+        if not generating and (packed := packed_call(named, self._model.config)):
+            return packed
         side = "decoder_" if self._two_sided else ""
         given = first_given(named, f"{side}input_ids", f"{side}inputs_embeds")
         if given is None and self._two_sided and named.get("labels") is not None:
