@@ -11,6 +11,7 @@ from torch import Tensor
 import probekit as pk
 from probekit import kit
 from probekit_basics.edits.patching import reference_sample
+from probekit_basics.edits.subspaces import orthonormal
 from probekit_basics.edits.values import Vector, by_site, check_saved
 from probekit_basics.positions import prompt_positions
 
@@ -55,8 +56,8 @@ class Project(pk.Edit):
         real, removed = (v.reshape(-1, len(chosen)) * chosen.to(v.device) for v in (real, removed))
         if not real.any():
             raise pk.InputError("The direction of project is zero in the chosen `heads`.")
-        basis = _orthonormal(real)
-        return basis if self.random is None else _orthonormal(removed[: len(basis)])
+        basis = orthonormal(real)
+        return basis if self.random is None else orthonormal(removed[: len(basis)])
 
 
 def _controls(given: Mapping[str, Tensor], generator: torch.Generator) -> dict[str, Tensor]:
@@ -66,14 +67,6 @@ def _controls(given: Mapping[str, Tensor], generator: torch.Generator) -> dict[s
         same = next((s for s in drawn if torch.equal(given[s].cpu(), vectors.cpu())), None)
         drawn[site] = drawn[same] if same else torch.randn(vectors.shape, generator=generator)
     return drawn
-
-
-def _orthonormal(rows: Tensor) -> Tensor:
-    if len(rows) == 1:  # this way keeps the graph, so that a direction can be trained
-        return F.normalize(rows.float())
-    _, sizes, basis = torch.linalg.svd(F.normalize(rows.cpu().double()), full_matrices=False)
-    spanning: Tensor = basis[sizes > 1e-6 * sizes[0]].float()
-    return spanning
 
 
 def of_heads(part: torch.Size, heads: Sequence[int] | None) -> Tensor:

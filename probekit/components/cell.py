@@ -1,5 +1,6 @@
 """One cell of an experiment, as the plugins that measure and train it see it."""
 
+import shutil
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from probekit.data.data import Data
 from probekit.data.splits import Split
+from probekit.ground.digests import digest, digest_file
 from probekit.ground.errors import InputError
 from probekit.ground.randomness import generator
 from probekit.model import Model
@@ -85,6 +87,23 @@ class Cell:
         (folder := self.files / uuid.uuid4().hex[:12]).mkdir(parents=True)
         return folder
 
+    def stored_once(self, folder: Path) -> Path:
+        """Where a finished `new_folder` lies from now on. Those with equal files become one."""
+        contents = _contents(folder)
+        shared = folder.with_name(contents[:12])
+        try:
+            return folder.rename(shared)
+        except OSError:  # it is there already
+            if _contents(shared) != contents:
+                return folder
+        shutil.rmtree(folder)
+        return shared
+
     def generator(self, *salt: object) -> torch.Generator:
         """A generator of the seed, the stage and `salt`. Add `cell.step` for new draws each step."""
         return generator(self.seed, self.stage, *salt)
+
+
+def _contents(folder: Path) -> str:
+    files = sorted(filter(Path.is_file, folder.rglob("*")))
+    return digest([[file.relative_to(folder).as_posix(), digest_file(file)] for file in files])

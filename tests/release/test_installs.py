@@ -65,7 +65,7 @@ def test_an_install_into_an_empty_environment_runs_a_shipped_recipe(repository, 
             scripts / "probekit", "check", "ioi_patching", cwd=tmp_path
         )  # needs its data
         call(scripts / "probekit", "new", "plugin", "mine", cwd=tmp_path)
-        assert len(list((tmp_path / "env").glob("lib/*/site-packages/probekit*/py.typed"))) == 7
+        assert len(list((tmp_path / "env").glob("lib/*/site-packages/probekit*/py.typed"))) == 8
     finally:
         shutil.rmtree(tmp_path / "env")
     assert set(pk.load(tmp_path / "out").cells["status"]) == {"ok"}
