@@ -9,9 +9,11 @@ from typing import Any, Self
 
 from probekit.components.artifact_source import with_artifacts, with_fitted_inputs
 from probekit.components.cell import Cell
+from probekit.components.probes import Probe
 from probekit.components.saved_modules import as_artifact
 from probekit.data.data import Data
 from probekit.data.splits import Split
+from probekit.execution.baselines import needing_an_edit, own_baseline
 from probekit.execution.claim_inputs import ClaimInputs
 from probekit.execution.resources import Resources
 from probekit.ground.changes import assign, override
@@ -21,6 +23,7 @@ from probekit.ground.options import describe
 from probekit.model import Model, attachable, bind, runner_of
 from probekit.recipe.cell_spec import CellSpec
 from probekit.results.artifacts import Artifact, pack, unpack
+from probekit.runner.as_weights import is_own_baseline
 from probekit.runner.building import BuiltIntervention, build, builds, supplied, trained_origin
 from probekit.runner.runner import Runner
 from probekit.stages.checkpoint import Checkpoint
@@ -51,6 +54,7 @@ class CellState:
             self.weights = Weights(self._model)
             self._stack.enter_context(runner_of(self._model).added.temporary())
             self._stack.callback(self.weights.restore)
+            self._stack.callback(assign(self._runner, "at_start", self.weights.as_loaded))
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -80,7 +84,30 @@ class CellState:
         """These interventions in the order written, built now if they were not before."""
         self._build(names)
         ordered = [name for name in self.spec.interventions if name in names]
-        return [self._turned(self.spec, self._bound[name], stage) for name in ordered]
+        bound = [self._turned(self.spec, self._bound[name], stage) for name in ordered]
+        if len(bound) == len(self.spec.acting(stage)):
+            self._check_attached(self.spec, stage, bound)
+        return bound
+
+    def _check_attached(self, spec: CellSpec, name: str, bound: list[BuiltIntervention]) -> None:
+        """Refuse, before the stage does any work, what shows only once its interventions are on."""
+        stage, comparing = spec.stages[name], needing_an_edit(spec, name)
+        probes = [p for p in stage.probes if type(p).check_attached is not Probe.check_attached]
+        if not bound or not (probes or comparing):
+            return
+        cell = self._resources.cell(spec, name, self._model)
+        write = (lambda *_: None) if stage.trains else None
+        with ExitStack() as stack:
+            for one in bound:
+                one.attach(self._runner, stack, stage=name, write=write)
+            if comparing and is_own_baseline(self._runner):
+                raise own_baseline(comparing, spec, name)
+        with ExitStack() as stack:
+            for one in bound:
+                if stage.window(one.item, cell.data)[1] >= stage.length(cell.data):
+                    one.attach(self._runner, stack, stage=name, write=write)
+            for probe in probes:
+                probe.check_attached(stage.cell_for(cell, probe))
 
     def _build(self, names: Collection[str]) -> None:
         for name in self.spec.interventions:
@@ -130,7 +157,9 @@ class CellState:
                 if not apart:
                     self._late[key] = bound[name]
             self._notes[spec.id] = [note for one in bound.values() for note in one.notes]
-            yield [self._turned(spec, bound[name], stage) for name in acting]
+            turned = [self._turned(spec, bound[name], stage) for name in acting]
+            self._check_attached(spec, stage, turned)
+            yield turned
 
     def finished(self, record: Record, spec: CellSpec) -> Record:
         """With the splits that the interventions were built from, and what was noted then."""

@@ -4,15 +4,17 @@ Parameters and buffers go by their names. The rest, such as a counter or a buffe
 first pass, are the model's attributes.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from probekit.ground.changes import Undo
 from probekit.ground.contents import content_digest
 from probekit.ground.errors import InputError
+from probekit.ground.interrupts import restoring
 from probekit.ground.patterns import ADDED
 from probekit.model import Model, runner_of
 from probekit.runner import carrying
@@ -130,6 +132,35 @@ class Weights:
         for name, value in values.items():
             self.touch(name, named[name])
             _assign(named[name], value)
+
+    @restoring
+    def as_loaded(self) -> Iterator[None]:
+        """A block in which the model is the baseline that it was before the cell changed it."""
+        runner = runner_of(self.model)
+        with runner.bare():
+            undo = self._rewind()
+        try:
+            with runner.baseline(), runner.evaluating():
+                yield
+        finally:
+            with runner.bare():
+                undo()
+
+    def _rewind(self) -> Undo:
+        """Nothing is written into a trained tensor, which a graph may have saved."""
+        now, named = runner_of(self.model).state(), self.named()
+        trained = {name: named[name].data for name in self._originals if name in named}
+        for name, data in trained.items():
+            may_be_written = name in self._watched or not isinstance(named[name], nn.Parameter)
+            named[name].data = self._originals[name].to(data.device, copy=may_be_written)
+        self._state.restore()
+
+        def undo() -> None:
+            for name, data in trained.items():
+                named[name].data = data
+            now.restore()
+
+        return undo
 
     def restore(self) -> None:
         self._state.restore()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -73,9 +73,21 @@ class Kl(pk.Readout):
     positions: Positions = None
     """Each example's value is the mean over these. Default: the prompt's last token; in a masked
     language model, the mask tokens."""
+    against: Literal["unedited", "start"] | None = None
+    """`unedited`: the cell's own weights without its interventions. `start`: the weights as they were
+    loaded, before any training. Default: `unedited`, unless that is the trained model itself."""
 
     def request(self, model: pk.Model) -> pk.Request:
-        return replace(where_it_answers(model, self.positions), baseline=True)
+        where = where_it_answers(model, self.positions)
+        return replace(where, baseline="start" if self.against == "start" else True)
+
+    def if_own_baseline(self) -> str | None:
+        if self.against:
+            return None
+        return (
+            "To compare with the weights as they were loaded, give it `against: start`. If a control "
+            "is meant to have a `kl` of 0, give it `against: unedited`."
+        )
 
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
         assert reading.baseline is not None
