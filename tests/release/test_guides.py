@@ -120,6 +120,15 @@ def test_steer(guide):
         guide.says(f"| {strength} | # | # | {first_line} |", *scores)
 
 
+def test_remove_a_direction(guide):
+    result = guide.run({"arms.removed.set": {}})  # its snippet, which is run too, does the export
+    for arm in ("unedited", "removed", "random"):
+        by_label = means(result, "logit_diff", "label", arm=arm)[["plural", "singular"]]
+        guide.says(f"| `{arm}` | # | # | # |", *by_label, mean(result, "loss", arm=arm))
+    assert verdicts(result) == ["supported"]
+    guide.says("changes by #, with a 95% interval of # to #", *first_claim(result))
+
+
 def test_probe(guide):
     def score(result, metric, **columns):
         [row] = result.rows(metric, **columns)[["value", "low", "high"]].to_numpy()
