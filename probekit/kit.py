@@ -9,6 +9,7 @@ from probekit.data.splits import TokenRows
 from probekit.data.units import units
 from probekit.data.values import ClassName, Untyped
 from probekit.encoding.answers import Answers
+from probekit.ground.changes import override
 from probekit.ground.digests import files_under
 from probekit.ground.errors import suggest
 from probekit.ground.options import beside_recipe
@@ -16,6 +17,7 @@ from probekit.ground.patterns import covers, not_added
 from probekit.ground.randomness import nth_draw
 from probekit.ground.storage import Cache
 from probekit.ground.tensor_files import read_tensors
+from probekit.hooks.scope import WeightForm
 from probekit.loading.pretrained import Pretrained
 from probekit.report.baselines import baselines
 from probekit.report.style import HUES
@@ -37,6 +39,7 @@ __all__ = [
     "TokenRows",
     "Traits",
     "Untyped",
+    "WeightForm",
     "as_rows",
     "baselines",
     "beside_recipe",
@@ -45,6 +48,7 @@ __all__ = [
     "interval",
     "not_added",
     "nth_draw",
+    "override",
     "partners",
     "pinned",
     "read_tensors",

@@ -21,9 +21,10 @@ from probekit.ground.errors import InputError
 from probekit.ground.interrupts import gated, interruptibly, restoring
 from probekit.ground.options import Options, as_tuple, validate
 from probekit.hooks.capture import Activations, Pool
-from probekit.hooks.scope import Scope
+from probekit.hooks.scope import Scope, WeightForm
 from probekit.runner import building, capturing, decoding, gradients, listing, passes
 from probekit.runner.as_module import AsModule
+from probekit.runner.as_weights import weight_forms
 from probekit.runner.attaching import ScopeHooks
 from probekit.runner.batching import BATCH_TOKENS, batches
 from probekit.runner.building import Attachable, BuiltIntervention, builds, name_all
@@ -133,6 +134,11 @@ class Model(AsModule):
     def unedited(self) -> AbstractContextManager[None]:
         """Lift all interventions for a block, but for those that added a module to the model."""
         return self._runner.unedited()
+
+    def weight_forms(self) -> dict[str, WeightForm]:
+        """By id and in order, what the attached interventions gave to `hooks.as_weights`. One that
+        changes the model's output, and has no such form, is an error."""
+        return weight_forms(self._runner)
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Eval mode and no gradients; afterwards every module is in the mode that it was in."""

@@ -126,6 +126,7 @@ def shrunk(models):
             "stages.write.max_new_tokens": 2,
         },
         "erasure": gpt2 | {"data.limit": 120, "data.test": 40},
+        "concept_ablation": gpt2 | {"stages.fit.steps": 2},
         "alignment_search": {
             "data": {"use": "hierarchical_equality", "train": 128, "validation": 9, "test": 9},
             "axes.first": [0, 8],
@@ -147,7 +148,10 @@ def compare(name, changes, device):
     """Counts and ranks may flip with rounding, and training amplifies it, so most values must agree."""
     recipe, changes = RECIPES / f"{name}.yaml", {"seeds": [0], "claims": []} | changes
     places = [None, None] if name == "corpus_audit" else [device, "cpu"]
-    results = [pk.run(recipe, set=changes, device=place, workers=1) for place in places]
+    exports = name == "concept_ablation"  # which needs a result folder
+    outs = [tempfile.mkdtemp(dir=os.environ["PROBEKIT_CACHE"]) if exports else None for _ in places]
+    runs = zip(places, outs, strict=True)
+    results = [pk.run(recipe, out, set=changes, device=place, workers=1) for place, out in runs]
     for result in results:
         assert not (failed := [c["traceback"] for c in result.run["cells"] if c["error"]]), failed[
             0

@@ -1,6 +1,6 @@
 """`hash_reseed`: the same weights, reached by other contexts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, pairwise
@@ -71,6 +71,7 @@ class HashReseed(pk.Intervention):
 
     def attach(self, hooks: pk.Hooks) -> None:
         generator = kit.nth_draw(hooks.generator(), self.draw)
+        unsaved: dict[object, Tensor] = {}
         for name, _, table in self._targets(hooks.model, self.site):
             saves = hooks.training or not hooks.stage
             if isinstance(table, NgramTable):
@@ -86,6 +87,9 @@ class HashReseed(pk.Intervention):
             hooks.edit(ids, partial(_permute, permutation, unknown))
             if saves:
                 keep(hooks, table, "weight", permutation, obstacle)
+            if obstacle or not saves:
+                unsaved[table] = permutation
+        hooks.as_weights(partial(_permuted_tables, hooks.model.traits.root, unsaved))
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         for _, _, table in self._targets(model, kit.not_added(self.site or ())):
@@ -226,3 +230,11 @@ def _permute(
                 "their head is not known. Give `head_rows`, the number of rows of each head."
             )
     return permutation[ids]
+
+
+def _permuted_tables(
+    root: nn.Module, permutations: dict[object, Tensor], weights: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """The form as weights of the reseeds that `state_dict` does not show."""
+    tables = ((path, table) for path, table in root.named_modules() if table in permutations)
+    return {f"{p}.weight": weights[f"{p}.weight"][permutations[t].cpu()] for p, t in tables}

@@ -53,6 +53,8 @@ def _matrix(projection: nn.Module) -> Tensor | None:
     weight: Any = getattr(projection, "weight", None)
     if (type(projection) is not nn.Linear and kind != "Conv1D") or weight.is_meta:
         return None
+    if "forward" in vars(projection):  # as under a LoRA
+        return None
     return weight if kind == "Conv1D" else weight.T
 
 

@@ -51,6 +51,9 @@ class Probe(Component):
     def check(self, cell: Cell) -> None:
         """Raise `InputError` for what is bound to fail. `cell.model` may have no weights yet."""
 
+    def check_attached(self, cell: Cell) -> None:
+        """As `check`, at the start of the stage, with the interventions of its last step attached."""
+
     @property
     def fits_artifact(self) -> bool:
         """Whether it fits what it `makes` to the examples. Then it reads the split `train`,
@@ -74,8 +77,8 @@ class Request:
     """A column of answers that are fed after the prompts, as `generated` tokens."""
     sites: tuple[str, ...] = ()
     """The sites whose activations it reads."""
-    baseline: bool = False
-    """It also reads the logits of the unedited model."""
+    baseline: bool | Literal["start"] = False
+    """It also reads the logits of the unedited model; with `start`, before any training."""
     text: str | None = None
     """A column that is read in place of each example's own input."""
     predicted: bool = False
@@ -112,6 +115,10 @@ class Readout(Probe):
 
     def candidates(self, model: Model, examples: Split) -> Tensor | None:
         """The only token ids `[batch, k]` whose logits it reads, so that no others are computed."""
+        return None
+
+    def if_own_baseline(self) -> str | None:
+        """Advice, if a trained cell that no edit sets apart from its baseline is to be refused."""
         return None
 
     def read(self, reading: Reading) -> Iterable[Row]:

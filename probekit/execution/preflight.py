@@ -13,6 +13,7 @@ from probekit.components.interventions import Edit, Intervention
 from probekit.data.data import Data
 from probekit.data.splits import Split
 from probekit.execution import fed
+from probekit.execution.baselines import require_baseline
 from probekit.execution.claim_inputs import ClaimInputs
 from probekit.execution.resources import Resources
 from probekit.ground.changes import assign
@@ -146,6 +147,8 @@ class Preflight:
         if stage.trains:
             for item in acting:
                 self._once(item, (*context, "window"), partial(stage.window, item, cell.data))
+        with self._blaming(stage):
+            require_baseline(spec, name, self._recipe.cells)
         if spec.model is not None and not cell.has_model:
             return
         self._once(stage, context, partial(stage.check, cell))

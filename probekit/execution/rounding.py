@@ -27,6 +27,7 @@ class Nudge(Intervention):
 
     def attach(self, hooks: Hooks) -> None:
         hooks.change(partial(_hook_layers, hooks.model.module))
+        hooks.as_weights()  # it is only rounding, so it keeps no model from being exported
 
 
 def _hook_layers(root: nn.Module) -> Undo:

@@ -1,6 +1,6 @@
 """A scope is the unit of undoing: one intervention, one capture, or the runner's own changes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -12,6 +12,9 @@ from probekit.ground.errors import InputError, Unshareable
 from probekit.hooks.call import Call, Prefix
 from probekit.tokens.positions import Tokens
 from probekit.tokens.sites import Site
+
+WeightForm = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+"""From the model's `state_dict` to the entries that an intervention would have it hold instead."""
 
 
 class Donor(NamedTuple):
@@ -54,6 +57,13 @@ class Scope:
     sites: list[Site] = field(default_factory=list)
     edits: bool = False
     """Some rule of it is an edit."""
+    changes: int = 0
+    """How many other things it does to a forward pass, which `unedited()` lifts."""
+    overwrites: int = 0
+    """How many of those give a weight another value."""
+    as_weights: bool = False
+    """All that it does is in the `state_dict`, once that has been through any `weight_form`."""
+    weight_form: WeightForm | None = None
     fires: dict[str, int] = field(default_factory=dict)
     ignored: dict[str, bool] = field(default_factory=dict)
     """For each edited site that was traced: whether the model dropped the result every time."""

@@ -17,7 +17,7 @@ from probekit.hooks.call import Prefix
 from probekit.hooks.context import Context
 from probekit.hooks.firing import Firing
 from probekit.hooks.rules import EditRule, Rule, require_heads
-from probekit.hooks.scope import Scope, Standing
+from probekit.hooks.scope import Scope, Standing, WeightForm
 from probekit.hooks.tracking import Arguments
 from probekit.internals import in_checkpoint
 from probekit.runner.runner import Runner
@@ -113,6 +113,7 @@ class ScopeHooks:
 
         self._scope.require_alone()
         self._manager.edit_inputs(self._scope, edited)
+        self._scope.changes += 1
 
     def prepend(self, prefix: Prefix) -> None:
         """Put a prefix before every prompt. Positions and logits still refer to the prompt."""
@@ -138,6 +139,7 @@ class ScopeHooks:
         self._scope.require_alone()
         if self._scope.write:
             return self._scope.write(tensor, value)
+        self._scope.overwrites += 1
         held = [value.detach().to(tensor).expand_as(tensor).clone()]
 
         def swap() -> Undo:
@@ -157,6 +159,16 @@ class ScopeHooks:
         """
         self._scope.require_alone()
         self._manager.change(self._scope, do, lifts)
+        if lifts:
+            self._scope.changes += 1
+
+    def as_weights(self, form: WeightForm | None = None) -> None:
+        """Say that all this intervention does equals a change of weights, so that it can be exported.
+
+        `form` gets the `state_dict` of `traits.root`, and returns the entries that are to change. Leave
+        it out if the `state_dict` shows the change already.
+        """
+        self._scope.as_weights, self._scope.weight_form = True, form
 
 
 def _outside_checkpoint(firing: Firing) -> AbstractContextManager[object]:

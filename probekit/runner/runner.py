@@ -1,6 +1,6 @@
 """The runner holds what the parts of a wrapped model share, and makes the one call of the module."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -32,6 +32,13 @@ from probekit.tokens.mirrors import on_host
 from probekit.tokens.sites import Site
 
 
+def _no_start() -> AbstractContextManager[None]:
+    raise InputError(
+        "Only a recipe's run keeps the weights that a model started with. In your own loop, load "
+        "the model a second time, and compare with that."
+    )
+
+
 class Runner:
     def __init__(
         self, module: nn.Module, encoder: InputEncoder, convention: Convention, added: Added | None
@@ -44,6 +51,8 @@ class Runner:
         """What `Model.remember` keeps. None unless the weights are known to stay as they are."""
         self.inputs: Mapping[str, Any] = {}
         """A stage's keywords for the model. They are the defaults of every call."""
+        self.at_start: Callable[[], AbstractContextManager[None]] = _no_start
+        """Gives a block with the baseline as a cell found it, before its training."""
         self._pads_checked = False
 
     def run(

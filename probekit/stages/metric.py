@@ -130,7 +130,8 @@ class Term:
         runner.require_blind_to_pads(feed, self._keywords)
         want, unedited = Want(model, feed, name, self._readout, request), None
         if request.baseline:
-            with runner.baseline(), torch.no_grad():
+            baseline = runner.at_start if request.baseline == "start" else runner.baseline
+            with baseline(), torch.no_grad():
                 [unedited] = wanted_logits(feed, self._keywords, [want])
         with want.capturing() as activations:
             [logits] = wanted_logits(feed, self._keywords, [want])

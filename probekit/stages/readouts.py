@@ -191,6 +191,15 @@ def _cost(cell: Cell, group: _Group) -> tuple[float, int]:
     return 1, int(price * len(positions))
 
 
+def _at_start(cell: Cell, feed: Feed, wants: Sequence[Want]) -> dict[Want, Tensor]:
+    """The logits before any training, for the readouts that compare with those."""
+    asking = [want for want in wants if want.request.baseline == "start"]
+    if not asking:
+        return {}
+    with runner_of(cell.model).at_start():
+        return dict(zip(asking, wanted_logits(feed, cell.inputs, asking), strict=True))
+
+
 def _rows(
     cell: Cell, batch: Batch, feed: Feed, by_part: Mapping[_Part, Want], weight: float, extra: int
 ) -> Iterator[tuple[Member, _Part, Row]]:
@@ -198,7 +207,7 @@ def _rows(
     model, size, wants = cell.model, len(feed), list(by_part.values())
     observed = list(dict.fromkeys(site for want in wants for site in want.request.sites))
     baseline, donors = batch.baseline(feed, model.find_sites(observed)), batch.sharing.donors()
-    compares = any(want.request.baseline for want in wants)
+    compares = any(want.request.baseline is True for want in wants)
     unedited: Sequence[Tensor | None] = [None] * len(wants)
     if baseline and compares:
         with baseline.recording():
@@ -207,6 +216,7 @@ def _rows(
         baseline.record(cell.inputs)
     for chunk in batch.chunks(feed, weight, extra):
         with batch.attached(chunk, feed) as whole, ExitStack() as stack:
+            starts = _at_start(cell, feed, wants)
             if baseline:  # an observer must see every row, so then none joins late
                 read = torch.cat([want.slots for want in wants], 1)
                 joins = [] if observed else [batch.joins[member] for member in chunk]
@@ -220,5 +230,5 @@ def _rows(
             rows = slice(index * size, (index + 1) * size)
             for n, (part, want) in enumerate(by_part.items()):
                 activations = {site: x[rows] for site, x in captured[n].items()}
-                for row in want.read(logits[n][rows], activations, unedited[n]):
+                for row in want.read(logits[n][rows], activations, starts.get(want, unedited[n])):
                     yield member, part, row
