@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from probekit.ground.errors import InputError, StorageError
 from probekit.ground.storage import unfinished, write_text
 from probekit.ground.words import first_few
@@ -20,6 +18,7 @@ from probekit.results.holdings import (
     other_recipe_file,
     write_note,
 )
+from probekit.results.lock import LEASE, LOCK, locked
 from probekit.results.manifest import FORMAT, REPORT, Damaged, read_run
 from probekit.results.result import Result, load
 from probekit.results.swap import Swap
@@ -47,7 +46,7 @@ class Folder:
             return
         if noted:
             return
-        harmless = (self.path / ".lock", self.path / ".DS_Store", *unfinished(self.path))
+        harmless = [self.path / name for name in (LOCK, LEASE, ".DS_Store")] + unfinished(self.path)
         if others := sorted(path.name for path in self.path.glob("*") if path not in harmless):
             raise InputError(
                 f'{self.path} holds other things, such as "{others[0]}". Choose a new or empty folder.'
@@ -60,20 +59,20 @@ class Folder:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        try:
-            lock = FileLock(self.path / ".lock", timeout=0).acquire()
-        except Timeout:
-            raise InputError(
-                f"Another run is using {self.path}. Wait for it, or choose another folder."
-            ) from None
-        except OSError as error:
-            raise StorageError(f"Could not write in {self.path}: {error.strerror}.") from error
-        with lock:
+        with locked(self.path) as self._is_held:
             Swap(self.path).settle()
             try:
                 yield
             finally:
-                Swap(self.path).settle()
+                if self._is_held():
+                    Swap(self.path).settle()
+
+    def _require_held(self) -> None:
+        if not self._is_held():
+            raise StorageError(
+                f"Another run took over {self.path} while this one was suspended, so this one has "
+                "written no result. Run the command again."
+            )
 
     @contextmanager
     def held_for(self, new: Newcomer, fresh: bool) -> Iterator[None]:
@@ -100,6 +99,7 @@ class Folder:
     ) -> None:
         """`weights` has the checkpoints to save, by cell and stage. With `resumable`, the next run
         goes on from what this one has finished."""
+        self._require_held()
         held, run = Holdings(self.path, new.reads), result.run
         if held.has_result and all(cell["status"] == "failed" for cell in run["cells"]):
             run["complete"] = False
@@ -118,6 +118,7 @@ class Folder:
         ]
         run["problems"] += failed + draft.add_report(result)
         run |= {"origin": origin_entry(new, run), "complete": True}
+        self._require_held()
         draft.commit(run, new.replace)
         write_note(self.path, run, new.path)
         run["notes"] += draft.notes
@@ -131,6 +132,7 @@ class Folder:
                 if name != REPORT and not name.startswith("figures/"):
                     draft.files[name] = digest
             result.run["problems"] = draft.add_report(result)
+            self._require_held()
             draft.commit(read_run(self.path))
         result.run["notes"] += draft.notes
         return result
