@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from probekit.execution.jobs import Job
 from probekit.execution.progress import Progress
-from probekit.execution.workspace import RecordStore
+from probekit.execution.stores import Store
+from probekit.stages.journal import Piece
 from probekit.stages.record import Failure, Outcome, Record
 
 _TRIES = 3
@@ -14,7 +15,7 @@ _TRIES = 3
 
 class JobQueue:
     def __init__(
-        self, jobs: list[Job], store: RecordStore, progress: Progress, stored: Mapping[str, Outcome]
+        self, jobs: list[Job], store: Store, progress: Progress, stored: Mapping[str, Outcome]
     ) -> None:
         self.jobs, self._store, self._progress = jobs, store, progress
         self.outcomes: dict[str, Outcome] = {}
@@ -24,6 +25,11 @@ class JobQueue:
         self._stored, recorders = stored, {key: job for job in jobs for key in job.record_keys}
         for job in jobs:
             self._waits[job] |= {recorders[key] for key in _used(job) if key not in stored}
+            if not job.record_keys:  # it may be a part
+                for _, key in job.piece_keys:
+                    self._waits[recorders[key]].add(job)
+        wanted = {key for job in jobs for key in _piece_keys(job)}
+        self._pieces = store.pieces(wanted) if wanted else {}
         self._followers: dict[Job, list[Job]] = {job: [] for job in jobs}
         for job, earlier in self._waits.items():
             for awaited in earlier:
@@ -41,6 +47,7 @@ class JobQueue:
             if isinstance(outcome, Record):
                 outcome = Record(artifacts=outcome.artifacts)
             job.given[key] = outcome
+        job.pieces = {key: self._pieces[key] for key in _piece_keys(job) if key in self._pieces}
         return job
 
     def advance(self, job: Job, amount: float) -> None:
@@ -50,8 +57,14 @@ class JobQueue:
 
     def deliver(self, key: str, outcome: Outcome) -> None:
         self.outcomes[key] = outcome
+        self._pieces.pop(key, None)
         if isinstance(outcome, Record):
             self._store.add(key, outcome)
+
+    def keep(self, pieces: list[tuple[str, Piece]]) -> None:
+        for key, piece in pieces:
+            self._pieces.setdefault(key, []).append(piece)
+        self._store.add_pieces(pieces)
 
     def finish(self, job: Job, failure: Failure | None) -> None:
         """A failure also falls on all that would have started from this job."""
@@ -59,6 +72,7 @@ class JobQueue:
             return
         self._progress.advance(job, self.unfinished.pop(job))
         self._store.settle()
+        job.pieces = {}
         if failure:
             for key in job.record_keys:
                 self.outcomes.setdefault(key, failure)
@@ -79,6 +93,10 @@ class JobQueue:
             return self.finish(job, Failure(f"{how}, {_TRIES} times. Is there enough memory?"))
         self.advance(job, self.unfinished[job] - job.cost)
         heapq.heappush(self.ready, self._index[job])
+
+
+def _piece_keys(job: Job) -> set[str]:
+    return {key for keys in job.piece_keys for key in keys}
 
 
 def _used(job: Job) -> set[str]:

@@ -1,21 +1,22 @@
 """The pieces of work that can go to any process. A record is one cell's result in one stage."""
 
-import os
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
 from probekit.execution.cell_state import CellState
 from probekit.execution.resources import Resources
+from probekit.execution.stores import checkpoint_seconds
 from probekit.ground.errors import StorageError, cause
 from probekit.recipe.cell_spec import CellSpec
 from probekit.runner.carrying import LOST
 from probekit.stages.checkpoint import Checkpoint, stored_record
+from probekit.stages.journal import TEXTS, Keeping, Piece
 from probekit.stages.measuring import measure_cells
 from probekit.stages.record import Failure, Outcome, Record
 from probekit.stages.shared_batch import Advance
@@ -23,6 +24,8 @@ from probekit.stages.train import Train
 from probekit.stages.trainer import Trainer
 
 Outcomes = Iterator[tuple[str, Outcome]]
+Keep = Callable[[list[tuple[str, Piece]]], object]
+"""Is given the pieces of cells that are not finished, each after its key."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -32,7 +35,7 @@ class Job:
     stage: str
     cells: Sequence[CellSpec]
     record_keys: Sequence[str]
-    cost: int
+    cost: float
     needs: Mapping[str, Path] = field(default_factory=dict)
     """The checkpoint of each earlier `train` stage, and of the fork in this one."""
     makes: Mapping[str, Path] = field(default_factory=dict)
@@ -44,19 +47,27 @@ class Job:
     """Those records, without their rows, once the job may start."""
     files: Path | None = None
     """Where probes may write."""
+    piece_keys: Sequence[tuple[str, str]] = ()
+    """For each cell, the keys of its texts and of its other pieces. Empty if none are kept."""
+    pieces: dict[str, list[Piece]] = field(default_factory=dict)
+    """Those that there are, once the job may start."""
 
     def made_by(self, spec: CellSpec, stage: str) -> Outcome:
         return self.given[self.uses[spec.id][stage]]
 
-    def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
+    def outcomes(self, resources: Resources, advance: Advance, keep: Keep) -> Outcomes:
         raise NotImplementedError
 
     def run(
-        self, resources: Resources, advance: Advance, deliver: Callable[[str, Outcome], object]
+        self,
+        resources: Resources,
+        advance: Advance,
+        deliver: Callable[[str, Outcome], object],
+        keep: Keep,
     ) -> Failure | None:
         """A failure of the whole job is returned. Only one of storage stops the run."""
         try:
-            for key, outcome in self.outcomes(resources, advance):
+            for key, outcome in self.outcomes(resources, advance, keep):
                 deliver(key, outcome)
         except StorageError:
             raise
@@ -72,7 +83,7 @@ class Training(Job):
     counts: ClassVar[str] = "steps"
     stop: int
 
-    def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
+    def outcomes(self, resources: Resources, advance: Advance, keep: Keep) -> Outcomes:
         with CellState(resources, self.cells[0], self.made_by, self.files) as state:
             state.catch_up(self.stage, self.needs)
             trainer = _trainer(state, self.stage, self.stop)
@@ -94,30 +105,61 @@ class Training(Job):
 
     def _pause(self, advance: Advance, since: float) -> bool:
         advance(1)
-        period = float(os.environ.get("PROBEKIT_CHECKPOINT_SECONDS", 120))
-        return self.partial is not None and time.monotonic() - since >= period
+        return self.partial is not None and time.monotonic() - since >= checkpoint_seconds()
 
 
+@dataclass(eq=False, kw_only=True)
 class Measurement(Job):
-    """A stage that changes no weights, for cells that have the same ones."""
+    """A stage that changes no weights, for cells that have the same ones.
 
-    def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
+    With several `parts` it takes only its `part` of the batches, and gives pieces and no records.
+    A later job makes those. That one also does what the parts could not, and so meets their errors.
+    """
+
+    part: int = 0
+    parts: int = 1
+
+    def outcomes(self, resources: Resources, advance: Advance, keep: Keep) -> Outcomes:
         with CellState(resources, self.cells[0], self.made_by, self.files) as state:
             state.catch_up(self.stage, self.needs)
             state.share_weights()
             stage, cell = self.cells[0].stages[self.stage], state.cell(self.stage)
             binders = [partial(state.borrowed, spec, self.stage) for spec in self.cells]
-            for index, outcome in measure_cells(stage, cell, binders, advance):
+            for index, outcome in measure_cells(stage, cell, binders, advance, self._keeping(keep)):
+                if self.parts > 1:
+                    continue
                 if isinstance(outcome, Record):
                     yield self.record_keys[index], state.finished(outcome, self.cells[index])
                 else:
                     yield self.record_keys[index], _failure(outcome)
 
+    def divided(self, parts: int) -> list[Job]:
+        """The same work as so many parts, and the job that joins them."""
+        share = partial(replace, self, record_keys=[], cost=self.cost / parts, parts=parts)
+        return [*(share(part=part, given={}) for part in range(parts)), replace(self, cost=0)]
+
+    def _keeping(self, keep: Keep) -> Keeping[int] | None:
+        if not self.piece_keys:
+            return None
+
+        def keep_by_key(pieces: list[tuple[int, Piece]]) -> None:
+            keep([(self._key(index, piece), piece) for index, piece in pieces])
+
+        stored = {
+            index: [*self.pieces.get(texts, ()), *self.pieces.get(others, ())]
+            for index, (texts, others) in enumerate(self.piece_keys)
+        }
+        return Keeping(stored, keep_by_key, checkpoint_seconds(), self.part, self.parts)
+
+    def _key(self, index: int, piece: Piece) -> str:
+        texts, others = self.piece_keys[index]
+        return texts if piece.task == TEXTS else others
+
 
 class Alone(Job):
     """All of one cell, straight through on one model: the check on all sharing."""
 
-    def outcomes(self, resources: Resources, advance: Advance) -> Outcomes:
+    def outcomes(self, resources: Resources, advance: Advance, keep: Keep) -> Outcomes:
         spec, records, share = self.cells[0], dict[str, Record](), 1 / len(self.record_keys)
         with CellState(resources, spec, lambda _, stage: records[stage], self.files) as state:
             for key, (name, stage) in zip(self.record_keys, spec.stages.items(), strict=True):

@@ -17,6 +17,7 @@ from probekit.ground.digests import digest
 from probekit.ground.options import Component, components_in, defined_at, describe, is_importable
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.plugin_files import own_code
+from probekit.stages.stage import Stage
 from probekit.usercode.pins import held_digest, installed_versions, used_versions
 from probekit.usercode.reach import ReachedCode
 from probekit.usercode.snapshot import current
@@ -41,6 +42,7 @@ class Keys:
         self._ground = digest(_common_versions(), threads)
         self._run = uuid.uuid4().hex
         self._known: dict[int, tuple[str, object]] = {}
+        self._unprobed: dict[int, Stage] = {}
         self._read, self._versions = cache(_read), cache(used_versions)
         self._held_digest = cache(held_digest)
         self.code: dict[str, str] = {}
@@ -69,6 +71,12 @@ class Keys:
     def component(self, component: Component | None) -> str:
         """Of its options, files and code. When an intervention acts is the plan's concern."""
         return "" if component is None else self._once(component, lambda: self._digest(component))
+
+    def unprobed(self, stage: Stage) -> str:
+        """Of a stage, but for what it measures."""
+        if id(stage) not in self._unprobed:
+            self._unprobed[id(stage)] = stage.model_copy(update={"probes": (), "keep": ()})
+        return self.component(self._unprobed[id(stage)])
 
     def _digest(self, component: Component) -> str:
         options = describe(component, self._leaf)

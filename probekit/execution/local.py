@@ -3,6 +3,7 @@
 Workers are fresh interpreters and not `multiprocessing`'s, which would run the user's script again.
 """
 
+import os
 import pickle
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from probekit.execution.allowance import gpu_variables
 from probekit.execution.job_queue import JobQueue
 from probekit.execution.jobs import Job
 from probekit.execution.plan import Plan
@@ -33,7 +35,8 @@ def run_here(queue: JobQueue, resources: Resources, threads: int) -> None:
     with _on_threads(threads):
         while queue.ready:
             job = queue.take()
-            queue.finish(job, job.run(resources, partial(queue.advance, job), queue.deliver))
+            advance = partial(queue.advance, job)
+            queue.finish(job, job.run(resources, advance, queue.deliver, queue.keep))
 
 
 @restoring
@@ -47,10 +50,14 @@ def _on_threads(count: int) -> Iterator[None]:
 
 
 class _Worker:
-    def __init__(self, start: tuple[Any, ...], inbox: _Inbox) -> None:
+    def __init__(self, start: tuple[Any, ...], inbox: _Inbox, variables: dict[str, str]) -> None:
         command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
         self.process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | variables,
+            start_new_session=True,
         )
         self.job: Job | None = None
         Thread(target=self._listen, args=(inbox,), daemon=True).start()
@@ -83,11 +90,13 @@ class _Worker:
 def run_in_workers(queue: JobQueue, plan: Plan, threads: int, count: int) -> None:
     digests = {key: data.digest for key, data in plan.resources.loaded.items()}
     start = threads, plan.recipe.files, plan.resources.cache, digests
-    workers: list[_Worker] = []
+    variables = gpu_variables(plan.recipe.cells, count)
+    workers: dict[_Worker, int] = {}
     inbox: _Inbox = Queue()
     try:
         while queue.unfinished:
-            workers += [_Worker(start, inbox) for _ in range(count - len(workers))]
+            for number in set(range(count)).difference(workers.values()):
+                workers[_Worker(start, inbox, variables[number])] = number
             for worker in workers:
                 if worker.job is None and queue.ready:
                     worker.job = queue.take()
@@ -99,7 +108,7 @@ def run_in_workers(queue: JobQueue, plan: Plan, threads: int, count: int) -> Non
             if message is not None:
                 _pass_on(sender, queue, *pickle.loads(message))
                 continue
-            workers.remove(sender)
+            del workers[sender]
             status = sender.kill()
             if sender.job:
                 queue.lose(sender.job, f"Its worker died (status {status})")
@@ -115,6 +124,8 @@ def _pass_on(sender: _Worker, queue: JobQueue, kind: str, *content: Any) -> None
         queue.advance(job, *content)
     elif kind == "deliver":
         queue.deliver(*content)
+    elif kind == "keep":
+        queue.keep(*content)
     elif kind == "finish":
         sender.job = None
         queue.finish(job, *content)

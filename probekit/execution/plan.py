@@ -13,6 +13,7 @@ from probekit.ground.digests import digest
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.recipe import Recipe
 from probekit.runner.building import builds
+from probekit.stages.journal import TEXTS
 
 History = tuple[tuple[int, str], ...]
 """Each step after which the acting interventions change, with a key of those that act next."""
@@ -37,6 +38,8 @@ class Plan:
         self.keys = Keys(resources, recipe.threads)
         self.record_keys: dict[CellSpec, dict[str, str]] = {}
         """The key of each cell's result in each stage."""
+        self.text_keys: dict[str, str] = {}
+        """By a record's key, that of the texts that it generates. No probe has a part in it."""
         self.ends: dict[str, Segment] = {}
         """The last segment of each record that trains."""
         self.groups: dict[str, dict[str, tuple[CellSpec, str]]] = {}
@@ -69,6 +72,9 @@ class Plan:
                 key = state = digest(base, history, length)
             else:
                 key = digest(base, list(acting.values()))
+                if stage.generates:
+                    unprobed = name, keys.unprobed(stage), keys.data(spec, name)
+                    self.text_keys[key] = digest(TEXTS, state, *unprobed, list(acting.values()))
                 # What was built on earlier weights is built on the way to this stage.
                 early = [k for n, k in built.items() if entered[spec.first_stage(n)] != state]
                 self.groups.setdefault(digest(base, early), {})[key] = spec, name
@@ -87,7 +93,7 @@ class Plan:
             stage = spec.stages[first]
             key += [entered[first], self.keys.data(spec, first)]
             key.append(stage.split if stage.trains else False)
-            key.append(self.keys.component(stage) if stage.inputs else False)
+            key.append(self.keys.unprobed(stage) if stage.inputs else False)
             for other in spec.foundation(name):
                 key += [
                     self._key_acting(spec, other, entered),

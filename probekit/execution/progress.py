@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from html import escape
 from typing import Any
@@ -34,11 +34,13 @@ class Progress:
             auto_refresh=False,
             speed_estimate_period=300,
         )
-        totals: Counter[tuple[str, str]] = Counter()
+        totals: dict[tuple[str, str], float] = defaultdict(float)
         for job in jobs:
             totals[job.stage, job.counts] += job.cost
         self._tasks = {
-            (stage, counts): self._bars.add_task(printable(stage), total=total, counts=counts)
+            (stage, counts): self._bars.add_task(
+                printable(stage), total=round(total), counts=counts
+            )
             for (stage, counts), total in totals.items()
         }
         self._due, self._drawn, self._output = time.monotonic() + self._period, False, None

@@ -1,23 +1,22 @@
 """Scheduling what is left of a plan: as which jobs, in which processes, on how many threads."""
 
 from collections.abc import Container, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-import psutil
-import torch
-
-from probekit.execution import local
+from probekit.execution import cluster, local
+from probekit.execution.allowance import usable_memory, usable_threads
 from probekit.execution.job_queue import JobQueue
 from probekit.execution.jobs import Alone, Job, Measurement, Training
 from probekit.execution.plan import Plan, Segment
 from probekit.execution.preflight import Preflight
 from probekit.execution.progress import Progress
+from probekit.execution.ray_session import connected
+from probekit.execution.spreading import Spreading
 from probekit.execution.workspace import Workspace
 from probekit.recipe.cell_spec import CellSpec
 from probekit.stages.record import Outcome
 
-_CELLS_A_JOB = 512
 _STEPS_WORTH_A_WORKER = 200
 _BYTES_A_WORKER, _BYTES_A_PARAMETER = 1 << 30, 20  # weight, original, gradient and two moments
 
@@ -29,18 +28,22 @@ def run_remaining(
     threads of a job. `workers` and `ray` are what the user asked for."""
     plan, stored = space.plan, space.stored()
     count = 1 if plan.keys.live else workers or _default_workers(plan, preflight)
-    jobs = _shared(plan, stored, space, count) if plan.share else list(_alone(plan, stored, space))
-    for job in jobs:
-        job.files = space.files
-    count = min(count, len(jobs))
-    even_share = max(1, torch.get_num_threads() // max(count, 1))
+    jobs = _jobs(space, preflight, stored, count, eager=True)
+    # A job that waits for its parts takes the place of one of them.
+    count = min(count, sum(job.cost > 0 or not job.piece_keys for job in jobs))
+    even_share = max(1, usable_threads() // max(count, 1))
     threads = plan.recipe.threads or (1 if ray else even_share)
-    with closing(Progress(jobs, bars)) as progress, plan.recipe.code.sealed(not plan.keys.live):
+    with ExitStack() as stack:
+        stack.enter_context(plan.recipe.code.sealed(not plan.keys.live))
+        session = stack.enter_context(connected(ray)) if ray and jobs else None
+        if session:
+            room = cluster.places(session, jobs, threads)
+            if not workers:
+                jobs = _jobs(space, preflight, stored, room, eager=False)
+        progress = stack.enter_context(closing(Progress(jobs, bars)))
         queue = JobQueue(jobs, space.store, progress, stored)
-        if ray and jobs:
-            from probekit.execution.cluster import run_on_ray
-
-            run_on_ray(queue, plan, threads, workers, ray)
+        if session:
+            cluster.run_on_ray(queue, plan, threads, workers, session)
         elif count > 1:
             plan.resources.release_model()
             local.run_in_workers(queue, plan, threads, count)
@@ -59,12 +62,25 @@ def _default_workers(plan: Plan, preflight: Preflight) -> int:
     steps = sum(segment.stop - segment.start for segment in plan.segments)
     if not on_cpu or steps * max(1, size / 1e7) < _STEPS_WORTH_A_WORKER:
         return 1
-    room = psutil.virtual_memory().available // (_BYTES_A_WORKER + _BYTES_A_PARAMETER * size)
-    return max(1, min(torch.get_num_threads() // (plan.recipe.threads or 1), room, len(plan.ends)))
+    room = usable_memory() // (_BYTES_A_WORKER + _BYTES_A_PARAMETER * size)
+    return max(1, min(usable_threads() // (plan.recipe.threads or 1), room, len(plan.ends)))
 
 
-def _shared(plan: Plan, done: Container[str], space: Workspace, workers: int) -> list[Job]:
-    """`done` holds the keys that have a record."""
+def _jobs(
+    space: Workspace, preflight: Preflight, done: Container[str], workers: int, eager: bool
+) -> list[Job]:
+    """`done` holds the keys that have a record. For `eager`, see `Spreading`."""
+    plan = space.plan
+    if plan.share:
+        jobs = _shared(plan, done, space, Spreading(plan, preflight, done, workers, eager))
+    else:
+        jobs = list(_alone(plan, done, space))
+    for job in jobs:
+        job.files = space.files
+    return jobs
+
+
+def _shared(plan: Plan, done: Container[str], space: Workspace, spreading: Spreading) -> list[Job]:
     trainings: dict[Segment, Job] = {}
 
     def path(segment: Segment) -> Path:
@@ -106,15 +122,15 @@ def _shared(plan: Plan, done: Container[str], space: Workspace, workers: int) ->
             train(segment)
     measurements: list[Job] = []
     for group in plan.groups.values():
-        left = [key for key in group if key not in done]
-        size = min(_CELLS_A_JOB, -(-len(left) * len(plan.groups) // workers)) or 1
-        for keys in (left[start : start + size] for start in range(0, len(left), size)):
+        for keys, parts in spreading.divide(group):
             (spec, stage), cells = group[keys[0]], [group[key][0] for key in keys]
             needs, uses = earlier(spec, stage), plan.artifacts_for(cells, stage)
             job = Measurement(
                 stage=stage, cells=cells, record_keys=keys, cost=len(keys), needs=needs, uses=uses
             )
-            measurements.append(job)
+            if space.resumable or parts > 1:
+                job.piece_keys = [(plan.text_keys.get(key, ""), key) for key in keys]
+            measurements += [job] if parts == 1 else job.divided(parts)
     seeds = {seed: index for index, seed in enumerate(plan.recipe.header.seeds)}
     return sorted([*trainings.values(), *measurements], key=lambda job: seeds[job.cells[0].seed])
 

@@ -52,7 +52,9 @@ def _work(receive: Callable[[], Any], send: Callable[..., None]) -> None:
     while True:
         job = receive()
         try:
-            failure = job.run(resources, partial(send, "advance"), partial(send, "deliver"))
+            failure = job.run(
+                resources, *(partial(send, k) for k in ("advance", "deliver", "keep"))
+            )
         except StorageError as error:
             send("stop", error)
         else:

@@ -1,8 +1,6 @@
 """Where one run keeps things: its result folder, the shared cache, and a temporary folder."""
 
-import json
-import time
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -11,8 +9,8 @@ from typing import Any
 from probekit.execution.identity import introduce
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
+from probekit.execution.stores import Store
 from probekit.ground import storage
-from probekit.ground.digests import digest_bytes
 from probekit.ground.errors import InputError
 from probekit.ground.storage import Cache, cache_folder
 from probekit.results.artifacts import has_its_files
@@ -20,8 +18,6 @@ from probekit.results.folder import Folder
 from probekit.results.result import Result
 from probekit.stages.checkpoint import stored_record
 from probekit.stages.record import Outcome, Record
-
-_PERIOD = 1.0
 
 
 class Workspace:
@@ -63,7 +59,7 @@ class Workspace:
         finals = Cache(self.scratch) if alone else self.cache
         self.final = cache(lambda key: finals.find("checkpoints", f"{key}.safetensors"))
         """By key, the checkpoint at the end of a `train` stage."""
-        self.store = RecordStore(work.records if work else None)
+        self.store = Store(work)
         self._stack.callback(self.store.flush)
 
     def _require_places(self, remote: bool) -> None:
@@ -80,7 +76,7 @@ class Workspace:
     def stored(self) -> dict[str, Outcome]:
         """Whole work from this folder's earlier runs, and from any run's cached training."""
         wanted = {key for keys in self.plan.record_keys.values() for key in keys.values()}
-        records = self.store.read(wanted)
+        records = self.store.records(wanted)
         for key in self.plan.ends.keys() - records.keys():
             if record := self.record_in(self.final(key)):
                 records[key] = record
@@ -118,44 +114,3 @@ class Workspace:
                 storage.copy_file(checkpoint, cached)
             else:
                 cached.unlink(missing_ok=True)
-
-
-class RecordStore:
-    """Finished records, kept so that the same command goes on where it stopped. They are written in
-    lots, so that a cell costs far less than a file. The name of each lot ends in its digest."""
-
-    def __init__(self, folder: Path | None) -> None:
-        self._folder, self._written = folder, time.monotonic()
-        self._waiting: dict[str, object] = {}
-        self._seconds = 0.0
-
-    def read(self, wanted: Container[str]) -> dict[str, Record]:
-        records: dict[str, Record] = {}
-        if not self._folder:
-            return records
-        for file in sorted(self._folder.glob("*.json")):
-            content = file.read_bytes()
-            if file.stem.endswith(digest_bytes(content)[:32]):  # damaged work is done again
-                stored = json.loads(content).items()
-                records |= {key: Record(**fields) for key, fields in stored if key in wanted}
-        return records
-
-    def add(self, key: str, record: Record) -> None:
-        if self._folder:
-            self._waiting[key] = vars(record)
-            self._seconds += record.seconds
-            if time.monotonic() - self._written >= _PERIOD or record.seconds >= _PERIOD:
-                self.flush()
-
-    def settle(self) -> None:
-        """A job has ended, and the next record may be long in coming."""
-        if self._seconds >= _PERIOD / 10:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._folder and self._waiting:
-            text = json.dumps(self._waiting)
-            name = f"{time.time_ns()}-{digest_bytes(text.encode())[:32]}.json"
-            storage.write_text(self._folder / name, text)
-            self._waiting, self._seconds = {}, 0
-        self._written = time.monotonic()

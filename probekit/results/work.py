@@ -15,6 +15,10 @@ class Work:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.records = folder / "work" / "records"
+        self.texts = folder / "work" / "texts"
+        """What `generate` stages wrote, apart from what their probes made of it."""
+        self.pieces = folder / "work" / "pieces"
+        """The finished batches of cells that are not finished."""
         self.scratch = folder / "work" / "forks"
         self.files = folder / "files"
         """Where probes make their folders."""
@@ -32,7 +36,8 @@ class Work:
         self._clear_unfinished()
         if fresh:
             write_text(self._fresh, "")
-            self._clear(self.records, self.scratch / "checkpoints", self.scratch, but=self._fresh)
+            self._clear(self.records, self.texts, self.pieces)
+            self._clear(self.scratch / "checkpoints", self.scratch, but=self._fresh)
         loose = self._loose() - {name.split("/")[1] for name in listed if name.startswith("files/")}
         write_text(self._settled, json.dumps(sorted(self._folders() - loose)))
 
@@ -44,7 +49,7 @@ class Work:
             discard(self.files / name)
         remove_if_empty(self.files)
         if not retry:
-            self._clear(self.scratch / "checkpoints", self.scratch)
+            self._clear(self.pieces, self.scratch / "checkpoints", self.scratch)
             self._settled.unlink(missing_ok=True)
 
     def _folders(self) -> set[str]:
@@ -59,7 +64,7 @@ class Work:
     def _clear_unfinished(self) -> None:
         """The folder is locked, so whoever was writing these has ended."""
         names = ("", "figures", "checkpoints", "artifacts", "work")
-        places = (self.records, self.scratch, self.scratch / "checkpoints")
+        places = (self.records, self.texts, self.pieces, self.scratch, self.scratch / "checkpoints")
         for folder in (*(self._folder / name for name in names), *places):
             for path in unfinished(folder):
                 discard(path)

@@ -3,6 +3,7 @@
 Sharing is an attempt. If a shared batch fails, it is split and tried again, down to one cell at a
 time, so an error is laid only on the cell that causes it. A cell that ends up alone notes why.
 Each attempt starts from the same state of the model, and one that changes that state has failed.
+It goes on from the batches that earlier attempts, runs or other processes have stored.
 """
 
 import time
@@ -18,6 +19,7 @@ from probekit.ground.randomness import seeded
 from probekit.model import runner_of
 from probekit.runner.building import BuiltIntervention, builds
 from probekit.runner.foreign import obstacle_to_sharing
+from probekit.stages.journal import Journal, Keeping, Piece
 from probekit.stages.record import Record
 from probekit.stages.shared_batch import Advance, Batch, Member
 from probekit.stages.stage import Stage
@@ -32,17 +34,23 @@ class _Stateful(Unshareable):
 
 
 def measure_cells(
-    stage: Stage, cell: Cell, binders: Sequence[Binder], advance: Advance = lambda _: None
+    stage: Stage,
+    cell: Cell,
+    binders: Sequence[Binder],
+    advance: Advance = lambda _: None,
+    keeping: Keeping[int] | None = None,
 ) -> Iterator[tuple[int, Measured]]:
-    """Each cell's index and outcome, as soon as it is known."""
-    company: dict[Member, int] = {}
+    """Each cell's index and outcome, as soon as it is known. `keeping` has the cells by their
+    indices. If it names only a part of the batches, the records lack their rows."""
+    company: list[Member] = []
+    indices: dict[Member, int] = {}
     several = len(binders) > 1 and cell.has_model and stage.shares_work
     obstacle = obstacle_to_sharing(runner_of(cell.model)) if several else None
     with ExitStack() as stack:
         if cell.has_model:
             stack.enter_context(cell.model.evaluating())
             stack.callback(assign(runner_of(cell.model), "inputs", cell.inputs))
-        attempts = _Attempts(stage, cell, advance)
+        attempts = _Attempts(stage, cell, advance, keeping or Keeping(), indices)
         stack.callback(attempts.reset)
         for index, binder in enumerate(binders):
             outcome: Measured
@@ -51,12 +59,15 @@ def measure_cells(
                     if any(builds(built.item) for built in bound):
                         attempts.reset()  # it may have run the model
                     member, reason = Member(bound), obstacle
+                    indices[member] = index
                     if several and not reason:
                         reason = member.why_alone(cell)
                     if several and not reason:
-                        company[member] = index
+                        company.append(member)
                         continue
-                    [outcome] = attempts.once([member])
+                    attempts.exercise([member])
+                    [(_, outcome)] = attempts.complete([member])
+                    del indices[member]  # and with it what was built
                     _note_alone(outcome, reason)
             except StorageError:
                 raise
@@ -64,13 +75,22 @@ def measure_cells(
                 outcome = error
             yield index, outcome
         if company:
-            for member, outcome in attempts.splitting(list(company)).items():
-                yield company[member], outcome
+            for member, outcome in attempts.splitting(company):
+                yield indices[member], outcome
 
 
 class _Attempts:
-    def __init__(self, stage: Stage, cell: Cell, advance: Advance) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        cell: Cell,
+        advance: Advance,
+        keeping: Keeping[int],
+        indices: dict[Member, int],
+    ) -> None:
+        """`indices` has each cell that is being measured."""
         self._stage, self._cell, self._advance = stage, cell, advance
+        self._keeping, self._indices = keeping, indices
         self._state = runner_of(cell.model).state() if cell.has_model else None
 
     def reset(self) -> str | None:
@@ -82,37 +102,88 @@ class _Attempts:
             remembered.clear()
         return changed
 
-    def once(self, members: list[Member]) -> list[Measured]:
-        try:
-            outcomes = _together(self._stage, self._cell, members, self._advance)
-        finally:
-            changed = self.reset()
-        if changed and len(members) > 1:
-            raise _Stateful(f'the model changes "{changed}" as it runs')
-        return outcomes
+    def exercise(self, members: list[Member]) -> None:
+        """The work that the cells share. If it succeeds, `complete` must follow."""
+        for member in members:
+            member.record = Record()
+        if not self._stage.shares_work:
+            return
+        state = self._state
+        if any(bound.adds_module for bound in members[0].bound):
+            state = runner_of(self._cell.model).state()
 
-    def splitting(self, members: list[Member], reason: str | None = None) -> dict[Member, Measured]:
+        def stateful() -> bool:
+            return bool(state and state.changed())
+
+        try:
+            resumed = _together(
+                self._stage, self._cell, members, self._kept(members), stateful, self._advance
+            )
+        except Exception:
+            self.reset()
+            raise
+        if resumed and state and stateful():  # the stored batches would have found it changed
+            state.restore()
+            self.reset()
+            for member in members:
+                self._keeping.stored[self._indices[member]].clear()
+            return self.exercise(members)
+        if len(members) > 1 and (changed := self.reset()):
+            raise _Stateful(f'the model changes "{changed}" as it runs')
+
+    def _kept(self, members: list[Member]) -> Keeping[Member]:
+        given = self._keeping
+
+        def keep(pieces: list[tuple[Member, Piece]]) -> None:
+            if given.keep:
+                given.keep([(self._indices[member], piece) for member, piece in pieces])
+
+        stored = {member: given.stored.get(self._indices[member], []) for member in members}
+        return Keeping(stored, keep if given.keep else None, given.period, given.part, given.parts)
+
+    def complete(self, members: list[Member]) -> Iterator[tuple[Member, Measured]]:
+        """Each cell's own work. It finds the model as it would if it had been alone."""
+        for member in members:
+            outcome: Measured = member.record
+            try:
+                if self._keeping.parts == 1:
+                    _complete(self._stage, self._cell, member)
+            except StorageError:
+                raise
+            except Exception as error:
+                outcome = error
+            if len(members) == 1 or self._stage.probes_each_cell:
+                self.reset()
+            yield member, outcome
+
+    def splitting(
+        self, members: list[Member], reason: str | None = None
+    ) -> Iterator[tuple[Member, Measured]]:
         """`reason` says why these cells are no longer in a larger batch."""
         try:
-            outcomes = dict(zip(members, self.once(members), strict=True))
+            self.exercise(members)
         except StorageError:
             raise
         except Exception as error:
             if len(members) == 1:
-                return {members[0]: error}
+                yield members[0], error
+                return
             parts, failure = _smaller(members, error), cause(error)
             reason = failure if isinstance(error, Unshareable) else None
         else:
-            if len(members) == 1:
-                _note_alone(outcomes[members[0]], reason)
-            return outcomes
-        outcomes = {}
-        for part in parts:
-            outcomes |= self.splitting(part, reason)
-        records = [outcome for outcome in outcomes.values() if isinstance(outcome, Record)]
-        if not reason and len(records) == len(members) == 2:  # neither cell is to blame
-            _note_alone(records[0], f"a shared batch failed ({failure.rstrip('.'):.200})")
-        return outcomes
+            for member, outcome in self.complete(members):
+                if len(members) == 1:
+                    _note_alone(outcome, reason)
+                yield member, outcome
+            return
+        outcomes = (pair for part in parts for pair in self.splitting(part, reason))
+        if reason or len(members) > 2:
+            yield from outcomes
+            return
+        both = list(outcomes)
+        if all(isinstance(outcome, Record) for _, outcome in both):  # neither cell is to blame
+            _note_alone(both[0][1], f"a shared batch failed ({failure.rstrip('.'):.200})")
+        yield from both
 
 
 def _note_alone(outcome: Measured, reason: str | None) -> None:
@@ -131,35 +202,40 @@ def _smaller(members: list[Member], error: Exception) -> list[list[Member]]:
     return list(by_sites.values())
 
 
-def _together(stage: Stage, cell: Cell, members: list[Member], advance: Advance) -> list[Measured]:
-    began = time.perf_counter()
+def _together(
+    stage: Stage,
+    cell: Cell,
+    members: list[Member],
+    keeping: Keeping[Member],
+    stateful: Callable[[], bool],
+    advance: Advance,
+) -> bool:
+    """Returns whether stored batches were used."""
+    began, seed = time.perf_counter(), (cell.seed, cell.stage)
+    with seeded(*seed), collected([]) as notes:
+        batch = Batch(cell, members, stage.batch_tokens, advance)
+        journal = batch.journal = Journal(
+            members, keeping, seed=seed, notes=notes, stateful=stateful, advance=advance
+        )
+        stage.exercise(cell, batch)
+    if stage.probes_each_cell or not journal.whole:  # else the records are about to be stored
+        journal.hand_on()
+    if len(members) > 2 and (reason := batch.sharing.withdrawn):
+        members[0].record.notes.append(f"Every cell ran through every layer, because {reason}.")
+    seconds = (time.perf_counter() - began) / len(members)
     for member in members:
-        member.record = Record()
-    notes: list[str] = []
-    if stage.shares_work:
-        with seeded(cell.seed, cell.stage), collected(notes):
-            batch = Batch(cell, members, stage.batch_tokens, advance)
-            stage.exercise(cell, batch)
-        if len(members) > 2 and (reason := batch.sharing.withdrawn):
-            members[0].record.notes.append(f"Every cell ran through every layer, because {reason}.")
-    shared = (time.perf_counter() - began) / len(members)
-    outcomes: list[Measured] = []
-    for member in members:
-        began, record = time.perf_counter(), member.record
-        record.notes += notes
-        try:
-            with collected(record.notes):
-                stage.report(cell, member)
-            if len(stage.readouts) < len(stage.probes):
-                with member.attached(cell), collected(record.notes):
-                    stage.measure(replace(cell, outputs=record.outputs), record)
-            stage.label(cell, record)
-            record.require_fired()
-        except StorageError:
-            raise
-        except Exception as error:
-            outcomes.append(error)
-        else:
-            record.seconds = shared + time.perf_counter() - began
-            outcomes.append(record)
-    return outcomes
+        member.record.notes += notes
+        member.record.seconds += seconds
+    return journal.resumed
+
+
+def _complete(stage: Stage, cell: Cell, member: Member) -> None:
+    began, record = time.perf_counter(), member.record
+    with collected(record.notes):
+        stage.report(cell, member)
+    if stage.probes_each_cell:
+        with member.attached(cell), collected(record.notes):
+            stage.measure(replace(cell, outputs=record.outputs), record)
+    stage.label(cell, record)
+    record.require_fired()
+    record.seconds += time.perf_counter() - began

@@ -42,21 +42,7 @@ class Record:
         return any("example" in row for row in self.rows)
 
     def add(self, probe: str, row: Row) -> None:
-        named = isinstance(row, Mapping) and isinstance(row.get("metric"), str)
-        if not named or "value" not in row:
-            raise InputError(f"{probe} must yield rows with a `metric` and a `value`, not {row!r}.")
-        if reserved := [name for name in CELL_COLUMNS if name in row]:
-            raise InputError(f'{probe} may not yield the column "{reserved[0]}": it is reserved.')
-        scalars = ((name, _scalar(probe, value)) for name, value in row.items())
-        kept = {name: value for name, value in scalars if value is not None}
-        if not isinstance(kept.get("value"), int | float):
-            shown = f"{row['value']!r:.40}" if "value" in kept else "NaN or infinite"
-            raise ProbekitError(f"{probe} measured a {row['metric']} that is {shown}.")
-        if not str(kept.get("group", "")).strip():  # a blank cell of a table
-            kept.pop("group", None)
-        names = {name: str(kept[name]) for name in ("example", "group") if name in kept}
-        value = kept["value"] if isinstance(kept["value"], bool) else float(kept["value"])
-        self.rows.append(kept | names | {"value": value, _PROBE: probe})
+        self.rows.append(checked_row(probe, row))
 
     def rows_of(self, probes: Collection[str]) -> list[dict[str, Any]]:
         """Until they are finished, the rows that some probes yielded."""
@@ -92,6 +78,25 @@ class Record:
 
 Outcome = Record | Failure
 """What has come of one cell in one stage."""
+
+
+def checked_row(probe: str, row: Row) -> dict[str, Any]:
+    """What a probe has yielded, as a record holds it."""
+    named = isinstance(row, Mapping) and isinstance(row.get("metric"), str)
+    if not named or "value" not in row:
+        raise InputError(f"{probe} must yield rows with a `metric` and a `value`, not {row!r}.")
+    if reserved := [name for name in CELL_COLUMNS if name in row]:
+        raise InputError(f'{probe} may not yield the column "{reserved[0]}": it is reserved.')
+    scalars = ((name, _scalar(probe, value)) for name, value in row.items())
+    kept = {name: value for name, value in scalars if value is not None}
+    if not isinstance(kept.get("value"), int | float):
+        shown = f"{row['value']!r:.40}" if "value" in kept else "NaN or infinite"
+        raise ProbekitError(f"{probe} measured a {row['metric']} that is {shown}.")
+    if not str(kept.get("group", "")).strip():  # a blank cell of a table
+        kept.pop("group", None)
+    names = {name: str(kept[name]) for name in ("example", "group") if name in kept}
+    value = kept["value"] if isinstance(kept["value"], bool) else float(kept["value"])
+    return kept | names | {"value": value, _PROBE: probe}
 
 
 def _scalar(probe: str, value: Any) -> Any:

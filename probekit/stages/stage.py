@@ -122,6 +122,11 @@ class Stage(Component):
         """Whether `exercise` does anything."""
         return self.generates or bool(self.readouts)
 
+    @property
+    def probes_each_cell(self) -> bool:
+        """Whether `measure` does anything."""
+        return len(self.readouts) < len(self.probes)
+
     def cell_for(self, cell: Cell, *probes: Probe) -> Cell:
         """The cell as these probes see it. What fits reads `train`, unless a split is named."""
         fits = bool(probes) and all(probe.fits_artifact for probe in probes)
