@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
-from probekit.data.splits import Split
 from probekit.ground.errors import ProbekitError
 from probekit.ground.randomness import reseed
 from probekit.stages.record import Record
@@ -82,7 +81,9 @@ class Journal(Generic[M]):
         self._members, self._keeping = members, keeping or Keeping()
         self._seed, self._notes, self._stateful, self._advance = seed, notes, stateful, advance
         self._keep = self._keeping.keep
-        self.whole = self._keeping.parts == 1
+        self.parts = self._keeping.parts
+        """Among how many processes the batches are divided."""
+        self.whole = self.parts == 1
         """Whether this process is to make the stage's rows."""
         self.resumed = False
         """Whether it has drawn on stored pieces."""
@@ -93,26 +94,23 @@ class Journal(Generic[M]):
         self._sent_at = self._unit_began = time.monotonic()
         self._tasks = 0
 
-    def batches(
-        self, task: str, batches: Iterable[tuple[list[int], Split]], worth: float
-    ) -> Iterator[tuple[list[int], Split]]:
-        """Begin a task, and yield what is left of its batches. An example is `worth` so much of a
-        cell's progress."""
+    def batches(self, task: str, batches: Iterable[list[int]], worth: float) -> Iterator[list[int]]:
+        """Begin a task, and yield what is left of each batch's indices. An example is `worth` so
+        much of a cell's progress."""
         self._task, self._tasks = task, self._tasks + 1
         self._done = {member: self._take_up(member) for member in self._members}
         common = set.intersection(*map(set, self._done.values()))
-        for number, (indices, examples) in enumerate(batches):
-            if number % self._keeping.parts != self._keeping.part:
+        for number, planned in enumerate(batches):
+            if number % self.parts != self._keeping.part:
                 continue
-            left = [n for n, index in enumerate(indices) if index not in common]
-            if len(left) < len(indices):
-                self._advance(worth * len(self._members) * (len(indices) - len(left)))
-                indices, examples = [indices[n] for n in left], examples.take(left)
+            indices = [index for index in planned if index not in common]
+            if skipped := len(planned) - len(indices):
+                self._advance(worth * len(self._members) * skipped)
             if indices:
                 self._unit_began = time.monotonic()
                 if number or self._tasks > 1:
                     self._reseed(indices[0])
-                yield indices, examples
+                yield indices
         if task == TEXTS:
             self.hand_on()
 
