@@ -43,15 +43,20 @@ def random_state() -> Callable[[], None]:
 @restoring
 def seeded(*parts: object) -> Iterator[None]:
     """Seed those generators for one block, then put them back."""
-    seed = derive_seed(*parts)
     with restored(random_state):
-        for known in _generators():
-            known.manual_seed(seed)
-        if device := _other_accelerator():
-            (getattr(device, "manual_seed_all", None) or device.manual_seed)(seed)
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
+        reseed(*parts)
         yield
+
+
+def reseed(*parts: object) -> None:
+    """Only for use inside `seeded`, which puts the generators back."""
+    seed = derive_seed(*parts)
+    for known in _generators():
+        known.manual_seed(seed)
+    if device := _other_accelerator():
+        (getattr(device, "manual_seed_all", None) or device.manual_seed)(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def _generators() -> list[torch.Generator]:

@@ -13,7 +13,7 @@ from probekit.ground.options import as_tuple
 from probekit.model import Model, runner_of
 from probekit.results.reserved import CELL_COLUMNS
 from probekit.runner import decoding
-from probekit.runner.reports import Numbers
+from probekit.stages.journal import TEXTS
 from probekit.stages.reporting import record_state
 from probekit.stages.shared_batch import Batch, Member
 from probekit.stages.stage import Stage
@@ -48,9 +48,10 @@ class Generate(Stage, decoding.Decoding):
 
     def exercise(self, cell: Cell, batch: Batch) -> None:
         model, runner, extra = cell.model, runner_of(cell.model), self.max_new_tokens
-        outputs: dict[Member, dict[int, dict[str, Any]]] = {member: {} for member in batch.members}
-        states: dict[Member, dict[int, Numbers]] = {member: {} for member in batch.members}
-        for indices, examples in batch.examples(cell.examples, 1, extra, not runner.decodes_padded):
+        journal = batch.journal
+        planned = batch.examples(cell.examples, 1, extra, not runner.decodes_padded)
+        for indices in journal.batches(TEXTS, (cut for cut, _ in planned), 1 / len(cell.examples)):
+            examples = cell.examples.take(indices)
             feed = model.feed(examples, left=True)
             feed.place = indices, len(cell.examples)
             baseline, donors = batch.baseline(feed), batch.sharing.donors()
@@ -58,19 +59,21 @@ class Generate(Stage, decoding.Decoding):
                 baseline.record(cell.inputs)
             first_step = baseline.reused if baseline else nullcontext
             seeds = [[cell.seed, cell.stage, example["id"]] for example in examples]
-            for chunk in batch.chunks(feed, extra=extra):
+            for chunk in journal.chunks(indices, batch.chunks(feed, extra=extra)):
                 with batch.attached(chunk, feed) as whole:
                     generations = decoding.decode(
                         runner, whole, self, seeds * len(chunk), cell.inputs, donors, first_step
                     )
                 rows = product(chunk, zip(indices, examples, strict=True))
                 for (member, (index, example)), generation in zip(rows, generations, strict=True):
-                    outputs[member][index] = _output(model, example, generation)
-                    states[member][index] = generation.state
+                    output = _output(model, example, generation)
+                    journal.add(member, index, (output, generation.state))
                 batch.done(chunk, feed)
-        for member, by_index in outputs.items():
-            member.record.outputs = [by_index[index] for index in sorted(by_index)]
-            record_state(cell, member, states[member])
+        if journal.whole:
+            for member in batch.members:
+                written = dict(journal.entries(member))
+                member.record.outputs = [output for output, _ in written.values()]
+                record_state(cell, member, {index: state for index, (_, state) in written.items()})
         super().exercise(cell, batch)
 
     def report(self, cell: Cell, member: Member) -> None:

@@ -15,6 +15,7 @@ from probekit.ground.errors import InputError, ProbekitError
 from probekit.model import Model, runner_of
 from probekit.runner import passes
 from probekit.runner.capturing import reading_at
+from probekit.stages.record import checked_row
 from probekit.stages.shared_batch import Batch, Member
 from probekit.tokens.feed import IGNORED, Feed
 from probekit.tokens.mirrors import on_host
@@ -136,6 +137,8 @@ def read_out(cell: Cell, probes: Mapping[str, Readout], batch: Batch) -> None:
             groups.setdefault((request.target, request.text), {})[name, number] = readout, request
     for group in groups.values():
         _read_group(cell, batch, group, tables, len(groups))
+    if not batch.journal.whole:
+        return
     for name, by_member in tables.items():
         probe = probes[name]
         assert isinstance(probe, Combined)
@@ -150,21 +153,26 @@ def _read_group(cell: Cell, batch: Batch, group: _Group, tables: _Tables, rounds
     _, request = next(iter(group.values()))
     split = cell.examples.reading(request.text) if request.text else cell.examples
     weight, extra = _cost(cell, group)
-    rows: dict[Member, list[tuple[int, str, Row]]] = {member: [] for member in batch.members}
-    for indices, examples in batch.examples(split, weight, extra):
+    journal, planned = batch.journal, (cut for cut, _ in batch.examples(split, weight, extra))
+    for indices in journal.batches(str([*group]), planned, 1 / len(split) / rounds):
+        examples = split.take(indices)
         feed = cell.model.feed(examples, target=request.target)
         feed.place = indices, len(split)
         wants = {part: Want(cell.model, feed, part[0], *group[part]) for part in group}
         for member, (name, number), row in _rows(cell, batch, feed, wants, weight, extra):
             if number is None:
-                singles = zip(indices, _by_example(name, row, examples), strict=True)
-                rows[member] += [(index, name, single) for index, single in singles]
+                found = [checked_row(name, single) for single in _by_example(name, row, examples)]
             else:
-                tables[name][member][indices, number] = row["value"].cpu().double()
+                found = row["value"].cpu().double().expand(len(indices)).tolist()
+            for index, single in zip(indices, found, strict=True):
+                journal.add(member, index, (name, number, single))
         batch.done(batch.members, feed, rounds)
-    for member, unordered in rows.items():
-        for _, name, row in sorted(unordered, key=lambda entry: entry[0]):
-            member.record.add(name, row)
+    for member in batch.members:
+        for index, (name, number, single) in journal.entries(member):
+            if number is None:
+                member.record.rows.append(single)
+            else:
+                tables[name][member].numpy()[index, number] = single
 
 
 def _by_example(name: str, row: Row, examples: Split) -> list[Row]:
@@ -205,7 +213,8 @@ def _rows(
             unedited = wanted_logits(feed, cell.inputs, wants)
     elif baseline:
         baseline.record(cell.inputs)
-    for chunk in batch.chunks(feed, weight, extra):
+    assert feed.place is not None
+    for chunk in batch.journal.chunks(feed.place[0], batch.chunks(feed, weight, extra)):
         with batch.attached(chunk, feed) as whole, ExitStack() as stack:
             if baseline:  # an observer must see every row, so then none joins late
                 read = torch.cat([want.slots for want in wants], 1)

@@ -11,6 +11,7 @@ from probekit.model import runner_of
 from probekit.runner.batching import batches
 from probekit.runner.building import BuiltIntervention
 from probekit.runner.sharing import PassCache, Sharing
+from probekit.stages.journal import Journal
 from probekit.stages.record import Record
 from probekit.tokens.feed import Feed
 from probekit.tokens.sites import Site
@@ -68,6 +69,8 @@ class Batch:
         self._heaviest = max((item.memory_per_token for item in items), default=1)
         self._shared = len(members) > 1
         self.members = list(members)
+        self.journal = Journal(self.members)
+        """Holds what is found. A job puts one in its place that stores it."""
         if cell.has_model:
             sites = list({site.name: site for member in members for site in member.sites}.values())
             # Shortcuts that were found by trial hold for the call that was tried.

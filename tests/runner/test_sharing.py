@@ -56,9 +56,9 @@ def companies(monkeypatch):
     would hide a fault of sharing behind right answers."""
     sizes, together = [], measuring._together
 
-    def counted(stage, cell, members, advance):
+    def counted(stage, cell, members, *others):
         sizes.append(len(members))
-        return together(stage, cell, members, advance)
+        return together(stage, cell, members, *others)
 
     monkeypatch.setattr(measuring, "_together", counted)
     return sizes

@@ -1,5 +1,6 @@
 """What a report shows when the recipe asks for nothing else."""
 
+import math
 from collections.abc import Iterator
 
 import pandas as pd
@@ -7,7 +8,7 @@ import pandas as pd
 import probekit as pk
 from probekit_basics.charts.curves import Curves
 from probekit_basics.charts.heatmap import Heatmap
-from probekit_basics.charts.response import Response
+from probekit_basics.charts.response import CROWDED, Response
 from probekit_basics.charts.series import coordinates, labelled, points, unit_of
 
 _METRICS, _TABLE_ROWS = 6, 120
@@ -34,8 +35,11 @@ class Overview(pk.Analysis):
 def _against_settings(result: pk.Result, metric: str) -> Iterator[pk.Finding]:
     rows = result.rows(metric)
     for name in coordinates(rows):
-        most = _MOST_NUMBERS if rows[name].dtype.kind in "if" else _MOST_NAMES
-        if name not in ("arm", *result.axes) and rows[name].nunique() > most:
+        numbers = rows[name].dtype.kind in "if"
+        most: float = _MOST_NUMBERS if numbers else _MOST_NAMES
+        if name in ("arm", *result.axes):
+            most = math.inf if numbers else CROWDED
+        if rows[name].nunique() > most:
             yield _largest(rows, metric)
             return
     swept: dict[tuple[str, ...], list[str]] = {}

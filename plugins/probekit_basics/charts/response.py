@@ -1,6 +1,7 @@
 """A metric against one setting."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -9,6 +10,9 @@ import probekit as pk
 from probekit_basics.charts import series
 
 __all__ = ["Response"]
+
+CROWDED, _BARS = 500, 100
+"""Over so many values of x, bars would fill the chart. Then about so many of them get one."""
 
 
 class Response(series.Contrasting):
@@ -39,13 +43,22 @@ class Response(series.Contrasting):
         unit = series.unit_of(rows)
         rows = series.labelled(rows, list(by)).assign(at=rows[self.x])
         scale = result.scale(self.metric)
-        means = series.points(rows, ["series", "at"], unit, scale, self.over, control)
+        marked = _marked(rows)
+        means = series.points(rows[marked], ["series", "at"], unit, scale, self.over, control)
         if control is not None:
             rows = rows.assign(value=rows["value"] - control["value"])
         numeric = pd.api.types.is_numeric_dtype(means["at"]) and means["at"].dtype != bool
         colour = series.colours(rows, result)
-        chart = self._lines(rows, means, colour) if numeric else self._dots(means, colour, bool(by))
         caption = self._caption(rows, means, unit, numeric)
+        crowded = not marked.all()
+        if crowded:
+            caption += (
+                f" On a line of over {CROWDED} points, only about {_BARS} have a (faint) bar."
+            )
+            others = series.bare_points(rows[~marked], ["series", "at"], unit, self.over)
+            means = pd.concat([means, others]).sort_values("at", kind="stable", ignore_index=True)
+        lines = partial(self._lines, rows, crowded=crowded)
+        chart = lines(means, colour) if numeric else self._dots(means, colour, bool(by))
         word = "against" if numeric else "by"
         title = self.title or f"{self.measured(self.metric)} {word} {self.x}"
         yield pk.Chart(title, chart, caption, list(rows["cell"].unique()))
@@ -73,7 +86,7 @@ class Response(series.Contrasting):
             caption += " Faint lines are single examples."
         return caption
 
-    def _lines(self, rows: pd.DataFrame, means: pd.DataFrame, colour: Any) -> Any:
+    def _lines(self, rows: pd.DataFrame, means: pd.DataFrame, colour: Any, crowded: bool) -> Any:
         import altair as alt
 
         means = means.assign(_aside=_sideways(means))
@@ -91,7 +104,10 @@ class Response(series.Contrasting):
         y = {"title": self.measured(self.metric), "scale": alt.Scale(zero=False)}
         value, bounds = alt.Y("value:Q", **y), (alt.Y("low:Q", **y), alt.Y2("high"))
         bars = alt.Chart(swept.dropna(subset="low")).mark_rule(strokeWidth=1.5, **aside)
-        lines = alt.Chart(swept).mark_line(point={"size": 45, **aside}, strokeWidth=2, **aside)
+        if crowded:  # else they would look like peaks of the line
+            bars = bars.mark_rule(strokeWidth=1, opacity=0.2, **aside)
+        point: Any = False if crowded else {"size": 45, **aside}
+        lines = alt.Chart(swept).mark_line(point=point, strokeWidth=2, **aside)
         layers = [
             alt.Chart(level.dropna(subset="low")).mark_rect(opacity=0.12).encode(colour, *bounds),
             alt.Chart(level).mark_rule(strokeDash=[5, 4], strokeWidth=1.5).encode(colour, value),
@@ -124,6 +140,16 @@ class Response(series.Contrasting):
         bars = bounded.mark_rule(strokeWidth=1.5).encode(alt.X("low:Q", **x), alt.X2("high"))
         dots = base.mark_circle(size=60, opacity=1).encode(alt.X("value:Q", **x))
         return alt.layer(dots, bars, width=560, height=height)
+
+
+def _marked(rows: pd.DataFrame) -> pd.Series:
+    """The rows whose point gets an interval. That takes milliseconds each."""
+    if rows["at"].dtype.kind not in "iuf":
+        return pd.Series(True, rows.index)
+    along = rows.groupby("series")["at"]
+    count, rank = along.transform("nunique"), along.rank(method="dense") - 1
+    spaced = (rank % (count // _BARS).clip(lower=1) == 0) | (rank == count - 1)
+    return (count <= CROWDED) | spaced | rows["at"].isna()
 
 
 def _sideways(means: pd.DataFrame) -> pd.Series:

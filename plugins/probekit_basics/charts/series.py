@@ -145,6 +145,28 @@ def _differ(least: Any, most: Any) -> Any:
     return most - least > 1e-5 * abs(most)
 
 
+def bare_points(
+    rows: pd.DataFrame, keys: Sequence[str], unit: str, repeats: str | None = None
+) -> pd.DataFrame:
+    """The `value` and `n` of `points`, for thousands of points at once. They have no intervals."""
+
+    def each_point(values: pd.Series) -> Any:
+        return values.groupby([rows[key] for key in keys], dropna=False, sort=False)
+
+    counted = weighed = rows[unit].astype(str)
+    if unit == "example":
+        alike = ("group " + rows["group"].astype(str)).where(rows["group"].notna(), counted)
+        weighed = alike.where(each_point(rows["seed"]).transform("nunique") < 2, rows["seed"])
+    if repeats:
+        repeated = each_point(rows[repeats].notna()).transform("all")
+        counted, weighed = (x.mask(repeated, rows[repeats].astype(str)) for x in (counted, weighed))
+    units = rows["value"].groupby([*(rows[k] for k in keys), weighed], dropna=False, sort=False)
+    means = (rows["value"] / units.transform("size")).pipe(each_point).sum()
+    means /= each_point(weighed).nunique(dropna=False).to_numpy()
+    n = each_point(counted).nunique(dropna=False).to_numpy()
+    return means.rename("value").reset_index().assign(n=n)
+
+
 def points(
     rows: pd.DataFrame,
     keys: Sequence[str],

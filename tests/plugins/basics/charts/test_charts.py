@@ -55,3 +55,21 @@ def test_a_tick_gives_its_setting_unrounded():
     stage = {"probes": [level], "inputs": {"beta": {"sweep": [0.95, 0.999]}}}
     analysis = {"use": "response", "metric": "m", "x": "beta"}
     assert ">0.999</text>" in drawn({"stages": {"s": stage}, "analyses": [analysis]})[1].svg
+
+
+def test_a_crowded_line_has_every_mean_and_some_intervals():
+    def scattered(cell):
+        for x in range(600):
+            for example, group in enumerate("aabcd"):
+                value = x + (example + x % 3) ** 2
+                yield {"metric": "m", "value": value, "x": x, "example": example, "group": group}
+
+    recipe = {"stages": {"s": {"probes": [scattered]}}}
+    rows, _ = drawn(recipe | {"analyses": [{"use": "response", "metric": "m", "x": "x"}]})
+    points = {row["at"]: row for row in rows}
+    assert len(points) == 600
+    for x, point in points.items():
+        first, second, *others = (x + (example + x % 3) ** 2 for example in range(5))
+        assert point["value"] == pytest.approx(((first + second) / 2 + sum(others)) / 4)
+        assert point["n"] == 4
+    assert 90 < sum(point["low"] is not None for point in points.values()) < 110
