@@ -13,6 +13,8 @@ from probekit_basics.edits.steering import Side, examples_of
 from probekit_basics.positions import check_spans
 from probekit_basics.readouts.logits import Positions
 
+_AT_ONCE = 256  # examples whose pooled activations are held
+
 
 class Direction(pk.Probe):
     """The artifact `direction`, from the stage's own examples, for `add` and `project` to use later.
@@ -66,19 +68,39 @@ class Direction(pk.Probe):
         return [*self._sides(cell), cell.examples] if columns else self._sides(cell)
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact]:
-        toward, away = (
-            cell.model.activations(
-                side, self.site, positions=self.positions, pool=self.pool, inputs=cell.inputs
-            )
-            for side in self._sides(cell)
-        )
-        vectors = {}
-        for site, x in toward.items():
-            sides = self._shuffled(x.flatten(1).double(), away[site].flatten(1).double(), cell)
-            vectors[site] = vector = self._fit(*sides).float().view(x.shape[1:])
+        sides = self._sides(cell)
+        found = self._of_means(cell, sides) if self.method == "means" else self._fitted(cell, sides)
+        vectors = {site: vector.float() for site, vector in found.items()}
+        for site, vector in vectors.items():
             yield {"metric": "direction_norm", "value": vector.norm(), "direction_site": site}
         about = {"site": list(vectors) if len(vectors) > 1 else site, "method": self.method}
         yield pk.Artifact("direction", vectors if len(vectors) > 1 else {"vector": vector}, about)
+
+    def _pooled(self, cell: pk.Cell, examples: pk.Split) -> dict[str, Tensor]:
+        return cell.model.activations(
+            examples, self.site, positions=self.positions, pool=self.pool, inputs=cell.inputs
+        )
+
+    def _of_means(self, cell: pk.Cell, sides: list[pk.Split]) -> dict[str, Tensor]:
+        """It keeps each side's sum, and not its examples' activations."""
+        sizes = [len(side) for side in sides]
+        toward, _ = self._shuffled(*torch.arange(sum(sizes))[:, None].split(sizes), cell)
+        is_toward = torch.isin(torch.arange(sum(sizes)), toward)
+        sums: dict[str, Tensor] = {}
+        for side, flags in zip(sides, is_toward.split(sizes), strict=True):
+            for batch, chosen in zip(side.batches(_AT_ONCE), flags.split(_AT_ONCE), strict=True):
+                for site, x in self._pooled(cell, batch).items():
+                    both = torch.stack([x[chosen].double().sum(0), x[~chosen].double().sum(0)])
+                    sums[site] = sums.get(site, 0) + both
+        return {site: both[0] / sizes[0] - both[1] / sizes[1] for site, both in sums.items()}
+
+    def _fitted(self, cell: pk.Cell, sides: list[pk.Split]) -> dict[str, Tensor]:
+        toward, away = (self._pooled(cell, side) for side in sides)
+        vectors = {}
+        for site, x in toward.items():
+            shuffled = self._shuffled(x.flatten(1).double(), away[site].flatten(1).double(), cell)
+            vectors[site] = self._fit(*shuffled).view(x.shape[1:])
+        return vectors
 
     def _sides(self, cell: pk.Cell) -> list[pk.Split]:
         if self.toward == self.away:
@@ -109,7 +131,7 @@ class Direction(pk.Probe):
 
     def _fit(self, toward: Tensor, away: Tensor) -> Tensor:
         difference = toward.mean(0) - away.mean(0)
-        if self.method == "means" or torch.equal(toward, away):  # equal sides have no direction
+        if torch.equal(toward, away):  # equal sides have no direction
             return difference
         if self.method == "pca":
             first: Tensor = torch.linalg.svd(toward - away, full_matrices=False).Vh[0]

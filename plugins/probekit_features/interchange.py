@@ -101,8 +101,12 @@ class InterchangeAccuracy(pk.Answering, pk.Readout):
     def request(self, model: pk.Model) -> pk.Request:
         return pk.Request() if _classifies(model) else answer_request(self.answer_columns()[0])
 
+    def score_tokens(self, reading: pk.Reading) -> Tensor:
+        return reading.logits.argmax(2)
+
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
-        wanted, chosen = reading.labels, reading.logits.argmax(2)
+        wanted, chosen = reading.labels, reading.token_scores
+        assert chosen is not None
         if _classifies(reading.model):
             numbers = answer_classes(reading.model, reading.examples, self.answer_columns()[0])
             wanted = numbers.to(chosen)[:, None]

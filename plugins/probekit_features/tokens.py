@@ -37,7 +37,7 @@ class _ByToken(pk.Probe):
 
     def batches(self, cell: pk.Cell) -> Iterator[list[Read]]:
         model = cell.model
-        for batch in cell.examples.batches(cell.batch_size):
+        for batch in _in_order(model, cell.examples):
             activations = model.activations(
                 batch, self.site, positions=self.positions, pool=None, inputs=cell.inputs
             )
@@ -47,6 +47,18 @@ class _ByToken(pk.Probe):
                 values = {site: x[row, : len(at)] for site, x in activations.items()}
                 reads.append(Read(names[row], ids[row][: lengths[row]], at, values))
             yield reads
+
+
+def _in_order(model: pk.Model, examples: pk.Split) -> Iterator[pk.Split]:
+    """Neighbouring examples together, as many as have the tokens of one pass once they are padded."""
+    for part in examples.batches(1024):
+        start, longest = 0, 0
+        for index, ids in enumerate(model.prompt_ids(part) or ()):
+            longest = max(longest, len(ids))
+            if index > start and (index + 1 - start) * longest > model.batch_tokens:
+                yield part.take(range(start, index))
+                start, longest = index, len(ids)
+        yield part.take(range(start, len(part)))
 
 
 def _pieces(model: pk.Model, ids: Sequence[int]) -> list[str]:

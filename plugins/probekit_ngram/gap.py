@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 import probekit as pk
 from probekit import kit
+from probekit_basics.readouts.logits import Loss
 from probekit_basics.training import NextToken
 from probekit_ngram.contexts import contexts
 from probekit_ngram.gpt import GPT
 
-_TOKENS_AT_ONCE = {"cpu": 2048}
-"""On a CPU, logits that fit its caches are faster. Elsewhere the limit only saves memory."""
+_TOKENS_ON_A_CPU = 2048
+"""Logits that fit its caches are faster."""
 _PREDICTING: WeakSet[nn.Module] = WeakSet()
 """The models whose logits were shown to line up with their tokens."""
 
@@ -91,16 +92,25 @@ class SampleProbe(pk.Probe):
         sample = split.take(order[: self.batches * cell.batch_size].tolist())
         size = cell.batch_size
         if isinstance(split, kit.TokenRows):
-            size = max(1, _TOKENS_AT_ONCE.get(cell.model.device.type, 1 << 15) // split.length)
+            size = (
+                _TOKENS_ON_A_CPU // split.length if cell.model.device.type == "cpu" else len(sample)
+            )
+            longest = split.length
+        else:
+            longest = max(map(len, cell.model.prompt_ids(sample) or ()), default=1)
         parts, batches = [], []
-        for batch in sample.batches(size):
+        for batch in sample.batches(max(1, min(size, cell.model.batch_tokens // longest))):
             feed = cell.model.feed(batch)
             if feed.labels is None:
                 raise pk.InputError(f"{self.use} needs a causal language model.")
-            logits = cell.model.logits(feed, **cell.inputs).flatten(0, 1).float()
-            losses = F.cross_entropy(logits, feed.labels.flatten(), reduction="none")
+            if cell.model.traits.unembedding is None:  # the model makes all its logits anyway
+                logits = cell.model.logits(feed, **cell.inputs).flatten(0, 1).float()
+                losses = F.cross_entropy(logits, feed.labels.flatten(), reduction="none")
+                del logits
+            else:
+                losses = pk.Metric(use=Loss()).token_scores(cell.model, batch, **cell.inputs)
             scored = feed.labels.cpu() >= 0
-            parts.append(losses.cpu()[scored.flatten()].double())
+            parts.append(losses.cpu().flatten()[scored.flatten()].double())
             batches.append((feed.ids.cpu(), scored))
         return Scored(torch.cat(parts), batches)
 

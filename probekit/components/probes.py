@@ -101,6 +101,8 @@ class Reading:
     """`[batch, n, ...]` for each requested site."""
     baseline: Tensor | None
     """Like `logits`, of the unedited model."""
+    token_scores: Tensor | None = None
+    """`[batch, n, ...]`: what the readout's `score_tokens` gave. Then no logits are kept."""
 
 
 class Readout(Probe):
@@ -113,6 +115,13 @@ class Readout(Probe):
     def candidates(self, model: Model, examples: Split) -> Tensor | None:
         """The only token ids `[batch, k]` whose logits it reads, so that no others are computed."""
         return None
+
+    def score_tokens(self, reading: Reading) -> Tensor:
+        """Optional: `[batch, n, ...]`, all that `read` needs of each position's logits.
+
+        It may be given a few positions at a time, so that a long prompt's logits are never all held.
+        """
+        raise NotImplementedError
 
     def read(self, reading: Reading) -> Iterable[Row]:
         """Yield rows whose `value` is a `[batch]` tensor."""

@@ -5,6 +5,7 @@ from functools import cache
 from typing import TypeVar
 
 from probekit.data.splits import Split, TokenRows
+from probekit.encoding.answers import Answers
 from probekit.encoding.inputs import is_media
 from probekit.runner.budget import BATCH_TOKENS
 from probekit.runner.runner import Runner
@@ -23,12 +24,13 @@ def batches(
     same_length: bool = False,
     extra: int = 0,
     weight: float = 1,
+    targets: Sequence[str | Answers] = (),
 ) -> Iterator[list[int]]:
     """Indices of examples of like length, in batches of at most `tokens` padded tokens, and never
     more than the runner's budget.
 
-    Each row counts for `extra` more, and each token for `weight`. A row gets no padding or batch
-    mates that would change its result.
+    Each row counts for `extra` more, and each token for `weight`. The answers in `targets` count
+    too. A row gets no padding or batch mates that would change its result.
     """
     if isinstance(examples, TokenRows):
         lengths = [examples.length] * len(examples)
@@ -39,20 +41,31 @@ def batches(
         lengths = [BATCH_TOKENS // most] * len(examples)
     tokens = 0 if runner.adapter.batch_mates_matter else int(runner.budget.tokens(tokens) / weight)
     pads = cache(lambda length: not same_length and runner.adapter.pads(length + extra))
-
-    def noted(batch: list[int]) -> list[int]:
-        if batch:
-            runner.budget.note(len(batch), len(batch) * (lengths[batch[-1]] + extra) * weight)
-        return batch
-
+    answers = _longest_answers(runner, examples, targets)
     batch: list[int] = []
+    answer = width = 0
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        full = (len(batch) + 1) * (lengths[index] + extra) > tokens
-        if batch and (full or (lengths[index] != lengths[batch[0]] and not pads(lengths[index]))):
-            yield noted(batch)
-            batch = []
+        length = lengths[index]
+        full = (len(batch) + 1) * (length + max(answer, answers[index]) + extra) > tokens
+        if batch and (full or (length != lengths[batch[0]] and not pads(length))):
+            runner.budget.note(len(batch), len(batch) * width * weight)
+            yield batch
+            batch, answer = [], 0
         batch.append(index)
-    yield noted(batch)
+        answer = max(answer, answers[index])
+        width = length + answer + extra
+    runner.budget.note(len(batch), len(batch) * width * weight)
+    yield batch
+
+
+def _longest_answers(
+    runner: Runner, examples: Split, targets: Sequence[str | Answers]
+) -> list[int]:
+    longest = [0] * len(examples)
+    for target in targets:
+        joined = runner.encoder.joined(examples, target)
+        longest = [max(n, *map(len, row.answers)) for n, row in zip(longest, joined, strict=True)]
+    return longest
 
 
 def in_parts(

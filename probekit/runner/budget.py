@@ -91,7 +91,7 @@ class Budget:
                 if failed:
                     note(
                         "The device ran out of memory, so the work went on in smaller batches. "
-                        f"`batch_tokens: {self.room}` would avoid the failed passes."
+                        "A lower `batch_tokens` would avoid the failed passes."
                     )
                 return made
             gc.collect()  # only now has the traceback let go of the pass's tensors

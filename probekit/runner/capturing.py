@@ -1,6 +1,7 @@
 """Reading sites: during whatever the user runs, or over any number of examples."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from probekit.hooks.capture import Pool, Recorder, in_one_batch
 from probekit.hooks.firing import Firing
 from probekit.hooks.pairing import CAPTURED_MASKS
 from probekit.runner import passes
-from probekit.runner.batching import batches
+from probekit.runner.batching import batches, in_parts
 from probekit.runner.building import require_effect
 from probekit.runner.runner import Runner
 from probekit.tokens.feed import Feed
@@ -76,7 +77,7 @@ def activations(
     positions: Sequence[Position] | None,
     pool: Pool | None,
     inputs: Mapping[str, Any],
-    batch_tokens: int,
+    batch_tokens: int | None,
 ) -> dict[str, Tensor]:
     """See `Model.activations`."""
     if patterns := [site.name for site in sites if site.pattern]:
@@ -86,19 +87,29 @@ def activations(
     parts: dict[str, list[tuple[Tensor, Tensor | None]]] = {site.name: [] for site in sites}
     order: list[int] = []
     whole = object()
-    with runner.evaluating():
-        for indices in map(sorted, batches(runner, split, batch_tokens)):
-            feed = runner.feed(split.take(indices))
-            feed.place, feed.whole = (indices, len(split)), whole
-            pooling = pool if feed.main or all(site.frames for site in sites) else None
-            with recording(runner, sites, positions=positions, pool=pooling) as recorder:
-                passes.run_for(runner, feed, inputs, sites)
-            for name, of_site in parts.items():
-                value, real = recorder.read(name)
-                if isinstance(value, list):
-                    raise InputError(f'"{name}" fires {len(value)} times in a pass.')
-                of_site.append((value.cpu(), None if real is None else real.cpu()))
-            order += indices
+
+    def read(indices: list[int]) -> tuple[list[int], dict[str, tuple[Tensor, Tensor | None]]]:
+        indices = sorted(indices)
+        feed = runner.feed(split.take(indices))
+        feed.place, feed.whole = (indices, len(split)), whole
+        pooling = pool if feed.main or all(site.frames for site in sites) else None
+        with recording(runner, sites, positions=positions, pool=pooling) as recorder:
+            passes.run_for(runner, feed, inputs, sites)
+        values = {}
+        for name in parts:
+            value, real = recorder.read(name)
+            if isinstance(value, list):
+                raise InputError(f'"{name}" fires {len(value)} times in a pass.')
+            values[name] = value.cpu(), None if real is None else real.cpu()
+        return indices, values
+
+    cut = partial(batches, runner)
+    with runner.evaluating(), runner.budget.limited(batch_tokens):
+        for batch in cut(split):
+            for indices, values in in_parts(runner, split, batch, cut, read):
+                order += indices
+                for name, value in values.items():
+                    parts[name].append(value)
     joined = {}
     for name in list(parts):
         joined[name], real = in_one_batch(name, parts.pop(name), order)

@@ -94,32 +94,37 @@ def logits_at(
         logits = take(logits, slots)
     if columns is not None and "columns" not in done:
         logits = logits.gather(2, columns[:, None].expand(-1, logits.shape[1], -1))
-    if precise and _is_coarse(logits) and not runner.manager.calls.step:
-        _require_fine_enough(logits)
+    if precise:
+        require_fine_enough(runner, logits)
     return logits.float(), output
 
 
 def unembed_precisely(runner: Runner, scope: Scope) -> None:
     """Have a 16-bit head give float32 logits. Near 100, bfloat16 has only every half."""
     head = runner.adapter.head()
-    if type(head) is not nn.Linear or not _is_coarse(head.weight) or head.weight.is_meta:
-        return
+    if head is not None and has_coarse_weights(head) and not is_replaced(head):
+        precisely = partial(override, head, "forward", lambda _, x: in_float32(head, x))
+        runner.manager.change(scope, precisely)
 
-    def in_float32(_: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        x = x.to(head.weight.device, torch.float32)
-        parts = [F.linear(x, rows.float()) for rows in head.weight.split(_ROWS_AT_ONCE)]
-        return torch.cat(parts, -1) if head.bias is None else torch.cat(parts, -1) + head.bias
 
-    if not is_replaced(head):
-        runner.manager.change(scope, partial(override, head, "forward", in_float32))
+def has_coarse_weights(head: nn.Linear) -> bool:
+    return type(head) is nn.Linear and _is_coarse(head.weight) and not head.weight.is_meta
+
+
+def in_float32(head: nn.Linear, x: Tensor) -> Tensor:
+    x = x.to(head.weight.device, torch.float32)
+    parts = [F.linear(x, rows.float()) for rows in head.weight.split(_ROWS_AT_ONCE)]
+    return torch.cat(parts, -1) if head.bias is None else torch.cat(parts, -1) + head.bias
 
 
 def _is_coarse(x: Tensor) -> bool:
     return x.dtype.itemsize == 2
 
 
-def _require_fine_enough(logits: Tensor) -> None:
-    """For a head that could not be run in float32."""
+def require_fine_enough(runner: Runner, logits: Tensor) -> None:
+    """For a head that could not be run in float32. Training may round as it likes."""
+    if not _is_coarse(logits) or runner.manager.calls.step:
+        return
     largest = float(logits.detach().amax(2).nan_to_num(0, 0, 0).abs().max())
     if largest * torch.finfo(logits.dtype).eps >= _COARSEST:
         raise InputError(
@@ -147,7 +152,11 @@ def run_for(runner: Runner, feed: Feed, inputs: Mapping[str, Any], sites: Sequen
     once = as_known and all(site.known for site in sites)
     ends_early = once and not any(other.edits for other in manager.scopes())
     with manager.observing(sites if ends_early else (), seen) as scope, suppress(_Enough):
-        if (head := private_head(runner)) and head.by_columns:
-            one_logit = lambda _, x: F.linear(x, head.module.weight[:1])  # noqa: E731
-            manager.change(scope, partial(override, head.module, "forward", one_logit))
+        if head := private_head(runner):
+            manager.change(scope, partial(override, head.module, "forward", partial(_least, head)))
         runner.run(feed, inputs)
+
+
+def _least(head: Head, whole: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """As little as a head may compute: one logit of each token, or else those of one token."""
+    return F.linear(x, head.module.weight[:1]) if head.by_columns else whole(x[:, :1])

@@ -1,6 +1,6 @@
 """A readout as a differentiable function of the model: an objective, or a target of attribution."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +9,16 @@ from pydantic import ValidationInfo, model_validator
 from torch import Tensor
 
 from probekit.components.cell import Cell
-from probekit.components.probes import Combined, Readout, Row
+from probekit.components.probes import Combined, Reading, Readout, Row
 from probekit.components.registry import Registry
 from probekit.data.splits import Split
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.options import Options
 from probekit.model import Model, runner_of
+from probekit.runner.batching import batches
 from probekit.runner.capturing import under_each_name
 from probekit.runner.gradients import Show, each_gradient, gradients
-from probekit.stages.readouts import Want, wanted_logits
+from probekit.stages.wants import Logits, Want, wanted_logits
 
 
 class Metric(Options):
@@ -69,6 +70,19 @@ class Metric(Options):
             return Term(self.probe, model, split, keywords, self)()
         values = torch.stack([Term(part, model, split, keywords)() for part in parts], 1)
         return self._combined(model, split, values)
+
+    def token_scores(self, model: Model, examples: Any, **keywords: Any) -> Tensor:
+        """`[example, n, ...]`: what its readout's `score_tokens` gives at the n positions."""
+        scores = _reading(self.probe, model, model.examples_of(examples), keywords).token_scores
+        if scores is None:
+            raise InputError(f"{self.probe.use} has no `score_tokens`.")
+        return scores
+
+    def batches(self, model: Model, examples: Split, tokens: int | None = None) -> Iterator[Split]:
+        """As `Model.batches`, but the answers that it feeds after the prompts count too."""
+        readouts = self._parts(model, examples) or [self.probe]
+        targets = [target for readout in readouts if (target := readout.request(model).target)]
+        return map(examples.take, batches(runner_of(model), examples, tokens, targets=targets))
 
     def terms(self, model: Model, examples: Any, **keywords: Any) -> list["Term"]:
         """The passes whose gradients add up to the metric's, under what is attached now.
@@ -123,20 +137,10 @@ class Term:
 
     def __call__(self) -> Tensor:
         """Make the pass, and return its values `[example]`, weighted by their part in the metric."""
-        model, runner, name = self._model, runner_of(self._model), self._readout.use
-        request = self._readout.request(model)
-        examples = self._examples.reading(request.text) if request.text else self._examples
-        feed = model.feed(examples, target=request.target)
-        runner.require_blind_to_pads(feed, self._keywords)
-        want, unedited = Want(model, feed, name, self._readout, request), None
-        if request.baseline:
-            with runner.baseline(), torch.no_grad():
-                [unedited] = wanted_logits(feed, self._keywords, [want])
-        with want.capturing() as activations:
-            [logits] = wanted_logits(feed, self._keywords, [want])
-        rows = want.read(logits, activations, unedited)
+        reading = _reading(self._readout, self._model, self._examples, self._keywords)
+        rows, name = self._readout.read(reading), self._readout.use
         values: Tensor = _pick(self._metric, rows) if self._metric else next(iter(rows))["value"]
-        if values.shape != (len(examples),):
+        if values.shape != (len(self._examples),):
             raise InputError(f"{name} must give one value for each example.")
         return values * self._weight
 
@@ -154,6 +158,26 @@ class Term:
         """
         runner = runner_of(self._model)
         each_gradient(runner, under_each_name(runner, sites), self, show)
+
+
+def _reading(
+    readout: Readout, model: Model, examples: Split, keywords: Mapping[str, Any]
+) -> Reading:
+    """Make the readout's pass."""
+    runner, request = runner_of(model), readout.request(model)
+    examples = examples.reading(request.text) if request.text else examples
+    feed = model.feed(examples, target=request.target)
+    runner.require_blind_to_pads(feed, keywords)
+    want, unedited = Want(model, feed, readout.use, readout, request), None
+    if request.baseline:
+        for_gradients = torch.is_grad_enabled()
+        with torch.no_grad():
+            [unedited] = wanted_logits(feed, keywords, [want], under=runner.baseline)
+            if for_gradients:  # then the interventions may not be lifted again after the pass
+                unedited = Logits.of(unedited.at(slice(None), slice(None)))
+    with want.capturing() as activations:
+        [logits] = wanted_logits(feed, keywords, [want])
+    return want.reading(logits, activations, unedited)
 
 
 def _pick(metric: Metric, rows: Iterable[Row]) -> Tensor:

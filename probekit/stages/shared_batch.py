@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from probekit.components.cell import Cell
 from probekit.data.splits import Split
+from probekit.encoding.answers import Answers
 from probekit.ground.errors import Unshareable
 from probekit.model import runner_of
 from probekit.runner.batching import batches
@@ -80,9 +81,21 @@ class Batch:
         self, examples: Split, weight: float, extra: int, same_length: bool = False
     ) -> Iterator[tuple[list[int], Split]]:
         """Batches of examples. A token costs `weight`, and each row `extra` more."""
-        tokens = int(self._tokens / weight / max(self._heaviest, min(len(self.members), _PARTS)))
-        for indices in batches(runner_of(self._cell.model), examples, tokens, same_length, extra):
+        for indices in self.cut(examples, weight, extra, same_length):
             yield indices, examples.take(indices)
+
+    def cut(
+        self,
+        examples: Split,
+        weight: float,
+        extra: int,
+        same_length: bool = False,
+        targets: Sequence[str | Answers] = (),
+    ) -> Iterator[list[int]]:
+        """The indices of those batches. The answers in `targets` follow the prompts."""
+        weight *= max(self._heaviest, min(len(self.members), _PARTS))
+        runner = runner_of(self._cell.model)
+        return batches(runner, examples, self._tokens, same_length, extra, weight, targets)
 
     def baseline(self, feed: Feed, observed: Sequence[Site] = ()) -> PassCache | None:
         """The unedited pass, not yet recorded, if enough cells would draw on it."""
@@ -93,10 +106,13 @@ class Batch:
     def chunks(self, feed: Feed, weight: float = 1, extra: int = 0) -> Iterator[list[Member]]:
         """As many cells at a time as the token budget holds."""
         width = sum(tokens.mask.shape[1] for tokens in feed.streams.values()) or 1
-        most = max(1, int(self._tokens / self._heaviest / weight / len(feed) / (width + extra)))
+        budget = runner_of(self._cell.model).budget
+        cost = self._heaviest * weight * len(feed) * (width + extra)
+        most = max(1, int(budget.tokens(self._tokens) / cost))
         count = -(-len(self.members) // most)
         size = -(-len(self.members) // count)
         for start in range(0, len(self.members), size):
+            budget.note(size * len(feed), size * cost)
             yield self.members[start : start + size]
 
     @contextmanager

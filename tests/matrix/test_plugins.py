@@ -147,6 +147,7 @@ SAMPLE = {
     "reordered": ("encoder", "plain"),
     "unshared": ("rotary", "encoder_decoder"),
     "uncached": ("encoder_decoder", "rotary"),
+    "few_tokens": (None, "rotary"),
     "by_path": ("learned", "peft"),
     "as_ids": ("encoder", "rotary"),
     "as_chats": (None, "encoder"),
@@ -165,9 +166,15 @@ def combinations(ways):
             continue
         if way.startswith("from_") and kind not in ("learned", "encoder"):
             continue  # a source knows nothing of the model
+        if way == "out_of_memory" and kind not in ("rotary", "encoder_decoder"):
+            continue  # its smaller batches are those of `few_tokens`
         if kind not in QUICK and way not in ("alone", "unshared", "in_python"):
             continue  # these models decode without a cache, and get their ids as the others do
         for plugins, sampled in zip(PLUGINS, SAMPLE.get(way, (None, None)), strict=True):
+            if way == "out_of_memory" and plugins == "interventions":
+                continue  # they only act in the passes that stages and probes make
+            if way == "few_tokens" and plugins == "interventions" and kind != "rotary":
+                continue  # `alone` gives them small batches on the other models
             yield pytest.param(
                 way, kind, plugins, marks=() if kind == sampled else pytest.mark.slow
             )
@@ -187,6 +194,8 @@ def test_the_answer_is_the_same(plainly, way, kind, plugins):
         working = [case for case in working if case.places(trial.subject)]
     if way == "uncached" and plugins == "probes":
         working = [case for case in working if case.generates]
+    if way == "out_of_memory":
+        working = [case for case in working if not case.generates]
     found = WAYS[way](trial).outcomes(plugins, working)
     require_none({c.name: difference(part(found[c.name], compared), expected[c]) for c in working})
 

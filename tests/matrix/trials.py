@@ -13,6 +13,7 @@ import torch
 
 import probekit as pk
 from matrix.cases import created, needed, written
+from matrix.memory import passes_of_at_most
 from matrix.subjects import NEW_TOKENS, Subject, ids
 from probekit.components.registry import Registry
 from probekit.ground.errors import cause
@@ -37,6 +38,10 @@ class Trial:
     share: bool = True
     cache: bool = True
     by_path: bool = False
+    batch_tokens: int | None = None
+    """Given to every stage. A larger pass fails its cell."""
+    room: int | None = None
+    """A larger pass runs out of memory."""
     factors: tuple = (-2,)
     """A probe is measured under `edit` with each of them, in cells that can share a batch.
     Only readouts do share one, so the others take no more than two."""
@@ -65,14 +70,22 @@ class Trial:
         return self._together(kind, cases[:half]) | self._together(kind, cases[half:])
 
     def _run(self, stages, arms, out=None):
+        given = {"inputs": self.subject.inputs}
+        if self.batch_tokens:
+            given["batch_tokens"] = self.batch_tokens
         recipe = {
             "model": self.subject.model,
             "data": self.data,
-            "stages": {name: s | {"inputs": self.subject.inputs} for name, s in stages.items()},
+            "stages": {name: stage | given for name, stage in stages.items()},
             "arms": {name: {"interventions": items} for name, items in arms.items()},
             "analyses": [],
         }
-        result = pk.run(recipe, out, share=self.share)
+        with ExitStack() as stack:
+            if self.batch_tokens:
+                stack.enter_context(passes_of_at_most(self.batch_tokens, AssertionError))
+            if self.room:
+                stack.enter_context(passes_of_at_most(self.room, torch.OutOfMemoryError))
+            result = pk.run(recipe, out, share=self.share)
         for note in result.run["notes"]:
             assert "a shared batch failed" not in note, note
         return result

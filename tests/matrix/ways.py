@@ -6,6 +6,7 @@ from dataclasses import replace
 import datasets
 import pandas as pd
 
+from matrix.memory import FEW
 from matrix.subjects import OPENING, ids
 
 JOINED = "{% for message in messages %}{{ message.content }} {% endfor %}"
@@ -29,6 +30,14 @@ def unshared(trial):
 
 def uncached(trial):
     return replace(trial, cache=False)
+
+
+def few_tokens(trial):
+    return replace(trial, batch_tokens=FEW)
+
+
+def out_of_memory(trial):
+    return replace(trial, room=FEW)
 
 
 def by_path(trial):
@@ -98,7 +107,7 @@ SOURCES = ("csv", "jsonl", "parquet", "frame", "dataset")
 WAYS = {
     way.__name__: way
     for way in (
-        *(alone, reordered, unshared, uncached, by_path),
+        *(alone, reordered, unshared, uncached, few_tokens, out_of_memory, by_path),
         *(as_ids, as_chats, as_chats_under_system, under_template_options, from_csv),
     )
 } | {f"from_{source}": _nested(source) for source in SOURCES[1:]}
