@@ -1,6 +1,7 @@
 """Attention patterns over their tokens."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PositiveInt
@@ -50,20 +51,30 @@ def draw_attention(
     if len(feed) != 1:
         raise pk.InputError(f"Attention is drawn for one text, and these are {len(feed)}.")
     sites = [_site(head) for head in heads]
-    with model.evaluating(), model.capture(sites) as seen:
+    patterns: dict[str, Tensor] = {}
+    lengths: list[int] = []
+
+    def keep(head: str, x: Tensor, context: pk.Context) -> None:
+        """Only the corner that is drawn."""
+        number, count = Part.of(head).head or 0, x.shape[1]
+        if number >= count:
+            raise pk.InputError(f"There is no head {head}: that layer has heads 0 to {count - 1}.")
+        if context.call:
+            raise pk.InputError(f'attention cannot draw "{context.site}": it fires repeatedly.')
+        drawn = min(x.shape[2], _MOST_TOKENS)
+        patterns[head] = x[0, number, -drawn:, -drawn:].clone()
+        lengths.append(x.shape[2])
+
+    with model.evaluating(), model.attaching("attention_probe") as hooks:
+        for head, site in zip(heads, sites, strict=True):
+            hooks.observe(site, partial(keep, head))
         model.run_to(text, sites, **inputs)
-    length = seen[sites[0]].shape[2]
+    length = lengths[0]
     ids = feed.ids[0].tolist() if feed.main else []
     pieces = [str(token) if model.tokenizer is None else model.codec.piece(token) for token in ids]
     pieces = [""] * (length - len(pieces)) + [piece.replace("\n", "\\n") for piece in pieces]
     labels = [f"{number} {piece}" for number, piece in enumerate(pieces)][-_MOST_TOKENS:]
-    charts = {}
-    for head, site in zip(heads, sites, strict=True):
-        number, count = Part.of(head).head or 0, seen[site].shape[1]
-        if number >= count:
-            raise pk.InputError(f"There is no head {head}: that layer has heads 0 to {count - 1}.")
-        pattern = seen[site][0, number, -len(labels) :, -len(labels) :]
-        charts[head] = _chart(pattern, labels).properties(title=head)
+    charts = {head: _chart(patterns[head], labels).properties(title=head) for head in heads}
     caption = "Each row is a token, and shows how its attention is spread over the columns."
     if length > _MOST_TOKENS:
         caption += f" Only the last {_MOST_TOKENS} of {length} are drawn."

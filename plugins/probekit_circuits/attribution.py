@@ -1,10 +1,12 @@
 """Attribution patching: the effect of every patch, estimated from one backward pass."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import compress, product
+from itertools import accumulate, compress
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -13,6 +15,7 @@ from torch import Tensor
 import probekit as pk
 from probekit import kit
 from probekit_basics.edits.patching import Patch
+from probekit_circuits.largest import SHOWN, largest
 from probekit_circuits.names import layer_of
 from probekit_circuits.pairs import check_metric, require_slope, wide
 
@@ -35,8 +38,8 @@ class Attribution(pk.Probe):
     """`attribution`: an estimate of how the metric changes when a site takes its value on `source`,
     as under the intervention `patch`. It is the difference of the two values times the gradient.
 
-    There is a row for each example, but by `unit` only the mean. The artifact `attribution` has each
-    site's means.
+    The artifact `attribution` has each site's means. There is a row for each example, but by `unit`
+    only the mean, which `result.rows` reads from that artifact.
     """
 
     metrics: ClassVar = ("attribution", "patching_effect")
@@ -59,7 +62,7 @@ class Attribution(pk.Probe):
     rows: NonNegativeInt | None = None
     """Give rows to only this many scores, the largest in size. Default: all."""
     batch_tokens: PositiveInt = 1024
-    """The most tokens in one pass. It bounds memory."""
+    """The most tokens in one pass, unless the stage allows fewer. It bounds memory."""
 
     def _patch(self, site: Sequence[str], positions: Any, **options: Any) -> Patch:
         positions = positions or ("all",)
@@ -84,13 +87,21 @@ class Attribution(pk.Probe):
         examples, scores = self._scores(cell, sites)
         means = {name: table.mean() for name, table in scores.items()}
         summed = [axis for axis, name in enumerate(_AXES) if name not in self.by]
-        about = {"by": [name for name in _AXES if name in self.by], "metric": self.metric.name}
+        by = [name for name in _AXES if name in self.by]
+        about: dict[str, Any] = {"by": by, "metric": self.metric.name}
+        as_matrix = "unit" in self.by and self.rows is None and cell.step is None
+        if as_matrix:
+            about["as_rows"] = [self._matrix(sites[name], x.shape) for name, x in means.items()]
         yield pk.Artifact("attribution", {n: x.squeeze(summed) for n, x in means.items()}, about)
-        places = [(name, at) for name, x in means.items() for at in product(*map(range, x.shape))]
         sizes = torch.cat([x.flatten() for x in means.values()]).abs()
         order = sizes.argsort(descending=True, stable=True)
-        for index in sorted(order[: self.rows].tolist()):
-            name, at = places[index]
+        if as_matrix:
+            shown = [
+                self._columns(sites[name], *at) | {"attribution": float(means[name][at])}
+                for name, at in _places(means, order[:SHOWN])
+            ]
+            yield largest("attribution", shown, len(order))
+        for name, at in _places(means, order[: 0 if as_matrix else self.rows].sort().values):
             row = {"metric": "attribution"} | self._columns(sites[name], *at)
             if "unit" in self.by:
                 yield row | {"value": means[name][at]}
@@ -101,8 +112,7 @@ class Attribution(pk.Probe):
         if not self.verify:
             return
         ids, before, pairs = cell.examples.column("id"), self._measured(cell, cell.examples), []
-        for index in order[: self.verify].tolist():
-            name, at = places[index]
+        for name, at in _places(means, order[: self.verify]):
             columns = self._columns(sites[name], *at)
             having = set(compress(examples, scores[name].present[:, at[0]]))
             chosen = cell.examples.take([n for n, example in enumerate(ids) if example in having])
@@ -118,7 +128,7 @@ class Attribution(pk.Probe):
 
     def _measured(self, cell: pk.Cell, examples: pk.Split) -> dict[str, float]:
         by_id: dict[str, float] = {}
-        for batch in cell.model.batches(examples, self.batch_tokens):
+        for batch in self.metric.batches(cell.model, examples, self.batch_tokens):
             values = self.metric(cell.model, batch, **cell.inputs).tolist()
             by_id |= zip(batch.column("id"), values, strict=True)
         return by_id
@@ -128,7 +138,7 @@ class Attribution(pk.Probe):
         examples: list[str] = []
         values: dict[str, list[Tensor]] = {name: [] for name in sites}
         present: dict[str, list[Tensor]] = {name: [] for name in sites}
-        for batch in cell.model.batches(cell.examples, self.batch_tokens):
+        for batch in self.metric.batches(cell.model, cell.examples, self.batch_tokens):
             examples += batch.column("id")
             for name, part in self._batch(cell, batch, sites).items():
                 values[name].append(part.values)
@@ -147,6 +157,19 @@ class Attribution(pk.Probe):
         pattern, layer = layer_of(site.name)
         chosen = {f"at_{axis}": at[axis] for axis in _AXES if axis in self.by}
         return {"at_site": pattern, "at_layer": layer} | chosen
+
+    def _matrix(self, site: Any, shape: Sequence[int]) -> dict[str, Any]:
+        """How a site's tensor in the artifact is read as rows."""
+        positions = [self._columns(site, n, 0, 0).get("at_position") for n in range(shape[0])]
+        names = {"position": positions, "head": None, "unit": list(site.units or ()) or None}
+        pattern, layer = layer_of(site.name)
+        return {
+            "metric": "attribution",
+            "tensor": site.name,
+            "axes": [(f"at_{axis}", names[axis]) for axis in _AXES if axis in self.by],
+            "columns": {"at_site": pattern, "at_layer": layer},
+            "probe": self.name or self.use,
+        }
 
     def _real_patch(self, site: str, columns: dict[str, Any], position: int) -> Patch:
         if "unit" in self.by:
@@ -201,6 +224,15 @@ class Attribution(pk.Probe):
             return values, torch.ones(values.shape[:2], dtype=torch.bool)
         slots = F.one_hot(numbers + 1)[..., 1:].to(products[0])
         return torch.einsum("bsp,bshu->bphu", slots, products[0]).cpu(), slots.any(1).cpu()
+
+
+def _places(means: dict[str, Tensor], indices: Tensor) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The site and the place in it, for indices into all the sites' scores laid end to end."""
+    names, starts = list(means), list(accumulate((x.numel() for x in means.values()), initial=0))
+    for index in indices.tolist():
+        number = bisect_right(starts, index) - 1
+        at = np.unravel_index(index - starts[number], means[names[number]].shape)
+        yield names[number], tuple(map(int, at))
 
 
 def _by_axis(x: Tensor, site: Any, numbers: Tensor | None) -> Tensor:

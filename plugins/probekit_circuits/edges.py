@@ -1,6 +1,7 @@
 """Scoring every edge at once: EAP, and EAP with integrated gradients."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,6 +13,7 @@ from torch import Tensor
 import probekit as pk
 from probekit_circuits.differences import Differences
 from probekit_circuits.graph import Graph, check_graph
+from probekit_circuits.largest import SHOWN, largest
 from probekit_circuits.names import Part
 from probekit_circuits.pairs import Paired, check_metric, is_distance, require_slope
 
@@ -20,7 +22,8 @@ _STEPS_FOR_A_DISTANCE = 5
 
 class EdgeAttribution(Paired, pk.Probe):
     """`edge_score`: for each edge, an estimate of how the metric changes when that edge alone carries
-    its value on the source. The artifact `edges` has them all, for `circuit`."""
+    its value on the source. They are stored as the matrix of the artifact `edges`, for `circuit`, and
+    `result.rows("edge_score")` reads that as a row for each edge."""
 
     metrics: ClassVar = ("edge_score",)
     columns: ClassVar = ("sender", "receiver")
@@ -35,20 +38,31 @@ class EdgeAttribution(Paired, pk.Probe):
     """1 is EAP. More is EAP-IG, which averages the gradient over that many embeddings on the way from
     the source's to the text's. Default: 1, but 5 for `kl`, which has no gradient at the text."""
     rows: NonNegativeInt | None = None
-    """Give rows to only this many edges, the largest in size. Default: all."""
+    """Store rows for this many edges, the largest in size, and give `result.rows` only those.
+    Default: store none, but all in a `train` stage, whose artifact is that of the last step."""
     batch_tokens: PositiveInt = 256
-    """The most tokens in one pass. It bounds memory."""
+    """The most tokens in one pass, unless the stage allows fewer. It bounds memory."""
 
     def check(self, cell: pk.Cell) -> None:
         check_graph(cell.model)
         check_metric(self.metric, cell)
         self.check_pairs(cell.model, cell.examples)
 
-    def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact]:
+    def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact | pk.Finding]:
         artifact = self.score(cell)
-        yield artifact
-        for sender, receiver, value in ranked(artifact, self.rows):
-            yield {"metric": "edge_score", "value": value, "sender": sender, "receiver": receiver}
+        if self.rows is not None or cell.step is not None:
+            yield artifact
+            for sender, receiver, value in ranked(artifact, self.rows):
+                edge = {"sender": sender, "receiver": receiver}
+                yield {"metric": "edge_score", "value": value} | edge
+            return
+        matrix = {"metric": "edge_score", "tensor": "scores", "where": "exists", "ranked": True}
+        matrix["axes"] = list(zip(self.columns, names_in(artifact), strict=True))
+        matrix["probe"] = self.name or self.use
+        yield replace(artifact, about={**artifact.about, "as_rows": [matrix]})
+        names = *self.columns, "edge_score"
+        shown = [dict(zip(names, edge, strict=True)) for edge in ranked(artifact, SHOWN)]
+        yield largest("edge_score", shown, int(artifact["exists"].sum()))
 
     def score(self, cell: pk.Cell) -> pk.Artifact:
         graph, steps = Graph.of(cell.model), self.steps
@@ -63,7 +77,7 @@ class EdgeAttribution(Paired, pk.Probe):
             )
         with torch.inference_mode(False), cell.model.evaluating():
             total = torch.zeros(graph.edges.shape, dtype=torch.float64)
-            for batch in cell.model.batches(cell.examples, self.batch_tokens):
+            for batch in self.metric.batches(cell.model, cell.examples, self.batch_tokens):
                 total += self._batch(graph, cell, batch, steps)
         about = {"senders": graph.senders, "receivers": graph.receivers}
         about |= {"metric": self.metric.name, "steps": steps}  # type: ignore[dict-item]

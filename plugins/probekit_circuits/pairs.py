@@ -74,7 +74,7 @@ def require_slope(metric: pk.Metric, cell: pk.Cell, fix: str) -> None:
     if not is_distance(metric, cell):
         return
     with cell.model.evaluating():
-        for batch in cell.model.batches(cell.examples, 256):
+        for batch in metric.batches(cell.model, cell.examples, 256):
             if metric(cell.model, batch, **cell.inputs).abs().max() > 1e-6:
                 return
     raise pk.InputError(
