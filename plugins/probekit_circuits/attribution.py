@@ -6,7 +6,6 @@ from functools import partial
 from itertools import accumulate, compress
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -20,6 +19,7 @@ from probekit_circuits.names import layer_of
 from probekit_circuits.pairs import check_metric, require_slope, wide
 
 _AXES = "position", "head", "unit"
+_Place = tuple[int, int, int]
 
 
 class _Scores(NamedTuple):
@@ -226,13 +226,14 @@ class Attribution(pk.Probe):
         return torch.einsum("bsp,bshu->bphu", slots, products[0]).cpu(), slots.any(1).cpu()
 
 
-def _places(means: dict[str, Tensor], indices: Tensor) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _places(means: dict[str, Tensor], indices: Tensor) -> Iterator[tuple[str, _Place]]:
     """The site and the place in it, for indices into all the sites' scores laid end to end."""
     names, starts = list(means), list(accumulate((x.numel() for x in means.values()), initial=0))
     for index in indices.tolist():
         number = bisect_right(starts, index) - 1
-        at = np.unravel_index(index - starts[number], means[names[number]].shape)
-        yield names[number], tuple(map(int, at))
+        _, heads, units = means[names[number]].shape
+        rest, unit = divmod(index - starts[number], units)
+        yield names[number], (rest // heads, rest % heads, unit)
 
 
 def _by_axis(x: Tensor, site: Any, numbers: Tensor | None) -> Tensor:

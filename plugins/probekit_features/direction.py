@@ -84,7 +84,8 @@ class Direction(pk.Probe):
     def _of_means(self, cell: pk.Cell, sides: list[pk.Split]) -> dict[str, Tensor]:
         """It keeps each side's sum, and not its examples' activations."""
         sizes = [len(side) for side in sides]
-        toward, _ = self._shuffled(*torch.arange(sum(sizes))[:, None].split(sizes), cell)
+        first, second = torch.arange(sum(sizes))[:, None].split(sizes)
+        toward, _ = self._shuffled(first, second, cell)
         is_toward = torch.isin(torch.arange(sum(sizes)), toward)
         sums: dict[str, Tensor] = {}
         for side, flags in zip(sides, is_toward.split(sizes), strict=True):

@@ -108,7 +108,7 @@ class SampleProbe(pk.Probe):
                 losses = F.cross_entropy(logits, feed.labels.flatten(), reduction="none")
                 del logits
             else:
-                losses = pk.Metric(use=Loss()).token_scores(cell.model, batch, **cell.inputs)
+                losses = pk.Metric(probe=Loss()).token_scores(cell.model, batch, **cell.inputs)
             scored = feed.labels.cpu() >= 0
             parts.append(losses.cpu().flatten()[scored.flatten()].double())
             batches.append((feed.ids.cpu(), scored))

@@ -10,6 +10,7 @@ can be done again from its start goes through `budget.fitting`:
 import gc
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -116,6 +117,18 @@ class Budget:
             f"{name} runs out of memory whatever `batch_tokens` is. If it calls the model itself, "
             f"have it loop over `cell.model.batches(examples)`. Otherwise {fixes}. ({said:.200})"
         )
+
+
+@contextmanager
+def if_out_of_memory(advice: str) -> Iterator[None]:
+    """For work that cannot be cut smaller without changing its result. It also decorates."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        said = str(error).partition("\n")[0]
+        raise InputError(f"{advice} ({said:.200})") from None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -99,7 +99,7 @@ def test_a_gradient_passes_through_the_slices_and_keeps_none():
 
 
 class Cramped(nn.Module):
-    """It raises as CUDA does at more than `room` tokens, outside training."""
+    """It raises as CUDA does at more than `room` tokens in eval mode."""
 
     def __init__(self, room):
         super().__init__()
@@ -195,3 +195,11 @@ def test_what_a_probe_keeps_does_not_grow_with_the_examples(label):
             SIZES["run"](model, label, count, 8, 512)
         peaks.append(peak.most)
     assert peaks[2] < 1.2 * peaks[1]
+
+
+def test_a_training_step_that_lacks_memory_names_accumulate():
+    stage = {"use": "train", "steps": 1, "mode": "eval"}
+    FAILED.clear()
+    with pytest.warns(UserWarning, match="Raise the stage's `accumulate`"):
+        run(Cramped(30), DATA, stage)
+    FAILED.clear()
