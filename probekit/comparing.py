@@ -16,6 +16,7 @@ from probekit.ground.storage import atomic
 from probekit.report.findings import as_data
 from probekit.report.page import Page, framed
 from probekit.results import differences
+from probekit.results.matrices import with_matrices
 from probekit.results.result import Result, load
 
 
@@ -107,8 +108,9 @@ def _joined(results: Mapping[str, Result], analyses: Sequence[Any]) -> Result:
         for cell in result.run["cells"]:
             named = {"id": f"{name}: {cell['id']}", "axes": cell["axes"] | {axis: name}}
             cells.append(cell | named)
-        cell_ids = f"{name}: " + result.metrics["cell"].astype(str)
-        rows.append(result.metrics.assign(cell=cell_ids, **{axis: name}))
+        table = with_matrices(result.metrics, result.run, result.read_artifact)
+        cell_ids = f"{name}: " + table["cell"].astype(str)
+        rows.append(table.assign(cell=cell_ids, **{axis: name}))
     axes = [*dict.fromkeys(name for result in results.values() for name in result.axes), axis]
     scales = {k: v for result in results.values() for k, v in result.run["scales"].items()}
     run = {"cells": cells, "axes": axes, "claims": [], "recipe": {}, "scales": scales}

@@ -25,7 +25,7 @@ from probekit.hooks.scope import Scope
 from probekit.runner import building, capturing, decoding, gradients, listing, passes
 from probekit.runner.as_module import AsModule
 from probekit.runner.attaching import ScopeHooks
-from probekit.runner.batching import BATCH_TOKENS, batches
+from probekit.runner.batching import batches
 from probekit.runner.building import Attachable, BuiltIntervention, builds, name_all
 from probekit.runner.forking import Fork
 from probekit.runner.runner import Runner
@@ -208,7 +208,7 @@ class Model(AsModule):
         positions: Position | Sequence[Position] | None = None,
         pool: Pool | None = "last",
         inputs: Mapping[str, Any] | None = None,
-        batch_tokens: int = BATCH_TOKENS,
+        batch_tokens: int | None = None,
     ) -> dict[str, Tensor]:
         """`[example, ...]` for each site, on the CPU, for any number of examples.
 
@@ -249,9 +249,14 @@ class Model(AsModule):
         reached = capturing.under_each_name(self._runner, sites)
         return gradients.gradients(self._runner, reached, run)
 
-    def batches(self, examples: Split, tokens: int = BATCH_TOKENS) -> Iterator[Split]:
-        """Examples of like length together, at most `tokens` at a time, and padded only where that
-        leaves their results as they are."""
+    @property
+    def batch_tokens(self) -> int:
+        """The most tokens for one pass: the stage's `batch_tokens`, or fewer if memory ran out."""
+        return self._runner.budget.tokens()
+
+    def batches(self, examples: Split, tokens: int | None = None) -> Iterator[Split]:
+        """Examples of like length together, at most `tokens` at a time and never more than a stage
+        allows, and padded only where that leaves their results as they are."""
         return map(examples.take, batches(self._runner, examples, tokens))
 
     def run_to(self, inputs: Any, sites: str | Sequence[str], **keywords: Any) -> None:

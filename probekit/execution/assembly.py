@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from probekit.claims.design import Design
 from probekit.claims.examples import ClaimExamples
 from probekit.claims.verdicts import Judge, scales_of, verdicts, with_recovered
 from probekit.data.splits import Examples
@@ -23,6 +24,7 @@ from probekit.recipe.disclosure import Disclosure
 from probekit.recipe.recipe import Recipe
 from probekit.results.artifacts import Artifact, unpack
 from probekit.results.manifest import FORMAT
+from probekit.results.matrices import metrics_in, with_matrices
 from probekit.results.reserved import METRIC_COLUMNS, OUTPUT_COLUMNS, ROW_COLUMNS
 from probekit.results.result import Result
 from probekit.results.tables import frame_of
@@ -63,12 +65,14 @@ def assemble(
     problems: list[str] = []
     metrics = with_recovered(design, _table(finished, examples), problems)
     scales = scales_of((spec, stage, record.rows) for spec, stage, record in distinct.values())
-    judge = Judge(metrics, design.cells, {spec.id for spec in failures}, scales, examples)
+    judged = _with_claimed_matrices(metrics, design, finished, cells, files)
+    judge = Judge(judged, design.cells, {spec.id for spec in failures}, scales, examples)
     # Cells that were measured again, with their rounding disturbed.
     nudged = [(replace(s, nudged=None), s.nudged, records[s]) for s in records if s.nudged]
     if nudged:
         again = [(spec, stage, done[stage]) for spec, stage, done in nudged if stage in done]
         judge.nudged = with_recovered(design, _table(again, examples), problems=[])
+        judge.nudged = _with_claimed_matrices(judge.nudged, design, again, cells, files)
         judge.narrow = {(spec.id, stage) for spec, stage, _ in nudged}
     run = {"format": FORMAT, **facts, "axes": axes, "cells": cells}
     run |= verdicts(design, judge, problems)
@@ -106,6 +110,20 @@ def _table(finished: Finished, examples: ClaimExamples) -> pd.DataFrame:
     return frame_of(rows, (*METRIC_COLUMNS, *examples.design.axes))
 
 
+def _with_claimed_matrices(
+    table: pd.DataFrame, design: Design, finished: Finished, cells: list[Any], files: Path | None
+) -> pd.DataFrame:
+    """With rows for the scores that claims name, and that are stored as matrices."""
+    named = {str(side["metric"]) for claim in design.claims for side in claim.selectors}
+    named |= {claim.ranked_by for claim in design.claims}
+    stored = (packed["about"] for *_, record in finished for packed in record.artifacts.values())
+    if not any(named.intersection(metrics_in(about)) for about in stored):
+        return table
+    run: dict[str, Any] = {"cells": cells}
+    artifacts, _ = _made(finished, [], run, files)
+    return with_matrices(table, run, lambda entry: artifacts[entry["file"]], named)
+
+
 def _named_columns(recipe: Recipe, present: set[str]) -> list[str]:
     """The columns of the data that the report may show beside generated texts."""
     names = {"reference", *recipe.design.kept}
@@ -136,6 +154,8 @@ def _made(
             entry = _artifact_entry(artifact, stage, ids, artifacts)
             if packed.get("module"):
                 entry["module"] = True
+            if metrics := metrics_in(artifact.about):
+                entry["metrics"] = metrics
             run.setdefault("artifacts", []).append(entry)
             artifacts[entry["file"]] = artifact
         whose = f"Stage {stage}, cell {first_few(ids, 1)}."

@@ -12,6 +12,7 @@ from probekit.claims import wording
 from probekit.claims.selectors import select
 from probekit.ground.words import as_written, counted, listed
 from probekit.report.findings import Table
+from probekit.results.matrices import with_matrices
 from probekit.results.older import is_verbatim, with_names_only
 from probekit.results.result import Result
 
@@ -123,7 +124,8 @@ def _means(results: Mapping[str, Result]) -> Table:
 
 def _means_by_run(results: Mapping[str, Result]) -> pd.DataFrame:
     """`[metric and setting, run]`, over seeds and examples, at each cell's last step."""
-    last = {name: select(result.metrics, {}, last=True) for name, result in results.items()}
+    tables = {name: with_matrices(r.metrics, r.run, r.read_artifact) for name, r in results.items()}
+    last = {name: select(table, {}, last=True) for name, table in tables.items()}
     rows = pd.concat(last, names=[" run"]).reset_index(level=0)
     keys = [name for name in rows if name not in (" run", "metric", *_POOLED)]
     told = [name for name in keys if name == "arm" or rows[name].nunique(dropna=False) > 1]

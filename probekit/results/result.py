@@ -15,12 +15,14 @@ from torch import Tensor
 from probekit.claims.scales import Scale
 from probekit.claims.selectors import NUMBERS, partners, select, varying
 from probekit.ground.errors import InputError, cause, suggest
+from probekit.ground.options import as_tuple
 from probekit.ground.tensor_files import open_tensors
 from probekit.report.findings import Finding, as_data
 from probekit.report.style import Styles
 from probekit.results import older
 from probekit.results.artifacts import Artifact, read
 from probekit.results.manifest import Damaged, checked, read_run, reading
+from probekit.results.matrices import with_matrices
 from probekit.results.tables import frame_of, restored
 
 if TYPE_CHECKING:
@@ -57,7 +59,8 @@ class Result:
         self.run = run
         """The contents of `run.json`."""
         self.metrics = metrics
-        """One row a measurement. A failed cell has none."""
+        """One row a measurement. A failed cell has none. Scores that are stored as a matrix are only
+        in `rows`."""
         self.folder: Path | None = None
         """Where it is stored. None if the run had no `out`."""
         self.shown: list[dict[str, Any]] = []
@@ -113,7 +116,11 @@ class Result:
 
     def rows(self, metric: str, /, last: bool = True, **columns: Any) -> pd.DataFrame:
         """One metric's rows, chosen by columns' values, and by default at each cell's last step."""
-        return select(self.metrics, {"metric": metric, **columns}, last)
+        return select(self._table(as_tuple(metric)), {"metric": metric, **columns}, last)
+
+    def _table(self, metrics: Sequence[str]) -> pd.DataFrame:
+        """`metrics`, with the rows of those that are stored as matrices."""
+        return with_matrices(self.metrics, self.run, self.read_artifact, metrics)
 
     def partners(
         self, rows: pd.DataFrame, control: str | Mapping[str, Any], last: bool = True
@@ -123,7 +130,7 @@ class Result:
         control has them. With `last` it is at its own last step. A row without one gets NaN."""
         chosen = {"arm": control} if isinstance(control, str) else control
         selector = {"metric": list(rows["metric"].unique()), **chosen}
-        side = select(self.metrics, selector, last)
+        side = select(self._table(as_tuple(selector["metric"])), selector, last)
         ignored = ["step", "epoch"] if last else []
         if side["arm"].nunique() == 1:
             ignored.append("arm")
@@ -186,7 +193,8 @@ class Result:
     def findings(self) -> list[dict[str, Any]]:
         """What the analyses found, each with its `kind`, `title` and `caption`."""
         findings: list[dict[str, Any]] = []
-        if len(self.metrics) or self._outputs:
+        matrices = any(entry.get("metrics") for entry in self.run.get("artifacts", ()))
+        if len(self.metrics) or self._outputs or matrices:
             for analysis in self._analyses:
                 try:
                     for finding in analysis.analyse(self):

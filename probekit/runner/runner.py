@@ -27,6 +27,7 @@ from probekit.hooks.scope import Standing
 from probekit.hooks.states import States
 from probekit.hooks.tracking import Convention
 from probekit.runner.added import Added
+from probekit.runner.budget import Budget
 from probekit.tokens.feed import Feed
 from probekit.tokens.mirrors import on_host
 from probekit.tokens.sites import Site
@@ -44,6 +45,7 @@ class Runner:
         """What `Model.remember` keeps. None unless the weights are known to stay as they are."""
         self.inputs: Mapping[str, Any] = {}
         """A stage's keywords for the model. They are the defaults of every call."""
+        self.budget = Budget()
         self._pads_checked = False
 
     def run(

@@ -40,6 +40,7 @@ def measure_cells(
     obstacle = obstacle_to_sharing(runner_of(cell.model)) if several else None
     with ExitStack() as stack:
         if cell.has_model:
+            stack.enter_context(runner_of(cell.model).budget.limited(stage.batch_tokens))
             stack.enter_context(cell.model.evaluating())
             stack.callback(assign(runner_of(cell.model), "inputs", cell.inputs))
         attempts = _Attempts(stage, cell, advance)

@@ -4,28 +4,24 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
-import torch
 from pydantic import PositiveInt, field_validator
 
 from probekit.components.architectures import Architecture
-from probekit.components.artifact_source import stamped
 from probekit.components.cell import Cell
 from probekit.components.datasets import Dataset
 from probekit.components.interventions import Intervention
-from probekit.components.probes import Probe, Readout, artifact_name
+from probekit.components.probes import Probe, Readout
 from probekit.components.training import Objective, Optimizer
 from probekit.data.columns import Column
 from probekit.data.data import Data
 from probekit.data.splits import Split
 from probekit.data.units import group_names
-from probekit.ground.errors import InputError, ProbekitError
 from probekit.ground.options import Component, Many
-from probekit.ground.randomness import seeded
-from probekit.report.findings import Finding, as_data
-from probekit.results.artifacts import Artifact, pack
+from probekit.model import runner_of
 from probekit.results.reserved import CELL_COLUMNS, ROW_COLUMNS
 from probekit.runner.batching import BATCH_TOKENS
 from probekit.runner.building import name_all
+from probekit.stages.probing import measure_probe
 from probekit.stages.readouts import read_out
 from probekit.stages.record import Record
 from probekit.stages.reporting import after_prompts, record_state, reports
@@ -52,7 +48,8 @@ class Stage(Component):
     inputs: dict[str, Any] = {}
     """Keywords for every call of the model."""
     batch_tokens: PositiveInt = BATCH_TOKENS
-    """The most tokens in one measuring pass, over all the cells that share it. It bounds memory."""
+    """The most tokens in one measuring pass, over all the cells that share it. It bounds the memory
+    of every probe, and is halved if the device runs out all the same."""
 
     @property
     def changes_weights(self) -> bool:
@@ -150,7 +147,8 @@ class Stage(Component):
     def report(self, cell: Cell, member: Member) -> None:
         """Record the metrics that a cell's interventions keep in their state."""
         if reports(member):
-            record_state(cell, member, after_prompts(cell, member, self.batch_tokens))
+            passes = partial(after_prompts, cell, member, self.batch_tokens)
+            record_state(cell, member, runner_of(cell.model).budget.fitting(passes))
 
     def measure(self, cell: Cell, record: Record) -> None:
         """Run the probes that need a cell to themselves."""
@@ -158,14 +156,7 @@ class Stage(Component):
             if isinstance(probe, Readout):
                 continue
             probed = self.cell_for(cell, probe)
-            with seeded(cell.seed, cell.stage, cell.step, probe.use):
-                for yielded in probe.measure(probed):
-                    if isinstance(yielded, Artifact):
-                        _keep(yielded, probe, probed, record)
-                    elif isinstance(yielded, Finding):
-                        record.findings.append(as_data(yielded))
-                    else:
-                        record.add(name, yielded)
+            measure_probe(name, probe, probed, record)
 
     def label(self, cell: Cell, record: Record) -> None:
         """Give each example's rows its `group`, without which claims would count it alone, and `keep`."""
@@ -192,16 +183,6 @@ class Stage(Component):
         if taken := set(names) & {*CELL_COLUMNS, *ROW_COLUMNS}:
             raise ValueError(f'"{min(taken)}" is a reserved column')
         return names
-
-
-def _keep(artifact: Artifact, probe: Probe, cell: Cell, record: Record) -> None:
-    if (name := artifact_name(probe, artifact.name)) in record.artifacts:
-        raise InputError(f'Two artifacts of one stage are called "{name}". Give a probe a `name`.')
-    if not all(torch.as_tensor(x).isfinite().all() for x in artifact.values()):
-        raise ProbekitError(f"The artifact {name} holds values that are NaN or infinite.")
-    model = cell.model if cell.has_model else None
-    fitted_on = [] if probe.writes_files else probe.fitted_on(cell)
-    record.artifacts[name] = pack(stamped(artifact, model, fitted_on))
 
 
 def _by_example(examples: Split, column: str) -> dict[str, Any]:

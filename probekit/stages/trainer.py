@@ -22,6 +22,7 @@ from probekit.ground.notes import collected
 from probekit.ground.patterns import ADDED
 from probekit.ground.randomness import seeded
 from probekit.model import runner_of
+from probekit.runner.budget import if_out_of_memory
 from probekit.runner.building import BuiltIntervention
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.learning import FROZEN, Learning
@@ -244,6 +245,10 @@ class Trainer:
                 )
         return totals[-1] if totals else None
 
+    @if_out_of_memory(
+        "A training step runs out of memory. Raise the stage's `accumulate`, which cuts each batch "
+        "into parts, or lower its `batch_size`."
+    )
     def _gradients(self, cell: Cell) -> Tensor:
         """Returns each part's share of the loss."""
         if not self._masters.need_scaling:
@@ -305,8 +310,9 @@ class Trainer:
             parameter.grad = None
 
     def _probe(self, cell: Cell) -> None:
-        record = Record()
-        with self.model.evaluating(), runner_of(self.model).leaving_no_trace(), self._autocast():
+        record, runner = Record(), runner_of(self.model)
+        limited = runner.budget.limited(self.stage.batch_tokens)
+        with self.model.evaluating(), runner.leaving_no_trace(), self._autocast(), limited:
             with seeded(cell.seed, cell.stage, cell.step, "readouts"):
                 batch = Batch(cell, [Member(record=record)], self.stage.batch_tokens)
                 self.stage.exercise(cell, batch)

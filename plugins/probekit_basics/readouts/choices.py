@@ -28,6 +28,9 @@ class _LogProb(pk.Readout):
             return logits.answer_request(self.target)
         return pk.Request(("prompt",), text=self.text)
 
+    def score_tokens(self, reading: pk.Reading) -> Tensor:
+        return logits.token_losses(reading)
+
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
         yield {"metric": "log_prob", "value": logits.log_probs(reading)[0]}
 

@@ -13,7 +13,7 @@ from torch import Tensor
 import probekit as pk
 from probekit import kit
 
-__all__ = ["Positions", "answer_request", "one_token_answers", "only", "where_it_answers"]
+__all__ = ["Loss", "Positions", "answer_request", "one_token_answers", "only", "where_it_answers"]
 
 Positions = Annotated[pk.Many[kit.Position], Field(min_length=1)] | None
 
@@ -57,6 +57,9 @@ class Loss(pk.Answering, pk.Readout):
                 if len(ids) < 2:
                     raise nothing_to_score(cell.examples, index)
 
+    def score_tokens(self, reading: pk.Reading) -> Tensor:
+        return token_losses(reading)
+
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
         total, counts = log_probs(reading)
         yield {"metric": "loss", "value": -total / counts}
@@ -77,9 +80,13 @@ class Kl(pk.Readout):
     def request(self, model: pk.Model) -> pk.Request:
         return replace(where_it_answers(model, self.positions), baseline=True)
 
-    def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
+    def score_tokens(self, reading: pk.Reading) -> Tensor:
         assert reading.baseline is not None
-        by_token = _divergence(reading.baseline, reading.logits).where(reading.valid, 0)
+        return _divergence(reading.baseline, reading.logits)
+
+    def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
+        assert reading.token_scores is not None
+        by_token = reading.token_scores.where(reading.valid, 0)
         yield {"metric": "kl", "value": by_token.sum(1) / reading.valid.sum(1)}
 
 
@@ -172,14 +179,21 @@ def answer_request(answers: kit.Answers) -> pk.Request:
     return pk.Request(positions=(-1, "generated"), target=answers)
 
 
+def token_losses(reading: pk.Reading) -> Tensor:
+    """`[batch, n]`: the cross-entropy of the token that follows, or 0 where none does."""
+    labels = reading.labels.flatten()
+    losses = F.cross_entropy(reading.logits.flatten(0, 1), labels, reduction="none")
+    return losses.view_as(reading.labels)
+
+
 def log_probs(reading: pk.Reading) -> tuple[Tensor, Tensor]:
     """`[batch]`: the summed log-probability of the tokens that follow, and how many they are."""
     labels = reading.labels.where(reading.valid, -100)
     counts = (labels != -100).sum(1)
     if not counts.all():
         raise nothing_to_score(reading.examples, int(counts.argmin()))
-    losses = F.cross_entropy(reading.logits.flatten(0, 1), labels.flatten(), reduction="none")
-    return -losses.view_as(labels).sum(1), counts
+    losses = token_losses(reading) if reading.token_scores is None else reading.token_scores
+    return -losses.sum(1), counts
 
 
 def nothing_to_score(examples: pk.Split, index: int) -> pk.InputError:
