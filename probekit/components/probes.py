@@ -104,6 +104,8 @@ class Reading:
     """`[batch, n, ...]` for each requested site."""
     baseline: Tensor | None
     """Like `logits`, of the unedited model."""
+    token_scores: Tensor | None = None
+    """`[batch, n, ...]`: what the readout's `score_tokens` gave. Then no logits are kept."""
 
 
 class Readout(Probe):
@@ -120,6 +122,13 @@ class Readout(Probe):
     def if_own_baseline(self) -> str | None:
         """Advice, if a trained cell that no edit sets apart from its baseline is to be refused."""
         return None
+
+    def score_tokens(self, reading: Reading) -> Tensor:
+        """Optional: `[batch, n, ...]`, all that `read` needs of each position's logits.
+
+        It may be given a few positions at a time, so that a long prompt's logits are never all held.
+        """
+        raise NotImplementedError
 
     def read(self, reading: Reading) -> Iterable[Row]:
         """Yield rows whose `value` is a `[batch]` tensor."""

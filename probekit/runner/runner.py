@@ -27,6 +27,7 @@ from probekit.hooks.scope import Standing
 from probekit.hooks.states import States
 from probekit.hooks.tracking import Convention
 from probekit.runner.added import Added
+from probekit.runner.budget import Budget
 from probekit.tokens.feed import Feed
 from probekit.tokens.mirrors import on_host
 from probekit.tokens.sites import Site
@@ -53,6 +54,7 @@ class Runner:
         """A stage's keywords for the model. They are the defaults of every call."""
         self.at_start: Callable[[], AbstractContextManager[None]] = _no_start
         """Gives a block with the baseline as a cell found it, before its training."""
+        self.budget = Budget()
         self._pads_checked = False
 
     def run(
