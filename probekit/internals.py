@@ -75,6 +75,38 @@ def _table(register: Callable[..., RemovableHandle]) -> HookTable:
     return table
 
 
+def _fsdp_groups(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return list(filter(None, [state._fsdp_param_group]))
+
+
+def fsdp_parameters(unit: nn.Module) -> list[tuple[nn.Parameter, nn.Parameter | None]]:
+    """The shards of a module under `fully_shard`, each with its whole copy if it was ever gathered."""
+    managed = (parameter for group in _fsdp_groups(unit) for parameter in group.fsdp_params)
+    return [(p.sharded_param, getattr(p, "_unsharded_param", None)) for p in managed]
+
+
+def fsdp_is_gathered(unit: nn.Module) -> bool:
+    return any(group.is_unsharded for group in _fsdp_groups(unit))
+
+
+def fsdp_reshard(unit: nn.Module) -> None:
+    """The public `reshard` leaves the outermost module gathered after a pass that has raised."""
+    for group in _fsdp_groups(unit):
+        group._to_sharded()
+
+
+def fsdp_precision(unit: Any) -> Any:
+    """Its `MixedPrecisionPolicy`."""
+    return unit._get_fsdp_state()._mp_policy
+
+
+def is_fsdp_hook(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
 # transformers
 
 RECORDERS = "transformers.utils.output_capturing"
@@ -97,6 +129,11 @@ def float32_names(model: nn.Module, dtype: torch.dtype) -> list[str] | None:
     if dtype == torch.float16:
         names += getattr(model, "_keep_in_fp32_modules", None) or ()
     return names
+
+
+def is_split_forward(forward: object) -> bool:
+    """Whether it is the `forward` that tensor parallelism gives a layer."""
+    return getattr(forward, "__module__", None) == "transformers.distributed.tensor_parallel"
 
 
 def spoken_languages() -> Mapping[str, str]:
@@ -125,6 +162,14 @@ def is_only_placed(module: nn.Module) -> bool:
     wrapper = getattr(getattr(attributes.get("forward"), "func", None), "__module__", None)
     makers = {wrapper, type(attributes.get("_hf_hook")).__module__}
     return makers == {"accelerate.hooks"} and inner is type(module).forward
+
+
+# DeepSpeed
+
+
+def is_zero_partitioned(parameter: nn.Parameter) -> bool:
+    """Whether it is empty but for the moment in which its layer runs."""
+    return hasattr(parameter, "ds_id")
 
 
 # bitsandbytes

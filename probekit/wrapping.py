@@ -17,12 +17,12 @@ from probekit.adapters.huggingface.hf_convention import HuggingFaceConvention
 from probekit.adapters.huggingface.tabled import TabledAdapter
 from probekit.adapters.placement import move
 from probekit.adapters.quantized import keep_gradients
+from probekit.adapters.ranks.support import require_supported, unwrapped
 from probekit.adapters.transformer_lens import LensAdapter, LensConvention
 from probekit.data.chat_templates import ChatTemplate
 from probekit.encoding.inputs import InputEncoder
 from probekit.ground.errors import InputError
 from probekit.ground.options import validate
-from probekit.internals import uncompiled
 from probekit.loading.devices import find_device, find_dtype
 from probekit.loading.peft_settings import check_adapters
 from probekit.loading.pretrained import Pretrained
@@ -76,13 +76,16 @@ def wrap(
         processor = pretrained.processor() if processor is None else processor
     elif not isinstance(model, nn.Module):
         raise InputError(f"wrap() takes a torch module or a model's name, not {model!r}.")
-    check_adapters(model)
+    root, ddp = unwrapped(model)
+    require_supported(root)
+    check_adapters(root)
     keep_gradients(model)
     move(model, target, None if dtype is None else find_dtype(dtype))
-    convention = _adapted(uncompiled(model), declared)
+    convention = _adapted(root, declared)
     adapter = convention.adapter
+    adapter.ranks.ddp = ddp
     if tokenizer is None and isinstance(adapter, LensAdapter):
-        tokenizer = getattr(model, "tokenizer", None)
+        tokenizer = getattr(root, "tokenizer", None)
     tokenizer = getattr(processor, "tokenizer", None) if tokenizer is None else tokenizer
     if options and tokenizer is not None:
         ChatTemplate.of(tokenizer, options)  # it refuses those that it does not read

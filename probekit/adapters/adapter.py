@@ -34,6 +34,7 @@ from probekit.adapters.discovery.padding import ABOUT_LENGTHS, ABOUT_PADDING, Pa
 from probekit.adapters.discovery.survey import Declared
 from probekit.adapters.discovery.trial import KEPT, CallArguments, isolated
 from probekit.adapters.placement import device_of
+from probekit.adapters.ranks.data_parallel import Ranks
 from probekit.adapters.shortcuts import Head
 from probekit.ground.changes import Undo
 from probekit.ground.errors import InputError, cause
@@ -54,11 +55,19 @@ class Adapter:
     """It predicts next tokens, so it can generate. Assumed of a plain module."""
 
     def __init__(self, root: nn.Module, declared: Declared | None = None) -> None:
-        self.root = root
+        self.root, self.ranks = root, Ranks(root, self._find_how_to_call)
         self.lift: Callable[[], AbstractContextManager[Any]] = nullcontext
         """Takes off all interventions for a block. The runner sets it."""
         self.anatomy = Anatomy(self, declared)
         self._paddings: dict[tuple[str, bool], Padding | None] = {}
+
+    def _find_how_to_call(self) -> None:
+        """Make the trials that a call would make when it first needs them."""
+        with suppress(InputError):  # the call that it concerns will raise it
+            self.pads(0)
+            _ = self.pads_left, self.time_first
+            for name in (*self._required, *self._optional_masks):
+                self.padding(name)
 
     @property
     def pads_left(self) -> bool:
@@ -295,7 +304,7 @@ class Adapter:
         return self.root.modules()
 
     def named_parameters(self, remove_duplicate: bool) -> Iterator[tuple[str, nn.Parameter]]:
-        return self.root.named_parameters(remove_duplicate=remove_duplicate)
+        return self.ranks.stored(self.root.named_parameters(remove_duplicate=remove_duplicate))
 
     def stream(self, path: str) -> str:
         """Whose tokens the module at `path` works on."""
@@ -348,8 +357,8 @@ class Adapter:
     def _own_masks(self, feed: Feed, given: Mapping[str, Any]) -> dict[str, Tensor]:
         """The padding of `feed`, for the parameters of other names that are known to take it."""
         names = self._required
-        if self._optional_masks and not on_host(feed.mask).all():
-            names = [*names, *self._optional_masks]
+        if self._optional_masks and (self.ranks.in_step or not on_host(feed.mask).all()):
+            names = [*names, *self._optional_masks]  # all ranks make the trials, or none
         meanings = {name: self.padding(name) for name in names if name not in given}
         return {name: padding.argument(feed.mask) for name, padding in meanings.items() if padding}
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from probekit.adapters import prefixing
 from probekit.adapters.adapter import Adapter
 from probekit.adapters.discovery.padding import ABOUT_PADDING, as_tensor, may_pad
+from probekit.adapters.discovery.splits import Splits
 from probekit.adapters.discovery.trial import IN_TRIAL
 from probekit.ground.changes import Undo, override
 from probekit.ground.errors import InputError
 from probekit.hooks.call import Call, Prefix
 from probekit.hooks.tracking import Arguments, Finish
 from probekit.tokens.positions import Tokens
-from probekit.tokens.sites import Site
+from probekit.tokens.sites import Site, Visit
 
 
 class PlainConvention:
@@ -29,6 +30,7 @@ class PlainConvention:
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter, self.root = adapter, adapter.root
+        self.ranks, self._splits = adapter.ranks, Splits(adapter)
 
     def entries(self) -> Sequence[nn.Module]:
         return [self.root]
@@ -38,6 +40,9 @@ class PlainConvention:
 
     def preparations(self, site: Site, edits: bool) -> Sequence[Callable[[], Undo]]:
         return ()
+
+    def gathering(self, site: Site, visit: Visit) -> Visit:
+        return self._splits.gathering(site, visit)
 
     def batch_first(self, site: Site) -> bool:
         return self.adapter.time_first.shows_batch_first(site) or self._is_all_batch_first()
@@ -74,7 +79,8 @@ class PlainConvention:
         if pads is not None:
             mask = pads == 0
         elif mask is None or mask.shape != first.shape[:2]:
-            mask, unread = self._other_mask(named, first)
+            with self._trying(named):
+                mask, unread = self._other_mask(named, first)
             if unread:
                 return Call(unread_mask=unread)
         text = tokens_of(first, mask)
@@ -83,6 +89,10 @@ class PlainConvention:
         # A decoder's prompt is its start token, and the rest counts as generated.
         real = torch.ones_like(target, dtype=torch.bool)
         return Call({"source": text, "main": Tokens(target, real, target.new_ones(len(target)))})
+
+    def _trying(self, named: Arguments) -> AbstractContextManager[None]:
+        """Only a rank whose batch is padded tries what the other arguments mean."""
+        return self.ranks.together() if len(named) > 1 else nullcontext()
 
     def _other_mask(self, named: Arguments, given: Tensor) -> tuple[Tensor | None, str | None]:
         """The real tokens, by an argument of the user's own naming. Or the name of one that may tell
@@ -168,7 +178,7 @@ class PlainConvention:
         if named.get("past_key_values") is None:
             named["past_key_values"] = DynamicCache()
         dtype = next(p.dtype for p in self.root.parameters() if p.is_floating_point())
-        prefixing.fill_cache(named["past_key_values"], prefix, len(tokens.mask), dtype)
+        prefixing.fill_cache(named["past_key_values"], prefix, len(tokens.mask), dtype, self.root)
         return named
 
 

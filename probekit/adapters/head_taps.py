@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from probekit.adapters.ranks.shards import whole
+from probekit.adapters.ranks.tensor_parallel import on_whole_output, whole_forward, whole_input
 from probekit.ground.changes import Hook, Undo
 from probekit.ground.errors import InputError
 from probekit.ground.randomness import random_state
@@ -29,7 +31,8 @@ class HeadResults(Tap):
 
     def install(self, visit: Visit) -> Undo:
         def after(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-            results = by_head(module, args[0].unflatten(-1, (-1, self.head_width)))
+            z = whole_input(module, args[0]).unflatten(-1, (-1, self.head_width))
+            results = by_head(module, z)
             edited = visit(results)
             return output if edited is results else _shifted(output, edited, results, 2)
 
@@ -53,7 +56,7 @@ def _matrix(projection: nn.Module) -> Tensor | None:
     weight: Any = getattr(projection, "weight", None)
     if (type(projection) is not nn.Linear and kind != "Conv1D") or weight.is_meta:
         return None
-    return weight if kind == "Conv1D" else weight.T
+    return whole(weight) if kind == "Conv1D" else whole(weight).T
 
 
 @dataclass(frozen=True)
@@ -110,8 +113,12 @@ class HeadInputs(Tap):
     def _around(self, change: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Undo:
         """`change` gets the projection's output, the stream, and what the projection read."""
         stack, streams = _remembering(self.module if self.norm is None else self.norm)
-        hook = Hook(lambda _, args, output: change(output, streams[DEPTH.get()], args[0]))
-        stack.enter_context(self.module.register_forward_hook(hook, prepend=True))
+
+        def after(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+            stream = streams[DEPTH.get()]
+            return on_whole_output(module, output, lambda y: change(y, stream, args[0]))
+
+        stack.enter_context(self.module.register_forward_hook(Hook(after), prepend=True))
         return stack.close
 
     def _normed(self, x: Tensor) -> Tensor:
@@ -124,7 +131,7 @@ class HeadInputs(Tap):
 
     def _affine(self, normed: Tensor, matrices: Tensor) -> Tensor:
         y, bias = torch.einsum("bphw,whd->bphd", normed.to(matrices), matrices), self.module.bias
-        return y + self.layout.view(bias[None, None]) if isinstance(bias, Tensor) else y
+        return y + self.layout.view(whole(bias)[None, None]) if isinstance(bias, Tensor) else y
 
     def _projected(self, x: Tensor) -> Tensor:
         return self.layout.view(_again(self.module, x.contiguous()))
@@ -182,7 +189,7 @@ def _again(module: nn.Module, x: Tensor) -> Tensor:
     """Each such call draws the same dropout, which then cancels in their difference."""
     restore = random_state() if module.training else None
     try:
-        return module.forward(x)
+        return whole_forward(module, x)
     finally:
         if restore:
             restore()

@@ -8,6 +8,7 @@ from itertools import chain, product
 import torch
 from torch import nn
 
+from probekit.adapters.ranks.shards import in_process_group, is_shard
 from probekit.ground.errors import InputError
 from probekit.internals import execution_device, float32_names
 
@@ -21,10 +22,23 @@ def device_of(module: nn.Module) -> torch.device:
     return torch.device(next((device for device in devices if device is not None), "meta"))
 
 
+def layer_devices(model: nn.Module) -> dict[int, torch.device]:
+    """Where `device_map` has put each layer of a key/value cache. Empty without one."""
+    if not hasattr(model, "hf_device_map"):
+        return {}
+    numbered = ((getattr(module, "layer_idx", None), module) for module in model.modules())
+    return {
+        number: device_of(module)
+        for number, module in numbered
+        if isinstance(number, int) and list(module.parameters())
+    }
+
+
 def is_placed(module: nn.Module) -> bool:
     """Whether its loader has spread it over devices or quantized it, so that it cannot be moved."""
     spread = set(getattr(module, "hf_device_map", {}).values())
-    return bool(spread - {"cpu"} or getattr(module, "is_quantized", False))
+    sharded = in_process_group() and any(map(is_shard, module.parameters()))
+    return sharded or bool(spread - {"cpu"} or getattr(module, "is_quantized", False))
 
 
 def move(module: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from probekit.adapters.adapter import ABOUT_STATE, Adapter
 from probekit.adapters.discovery.entrance import Splice
 from probekit.adapters.discovery.padding import as_tensor
+from probekit.adapters.placement import layer_devices
 from probekit.ground.errors import InputError
 from probekit.hooks.call import Prefix
 from probekit.hooks.tracking import Arguments
@@ -101,9 +102,12 @@ def with_stand_ins(
     return ids, require_done
 
 
-def fill_cache(cache: Any, prefix: Prefix, rows: int, dtype: torch.dtype) -> None:
+def fill_cache(
+    cache: Any, prefix: Prefix, rows: int, dtype: torch.dtype, model: torch.nn.Module
+) -> None:
     """Put the prefix's keys and values into an empty cache of transformers."""
     assert prefix.cache is not None
+    devices = layer_devices(model)
     for layer, pair in enumerate(prefix.cache()):
-        keys, values = (x.to(dtype).expand(rows, -1, -1, -1) for x in pair)
+        keys, values = (x.to(devices.get(layer), dtype).expand(rows, -1, -1, -1) for x in pair)
         cache.update(keys, values, layer)

@@ -73,16 +73,33 @@ def override(target: Any, name: str, around: Callable[..., Any]) -> Undo:
     """If something else has wrapped the method since, undoing leaves a wrapper that does nothing."""
     made = Override(getattr(target, name), around, name in vars(target))
     setattr(target, name, made)
+    return partial(_withdraw, target, name, made)
+
+
+def override_innermost(target: Any, name: str, around: Callable[..., Any]) -> Undo:
+    """As `override`, but beneath the method's other overrides, which go on acting."""
+    above = vars(target).get(name)
+    if not isinstance(above, Override):
+        return override(target, name, around)
+    while isinstance(above.original, Override):
+        above = above.original
+    made = Override(above.original, around, above.was_own)
+    above.original, above.was_own = made, True
 
     def undo() -> None:
-        made.around = None
-        while isinstance(top := vars(target).get(name), Override) and top.around is None:
-            if top.was_own:
-                setattr(target, name, top.original)
-            else:
-                delattr(target, name)
+        above.original, above.was_own = made.original, made.was_own
+        _withdraw(target, name, made)
 
     return undo
+
+
+def _withdraw(target: Any, name: str, made: Override) -> None:
+    made.around = None
+    while isinstance(top := vars(target).get(name), Override) and top.around is None:
+        if top.was_own:
+            setattr(target, name, top.original)
+        else:
+            delattr(target, name)
 
 
 @dataclass(eq=False)

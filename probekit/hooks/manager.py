@@ -6,7 +6,7 @@ edit come last, so that a gradient's leaf lies on the path through them.
 
 from bisect import insort
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -26,6 +26,7 @@ from probekit.hooks.tracking import Arguments, CallTracker, Convention, Locate
 from probekit.hooks.usage import Usage
 from probekit.internals import compiler_is_loaded, in_backward
 from probekit.tokens.containers import first_tensor, tensors_in
+from probekit.tokens.positions import ALL
 from probekit.tokens.sites import DEPTH, Site, Tap
 
 InputEdit = Callable[[Arguments, Firing], Arguments]
@@ -33,6 +34,11 @@ InputEdit = Callable[[Arguments, Firing], Arguments]
 
 def _turn(rule: Rule) -> tuple[bool, bool]:
     return not isinstance(rule, EditRule), rule.replayed
+
+
+def _is_met_by_all(rule: Rule) -> bool:
+    """Whether it is an edit whose tap every rank reaches equally often, unlike one of an expert."""
+    return isinstance(rule, EditRule) and (rule.site.known or tuple(rule.positions) != ALL)
 
 
 class Manager:
@@ -45,6 +51,8 @@ class Manager:
         self._taps: dict[Tap, tuple[list[Rule], Undo]] = {}
         self._lifted: frozenset[Scope] = frozenset()
         self._depth = 0
+        self._in_step = False
+        """Whether other ranks take part in the call that is under way."""
         self._handover = Handover()
         self._watch, self._tracing = ExitStack(), ExitStack()
         self._usage: Usage | None = None
@@ -83,14 +91,15 @@ class Manager:
         self.require_open(scope)
         if any(site.module in list(module.modules())[1:] for module in self.compiled):
             raise InputError(f'"{site.name}" lies in a compiled module. Take it out of `compile`.')
+        rules: list[Rule] = []
+        visit = self._convention.gathering(site, partial(self._visit, rules))  # it may refuse
         for preparation in self._convention.preparations(site, edits):
             self._changes.add(scope, preparation, lifts=False)
         scope.sites.append(site)
         scope.fires.setdefault(site.name, 0)
         scope.edits |= edits
         if site.tap not in self._taps:
-            rules: list[Rule] = []
-            self._taps[site.tap] = rules, site.tap.install(partial(self._visit, rules))
+            self._taps[site.tap] = rules, site.tap.install(visit)
         insort(self._taps[site.tap][0], rule, key=_turn)
 
     def edit_inputs(self, scope: Scope, edit: InputEdit) -> None:
@@ -109,13 +118,14 @@ class Manager:
     @restoring
     def suspended(self, stays: Callable[[Scope], bool]) -> Iterator[None]:
         """Run the model without the open scopes but those that stay, even from inside an edit."""
+        apart = nullcontext() if self.calls.entered is None else self._convention.ranks.apart()
         saved = self._lifted, self._usage, self._tracing
         self._lifted |= {scope for scope in self._scopes if not stays(scope)}
         self._usage, self._tracing = None, ExitStack()
         self._depth += 1
         outer = DEPTH.set(DEPTH.get() + 1)
         try:
-            with self.calls.aside(), self._changes.lifted(self._lifted):
+            with apart, self.calls.aside(), self._changes.lifted(self._lifted):
                 yield
         finally:
             DEPTH.reset(outer)
@@ -194,6 +204,8 @@ class Manager:
         if (call := self.calls.begin(module, args, kwargs, prefix)) is None:
             return None
         scopes, changed = self.scopes(), None
+        if not self._depth:
+            self._in_step = self._convention.ranks.in_step
         for scope in scopes:
             if scope.depth == self._depth:
                 scope.passes += 1
@@ -232,7 +244,11 @@ class Manager:
         replaying = in_backward()
         acting = [r for r in rules if r.scope not in self._lifted and (r.replayed or not replaying)]
         call, batch_first = self.calls.current(replaying), self._convention.batch_first
-        return Dispatch(call, replaying, self._depth, batch_first, self._usage).run(acting, value)
+        dispatch = Dispatch(call, replaying, self._depth, batch_first, self._usage)
+        if self._in_step and not replaying and any(map(_is_met_by_all, acting)):
+            with self._convention.ranks.together():  # an edit may run the model on some ranks only
+                return dispatch.run(acting, value)
+        return dispatch.run(acting, value)
 
     def _doubtful(self) -> list[Rule]:
         """The edits of tensors that the model may ignore."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters import lookup
+from probekit.adapters.ranks.tensor_parallel import is_split
 from probekit.ground.changes import Undo, assign
 from probekit.ground.errors import InputError
 from probekit.ground.options import as_tuple
@@ -120,6 +121,11 @@ class ScopeHooks:
         self._manager.require_open(self._scope)
         if self._manager.prefix():
             raise InputError(f"{self.name} cannot add a prefix: the model already has one.")
+        if prefix.cache and is_split(self._runner.adapter.root):
+            raise InputError(
+                f"{self.name} cannot add keys and values under tensor parallelism, where each rank "
+                "has its own heads. Use soft tokens, or spread the model with `device_map`."
+            )
         self._scope.prefix = prefix
         self._manager.change(self._scope, self._manager.calls.refuse_unseen_calls)
 
@@ -138,6 +144,11 @@ class ScopeHooks:
         self._scope.require_alone()
         if self._scope.write:
             return self._scope.write(tensor, value)
+        ranks = self._runner.adapter.ranks
+        if (shard := ranks.shard_of(tensor)) is not None:
+            keep, swap_shards = ranks.overwriting(shard, value)
+            self.change(keep, lifts=False)
+            return self.change(swap_shards)
         held = [value.detach().to(tensor).expand_as(tensor).clone()]
 
         def swap() -> Undo:
@@ -148,6 +159,12 @@ class ScopeHooks:
 
     def set(self, target: object, name: str, value: object, lifts: bool = True) -> None:
         """Set an attribute of any object. `lifts` is as in `change`."""
+        ranks = self._runner.adapter.ranks
+        if isinstance(target, Tensor) and name == "data" and ranks.shard_of(target) is not None:
+            raise InputError(
+                f"{self.name} sets the `data` of a weight that is sharded over ranks, which would "
+                "not reach the model. Use `hooks.overwrite`."
+            )
         self.change(lambda: assign(target, name, value), lifts)
 
     def change(self, do: Callable[[], Undo], lifts: bool = True) -> None:
@@ -173,10 +190,28 @@ def _edited(
     x: Tensor,
     firing: Firing,
 ) -> Tensor:
-    context, built = Context(firing, site_name), firing.scope.built
+    context, built, given = Context(firing, site_name), firing.scope.built, x
     first = next(built.parameters(), None) if isinstance(built, nn.Module) else None
+    if first is not None and first.device != x.device:
+        context, given = _OnDevice(firing, site_name, first.device), x.to(first.device)
     if first is None or first.dtype.itemsize != 2:
-        return function(x, context)
-    # A plugin may well hand its module float32, and the module has followed the model to 16 bits.
-    with torch.autocast(x.device.type, first.dtype, cache_enabled=False):
-        return function(x, context)
+        edited = function(given, context)
+    else:  # a plugin may well hand its module float32, and that has followed the model to 16 bits
+        with torch.autocast(first.device.type, first.dtype, cache_enabled=False):
+            edited = function(given, context)
+    return edited.to(x.device) if isinstance(edited, Tensor) else edited
+
+
+class _OnDevice(Context):
+    """For an edit that runs where its added module is, while `device_map` has its site elsewhere."""
+
+    def __init__(self, firing: Firing, site_name: Callable[[], str], device: torch.device) -> None:
+        super().__init__(firing, site_name)
+        self._device = device
+
+    def donor(self, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        values, lengths = super().donor(*args, **options)
+        return values.to(self._device), lengths
+
+    def donor_at(self, *args: Any, **options: Any) -> Tensor:
+        return super().donor_at(*args, **options).to(self._device)

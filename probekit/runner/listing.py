@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters import lookup
+from probekit.adapters.discovery.trial import plainly
 from probekit.adapters.huggingface.hf_adapter import media_shape
 from probekit.adapters.taps import Output
 from probekit.ground.errors import InputError
@@ -84,6 +85,7 @@ def list_sites(runner: Runner, run: Callable[[], object]) -> SiteList:
     attention = {site.module for site in sites if site.pattern}  # SDPA returns no second member
     seen = runner.manager.observing(sites, lambda x, at: named[at.site.name].append(x.shape))
     with runner.unedited(), runner.evaluating(), seen, ExitStack() as stack:
+        stack.enter_context(plainly(runner.adapter))
         for path, module in modules.items():
             stack.callback(Output(module).install(partial(returned, path, module not in attention)))
         run()

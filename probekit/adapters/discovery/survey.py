@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from probekit.adapters.discovery import attention, branch_inputs, branches, savings
 from probekit.adapters.discovery.blocks import LISTS, Block, embedding_of, find_stacks, offer_stream
 from probekit.adapters.discovery.trial import KEPT, Subject, Trace, Trial, isolated
+from probekit.adapters.ranks.shards import whole
 from probekit.adapters.shortcuts import Shortcuts
 from probekit.adapters.taps import Input
 from probekit.ground.errors import InputError, cause
@@ -177,7 +178,7 @@ def _keeping_inputs(trial: Trial, blocks: Sequence[Block]) -> Iterator[None]:
 def _gates(blocks: Sequence[Block]) -> list[Any]:
     """A block's own parameters may scale its branches, which then stop adding up as they change."""
     gates = (gate for block in blocks for gate in block.module.parameters(recurse=False))
-    return [gate.tolist() for gate in gates if gate.ndim < 2 and not gate.is_meta]
+    return [whole(gate.detach()).tolist() for gate in gates if gate.ndim < 2 and not gate.is_meta]
 
 
 def _require(declared: Declared, findings: _Findings) -> None:

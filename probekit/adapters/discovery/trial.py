@@ -12,6 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters.module_state import ModuleState
+from probekit.adapters.precision import full_float32
+from probekit.adapters.ranks.data_parallel import Ranks
+from probekit.adapters.ranks.tensor_parallel import unsplit
 from probekit.ground.changes import Hook, Undo
 from probekit.ground.interrupts import interruptibly, restoring
 from probekit.ground.randomness import generator, seeded
@@ -35,6 +38,7 @@ class Subject(Protocol):
     """What a trial must be told about a model. `adapters.adapter.Adapter` explains each."""
 
     root: nn.Module
+    ranks: Ranks
     lift: Callable[[], AbstractContextManager[Any]]
 
     def trial_call(self, other_source: bool = False) -> CallArguments: ...
@@ -183,10 +187,18 @@ def other_tokens(ids: Tensor) -> Tensor:
 
 
 @restoring
+def plainly(subject: Subject) -> Iterator[None]:
+    """The model computes as it would in one process, and without TF32."""
+    with subject.ranks.apart(), unsplit(subject.root), full_float32():
+        yield
+
+
+@restoring
 def isolated(subject: Subject) -> Iterator[Trial]:
     """In eval mode and without interventions. The model and the random state are put back."""
     with ExitStack() as stack:
         stack.enter_context(subject.lift())
+        stack.enter_context(plainly(subject))
         stack.callback(IN_TRIAL.reset, IN_TRIAL.set(True))
         stack.enter_context(seeded("trial"))
         stack.enter_context(torch.inference_mode(False))

@@ -118,7 +118,7 @@ class HuggingFaceConvention(PlainConvention):
 
             if named.get("past_key_values") is None:
                 named["past_key_values"] = DynamicCache(config=model.config)
-            prefixing.fill_cache(named["past_key_values"], prefix, rows, model.dtype)
+            prefixing.fill_cache(named["past_key_values"], prefix, rows, model.dtype, model)
         call.streams["main"] = tokens = replace(tokens, prefix=soft)
 
         def cut(_: Path, x: Tensor) -> Tensor:
