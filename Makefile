@@ -24,6 +24,7 @@ test-floors:
 # Checks and benchmarks a GPU. After `make install` it needs no network.
 gpu:
 	$(BIN)/python tests/check_device.py $(DEVICE)
+	$(BIN)/python tests/check_ranks.py $(DEVICE)
 	$(BIN)/python benchmarks/gpu.py --device $(DEVICE)
 
 lint: .venv/with-dev

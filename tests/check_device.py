@@ -21,6 +21,7 @@ from tokenizers import ByteLevelBPETokenizer
 import pretend_device
 import probekit as pk
 import tiny
+from check_placement import block_on_a_second_device, no_gradient_enters_float64, tf32
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 TEXT = {"use": "text", "path": torch.nn.functional.__file__, "length": 8, "vocabulary": 257}
@@ -207,7 +208,9 @@ def main(device, *names):
         recipes = shrunk(save_models(Path(folder)))
         assert recipes.keys() == {file.stem for file in RECIPES.glob("*.yaml")}
         checks = {name: partial(compare, name, changes) for name, changes in recipes.items()}
-        checks |= {check.__name__: check for check in (five_checks, resampling, dropout)}
+        others = five_checks, resampling, dropout
+        others += block_on_a_second_device, no_gradient_enters_float64, tf32
+        checks |= {check.__name__: check for check in others}
         failures = 0
         for name in names or checks:
             try:

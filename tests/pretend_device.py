@@ -55,6 +55,7 @@ class _Backend(backend_registration._DummyBackendModule):
 
 def install(like="cuda"):
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Backend())
+    torch.accelerator.empty_cache = lambda: None  # it has no allocator
     torch.autograd.set_multithreading_enabled(False)
     if like == "mps":
         _refused.add(torch.float64)

@@ -19,7 +19,7 @@ def output(script, *words):
 @pytest.mark.parametrize("device", ["pretend", "pretend-mps"])
 def test_every_recipe_gives_the_cpus_values(device):
     passed = [line for line in output("tests/check_device.py", device) if line.startswith("ok")]
-    assert len(passed) == len(list((ROOT / "recipes").glob("*.yaml"))) + 3
+    assert len(passed) == len(list((ROOT / "recipes").glob("*.yaml"))) + 6
 
 
 def test_no_token_step_or_cell_waits_for_the_device_more_than_twice():
