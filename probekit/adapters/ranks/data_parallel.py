@@ -104,7 +104,8 @@ class Ranks:
                 self.drop_copies()
             else:
                 self._gather()
-                copies = {kept: copy for copy, kept in shards_by_copy(self._root).items()}
+                pairs = shards_by_copy(self._root).items()
+                copies: dict[Tensor, Tensor] = {kept: copy for copy, kept in pairs}
                 if shard in copies:
                     overwrite.swap_copy(copies[shard])
             overwrite.swap_shard()
@@ -117,7 +118,7 @@ class Ranks:
         with ExitStack() as block:
             block.callback(assign(self, "_block", block))
             if (ddp := self.ddp) is not None:
-                block.callback(override(ddp, "forward", partial(_bypassed, ddp.module)))
+                block.callback(override(ddp, "forward", partial(_bypassed, ddp)))
                 block.callback(assign(self, "is_apart", True))
             else:
                 block.callback(override(self._root, internals.CALL_WITH_HOOKS, self._gather_first))
@@ -193,8 +194,8 @@ class _Overwrite:
         copy.data, self._whole = other.to(copy), copy.data
 
 
-def _bypassed(module: nn.Module, _: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return module(*args, **kwargs)
+def _bypassed(ddp: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return ddp.module(*args, **kwargs)
 
 
 def _keep_only_casts(unit: nn.Module, block: ExitStack) -> None:
