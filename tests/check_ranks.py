@@ -34,7 +34,7 @@ from probekit import internals, kit
 from probekit.ground.changes import override
 
 FAMILIES = {
-    "llama": tiny.CONFIGS["llama"] | {"attention_bias": True, "intermediate_size": 41},
+    "llama": tiny.CONFIGS["llama"] | {"attention_bias": True, "intermediate_size": 42},
     "qwen3": tiny.CONFIGS["qwen3"],  # a norm inside attention
     "gemma2": tiny.CONFIGS["gemma2"],  # a norm after each branch, and a tied head
     "mixtral": tiny.CONFIGS["mixtral"],  # no table, so all its sites come from trials
