@@ -1,5 +1,7 @@
 """Helpers for those who write plugins. The manual's page on plugins says what each is for."""
 
+from probekit.adapters.ranks.shards import whole
+from probekit.adapters.ranks.tensor_parallel import whole_forward, with_update
 from probekit.claims.selectors import partners
 from probekit.claims.statistics import interval
 from probekit.data.codec import Codec
@@ -52,5 +54,8 @@ __all__ = [
     "suggest",
     "unchanged",
     "units",
+    "whole",
+    "whole_forward",
     "whole_numbers",
+    "with_update",
 ]

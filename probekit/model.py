@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from probekit.adapters.discovery.trial import plainly
 from probekit.adapters.head_taps import by_head
 from probekit.data.codec import Codec
 from probekit.data.data import Data, LatestData
@@ -127,7 +128,8 @@ class Model(AsModule):
         itself there, such as a count of its calls, is put back.
         """
         args, named = self._runner.adapter.trial_call()
-        with self._runner.bare(), self.evaluating(), self._runner.leaving_no_trace():
+        plain = plainly(self._runner.adapter)
+        with self._runner.bare(), plain, self.evaluating(), self._runner.leaving_no_trace():
             yield partial(interruptibly, self.module, *args, **named)
 
     def unedited(self) -> AbstractContextManager[None]:
@@ -198,7 +200,8 @@ class Model(AsModule):
         """As `generate`, giving lists of token ids. It needs no tokenizer if the prompts are ids."""
         settings["max_new_tokens"] = max_new_tokens
         chosen = validate(decoding.Decoding, "generate", settings)
-        return decoding.generate(self._runner, prompts, chosen, seed, inputs or {})
+        with self._runner.adapter.ranks.apart():
+            return decoding.generate(self._runner, prompts, chosen, seed, inputs or {})
 
     def activations(
         self,
@@ -216,9 +219,11 @@ class Model(AsModule):
         Without `pool`, zeros follow each row's last token.
         """
         split, reached = as_examples(examples), capturing.under_each_name(self._runner, sites)
-        return capturing.activations(
-            self._runner, split, reached, as_positions(positions), pool, inputs or {}, batch_tokens
-        )
+        chosen, keywords = as_positions(positions), inputs or {}
+        with self._runner.adapter.ranks.apart():
+            return capturing.activations(
+                self._runner, split, reached, chosen, pool, keywords, batch_tokens
+            )
 
     def gradients(
         self,
@@ -233,7 +238,7 @@ class Model(AsModule):
         in eval mode, under whatever is attached, and leaves no `.grad` behind.
         """
         if hasattr(metric, "gradients"):
-            with gated():
+            with gated(), self._runner.adapter.ranks.apart():
                 return metric.gradients(self, inputs, sites, **keywords)
         if not callable(metric):
             raise InputError(
@@ -260,13 +265,15 @@ class Model(AsModule):
 
     def unembed(self, hidden: Tensor) -> Tensor:
         """Float32 logits from the residual stream `[..., width]`, by the final norm and the head."""
-        with self.unedited(), self._runner.manager.opened() as scope:
+        weights = self._runner.adapter.ranks.reading_weights(hidden)
+        with self.unedited(), weights, self._runner.manager.opened() as scope:
             passes.unembed_precisely(self._runner, scope)
-            return self._runner.adapter.anatomy.unembed(hidden).float()
+            return self._runner.adapter.anatomy.unembed(hidden).to(self.device).float()
 
     def head_results(self, site: str, z: Tensor) -> Tensor:
         """What each head writes, `[batch, position, head, width]`, for a value `z` of its `hook_z`."""
-        return by_head(self.find_sites(site)[0].module, z)
+        with self._runner.adapter.ranks.reading_weights(z):
+            return by_head(self.find_sites(site)[0].module, z)
 
     # Text
 

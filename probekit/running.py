@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from probekit.adapters.ranks.support import require_one_rank
 from probekit.execution.assembly import assemble
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
@@ -70,6 +71,7 @@ def execute(
     replace: bool = False,
 ) -> Result:
     """Check, plan, do the remaining work, and keep the result. See `run` for the arguments."""
+    require_one_rank()
     if workers is not None and workers < 1:
         raise InputError(f"workers must be 1 or more, not {workers}.")
     began = time.perf_counter()

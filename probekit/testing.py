@@ -27,6 +27,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from probekit.adapters.precision import full_float32
 from probekit.components.cell import Cell
 from probekit.components.interventions import Edit, Intervention
 from probekit.components.probes import Reading, Readout, Row
@@ -62,6 +63,12 @@ Oracle = Callable[[Any], AbstractContextManager[Any]]
 TOLERANCE = 1e-4
 """Rounding: the largest difference allowed, relative to the largest value."""
 _LOGIT = "a logit"
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    with full_float32():
+        yield
 
 
 def check(
@@ -106,6 +113,7 @@ def check_liveness(
         raise AssertionError("Liveness: the strong setting changes neither output nor gradients.")
 
 
+@_without_tf32()
 def check_invariance(
     model: nn.Module | Model, inputs: Any, item: Intervention, **options: Any
 ) -> None:

@@ -191,7 +191,7 @@ class _ThroughNorm:
 
     def __call__(self, results: Tensor, bias_alone: bool = False) -> Tensor:
         """With `bias_alone`, what the biases add."""
-        bias = self.projection.forward(results.new_zeros(1, 1, self.inputs))
+        bias = kit.whole_forward(self.projection, results.new_zeros(1, 1, self.inputs))
         total = results.sum(2) + bias
         signs = (-1) ** torch.arange(total.shape[-1], device=total.device).to(total).view(1, 1, -1)
         shift = wide(self.norm.forward(signs * 0))

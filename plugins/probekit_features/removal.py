@@ -196,5 +196,6 @@ def _fitted(site: str, x: Tensor, classes: Tensor, chosen: Tensor) -> tuple[Tens
 
 
 def _erased(x: Tensor, context: pk.Context, erasers: Mapping[str, tuple[Tensor, ...]]) -> Tensor:
-    (mean, reading, writing), flat = erasers[context.site], by_token(x, context)
+    mean, reading, writing = (part.to(x.device) for part in erasers[context.site])
+    flat = by_token(x, context)
     return (flat - (flat - mean) @ reading.T @ writing.T).view_as(x)

@@ -141,7 +141,8 @@ class CacheSwap(pk.Intervention):
         table = model.traits.embedding()
 
         def embed(ids: list[int]) -> Tensor:
-            return table(torch.tensor([ids], device=model.device))[0].float().cpu()
+            with model.trial():  # there a sharded table is whole
+                return table(torch.tensor([ids], device=model.device))[0].float().cpu()
 
         length = length or (self.tokens if isinstance(self.tokens, int) else None)
         if content.path:

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from probekit.data.columns import Column, whole_numbers
 from probekit.data.frames import as_rows
 from probekit.data.media import Media
+from probekit.data.naming import by_content
 from probekit.data.values import ClassName
 from probekit.ground.contents import contents
 from probekit.ground.digests import digest
@@ -45,6 +47,10 @@ class Split:
     def take(self, indices: Iterable[int]) -> "Split":
         """The examples at `indices`, as a split of the same kind."""
         raise NotImplementedError
+
+    def identity(self, index: int) -> object:
+        """What an example is known by in any list, as on any rank: its id, if it was given one."""
+        return self[index]["id"]
 
     def digest(self) -> str:
         """A hash of its examples and their order."""
@@ -108,7 +114,7 @@ class Examples(Split):
         self, examples: Iterable[Example | str | list[Any]], places: Sequence[str] = ()
     ) -> None:
         self._rows: list[Example] = []
-        self._places = places
+        self._places, self._has_ids = places, False
         for index, example in enumerate(as_rows(examples)):
             if isinstance(example, torch.Tensor | np.ndarray) and example.ndim == 1:
                 example = example.tolist()
@@ -123,6 +129,7 @@ class Examples(Split):
                     f"Example {index} must be a text, a chat, ids or a mapping, not {example!r:.80}."
                 )
             row = {**example, "id": str(index if example.get("id") is None else example["id"])}
+            self._has_ids |= example.get("id") is not None
             if hasattr(row.get("input"), "getbands"):
                 row["input"] = Media.of("image", row["input"])
             if isinstance(row.get("text"), int | float) and Column("text").of(row) is not None:
@@ -159,6 +166,13 @@ class Examples(Split):
     def take(self, indices: Iterable[int]) -> "Examples":
         chosen = list(indices)
         return _Taken([self._rows[index] for index in chosen], self, chosen, self.whole)
+
+    def identity(self, index: int) -> object:
+        return self._rows[index]["id"] if self._has_ids else self._by_content[index]
+
+    @cached_property
+    def _by_content(self) -> list[str]:
+        return by_content(row.get(input_column(row)) for row in self._rows)
 
     def digest(self) -> str:
         return digest(contents(self._rows), *_class_numbers(self._rows))
@@ -205,6 +219,9 @@ class _Taken(Examples):
 
     def describe(self, index: int) -> str:
         return self._parent.describe(self._indices[index])
+
+    def identity(self, index: int) -> object:
+        return self._parent.identity(self._indices[index])
 
 
 class TokenRows(Split):

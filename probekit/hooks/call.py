@@ -73,6 +73,10 @@ class Call:
     """The mode of decoding, if it may reorder or take back the tokens that it generates."""
     step: int = 0
     firings: Counter[object] = field(default_factory=Counter)
+    given: Tensor | None = None
+    """The first tensor among the arguments."""
+    names: list[str] | None = None
+    """Of its rows, by their contents. Found when an edit first draws for rows without tokens."""
     with_grad: bool = False
     recomputes: bool = False
     """An edit ran under gradient checkpointing, so the backward pass will need it again."""

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from probekit.data.naming import by_content
 from probekit.data.splits import Split, input_column
 from probekit.ground.digests import derive_seed
 from probekit.ground.errors import InputError
@@ -150,9 +151,18 @@ class Context:
         """For each row a seed of the run's seed, the stage, the intervention, the step and the example."""
         scope, row, examples = self._scope, self._firing.row, self.examples
         names: Sequence[object] = self.inputs if examples is None else examples.column("id")
+        if examples is not None and not scope.stage:  # a list's numbers differ from rank to rank
+            names = [examples.identity(index) for index in range(len(examples))]
         if examples is None and None in names:
-            names = range(self._call.rows or 1) if row is None else [row]
+            names = self._row_names() if row is None else [self._row_names()[row]]
         return [derive_seed(scope.seed, scope.stage, scope.name, self.step, n) for n in names]
+
+    def _row_names(self) -> Sequence[object]:
+        call = self._call
+        if call.given is None or call.given.shape[:1] != (call.rows,):
+            return range(call.rows or 1)
+        call.names = call.names or by_content(call.given.cpu())
+        return call.names
 
     @property
     def generator(self) -> torch.Generator:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -13,7 +13,7 @@ from probekit.ground.changes import Undo
 from probekit.hooks.call import Call, Prefix
 from probekit.tokens.containers import first_tensor
 from probekit.tokens.positions import Span, Tokens
-from probekit.tokens.sites import Site
+from probekit.tokens.sites import Site, Visit
 
 Arguments = dict[str, Any]
 Finish = Callable[[Any], Any]
@@ -22,10 +22,27 @@ Locate = Callable[[Tokens], Callable[[Span], Tensor]]
 """Gives the means to find named positions in tokens whose text was not seen."""
 
 
+class Ranks(Protocol):
+    """The processes that run the model. `adapters.ranks.data_parallel.Ranks` explains each."""
+
+    def together(self) -> AbstractContextManager[None]: ...
+
+    def apart(self) -> AbstractContextManager[None]: ...
+
+    @property
+    def in_step(self) -> bool: ...
+
+
 class Convention(Protocol):
     """What the hooks must be told about a model."""
 
     root: nn.Module
+
+    @property
+    def ranks(self) -> Ranks: ...
+
+    def gathering(self, site: Site, visit: Visit) -> Visit:
+        """What the site's tap must call, so that `visit` gets the tensor of all ranks."""
 
     def entries(self) -> Sequence[nn.Module]:
         """The modules through which a call may come in."""
@@ -97,6 +114,7 @@ class CallTracker:
             rows=first.size(0) if first is not None and first.ndim else None,
             step=counted if self.step is None else self.step,
             firings=Counter(),
+            given=first,
             with_grad=torch.is_grad_enabled(),
         )
         for tokens in self.call.streams.values():

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from probekit.adapters.module_state import read
 from probekit.adapters.placement import device_of
+from probekit.adapters.ranks.data_parallel import shards_by_copy
 from probekit.ground.changes import restored
 from probekit.ground.contents import content_digest
 from probekit.ground.errors import InputError
@@ -253,7 +254,7 @@ class Added:
     def _placement(self) -> tuple[torch.device, torch.dtype]:
         tensors = chain(self._root.parameters(), self._root.buffers())
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
-        return device_of(self._root), like.dtype
+        return device_of(self._root), shards_by_copy(self._root).get(like, like).dtype
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:

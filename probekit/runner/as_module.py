@@ -89,7 +89,9 @@ class AsModule:
             raise AttributeError(name)
         if name in _FOR_ADDED_TOO:
             return partial(self._on_all, name)
-        return getattr(self.module, name)
+        return getattr(
+            self.module if hasattr(self.module, name) else self._runner.adapter.root, name
+        )
 
     def _on_all(self, method: str, /, *args: Any, **options: Any) -> Self | None:
         with self._runner.added.casting() if method in _CASTS else nullcontext():

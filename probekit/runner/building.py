@@ -69,8 +69,9 @@ def build(runner: Runner, model: Any, item: Any, name: str, data: Data, seed: in
     builder = item.model_copy() if knobs else item
     for knob in knobs:
         del vars(builder)[knob]
+    together = runner.adapter.ranks.together()
     try:
-        with runner.unedited(), runner.evaluating(), seeded(seed, "build", name):
+        with runner.unedited(), together, runner.evaluating(), seeded(seed, "build", name):
             built = interruptibly(builder.build, model, data, generator(seed, "build", name))
     except AttributeError as error:
         if error.name not in knobs or not isinstance(error.obj, type(item)):

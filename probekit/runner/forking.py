@@ -24,6 +24,7 @@ class Fork:
 
     def __init__(self, runner: Runner, others: Sequence[Any]) -> None:
         self._runner = runner
+        runner.adapter.ranks.drop_copies()
         parameters = {parameter for _, parameter in runner.named_parameters()}
         for other in others:
             if isinstance(other, torch.optim.Optimizer):
@@ -42,6 +43,7 @@ class Fork:
     @uninterrupted
     def restore(self) -> None:
         """Put everything back in place, so that the same model and optimizer go on from there."""
+        self._runner.adapter.ranks.drop_copies()
         with self._runner.bare():
             for restore in self._restores:
                 restore()

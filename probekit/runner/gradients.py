@@ -58,7 +58,7 @@ def each_gradient(
         leaves.append((site.name, x.new_zeros(()).expand_as(x).requires_grad_(), by_head))
         return x + leaves[-1][1]
 
-    with _differentiating(runner), manager.opened() as scope:
+    with runner.adapter.ranks.apart(), _differentiating(runner), manager.opened() as scope:
         for site in sites:
             plain = site.layout.units is None and not manager.edits(site)
             if isinstance(tap := site.tap, HeadInputs) and plain:

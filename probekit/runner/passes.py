@@ -144,7 +144,7 @@ def run_for(runner: Runner, feed: Feed, inputs: Mapping[str, Any], sites: Sequen
             raise _Enough
 
     as_known = runner.adapter.anatomy.holds_under({**runner.inputs, **inputs})
-    once = as_known and all(site.known for site in sites)
+    once = as_known and all(site.known for site in sites) and not runner.adapter.ranks.in_step
     ends_early = once and not any(other.edits for other in manager.scopes())
     with manager.observing(sites if ends_early else (), seen) as scope, suppress(_Enough):
         if (head := private_head(runner)) and head.by_columns:

@@ -181,8 +181,12 @@ class Runner:
                 "These inputs differ in length, and padding changes this model's answers in spite of "
                 "its mask. Run inputs of one length together, as `model.batches` gives them."
             )
-        if self._pads_checked or feed.mask.all():
-            return
+        with self.adapter.ranks.together():  # only some ranks may have padding
+            if not self._pads_checked and not feed.mask.all():
+                with self.adapter.ranks.apart():
+                    self._try_other_pads(feed, inputs)
+
+    def _try_other_pads(self, feed: Feed, inputs: Mapping[str, Any]) -> None:
         other = replace(feed.text, ids=feed.ids.where(feed.mask, (feed.ids == 0).long()))
         repadded = replace(feed, source=other) if feed.source else replace(feed, main=other)
         with self.baseline(), self.evaluating(), self.leaving_no_trace():

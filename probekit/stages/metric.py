@@ -106,7 +106,8 @@ class Metric(Options):
 
     def _combined(self, model: Model, split: Split, values: Tensor) -> Tensor:
         assert isinstance(self.probe, Combined)
-        return _pick(self, self.probe.combine(model, split, values.cpu().double())).to(values)
+        combined = _pick(self, self.probe.combine(model, split, values.cpu().double()))
+        return combined.to(values.dtype).to(values.device)  # in one step, MPS loses the gradient
 
 
 @dataclass(eq=False, repr=False)

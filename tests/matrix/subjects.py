@@ -4,7 +4,6 @@ import random
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-import pytest
 import torch
 from torch import nn
 
@@ -142,6 +141,8 @@ class Subject:
 
 def marked(kinds):
     """As parameters of a test."""
+    import pytest  # `make gpu` uses the subjects without it
+
     return [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in kinds]
 
 
