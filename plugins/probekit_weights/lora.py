@@ -170,12 +170,16 @@ def _adapted(
             f"lora cannot adapt a {type(layer).__name__}, which returns several tensors. Name the "
             "other layers in `modules`."
         )
-    change = update(x).to(output.device)
-    if strength != 1:
-        change = change * strength
-    for basis in removed_from(layer):  # whichever of the two was attached first
-        change = without(change, basis)
-    return (output + change).to(output.dtype)
+
+    def change_for(x: Tensor) -> Tensor:
+        change = update(x).to(output.device)
+        if strength != 1:
+            change = change * strength
+        for basis in removed_from(layer):  # whichever of the two was attached first
+            change = without(change, basis)
+        return change
+
+    return kit.with_update(layer, x, output, change_for)
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ def _projected(
     weights: Mapping[str, Tensor], prefix: str, axes: Axes, basis: Tensor
 ) -> dict[str, Tensor]:
     return {
-        prefix + name: without(weights[prefix + name], basis, axis).contiguous()
+        prefix + name: without(kit.whole(weights[prefix + name]), basis, axis).contiguous()
         for name, axis in axes.items()
     }
 

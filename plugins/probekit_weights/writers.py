@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 import probekit as pk
+from probekit import kit
 from probekit_weights.layers import is_transposed, keep_out, without
 from probekit_weights.trials import trial_arguments
 
@@ -126,7 +127,7 @@ def _lies_along(x: Tensor, basis: Tensor, axis: int = -1) -> bool:
 
 def _axes(layer: nn.Module, call: _Call, basis: Tensor) -> Axes:
     """Empty if no change of its weights projects its output, as in a norm."""
-    own = dict(layer.named_parameters(recurse=False))
+    own = {name: kit.whole(p) for name, p in layer.named_parameters(recurse=False)}
     for name, parameter in own.items():
         if not parameter.is_floating_point() or parameter.itemsize < 2:
             raise pk.InputError(

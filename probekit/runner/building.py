@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from probekit.adapters.ranks.shards import in_process_group
 from probekit.data.data import Data
 from probekit.ground.contents import contents
 from probekit.ground.digests import digest
@@ -69,8 +70,9 @@ def build(runner: Runner, model: Any, item: Any, name: str, data: Data, seed: in
     builder = item.model_copy() if knobs else item
     for knob in knobs:
         del vars(builder)[knob]
+    together = runner.adapter.ranks.together()
     try:
-        with runner.unedited(), runner.evaluating(), seeded(seed, "build", name):
+        with runner.unedited(), together, runner.evaluating(), seeded(seed, "build", name):
             built = interruptibly(builder.build, model, data, generator(seed, "build", name))
     except AttributeError as error:
         if error.name not in knobs or not isinstance(error.obj, type(item)):
@@ -133,8 +135,8 @@ class BuiltIntervention:
         def fill(within: ExitStack) -> None:
             interruptibly(self.fill, within.enter_context(runner.manager.opened(scope)))
 
-        if ranks.are_several():
-            stack.enter_context(ranks.kept_equal(runner.adapter.root, self.built, fill))
+        if in_process_group() and not runner.adapter.ranks.is_apart:
+            stack.enter_context(ranks.kept_equal(runner.adapter, self.built, fill))
         else:
             fill(stack)
         return scope

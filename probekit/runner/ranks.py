@@ -5,7 +5,6 @@ They know nothing of an added module, so its gradients are averaged here. And DD
 gradient that it knew of, so there a frozen parameter gets one, which is dropped when backward ends.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
@@ -17,6 +16,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from probekit.adapters.adapter import Adapter
+from probekit.adapters.ranks.data_parallel import fsdp_units
+from probekit.adapters.ranks.shards import is_shard
 from probekit.ground.callers import caller
 from probekit.ground.changes import Hook
 from probekit.ground.interrupts import restoring
@@ -26,24 +28,14 @@ from probekit.tokens.containers import tensors_in
 _EQUAL_ON_ALL_RANKS: WeakSet[nn.Module] = WeakSet()
 
 
-def are_several() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    """A library that was never imported cannot have made it, and is slow to import."""
-    library = sys.modules.get("torch.distributed.tensor")
-    return library is not None and isinstance(tensor, library.DTensor)
-
-
 def own_part(tensor: Any) -> Tensor:
-    part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
+    part: Tensor = tensor.detach().to_local() if is_shard(tensor) else tensor
     return part
 
 
 def write(tensor: Any, value: Tensor) -> None:
     """Copy `value` into `tensor`, of which this rank may hold only a shard."""
-    if is_sharded(tensor) and not is_sharded(value):
+    if is_shard(tensor) and not is_shard(value):
         from torch.distributed.tensor import distribute_tensor
 
         whole = value.detach().to(tensor.device, tensor.dtype).expand(tensor.shape).contiguous()
@@ -52,31 +44,20 @@ def write(tensor: Any, value: Tensor) -> None:
         tensor.copy_(value)
 
 
-def _fsdp_units(root: nn.Module) -> list[Any]:
-    library = sys.modules.get("torch.distributed.fsdp")
-    return [m for m in root.modules() if isinstance(m, library.FSDPModule)] if library else []
-
-
-def reshard(root: nn.Module) -> None:
-    """After a pass without a backward one, FSDP leaves whole copies in the place of some parameters.
-    What is done to those is lost, and they do not see what is done to the real ones."""
-    for unit in _fsdp_units(root):
-        unit.reshard()
-
-
 @restoring
-def kept_equal(root: nn.Module, built: Any, attach: Callable[[ExitStack], None]) -> Iterator[None]:
+def kept_equal(adapter: Adapter, built: Any, attach: Callable[[ExitStack], None]) -> Iterator[None]:
     """Call `attach`, and for the block look after what that freezes, and after the module `built`."""
-    reshard(root)
+    root = adapter.root
+    adapter.ranks.drop_copies()  # what is done to FSDP's whole copies is lost
     free = [parameter for parameter in root.parameters() if parameter.requires_grad]
     added = built if isinstance(built, nn.Module) else None
     with ExitStack() as stack:
         after_undoing = stack.enter_context(ExitStack())
-        after_undoing.callback(reshard, root)
+        after_undoing.callback(adapter.ranks.drop_copies)
         attach(stack)
         frozen = [parameter for parameter in free if not parameter.requires_grad]
         if frozen:
-            for unit in _fsdp_units(root):
+            for unit in fsdp_units(root):
                 after_undoing.callback(fsdp_notice_thawed, unit)
         if frozen or added is not None:
             _Reducer(root, frozen, added).watch(stack)
@@ -88,7 +69,7 @@ class _Reducer:
         self, root: nn.Module, frozen: Sequence[nn.Parameter], added: nn.Module | None
     ) -> None:
         self._root, self._frozen, self._added = root, frozen, added
-        self._meshes = {p.device_mesh for p in root.parameters() if is_sharded(p)}  # type: ignore[attr-defined]
+        self._meshes = {p.device_mesh for p in root.parameters() if is_shard(p)}  # type: ignore[attr-defined]
         self._groups: list[dist.ProcessGroup] = []
         """Together they span the ranks that train this model."""
         self._thawed = self._waiting = False
@@ -100,8 +81,7 @@ class _Reducer:
     def _enter(self, root: nn.Module, _: Any) -> None:
         if not torch.is_grad_enabled():
             return
-        ddp = root if isinstance(root, DistributedDataParallel) else None
-        if ddp := ddp or caller(DistributedDataParallel, "forward"):
+        if ddp := caller(DistributedDataParallel, "forward"):
             self._groups = [ddp.process_group]
             if ddp.static_graph or not ddp.find_unused_parameters:
                 self._thawed = True

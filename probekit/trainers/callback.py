@@ -185,7 +185,6 @@ class _Run:
                 bound.attach(self._runner, stack, write=write_nothing)
                 if saves:
                     self._model.state_dict(added=True)
-        ranks.reshard(self._model.module)
         trained = {p: p for p in self._model.parameters() if p.requires_grad}
         self._householder = householder_parameters(self._runner.modules(), trained)  # type: ignore[arg-type]
         self.go_to(max(done, 1))

@@ -11,13 +11,13 @@ from typing import Any
 
 from torch import Tensor
 
+from probekit.adapters.ranks.shards import is_shard
 from probekit.components.artifact_source import ArtifactSource, with_fitted_inputs
 from probekit.components.saved_modules import Saved, as_artifact
 from probekit.ground.errors import InputError, StorageError
 from probekit.ground.patterns import ADDED
 from probekit.ground.tensor_files import open_tensors, save_tensors
 from probekit.model import Model, runner_of
-from probekit.runner import ranks
 from probekit.runner.building import BuiltIntervention
 
 _FOLDER = "probekit"
@@ -43,7 +43,7 @@ def save_modules(
     """Only one rank `writes`, so it cannot take samples of sharded weights to know the model by."""
     if not writes:
         return
-    whole = not any(map(ranks.is_sharded, model.parameters()))
+    whole = not any(map(is_shard, model.parameters()))
     for one in bound:
         kept = runner_of(model).added.kept(one.name)
         if kept is None:
@@ -83,7 +83,7 @@ def saved_in_another_form(model: Model) -> dict[str, Tensor]:
     """The tensors that an intervention has `state_dict` change, as a reseed reorders a table. The
     optimizer's state goes with them as they are."""
     stored = model.state_dict(added=True, keep_vars=True)
-    own = {name: x for name, x in named_tensors(model).items() if not ranks.is_sharded(x)}
+    own = {name: x for name, x in named_tensors(model).items() if not is_shard(x)}
     return {
         name: x
         for name, x in own.items()

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from probekit.adapters.ranks.shards import in_process_group, is_shard
 from probekit.ground.changes import assign, override
 from probekit.ground.errors import InputError
 from probekit.internals import uncompiled
 from probekit.model import Model, runner_of
-from probekit.runner import ranks
 from probekit.runner.building import BuiltIntervention, scheduled
 from probekit.runner.schedule import write_nothing
 
@@ -69,7 +69,7 @@ class Joined:
         self._clipped = False
         self.hides_frozen = False
         """The trainer's DDP has been made without some parameters."""
-        if ranks.are_several() and not trainer.is_fsdp_enabled:
+        if in_process_group() and not trainer.is_fsdp_enabled:
             stack.callback(override(trainer, "create_optimizer", self._then_hide_frozen))
         if not self._added:
             return
@@ -126,7 +126,7 @@ class Joined:
         frozen in every step, as under LoRA. It needs one parameter, so the smallest stays."""
         optimizer, module = create(*args, **named), self._model.module
         free = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        if any(map(ranks.is_sharded, free)):
+        if any(map(is_shard, free)):
             return optimizer
         with ExitStack() as stack:
             for bound in self._bound:
