@@ -15,8 +15,9 @@ from probekit.adapters.head_taps import by_head
 from probekit.data.codec import Codec
 from probekit.data.data import Data, LatestData
 from probekit.data.splits import Split, input_column
+from probekit.data.token_ids import each_row
 from probekit.encoding.answers import Answers, Joined
-from probekit.encoding.inputs import as_batch, as_examples
+from probekit.encoding.inputs import as_batch, as_examples, as_inputs
 from probekit.ground.contents import contents
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import gated, interruptibly, restoring
@@ -167,6 +168,8 @@ class Model(AsModule):
     def _fed(self, inputs: Any) -> Feed | None:
         """None for what goes to the module as it is."""
         given = as_batch(inputs)
+        if self.tokenizer is not None and (given is None or isinstance(given, int | float)):
+            given = as_inputs(given)
         texts = isinstance(given, list | tuple) and not any(isinstance(x, Tensor) for x in given)
         if not texts and not isinstance(given, Split):
             return given if isinstance(given, Feed) else None
@@ -203,7 +206,7 @@ class Model(AsModule):
         settings["max_new_tokens"] = max_new_tokens
         chosen = validate(decoding.Decoding, "generate", settings)
         with self._runner.adapter.ranks.apart():
-            return decoding.generate(self._runner, prompts, chosen, seed, inputs or {})
+            return decoding.generate(self._runner, as_inputs(prompts), chosen, seed, inputs or {})
 
     def activations(
         self,
@@ -292,7 +295,7 @@ class Model(AsModule):
     def encode(self, texts: Sequence[Any], special: bool = True) -> list[list[int]]:
         """For each text, its ids as the model is fed them; with `special=False`, with no BOS, EOS or
         chat template."""
-        texts = [texts] if isinstance(texts, str) else texts
+        texts = as_inputs(texts)
         return self._runner.encoder.encode(texts) if special else self.codec.encode(texts, False)
 
     @property
@@ -306,7 +309,7 @@ class Model(AsModule):
         None if the inputs are tensors, pictures or sound. `trim` drops the spaces at a text's end.
         """
         encoder = self._runner.encoder.trimming() if trim else self._runner.encoder
-        return encoder.prompts(as_batch(inputs))
+        return encoder.prompts(as_inputs(inputs))
 
     @staticmethod
     def examples_of(inputs: Any) -> Split:
@@ -318,16 +321,23 @@ class Model(AsModule):
         """What a model reads of an example: its `ids`, else its `input` tensor, else its `text`."""
         return example[input_column(example)]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of token ids, special ones included."""
-        return self.codec.decode(ids)
+    def decode(self, ids: Any) -> Any:
+        """The text of one token id or of several, special ones included. A batch gives a list."""
+        return each_row(ids, self.codec.decode)
+
+    def pieces(self, ids: Any) -> list[Any]:
+        """Each token as it reads inside a text: of ids as in `decode`, or of a text as it is fed.
+        Without a tokenizer they are the numbers."""
+        piece = str if self.tokenizer is None else self.codec.piece
+        ids = self.encode([ids])[0] if isinstance(ids, str) else ids
+        return each_row(ids, lambda row: [piece(token) for token in row])
 
     def feed(self, inputs: Any, target: str | Answers | None = None, left: bool = False) -> Feed:
         """A padded batch with `ids`, `mask` and next-token `labels`, which the model can be called on.
 
         `target` names a column of answers that follow the prompts; then only they are labelled.
         """
-        return self._runner.feed(inputs, target, left)
+        return self._runner.feed(as_inputs(inputs), target, left)
 
     def logits(self, inputs: Any, **keywords: Any) -> Tensor:
         """Call the model, and take the logits out of whatever it returns."""
@@ -354,7 +364,7 @@ class Model(AsModule):
         self, inputs: Any, positions: Position | Sequence[Position]
     ) -> list[list[int]]:
         """For each input, the numbers of its prompt's tokens at `positions`, in the order written."""
-        return self._runner.encoder.find_positions(inputs, as_positions(positions))
+        return self._runner.encoder.find_positions(as_inputs(inputs), as_positions(positions))
 
     def find_answers(self, examples: Any, answers: str | Answers) -> list[Joined]:
         """For each example, the ids that its `answers` have after its prompt, and whether spaces
@@ -379,7 +389,18 @@ class Model(AsModule):
 
     def __repr__(self) -> str:
         count = sum(parameter.numel() for parameter in self.parameters())
-        return f"Model({type(self.traits.root).__name__}, {count:,} parameters, {self.device})"
+        facts = [type(self.traits.root).__name__, f"{count:,} parameters", str(self.device)]
+        lines = [f"Model({', '.join(facts)})"]
+        dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in self.parameters()}
+        words = "no tokenizer" if self.tokenizer is None else f"{self.codec.size:,} tokens"
+        lines.append(f"  {', '.join([*sorted(dtypes), words])}")
+        # Only what is known without running the model.
+        ends = [name for name in self._runner.adapter.anatomy.stated if name.endswith("resid_post")]
+        known = f"{len(ends)} blocks, with sites such as {ends[-1]}. " if ends else ""
+        lines.append(f"  {known}`sites()` lists the sites.")
+        if active := [scope.name for scope in self._runner.manager.scopes() if scope.intervenes]:
+            lines.append(f"  Under {', '.join(active)}.")
+        return "\n".join(lines)
 
 
 def runner_of(model: Model) -> Runner:

@@ -11,6 +11,7 @@ from typing import Any
 
 from probekit.adapters.ranks.support import require_one_rank
 from probekit.execution.assembly import assemble
+from probekit.execution.pictures import position_axes, probe_pictures
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
 from probekit.execution.provenance import provenance
@@ -46,17 +47,21 @@ def run(
     """
     loaded = load_recipe(recipe, list((set or {}).items()), device, trust_code)
     folder = None if out is None else Path(out)
-    result = execute(loaded, folder, workers, share, fresh, ray, replace=replace)
+    return with_warnings(execute(loaded, folder, workers, share, fresh, ray, replace=replace))
+
+
+def with_warnings(result: Result) -> Result:
+    """Tell the user who called `run` or `measure` what went wrong."""
     if result.failures:
         cell, (message, _) = next(iter(result.failures.items()))
-        count = f"{len(result.failures)} of {len(loaded.cells)}"
-        warnings.warn(f"{count} cells failed. {cell}: {message}", stacklevel=2)
+        count = f"{len(result.failures)} of {len(result.run['cells'])}"
+        warnings.warn(f"{count} cells failed. {cell}: {message}", stacklevel=3)
     if any(claim["faulty"] for claim in result.run["claims"]):
         error = InputError(result.run["problems"][0])
         vars(error)["result"] = result  # the rows are not lost
         raise error
     for message in (*result.run["notes"], *result.run["problems"]):
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=3)
     return result
 
 
@@ -88,5 +93,8 @@ def execute(
         finished = datetime.now(UTC).isoformat(timespec="seconds")
         facts |= {"finished": finished, "seconds": time.perf_counter() - began}
         result, outputs = assemble(plan, outcomes, reused, facts, workspace.files)
+        pictures = probe_pictures(recipe)
+        result.run["position_axes"] = position_axes(recipe)
+        result.draw_first(pictures, [m for one in pictures for m in type(one.probe).pictured])
         workspace.keep(result, outputs, outcomes)
     return result

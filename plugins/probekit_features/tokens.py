@@ -1,15 +1,17 @@
-"""Activations token by token: streamed to disk, or searched for a unit's top examples."""
+"""Activations token by token: shown, streamed to disk, or searched for a unit's top examples."""
 
 import heapq
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple
+from itertools import chain
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 import probekit as pk
 from probekit import kit
+from probekit_basics.edits.values import Vector, by_site
 
 _AROUND = 24  # tokens shown on each side of a peak
 
@@ -35,9 +37,9 @@ class _ByToken(pk.Probe):
         for batch in cell.examples.batches(1024):
             cell.model.find_positions(batch, self.positions)
 
-    def batches(self, cell: pk.Cell) -> Iterator[list[Read]]:
+    def batches(self, cell: pk.Cell, examples: pk.Split) -> Iterator[list[Read]]:
         model = cell.model
-        for batch in _in_order(model, cell.examples):
+        for batch in _in_order(model, examples):
             activations = model.activations(
                 batch, self.site, positions=self.positions, pool=None, inputs=cell.inputs
             )
@@ -61,8 +63,59 @@ def _in_order(model: pk.Model, examples: pk.Split) -> Iterator[pk.Split]:
         yield part.take(range(start, len(part)))
 
 
-def _pieces(model: pk.Model, ids: Sequence[int]) -> list[str]:
-    return [str(token) if model.tokenizer is None else model.codec.piece(token) for token in ids]
+class TokenValues(_ByToken):
+    """A value for each token, which the report shows as shaded text: a unit of a site, such as a
+    neuron or an SAE's feature, or the projection on a direction.
+
+    `token_value` has the columns `token_position`, `token` and `value_of`.
+    """
+
+    metrics: ClassVar = ("token_value",)
+    columns: ClassVar = ("token_position", "token", "value_of")
+    makes: ClassVar = ()
+
+    features: Annotated[pk.Many[NonNegativeInt], Field(min_length=1)] | None = None
+    """Units of the site's last axis."""
+    direction: Vector | None = None
+    """In place of `features`: numbers, a tensor or an artifact. It is taken at length 1."""
+    count: PositiveInt | None = None
+    """Read only so many examples, from the first on."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.features is None) == (self.direction is None):
+            raise ValueError("give one of `features` and `direction`")
+        return self
+
+    def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
+        directions = {} if self.features else by_site(self.direction, cell.model, self.site)
+        examples = cell.examples.take(range(len(cell.examples))[: self.count])
+        for read in chain.from_iterable(self.batches(cell, examples)):
+            tokens = cell.model.pieces([read.ids[at] for at in read.positions])
+            for site, x in read.values.items():
+                for name, values in self._values(site, x, directions).items():
+                    row = {"metric": "token_value", "example": read.example, "value_of": name}
+                    for at, token, value in zip(read.positions, tokens, values, strict=True):
+                        yield row | {"token_position": at, "token": token, "value": value}
+
+    def _values(self, site: str, x: Tensor, directions: dict[str, Tensor]) -> dict[str, list[float]]:
+        if self.features:
+            return _by_feature(site, x, self.features)
+        direction = directions[site].detach().cpu().double().flatten()
+        if len(direction) != x.shape[1:].numel() or not direction.any():
+            raise pk.InputError(
+                f'The direction for "{site}" must have the shape {list(x.shape[1:])}, and not be zero.'
+            )
+        return {site: (x.flatten(1).double() @ direction / direction.norm()).tolist()}
+
+
+def _by_feature(site: str, x: Tensor, features: Sequence[int]) -> dict[str, list[float]]:
+    """From `[position, unit]`, each feature's values by its name."""
+    if x.ndim != 2 or max(features) >= x.shape[1]:
+        raise pk.InputError(
+            f'"{site}" has the shape {list(x.shape[1:])} at a token, so no feature {max(features)}.'
+        )
+    return {f"{site}[{feature}]": x[:, feature].tolist() for feature in features}
 
 
 class SaveActivations(_ByToken):
@@ -81,7 +134,7 @@ class SaveActivations(_ByToken):
         import pyarrow as pa
 
         folder, count = cell.new_folder(), 0
-        tables = (_table(cell.model, reads) for reads in self.batches(cell))
+        tables = (_table(cell.model, reads) for reads in self.batches(cell, cell.examples))
         table = next(filter(len, tables), None)
         if table is None:
             raise pk.InputError("No example has a token at the positions of save_activations.")
@@ -104,7 +157,7 @@ def _table(model: pk.Model, reads: Sequence[Read]) -> Any:
         "example": pa.array([read.example for read in reads for _ in read.positions], pa.string()),
         "position": pa.array([at for read in reads for at in read.positions], pa.int32()),
         "token_id": pa.array(ids, pa.int32()),
-        "token": pa.array(_pieces(model, ids), pa.string()),
+        "token": pa.array(model.pieces(ids), pa.string()),
     }
     for site in reads[0].values:
         x = torch.cat([read.values[site] for read in reads]).float()
@@ -127,18 +180,12 @@ class TopExamples(_ByToken):
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Finding]:
         best: dict[str, list[tuple[float, int, Any]]] = {}
-        reads = (read for batch in self.batches(cell) for read in batch if read.positions)
+        reads = (read for batch in self.batches(cell, cell.examples) for read in batch if read.positions)
         for number, read in enumerate(reads):
             row = {"metric": "peak", "example": read.example}
             for site, x in read.values.items():
-                if x.ndim != 2 or max(self.features) >= x.shape[1]:
-                    raise pk.InputError(
-                        f'"{site}" has the shape {list(x.shape[1:])} at a token, so no feature '
-                        f"{max(self.features)}."
-                    )
-                by_feature = x[:, self.features].T.tolist()
-                for feature, values in zip(self.features, by_feature, strict=True):
-                    name, peak = f"{site}[{feature}]", max(values)
+                for name, values in _by_feature(site, x, self.features).items():
+                    peak = max(values)
                     yield row | {"value": peak, "peak_of": name}
                     entry = peak, -number, (Read(*read[:3], {}), values)
                     best[name] = heapq.nlargest(self.count, [*best.get(name, ()), entry])
@@ -152,5 +199,5 @@ def _line(model: pk.Model, read: Read, values: list[float]) -> tuple[str, list[s
     by_position, peak = dict(zip(read.positions, values, strict=True)), max(values)
     at = read.positions[values.index(peak)]
     shown = range(max(0, at - _AROUND), min(len(read.ids), at + _AROUND + 1))
-    tokens = _pieces(model, [read.ids[n] for n in shown])
+    tokens = model.pieces([read.ids[n] for n in shown])
     return f"{read.example}: {peak:.3g}", tokens, [by_position.get(n, 0) for n in shown]

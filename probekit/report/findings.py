@@ -28,7 +28,8 @@ class Chart:
 
     title: str
     chart: Any
-    """An Altair chart that holds its data. Aggregate first, and put no dot in a column's name."""
+    """An Altair chart that holds its data, or Vega-Lite as a dict. Aggregate first, and put no dot
+    in a column's name."""
     caption: str = ""
     cells: Sequence[str] = ()
     """The ids of the cells that it shows. Default: all that finished."""
@@ -91,6 +92,12 @@ class Shaded:
     """Each has a label, its tokens, and a value for each token."""
     caption: str = ""
 
+    def _repr_html_(self) -> str:
+        from probekit.report.notebook import pictures
+        from probekit.report.style import Styles
+
+        return pictures([as_data(self)], Styles())
+
 
 Finding = Table | Chart | Charts | Verdict | OutputView | Shaded
 
@@ -142,6 +149,8 @@ def _stored(finding: Finding) -> dict[str, Any]:
 
 
 def _spec(chart: Any) -> Any:
+    if isinstance(chart, Mapping):
+        return chart
     import altair as alt
 
     with alt.data_transformers.disable_max_rows():

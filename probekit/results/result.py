@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
+from textwrap import indent
 from typing import TYPE_CHECKING, Any, Protocol
 
 import pandas as pd
@@ -17,6 +18,7 @@ from probekit.claims.selectors import NUMBERS, partners, select, varying
 from probekit.ground.errors import InputError, cause, suggest
 from probekit.ground.options import as_tuple
 from probekit.ground.tensor_files import open_tensors
+from probekit.ground.words import number, printable
 from probekit.report.findings import Finding, as_data
 from probekit.report.style import Styles
 from probekit.results import older
@@ -28,7 +30,7 @@ from probekit.results.tables import frame_of, restored
 if TYPE_CHECKING:
     from probekit.report.figures import Figure, Figures
 
-_MOST_SHOWN = 40
+_MOST_SHOWN, _PRINTED_METRICS, _PRINTED_ROWS = 40, 6, 10
 _CLAIM_COLUMNS = ("says", "verdict", "estimate", "low", "high", "over", "n", "reason")
 _OUTPUT_COLUMNS = ("cell", "arm", "seed", "stage", "example", "input", "output")
 
@@ -43,7 +45,7 @@ class Analyser(Protocol):
 
 
 class Result:
-    """Made by `run` and `load`. In a notebook it shows its report."""
+    """Made by `run`, `measure` and `load`. In a notebook it shows its report, or its pictures."""
 
     def __init__(
         self,
@@ -67,6 +69,10 @@ class Result:
         """What its probes yielded for the report. Only a fresh result has them apart from `findings`."""
         self.failures: dict[str, tuple[str, str]] = {}
         """By cell, the message and the traceback in full. They are not stored."""
+        self.unswept: Result | None = None
+        """From `measure` with `axes`: the same probes without the swept interventions."""
+        self.pictures_only = False
+        """In a notebook it shows only its findings, and not the whole report."""
         self._withhold = withhold
         self._outputs, self._analyses, self._artifacts = outputs, analyses, artifacts
 
@@ -109,6 +115,27 @@ class Result:
     def recipe(self) -> dict[str, Any]:
         """As written, after `set`, but for private values."""
         return self.run["recipe"]
+
+    @property
+    def pictured(self) -> list[str]:
+        """The metrics that their probes draw themselves."""
+        return list(self.run.get("pictured", ()))
+
+    def draw_first(self, pictures: Sequence[Analyser], metrics: Sequence[str]) -> None:
+        """Put the probes' own pictures, which show `metrics`, before the analyses."""
+        self.run["pictured"] = list(dict.fromkeys(metrics))
+        self._analyses = [*pictures, *self._analyses]
+
+    def fed_tokens(self, cell: str, example: str) -> dict[int, str]:
+        """A prompt's tokens by position, counted from either end. They are kept for the first
+        examples of each arm's first cell, and of a long prompt only near its ends."""
+        views = [view for view in self.run.get("fed", ()) if view["cell"] == cell]
+        prompts = [e["tokens"] for v in views for e in v["examples"] if e["example"] == example]
+        if len(prompts) != 1:  # stages may feed other data under one id
+            return {}
+        tokens = prompts[0]
+        known = next((at for at, token in enumerate(tokens) if token.get("gap")), len(tokens))
+        return {at: tokens[at]["text"] for at in range(-known, known)}
 
     def scale(self, metric: str) -> Scale:
         """What the probes say of a metric's values, for `mean_interval`."""
@@ -202,7 +229,8 @@ class Result:
                 except Exception as error:  # whatever a plugin raises; the others go on
                     title, why = f"The analysis {analysis.use} failed", self._withhold(cause(error))
                     findings.append({"kind": "problem", "title": title, "caption": why})
-        return findings + self.shown[:_MOST_SHOWN]
+        shown = self.shown[:_MOST_SHOWN]
+        return shown + findings if self.pictures_only else findings + shown
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -219,14 +247,36 @@ class Result:
         return {chart["title"]: figure_of(chart, Styles.of(self.run)) for chart in charts}
 
     def _repr_html_(self) -> str:
+        from probekit.report.notebook import pictures
         from probekit.report.page import framed, render
 
+        if self.pictures_only and self.findings:
+            return pictures(self.findings, Styles.of(self.run))
         return framed(render(older.withheld_copy(self)).html)
 
     def __repr__(self) -> str:
         failed = sum(cell["status"] == "failed" for cell in self.run["cells"])
         head = f"Result({len(self.run['cells'])} cells, {failed} failed, {len(self.metrics)} rows)"
-        return "\n".join([head, *(f"  {c['verdict']}: {c['says']}" for c in self.run["claims"])])
+        claims = [f"  {claim['verdict']}: {claim['says']}" for claim in self.run["claims"]]
+        lines = claims or _first_rows(self.metrics) or [f"  {f['title']}" for f in self.shown]
+        return printable("\n".join([head, *lines]))
+
+
+def _first_rows(metrics: pd.DataFrame) -> list[str]:
+    """For each metric its mean, or its first rows with the columns in which they differ."""
+    lines = []
+    for metric in metrics["metric"].unique()[:_PRINTED_METRICS]:
+        rows = metrics[metrics["metric"] == metric].drop(columns=["cell", "group", "low", "high"])
+        differing = [c for c in rows if c != "value" and rows[c].nunique(dropna=False) > 1]
+        if differing in ([], ["example"]):
+            over = f", the mean of {len(rows):,} examples" if differing else ""
+            lines.append(f"  {metric}: {number(float(rows['value'].mean()))}{over}")
+            continue
+        first = rows[[*differing, "value"]].head(_PRINTED_ROWS)
+        table = first.map(lambda x: repr(x) if isinstance(x, str) else number(x if x == x else None))
+        more = f", the first {len(first)} of {len(rows):,} rows" if len(rows) > len(first) else ""
+        lines += [f"  {metric}{more}:", indent(table.to_string(index=False), "    ")]
+    return lines
 
 
 def load(folder: str | PathLike[str]) -> Result:

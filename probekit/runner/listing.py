@@ -81,7 +81,7 @@ def list_sites(runner: Runner, run: Callable[[], object]) -> SiteList:
     modules = lookup.module_paths(runner.adapter, runner.added.modules)
     sites = [anatomy.stated_site(name) for name in anatomy.stated]
     taken = {*anatomy.stated, *modules}
-    sites += [s for name, s in (anatomy.discovered(inner=True) or {}).items() if name not in taken]
+    sites += [s for name, s in anatomy.listed().items() if name not in taken]
     attention = {site.module for site in sites if site.pattern}  # SDPA returns no second member
     seen = runner.manager.observing(sites, lambda x, at: named[at.site.name].append(x.shape))
     with runner.unedited(), runner.evaluating(), seen, ExitStack() as stack:

@@ -1,9 +1,11 @@
 """A metric over two settings."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
 import probekit as pk
+from probekit import kit
 from probekit_basics.charts import series
 
 _PARTING = ["#b8324a", "#f7f7f7", "#1f5aa6"]
@@ -57,10 +59,23 @@ class Heatmap(series.Contrasting):
             caption += f" The colours part at {center:.3g}."
         panels = tiles["series"].nunique()
         side = max(8, min(46, 800 // min(panels, 2) // len(orders[0])))
-        upright = alt.Axis(labelAngle=0, labelOverlap=True)
+        axes = [alt.Axis(labelAngle=0, labelOverlap=True), alt.Axis()]
+        tooltip = [alt.Tooltip("down:O", title=self.y), alt.Tooltip("across:O", title=self.x)]
+        for index, (field, name) in enumerate([("across", self.x), ("down", self.y)]):
+            example, tokens = _tokens_along(result, rows, name)
+            if tokens and "token" not in tiles:
+                tiles["token"] = tiles[field].map(tokens).fillna("")
+                tooltip.append(alt.Tooltip("token:N"))
+                written = f"datum.value + ' ' + ({json.dumps(tokens)}[datum.value] || '')"
+                axes[index] = alt.Axis(labelExpr=written, labelAngle=0 if index else -45)
+                if rows["example"].nunique() > 1:
+                    caption += f" The tokens are those of example {example}."
+        if panels > 1:
+            tooltip.append(alt.Tooltip("series:N"))
         base = alt.Chart(tiles).encode(
-            alt.X("across:O", title=self.x, sort=orders[0], axis=upright),
-            alt.Y("down:O", title=self.y, sort=orders[1]),
+            alt.X("across:O", title=self.x, sort=orders[0], axis=axes[0]),
+            alt.Y("down:O", title=self.y, sort=orders[1], axis=axes[1]),
+            tooltip=[*tooltip, alt.Tooltip("value:Q", title=self.measured(self.metric))],
         )
         colour = alt.Color("value:Q", title=self.measured(self.metric), scale=scale)
         layers = [base.mark_rect(stroke="white").encode(colour)]
@@ -83,6 +98,21 @@ class Heatmap(series.Contrasting):
         if mixed := series.coordinates(rows):
             raise pk.InputError(f"The rows of `center` differ in {', '.join(mixed)}. Choose one.")
         return float(rows["value"].mean())
+
+
+def _tokens_along(result: pk.Result, rows: Any, axis: str) -> tuple[str, dict[str, str]]:
+    """For an axis of positions: the first example, and its token at each of them."""
+    if axis not in result.run.get("position_axes", ()) or rows["stage"].nunique() > 1:
+        return "", {}
+    example, cells = rows["example"].iloc[0], set(rows["cell"])
+    for view in result.run["fed"]:
+        # In an encoder and a decoder, the prompt's positions may not be those that are edited.
+        edited = any(token["edits"] for token in view["examples"][0]["tokens"])
+        if view["cell"] in cells and edited:
+            tokens = result.fed_tokens(view["cell"], example)
+            known = [int(at) for at in rows[axis].unique() if at in tokens]
+            return example, {str(at): kit.visible(tokens[at]) for at in known}
+    return "", {}
 
 
 def _order(column: Any) -> list[str]:

@@ -22,10 +22,10 @@ def coordinates(rows: pd.DataFrame, but: Sequence[str | None] = ()) -> list[str]
     if at_last_step(*but) and rows.groupby(["cell", "stage"])["step"].nunique().max() > 1:
         names.append("step")
     drawn = [name for name in but if name in rows]
-    return [name for name in names if _varies(rows, name, [] if name in _ALWAYS_SAID else drawn)]
+    return [name for name in names if varies(rows, name, [] if name in _ALWAYS_SAID else drawn)]
 
 
-def _varies(rows: pd.DataFrame, name: str, drawn: Sequence[str | None]) -> bool:
+def varies(rows: pd.DataFrame, name: str, drawn: Sequence[str | None]) -> bool:
     """A column that follows from those on the chart's axes, as a zipped one does, adds nothing."""
     if not drawn:
         return bool(rows[name].nunique(dropna=False) > 1)
@@ -110,7 +110,7 @@ class Contrasting(pk.Analysis):
         require_columns(rows, *self.pool)
         for name in self.pool:
             of_cell = name in (*result.axes, *_ALWAYS_SAID) or rows["example"].isna().any()
-            if of_cell or _varies(rows, name, ["arm", "stage", "example"]):
+            if of_cell or varies(rows, name, ["arm", "stage", "example"]):
                 raise pk.InputError(f'`pool` takes columns of the data, and "{name}" is none.')
         if self.minus is None:
             return rows.drop(columns=list(self.pool)), None

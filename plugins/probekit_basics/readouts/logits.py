@@ -1,9 +1,9 @@
 """Probes of the logits of one forward pass."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from probekit import kit
 __all__ = ["Loss", "Positions", "answer_request", "one_token_answers", "only", "where_it_answers"]
 
 Positions = Annotated[pk.Many[kit.Position], Field(min_length=1)] | None
+_LENS_ROWS = 32
 
 
 class Loss(pk.Answering, pk.Readout):
@@ -141,13 +142,15 @@ class LogitLens(pk.Answering, pk.Readout):
         columns = self.answer_columns()
         return one_token_answers(model, examples, columns[0], "logit_lens") if columns else None
 
+    def companions(self) -> Sequence[Mapping[str, Any]]:
+        return [{"use": "lens_tokens", "sites": list(self.sites)}]
+
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
         answers = self._tokens(reading.model, reading.examples)
         final = only(reading, reading.logits)
-        for order, site in enumerate(reading.model.find_sites(self.sites)):
-            number = re.search(r"\.(\d+)(\.|:|$)", site.name)
-            row = {"lens_site": site.name, "lens_layer": int(number[1]) if number else order}
-            logits = reading.model.unembed(only(reading, reading.activations[site.name]))
+        sites = [site.name for site in reading.model.find_sites(self.sites)]
+        for order, (site, logits) in enumerate(zip(sites, _lensed(reading, sites), strict=True)):
+            row = {"lens_site": site, "lens_layer": layer_number(site, order)}
             yield row | {"metric": "lens_kl", "value": _divergence(final, logits)}
             if answers is not None:
                 scores = logits.log_softmax(1)
@@ -155,6 +158,21 @@ class LogitLens(pk.Answering, pk.Readout):
                 yield row | {"metric": "lens_log_prob", "value": score[:, 0]}
                 rank = ((scores > score).sum(1) + 1.0).where(~score[:, 0].isnan(), torch.nan)
                 yield row | {"metric": "lens_rank", "value": rank}
+
+
+def _lensed(reading: pk.Reading, sites: Sequence[str]) -> Iterator[Tensor]:
+    """`[batch, vocabulary]` for each site. A small batch's sites share a call of the large head."""
+    rows = len(reading.examples)
+    at_once = max(1, _LENS_ROWS // rows)
+    for start in range(0, len(sites), at_once):
+        hidden = [only(reading, reading.activations[s]) for s in sites[start : start + at_once]]
+        together = torch.cat([x.to(hidden[0].device) for x in hidden])
+        yield from reading.model.unembed(together).split(rows)
+
+
+def layer_number(site: str, otherwise: int) -> int:
+    number = re.search(r"\.(\d+)(\.|:|$)", site)
+    return int(number[1]) if number else otherwise
 
 
 def one_token_answers(

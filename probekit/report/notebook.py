@@ -1,0 +1,25 @@
+"""Findings as a piece of HTML for a notebook's cell. It has no script, and needs no network."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from markupsafe import Markup
+
+from probekit.ground import words
+from probekit.report.figures import figure_of
+from probekit.report.style import Styles
+from probekit.report.templates import TEMPLATES
+
+
+def pictures(findings: Sequence[Mapping[str, Any]], styles: Styles) -> str:
+    """Tables are folded away if there is a picture."""
+    sections = []
+    for finding in findings:
+        if finding["kind"] in ("chart", "charts"):
+            body = figure_of(finding, styles).inline(f"figure{uuid.uuid4().hex[:12]}")
+            finding = {**finding, "body": Markup(body)}
+        sections.append(finding)
+    drawn = any(finding["kind"] in ("chart", "charts", "shaded") for finding in findings)
+    template = TEMPLATES.get_template("notebook.html.j2")
+    return template.render(sections=sections, folded=drawn, words=words)
