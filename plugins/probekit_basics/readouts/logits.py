@@ -148,9 +148,10 @@ class LogitLens(pk.Answering, pk.Readout):
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
         answers = self._tokens(reading.model, reading.examples)
         final = only(reading, reading.logits)
-        sites = [site.name for site in reading.model.find_sites(self.sites)]
-        for order, (site, logits) in enumerate(zip(sites, _lensed(reading, sites), strict=True)):
-            row = {"lens_site": site, "lens_layer": layer_number(site, order)}
+        sites = reading.model.find_sites(self.sites)
+        lensed = _lensed(reading, [site.name for site in sites])
+        for order, (site, logits) in enumerate(zip(sites, lensed, strict=True)):
+            row = {"lens_site": site.name, "lens_layer": layer_number(site.long_name, order)}
             yield row | {"metric": "lens_kl", "value": _divergence(final, logits)}
             if answers is not None:
                 scores = logits.log_softmax(1)
