@@ -34,6 +34,7 @@ from .ground.options import Many as Many
 from .ground.options import Options as Options
 from .hooks.call import Prefix as Prefix
 from .hooks.context import Context as Context
+from .measuring import measure as measure
 from .model import Hooks as Hooks
 from .model import Model as Model
 from .report.findings import Chart as Chart

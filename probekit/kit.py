@@ -19,6 +19,7 @@ from probekit.ground.patterns import covers, not_added
 from probekit.ground.randomness import nth_draw
 from probekit.ground.storage import Cache
 from probekit.ground.tensor_files import read_tensors
+from probekit.ground.words import piece as visible
 from probekit.hooks.scope import WeightForm
 from probekit.loading.pretrained import Pretrained
 from probekit.report.baselines import baselines
@@ -60,6 +61,7 @@ __all__ = [
     "suggest",
     "unchanged",
     "units",
+    "visible",
     "whole",
     "whole_forward",
     "whole_numbers",

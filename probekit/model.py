@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from probekit.adapters.discovery.trial import plainly
 from probekit.adapters.head_taps import by_head
+from probekit.adapters.wildcards import ends_wild
 from probekit.data.codec import Codec
 from probekit.data.data import Data, LatestData
 from probekit.data.splits import Split, input_column
@@ -98,12 +99,18 @@ class Model(AsModule):
         real tokens and in float32. `grad=True` keeps the graph, for use in a loss.
         """
         names = [name for given in sites for name in as_tuple(given)]
-        reached, chosen = capturing.under_each_name(self._runner, names), as_positions(positions)
+        wild = {name: listing.matched(self._runner, name) for name in filter(ends_wild, names)}
+        exact = [name for name in names if not ends_wild(name)]
+        each = (wild[n] if ends_wild(n) else self.find_sites([n]) for n in names)
+        reached = list({site.name: site for sites in each for site in sites}.values())
+        chosen = as_positions(positions)
         whole = (chosen or ALL) == ALL and pool is None
         recording = capturing.recording(self._runner, reached, chosen, pool, as_tuple(heads), grad)
         with recording as recorder:
-            self._runner.manager.scopes()[-1].sees_packed = chosen is None and pool is None
+            scope = self._runner.manager.scopes()[-1]
+            scope.sees_packed = chosen is None and pool is None
             yield Activations(recorder, [s.name for s in reached if whole and not s.pattern])
+            listing.excuse_silent(scope.fires, wild.values(), exact)
 
     @restoring
     def attaching(self, name: str = "hooks", *, seed: int = 0) -> Iterator["Hooks"]:

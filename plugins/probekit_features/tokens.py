@@ -98,7 +98,9 @@ class TokenValues(_ByToken):
                     for at, token, value in zip(read.positions, tokens, values, strict=True):
                         yield row | {"token_position": at, "token": token, "value": value}
 
-    def _values(self, site: str, x: Tensor, directions: dict[str, Tensor]) -> dict[str, list[float]]:
+    def _values(
+        self, site: str, x: Tensor, directions: dict[str, Tensor]
+    ) -> dict[str, list[float]]:
         if self.features:
             return _by_feature(site, x, self.features)
         direction = directions[site].detach().cpu().double().flatten()
@@ -180,7 +182,9 @@ class TopExamples(_ByToken):
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Finding]:
         best: dict[str, list[tuple[float, int, Any]]] = {}
-        reads = (read for batch in self.batches(cell, cell.examples) for read in batch if read.positions)
+        reads = (
+            read for batch in self.batches(cell, cell.examples) for read in batch if read.positions
+        )
         for number, read in enumerate(reads):
             row = {"metric": "peak", "example": read.example}
             for site, x in read.values.items():

@@ -51,6 +51,10 @@ class Anatomy:
         sites = self._with_batch_first(survey.sites(inner) if survey else {})
         return None if self._model.weightless and not sites else sites
 
+    def listed(self) -> Mapping[str, Site]:
+        """The discovered sites, only to show their names and shapes. A table may find them faster."""
+        return self.discovered(inner=True) or {}
+
     def _with_batch_first(self, sites: Mapping[str, Site]) -> Mapping[str, Site]:
         """The survey takes the positions of a time-first stream for its rows."""
         time_first = self._model.time_first

@@ -8,8 +8,9 @@ from functools import cache
 from torch import nn
 
 from probekit.adapters.adapter import Adapter
-from probekit.adapters.discovery.survey import ALL, FINER, OF_THE_STREAM
+from probekit.adapters.discovery.survey import ALL, OF_THE_STREAM
 from probekit.adapters.taps import TAPS, Output
+from probekit.adapters.wildcards import ends_wild, named_sites
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.patterns import ADDED, WINDOW, covers, is_pattern, matches
 from probekit.tokens.sites import Layout, Site
@@ -36,6 +37,8 @@ def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -
         stated, sites = anatomy.stated, []
         if name in stated:
             return [anatomy.stated_site(name)]
+        if ends_wild(name) and (sites := named_sites(anatomy, name, module_paths(adapter, added))):
+            return [*sites, *_by_path(adapter, added, name)]
         if is_pattern(name) and "hook_" in name:
             sites = [anatomy.stated_site(known) for known in stated if matches(known, name)]
         without_running = sites or list(_by_path(adapter, added, name))
@@ -110,7 +113,6 @@ def _with_units(site: Site, written: str) -> Site:
 def _discovered(
     adapter: Adapter, discovered: Callable[[bool], Mapping[str, Site] | None], name: str
 ) -> Iterator[Site]:
-    """A wildcard in the last part matches none of the finer sites."""
     if "hook_" not in name or name.startswith(ADDED):
         return
     sites = discovered(not name.endswith((*OF_THE_STREAM, "embed")))
@@ -120,10 +122,7 @@ def _discovered(
     elif name in sites:
         yield sites[name]
     elif is_pattern(name):
-        wild = "*" in name.rpartition(".")[2]
-        for site in sites.values():
-            if matches(site.name, name) and not (wild and site.name.endswith(FINER)):
-                yield site
+        yield from (site for site in sites.values() if matches(site.name, name))
 
 
 def _by_path(adapter: Adapter, added: nn.Module, name: str) -> Iterator[Site]:

@@ -36,6 +36,8 @@ class Probe(Component):
     """The artifacts that it yields. If given, a typo in a `from` is caught before the run."""
     writes_files: ClassVar[bool] = False
     """It calls `cell.new_folder()`, so the run needs a result folder on this machine."""
+    pictured: ClassVar[tuple[str, ...]] = ()
+    """The metrics that its `draw` shows. The default charts leave them out."""
 
     name: Annotated[str, Field(min_length=1)] | None = None
     """Where two probes of a stage yield one metric, the column `probe` tells them apart by this.
@@ -47,6 +49,15 @@ class Probe(Component):
         Leave out what is undefined: NaN fails the cell.
         """
         raise NotImplementedError(f"{type(self).__name__} must implement measure(cell).")
+
+    def draw(self, rows: Any, result: Any) -> Iterable[Finding]:
+        """Its picture, from the DataFrame of its `pictured` rows in all cells of a stage. It is
+        called only when the result is shown or stored, and without the model."""
+        raise NotImplementedError(f"{type(self).__name__} must implement draw(rows, result).")
+
+    def companions(self) -> Sequence[Mapping[str, Any]]:
+        """Probes, written as in a recipe, that `pk.measure` adds to show what this one reads."""
+        return ()
 
     def check(self, cell: Cell) -> None:
         """Raise `InputError` for what is bound to fail. `cell.model` may have no weights yet."""

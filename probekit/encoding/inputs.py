@@ -1,6 +1,6 @@
 """From texts, chats, token ids, pictures, sound or tensors to a `Feed`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,17 +32,44 @@ def as_batch(inputs: Any) -> Any:
     return [inputs] if isinstance(inputs, str) else inputs
 
 
+def as_inputs(inputs: Any) -> Any:
+    """As `as_batch`, where no tensor goes straight to a module: one id, or one row of ids, is a
+    batch of one too."""
+    batch = as_batch(inputs)
+    if _is_id(batch):
+        return [[int(batch)]]
+    if isinstance(batch, Split):
+        return batch
+    if (
+        not hasattr(batch, "__len__")
+        or isinstance(batch, Mapping)
+        or getattr(batch, "ndim", 1) == 0
+    ):
+        raise InputError(
+            f"Give a text, token ids, or a list of them or of rows, not {batch!r:.60}."
+        )
+    return [[int(token) for token in batch]] if len(batch) and all(map(_is_id, batch)) else batch
+
+
+def _is_id(value: Any) -> bool:
+    return type(value.item() if getattr(value, "ndim", None) == 0 else value) is int
+
+
 def as_examples(inputs: Any) -> Split:
     """Whatever a model can be called on, as a split."""
 
     def example(value: Any) -> Any:
         if is_media(value):
             return {"input": value}
+        if not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
+            raise InputError(f"An input is {value!r:.60}, not a text, a chat or token ids.")
         if isinstance(value, str) or not len(value) or isinstance(value[0], Mapping):
             return {"text": value}
+        if isinstance(value[0], str):
+            raise InputError(f"An input is a list of texts, {value!r:.60}. Give one flat list.")
         return {"input" if torch.as_tensor(value).is_floating_point() else "ids": value}
 
-    batch = as_batch(inputs)
+    batch = as_inputs(list(inputs) if isinstance(inputs, Iterator) else inputs)
     return batch if isinstance(batch, Split) else Examples(map(example, batch))
 
 

@@ -29,6 +29,8 @@ def as_tuple(value: object) -> Any:
     """Options that take one value or a list hold a tuple."""
     if value is None:
         return None
+    if getattr(value, "ndim", None) == 0:  # such as what `argmax` gives
+        return (value.item(),)  # type: ignore[attr-defined]
     if isinstance(value, Iterable) and not isinstance(value, str | Mapping | BaseModel):
         return tuple(value)
     return (value,)

@@ -18,7 +18,8 @@ def encodable(text: str) -> str:
 
 def piece(text: str) -> str:
     """A token with its white space showing."""
-    return printable(text).replace(" ", "·").replace("\n", "\\n").replace("\t", "\\t")
+    shown = (c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(shown).replace(" ", "·")
 
 
 def as_written(value: Any) -> Any:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from probekit.ground.errors import InputError, suggest
+from probekit.ground.words import counted
 from probekit.hooks.call import Call
 from probekit.hooks.firing import Firing
 from probekit.hooks.pairing import CAPTURED_MASKS
@@ -17,6 +18,7 @@ from probekit.internals import in_checkpoint
 from probekit.tokens.positions import ALL, Position, compact, spread, take
 
 Pool = Literal["mean", "last"]
+_PRINTED = 24
 
 
 @dataclass
@@ -232,5 +234,18 @@ class Activations(Mapping[str, Any]):
         return len(self._recorder.parts)
 
     def __repr__(self) -> str:
-        shapes = {name: list(parts[0].value.shape) for name, parts in self._recorder.parts.items()}
-        return f"Activations({shapes})"
+        if not self:
+            return "Activations(nothing yet: call the model inside the block)"
+        shown = [f"  {name}: {self._outline(name)}" for name in list(self)[:_PRINTED]]
+        if len(self) > _PRINTED:
+            shown.append(f"  and {len(self) - _PRINTED} more")
+        return "\n".join([f"Activations({counted(len(self), 'site')})", *shown])
+
+    def _outline(self, name: str) -> str:
+        try:
+            value, _ = self._recorder.read(name)
+        except InputError as error:
+            return str(error)
+        if isinstance(value, list):
+            return f"a list of {len(value)}, the first {list(value[0].shape)}"
+        return f"{list(value.shape)} {str(value.dtype).removeprefix('torch.')}"

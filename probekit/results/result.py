@@ -273,7 +273,9 @@ def _first_rows(metrics: pd.DataFrame) -> list[str]:
             lines.append(f"  {metric}: {number(float(rows['value'].mean()))}{over}")
             continue
         first = rows[[*differing, "value"]].head(_PRINTED_ROWS)
-        table = first.map(lambda x: repr(x) if isinstance(x, str) else number(x if x == x else None))
+        table = first.map(
+            lambda x: repr(x) if isinstance(x, str) else number(x if x == x else None)
+        )
         more = f", the first {len(first)} of {len(rows):,} rows" if len(rows) > len(first) else ""
         lines += [f"  {metric}{more}:", indent(table.to_string(index=False), "    ")]
     return lines

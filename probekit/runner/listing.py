@@ -1,7 +1,7 @@
 """The sites of a model that really fire, with their shapes."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,13 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters import lookup
-from probekit.adapters.discovery.trial import plainly
+from probekit.adapters.discovery.trial import IN_TRIAL, plainly
 from probekit.adapters.huggingface.hf_adapter import media_shape
 from probekit.adapters.taps import Output
+from probekit.adapters.wildcards import named_sites
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import uninterrupted
+from probekit.ground.patterns import matches
 from probekit.runner.runner import Runner
 from probekit.tokens.containers import first_tensor, members
+from probekit.tokens.sites import Site
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,28 @@ def _shape(site: SiteInfo) -> str:
     return f"{list(site.shape)}" + (f"  ({site.calls} calls)" if site.calls > 1 else "")
 
 
+def matched(runner: Runner, pattern: str) -> list[Site]:
+    """What a pattern that ends in a wildcard matches, under each name that `list_sites` gives."""
+    sites = {site.name: site for site in runner.find_sites(pattern)}
+    modules = lookup.module_paths(runner.adapter, runner.added.modules)
+    if named := named_sites(runner.adapter.anatomy, pattern, modules):
+        sites |= {site.name: site for site in named}
+        twins = [path for path in modules if path not in sites and matches(path, pattern)]
+        sites |= {path: runner.find_sites(path)[0] for path in twins}
+    return list(sites.values())
+
+
+def excuse_silent(
+    fires: dict[str, int], patterns: Iterable[Sequence[Site]], required: Collection[str]
+) -> None:
+    """A capture by such a pattern needs only one of its sites to fire. Many a module never runs."""
+    for sites in patterns:
+        silent = [site.name for site in sites if not fires.get(site.name)]
+        if len(silent) < len(sites):
+            for name in set(silent).difference(required):
+                fires.pop(name, None)
+
+
 def example_for(runner: Runner) -> Any:
     root = runner.adapter.root
     if hasattr(root, "main_input_name") and (shape := media_shape(root)):
@@ -68,6 +93,8 @@ def list_sites(runner: Runner, run: Callable[[], object]) -> SiteList:
     paths: dict[str, list[torch.Size]] = defaultdict(list)
 
     def returned(path: str, listed: bool, output: Any) -> Any:
+        if IN_TRIAL.get():  # the first call may set off a trial, whose input is not the example
+            return output
         if (x := first_tensor(output)) is not None:
             paths[path].append(x.shape)
         if not listed:

@@ -91,10 +91,17 @@ def _by_example(name: str, row: Row, examples: Split) -> list[Row]:
     values = torch.as_tensor(row["value"])
     if values.shape != (len(examples),):
         raise InputError(f"{name} must give one value for each example.")
-    return [
+    singles = [
         {**row, "example": example["id"], "value": value}
         for example, value in zip(examples, values.tolist(), strict=True)
     ]
+    for column, entries in row.items():
+        if column != "value" and isinstance(entries, list):
+            if len(entries) != len(examples):
+                raise InputError(f'{name} must give one "{column}" for each example, or for all.')
+            for single, entry in zip(singles, entries, strict=True):
+                single[column] = entry
+    return singles
 
 
 def _cost(cell: Cell, group: _Group) -> tuple[float, int]:

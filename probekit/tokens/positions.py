@@ -58,6 +58,8 @@ class Span(Options):
 
 def as_position(value: Any) -> Any:
     """A checked position, from however Python or a recipe writes one."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
     if isinstance(value, slice) and value.step is None:
         value = ":".join("" if end is None else str(end) for end in (value.start, value.stop))
     if isinstance(value, Mapping):

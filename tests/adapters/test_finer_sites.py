@@ -78,9 +78,11 @@ def test_a_query_comes_before_its_norm():
     assert torch.equal(ours, projected.unflatten(2, (tiny.HEADS, -1)))
 
 
-def test_a_wildcard_in_the_last_part_matches_none_of_them():
+def test_a_wildcard_in_the_last_part_matches_them_too():
     names = {site.name for site in tiny.model().find_sites("blocks.0.attn.hook_*")}
-    assert names == {"blocks.0.attn.hook_z", "blocks.0.attn.hook_pattern"}
+    assert names == {
+        f"blocks.0.attn.hook_{end}" for end in ("q", "k", "v", "z", "pattern", "result")
+    }
 
 
 def patched(model, *parts):

@@ -27,7 +27,7 @@ class Patch(pk.Edit):
     source: str | tuple[Any, ...] | None = None
     """The column of paired inputs. In Python also a list: one for each input, or one for all."""
     values: Values | None = None
-    """Given activations in place of `source`: one token's for all, or a capture of the site."""
+    """Given activations in place of `source`: one token's, for all or for each input, or a capture."""
     source_positions: Annotated[pk.Many[kit.Position], Field(min_length=1)] | None = None
     """Where to read in the source, token for token. Default: the same positions, found there."""
 
@@ -146,6 +146,8 @@ class Patch(pk.Edit):
         if (captured := context.line_up(self.values, x)) is not None:
             return captured
         values = as_tensor(self.values).to(x.device)
+        if context.has_positions and values.ndim == x.ndim - 1 and len(values) > 1:
+            values = values[:, None]  # one token's for each input, as `activations` pools them
         if values.ndim < x.ndim:
             return fitted(values, x, context, "`values`").expand_as(x)
         values = torch.stack(context.pair(values))

@@ -1,5 +1,6 @@
 """Probes that name tokens: the likeliest next ones, and those that each layer would predict."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
@@ -14,7 +15,8 @@ from probekit_basics.readouts.logits import Positions, layer_number, only, where
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_POSITIONS, _UNEMBEDDED_AT_ONCE, _TITLE_TOKENS, _TILE_LETTERS = 32, 256, 12, 14
+_MOST_POSITIONS, _UNEMBEDDED_AT_ONCE, _TITLE_TOKENS, _TILE_LETTERS = 32, 256, 12, 11
+_BYTES = re.compile(r"(\\x[89a-f][0-9a-f])+")
 
 
 class TopTokens(pk.Readout):
@@ -62,9 +64,12 @@ def _bars(rows: "pd.DataFrame", result: pk.Result) -> Any:
     bars = bars.astype({"rank": int})
     bars["_label"] = list(map(label, bars["rank"], bars["token"]))
     bars["token"] = bars["token"].map(kit.visible)
+    tokens = alt.Axis(
+        labelExpr="substring(datum.value, indexof(datum.value, ' ') + 1)", ticks=False
+    )
     base = alt.Chart(bars).encode(
         alt.X("probability:Q", axis=alt.Axis(tickCount=5)),
-        alt.Y("_label:N", title=None, scale=alt.Scale(domain=bars["_label"].tolist())),
+        alt.Y("_label:N", title=None, scale=alt.Scale(domain=bars["_label"].tolist()), axis=tokens),
         tooltip=["rank:Q", "token:N", "probability:Q"],
     )
     numbers = base.mark_text(align="left", dx=4, fontSize=10, aria=False)
@@ -77,7 +82,13 @@ def _bars(rows: "pd.DataFrame", result: pk.Result) -> Any:
     prompt = result.fed_tokens(rows["cell"].iloc[0], rows["example"].iloc[0])
     ending = [prompt[at] for at in range(-_TITLE_TOKENS, 0) if at in prompt]
     start = "… " if -_TITLE_TOKENS - 1 in prompt else ""
-    return chart.properties(title=start + kit.visible("".join(ending))) if ending else chart
+    text = _BYTES.sub(_as_characters, "".join(ending))
+    return chart.properties(title=start + kit.visible(text)) if ending else chart
+
+
+def _as_characters(run: re.Match[str]) -> str:
+    """Neighbouring tokens that each hold a part of a character."""
+    return bytes.fromhex(run[0].replace("\\x", "")).decode(errors="backslashreplace")
 
 
 class LensTokens(pk.Probe):
@@ -113,7 +124,9 @@ class LensTokens(pk.Probe):
             return
         inputs = model.pieces(tokens.ids[0])
         positions = range(len(inputs))[-_MOST_POSITIONS:]
-        sites = [site.name for site in model.find_sites(self.sites)]
+        found = enumerate(model.find_sites(self.sites))
+        layers = {site.name: layer_number(site.long_name, order) for order, site in found}
+        sites = list(layers)
         streams = model.activations(example, sites, positions=list(positions), pool=None)
         hidden = torch.cat([streams[site][0] for site in sites]).to(model.device)
         probabilities, ids = [], []
@@ -122,11 +135,10 @@ class LensTokens(pk.Probe):
             probabilities += top.values.tolist()
             ids += top.indices.tolist()
         tops = zip(probabilities, model.pieces(ids), strict=True)
-        for order, site in enumerate(sites):
+        for site, layer in layers.items():
             row = {"metric": "lens_top_prob", "example": example[0]["id"], "lens_site": site}
-            row["lens_layer"] = layer_number(site, order)
             for at, (value, token) in zip(positions, tops, strict=False):
-                place = {"lens_position": at, "lens_input": inputs[at]}
+                place = {"lens_layer": layer, "lens_position": at, "lens_input": inputs[at]}
                 yield row | place | {"lens_token": token, "value": value}
 
     def draw(self, rows: "pd.DataFrame", result: pk.Result) -> Iterator[pk.Finding]:
@@ -163,7 +175,7 @@ def _tiles(rows: "pd.DataFrame") -> Any:
         tooltip=["layer:O", "position:Q", "input token:N", "top token:N", "probability:Q"],
     )
     shades = alt.Scale(domain=[0, 1], range=["#f7f7f7", "#1f5aa6"], interpolate="lab")
-    ink = alt.condition("datum.probability > 0.7", alt.value("white"), alt.value("#1c2430"))
+    ink = alt.condition("datum.probability > 0.62", alt.value("white"), alt.value("#1c2430"))
     return alt.layer(
         base.mark_rect(stroke="white").encode(alt.Color("probability:Q", scale=shades)),
         base.mark_text(fontSize=10, aria=False).encode(text="_text:N", color=ink),

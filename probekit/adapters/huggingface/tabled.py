@@ -18,6 +18,8 @@ from probekit.adapters.discovery.survey import Declared
 from probekit.adapters.families import FAMILIES, Stack
 from probekit.adapters.huggingface.conduct import Conduct
 from probekit.adapters.huggingface.hf_adapter import HuggingFaceAdapter
+from probekit.adapters.huggingface.one_block import are_alike, sites_by_first_block
+from probekit.adapters.ranks.shards import in_process_group
 from probekit.adapters.shortcuts import Shortcuts, first_replaced
 from probekit.adapters.taps import TAPS
 from probekit.tokens.feed import Feed
@@ -81,6 +83,14 @@ class _TabledAnatomy(Anatomy):
         blocks = self._blocks(stack)
         module = self._base.get_submodule(path.rstrip("."))
         return Site(name, TAPS[tap](module), layout, known=len(set(blocks)) == len(blocks))
+
+    def listed(self) -> Mapping[str, Site]:
+        adapter, stack = self._adapter, self._stacks[0]
+        as_shipped = first_replaced(adapter.root.modules()) is None and not in_process_group()
+        plain = as_shipped and stack.name == "blocks" and not adapter.weightless
+        if not plain or not are_alike(self._blocks(stack)):
+            return super().listed()
+        return sites_by_first_block(adapter, self._base, stack.blocks) or super().listed()
 
     def shortcuts(self) -> Shortcuts:
         if (other := first_replaced(self._adapter.root.modules())) is not None:
