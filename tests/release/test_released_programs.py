@@ -31,7 +31,7 @@ def changed_recipes():
     for guide in GUIDES:
         beside = {RELEASED / "recipes" / name: code for name, code in python_files(guide).items()}
         if all(file.exists() and file.read_text() == code for file, code in beside.items()):
-            same.add(whole_recipes(guide)[0])
+            same.update(whole_recipes(guide)[:1])
     return [
         file for file in sorted(RELEASED.glob("recipes/*.yaml")) if file.read_text() not in same
     ]
