@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from probekit.data.splits import Split
 from probekit.ground.errors import InputError
 from probekit.hooks.states import States
 from probekit.tokens.feed import Feed
@@ -34,6 +35,10 @@ class Donors:
     sites: Sequence[Site] = ()
     """Sites that other cells will ask for, captured in the same pass."""
     kept: dict[Hashable, Any] = field(default_factory=dict)
+    passes: list[tuple[Any, Mapping[Any, int]]] = field(default_factory=list)
+    """In decoding: the key of each pass, and which of its rows each input had."""
+    latest: dict[Hashable, tuple[Hashable, Any]] = field(default_factory=dict)
+    """By scope and site, the rows that were last taken from one of those passes."""
 
 
 @dataclass(eq=False)
@@ -55,7 +60,7 @@ class Lost:
 class Call:
     streams: dict[str, Tokens] = field(default_factory=dict)
     feed: Feed = field(default_factory=Feed)
-    """Empty unless the runner made the call. In a shared batch its examples are those of one cell."""
+    """Empty unless the runner made the call."""
     inputs: Mapping[str, Any] = field(default_factory=dict)
     donors: Donors = field(default_factory=Donors)
     tensors: Sequence[Tensor | None] = ()
@@ -76,6 +81,19 @@ class Call:
     with_grad: bool = False
     recomputes: bool = False
     """An edit ran under gradient checkpointing, so the backward pass will need it again."""
+
+    def examples_of(self, rows: slice | None) -> Split | None:
+        """Those of a cell that has these rows."""
+        examples = self.feed.examples
+        if examples is None or rows is None or not self.feed.by_row:
+            return examples
+        return examples.take(range(rows.start, rows.stop))
+
+    def place_of(self, rows: slice | None) -> tuple[Sequence[int], int] | None:
+        """The `place` of a cell that has these rows."""
+        if self.place is None or rows is None or not self.feed.by_row:
+            return self.place
+        return self.place[0][rows], self.place[1]
 
     def tokens(self, site: Site, x: Tensor, batch_first: bool) -> Tokens | None:
         """The tokens along the site's position axis; None unless it clearly has one."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal
 
 import torch
@@ -14,6 +15,7 @@ from probekit.hooks.firing import Firing
 from probekit.hooks.pairing import CAPTURED_MASKS
 from probekit.hooks.rules import head_count, require_heads
 from probekit.internals import in_checkpoint
+from probekit.tokens.mirrors import on_device
 from probekit.tokens.positions import ALL, Position, compact, spread, take
 
 Pool = Literal["mean", "last"]
@@ -63,6 +65,7 @@ class Recorder:
                 part, onward = self._on_path(x, firing)
         else:
             part = self._part(x.detach(), firing)
+        part = _with_all_rows(part, firing.call)
         part.step = continues and firing.aligned and not site.pattern and not firing.index
         self.revisit(part.value)
         self.parts.setdefault(site.name, []).append(part)
@@ -71,8 +74,8 @@ class Recorder:
     def _begin(self, name: str, before: Call | None, call: Call) -> None:
         if before is None or call.feed.whole is None or call.feed.whole is not before.feed.whole:
             self._earlier[name] = []
-        elif before.place and before.place != call.place:
-            self._earlier[name].append((before.place[0], self.parts[name]))
+        elif (place := _first_place(before)) and place != _first_place(call):
+            self._earlier[name].append((place[0], self.parts[name]))
         self.parts[name] = []
 
     def _require_settled(self, firing: Firing) -> None:
@@ -134,7 +137,7 @@ class Recorder:
         """The value, and `[batch, position]`: where it holds a token. None without a position axis."""
         if name not in self.parts:
             raise KeyError(f'Nothing was captured at "{name}". {suggest(name, self.parts)}')
-        place = self._calls[name].place
+        place = _first_place(self._calls[name])
         if not self._earlier.get(name) or place is None:
             return self._of_one_call(self.parts[name], name)
         indices: list[int] = []
@@ -174,6 +177,33 @@ class Recorder:
         if not count.all():
             raise InputError(f'A row has no token at the positions pooled at "{name}".')
         return total / count
+
+
+def _first_place(call: Call) -> tuple[Sequence[int], int] | None:
+    return call.feed.cohort or call.place
+
+
+def _with_all_rows(part: _Part, call: Call) -> _Part:
+    """With zeros in the places of the rows that have left a decoding."""
+    cohort, place = call.feed.cohort, call.place
+    if not cohort or not place or len(place[0]) == len(cohort[0]):
+        return part
+    if part.value.shape[:1] != (len(place[0]),):
+        return part
+    numbers = {index: number for number, index in enumerate(cohort[0])}
+    rows = _as_tensor(tuple(numbers[index] for index in place[0]))
+
+    def filled(x: Tensor) -> Tensor:
+        return x.new_zeros(len(numbers), *x.shape[1:]).index_copy_(0, on_device(rows, x.device), x)
+
+    count, real = (None if x is None else filled(x) for x in (part.count, part.real))
+    return _Part(filled(part.value), count, real)
+
+
+@lru_cache(maxsize=1)
+def _as_tensor(rows: tuple[int, ...]) -> Tensor:
+    """Kept, so that it goes to the device only when a row has just left."""
+    return torch.tensor(rows)
 
 
 def packed(value: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from probekit.ground.errors import InputError
 from probekit.ground.randomness import generator
 from probekit.hooks import pairing
 from probekit.hooks.firing import Firing
+from probekit.tokens.mirrors import on_host
 from probekit.tokens.positions import Position, as_positions, spread
 
 
@@ -107,9 +108,10 @@ class Context:
             return [example["input"] for example in examples]
         stream = "source" if "source" in self._call.streams else "main"
         if stream in self._call.streams and (tokens := self._firing.stream(stream)).ids is not None:
-            rows = zip(tokens.ids, tokens.mask, tokens.prompt, strict=True)
+            lengths = on_host(tokens.prompt).tolist()
+            rows = zip(tokens.ids.cpu(), on_host(tokens.mask), lengths, strict=True)
             prompts = [ids[mask][:length].tolist() for ids, mask, length in rows]
-            if list(map(len, prompts)) != tokens.prompt.tolist():
+            if list(map(len, prompts)) != lengths:
                 raise InputError(
                     f"{self._scope.name} needs whole prompts, and `prefill_chunk_size` feeds parts."
                 )
@@ -132,7 +134,7 @@ class Context:
         """Each row's member of `values`, which hold one for each input of the call, or one for all."""
         scope, row = self._scope, self._firing.row
         rows = scope.rows.stop - scope.rows.start if scope.rows else self._call.rows or 1
-        indices, total = self._call.place or (range(rows), rows)
+        indices, total = self._call.place_of(scope.rows) or (range(rows), rows)
         if len(values) > 1:
             self._firing.require_followed()
         if len(values) > 1 and scope.stage and not self._call.place:

@@ -48,7 +48,7 @@ class Firing:
 
     @property
     def examples(self) -> Split | None:
-        examples = self.call.feed.examples
+        examples = self.call.examples_of(self.scope.rows)
         return examples if examples is None or self.row is None else examples.take([self.row])
 
     def open_state(self) -> StateView:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,20 @@ from probekit.tokens.containers import with_tensor
 from probekit.tokens.mirrors import on_device
 from probekit.tokens.positions import ALL, Position, spread
 from probekit.tokens.sites import Site
+
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+_MARK = "probekit_tokenwise"
+
+
+def tokenwise(edit: Function) -> Function:
+    """Mark an edit whose result for a token depends only on that token's own value and the site,
+    and not on other tokens, the example or state. Prompts can then share the tokens that it edits."""
+    setattr(edit, _MARK, True)
+    return edit
+
+
+def is_tokenwise(edit: object) -> bool:
+    return hasattr(edit, _MARK)
 
 
 @dataclass(eq=False)
@@ -51,6 +65,8 @@ class EditRule(Rule):
     """Then it also sees the passes that hold none of its positions."""
     skipped: bool = False
     """It has been left out of such a pass."""
+    tokenwise: bool = False
+    """Its plugin's function is marked so."""
 
     def apply(self, x: Tensor, firing: Firing, counts: bool) -> Tensor:
         """The edited tensor, in memory that belongs to neither `x` nor the plugin; or `x` itself,
@@ -141,6 +157,8 @@ class Dispatch:
     def run(self, rules: Sequence[Rule], value: Any) -> Any:
         apply = partial(self._traced, self.usage) if self.usage else self._apply
         for rule in rules:
+            if (rows := rule.scope.rows) and rows.start == rows.stop:
+                continue
             given = rule.site.pick(value)
             changed = apply(rule, given)
             if changed is not given:

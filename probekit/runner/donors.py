@@ -1,16 +1,18 @@
 """A site's value when the unedited model reads other inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from probekit.data.splits import Split
-from probekit.hooks.call import Call
+from probekit.hooks.call import Call, Donors
 from probekit.hooks.firing import Firing
 from probekit.hooks.scope import Donor, Scope
 from probekit.runner import passes
 from probekit.runner.runner import Runner
+from probekit.tokens.mirrors import on_device
 from probekit.tokens.sites import Site
 
 
@@ -28,8 +30,14 @@ def donor(
         examples = None
     whose = () if examples is None else [example["id"] for example in examples]
     key = asking if asking.structural else None, *whose, *map(_identity, inputs)
+    if (site.name, key) not in kept and call.feed.by_row:
+        rows = list(zip(whose or [None] * len(inputs), map(_identity, inputs), strict=True))
+        if (earlier := _among_kept(call.donors, asking, site, key, rows)) is not None:
+            return earlier
     if (site.name, key) not in kept:
-        wanted = {other.name: other for other in (site, *call.donors.sites, *manager.sites())}
+        present = (s for s in manager.scopes() if not s.rows or s.rows.start < s.rows.stop)
+        attached = (other for scope in present for other in scope.sites)
+        wanted = {other.name: other for other in (site, *call.donors.sites, *attached)}
         values: dict[str, list[Tensor]] = {name: [] for name in wanted}
 
         def keep(x: Tensor, firing: Firing) -> None:
@@ -39,14 +47,48 @@ def donor(
         with lifted, runner.evaluating():
             encoder = runner.encoder.trimming() if call.feed.trimmed else runner.encoder
             feed = encoder.feed(inputs, runner.device, examples=examples)
-            feed.place = call.place if call.place and len(call.place[0]) == len(feed) else None
+            place = call.place_of(asking.rows)
+            feed.place = place if place and len(place[0]) == len(feed) else None
             runner.require_blind_to_pads(feed, call.inputs)
             with manager.observing(wanted.values(), keep):
                 passes.run_for(runner, feed, call.inputs, list(wanted.values()))
         for name in wanted:
             # `inputs` is held so that no other object can take the identity of one of them.
             kept[name, key] = Donor(values[name], feed.streams), inputs
+        if call.feed.by_row:
+            numbers = {row: number for number, row in enumerate(rows)}
+            call.donors.passes.append((key, numbers))
     return kept[site.name, key][0]
+
+
+def _among_kept(
+    donors: Donors, asking: Scope, site: Site, key: tuple[Any, ...], rows: list[Hashable]
+) -> Donor | None:
+    """In decoding, rows that have left need no new pass for those that stay."""
+    latest = donors.latest.get((asking, site.name))
+    if latest and latest[0] == key:
+        return latest[1]
+    for other, numbers in donors.passes:
+        if other[0] is not key[0] or (site.name, other) not in donors.kept:
+            continue
+        whole: Donor = donors.kept[site.name, other][0]
+        if not all(row in numbers for row in rows) or not _has_rows(whole, site):
+            continue
+        chosen = torch.tensor([numbers[row] for row in rows])
+        values = [x[on_device(chosen, x.device)] for x in whole.values]
+        part = Donor(values, {name: t.take(chosen) for name, t in whole.streams.items()})
+        donors.latest[asking, site.name] = key, part
+        return part
+    return None
+
+
+def _has_rows(whole: Donor, site: Site) -> bool:
+    """Whether each of its values is clearly `[batch, position, ...]`."""
+    tokens, axis = whole.streams.get(site.layout.stream), site.layout.position_axis
+    if tokens is None or (len(tokens.mask) == tokens.width and not site.known):
+        return False
+    size = len(tokens.mask), tokens.width
+    return all(x.ndim > axis and (len(x), x.shape[axis]) == size for x in whole.values)
 
 
 def _copy(x: Tensor) -> Tensor:

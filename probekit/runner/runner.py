@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from probekit.adapters import lookup
+from probekit.adapters.caches import Caching
 from probekit.adapters.module_state import ModuleState
 from probekit.adapters.placement import device_of
 from probekit.encoding import targets
@@ -27,6 +28,7 @@ from probekit.hooks.scope import Standing
 from probekit.hooks.states import States
 from probekit.hooks.tracking import Convention
 from probekit.runner.added import Added
+from probekit.runner.budget import Budget
 from probekit.tokens.feed import Feed
 from probekit.tokens.mirrors import on_host
 from probekit.tokens.sites import Site
@@ -40,10 +42,12 @@ class Runner:
         self.added = added or Added(self.adapter.root)
         self.manager = Manager(convention, partial(Locator.of, encoder))
         self.adapter.lift = self.bare
+        self.caching = Caching(self.adapter)
         self.remembered: dict[Hashable, Any] | None = None
         """What `Model.remember` keeps. None unless the weights are known to stay as they are."""
         self.inputs: Mapping[str, Any] = {}
         """A stage's keywords for the model. They are the defaults of every call."""
+        self.budget = Budget()
         self._pads_checked = False
 
     def run(
@@ -121,16 +125,24 @@ class Runner:
         bare = next(chain(self.module.parameters(), self.module.buffers()), None) is None
         return device_of(self.added.modules if bare else self.adapter.root)
 
-    @property
-    def decodes_padded(self) -> bool:
-        adapter = self.adapter
-        return adapter.pads(0) and (adapter.pads_left or adapter.decoder_start is not None)
+    def decodes_padded(self, length: int) -> bool:
+        """Whether prompts may be padded in a batch that will grow to `length`. Padding between a
+        prefix and its prompt would take the place of tokens in a sliding window."""
+        adapter, prefix = self.adapter, self.manager.prefix()
+        if prefix and adapter.window and prefix.length + length > adapter.window:
+            return False
+        return adapter.pads(length) and (adapter.pads_left or adapter.decoder_start is not None)
 
-    def outgrows_window(self, length: int) -> bool:
-        """Whether padding between the prefix and a row of `length` would take the place of tokens
-        in a sliding window."""
-        prefix, window = self.manager.prefix(), self.adapter.window
-        return bool(prefix and window and prefix.length + length > window)
+    @restoring
+    def remembering_for(self, seed: int | None) -> Iterator[None]:
+        """Where seeds share a model, what is remembered for one does not serve another."""
+        remembered = self.remembered
+        try:
+            if remembered is not None and seed is not None:
+                self.remembered = remembered.setdefault(("seed", seed), {})
+            yield
+        finally:
+            self.remembered = remembered
 
     def unedited(self) -> AbstractContextManager[None]:
         """Without the interventions, but for those that own a module."""

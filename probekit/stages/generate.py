@@ -1,33 +1,41 @@
 """The `generate` stage: every cell's continuation of every example."""
 
 import math
-from contextlib import nullcontext
-from itertools import product
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
+
+import numpy as np
 
 from probekit.components.cell import Cell
 from probekit.data.media import Media
-from probekit.data.splits import Example
-from probekit.ground.errors import InputError
+from probekit.data.splits import Example, Split
+from probekit.ground.errors import InputError, Unshareable
 from probekit.ground.options import as_tuple
+from probekit.hooks.scope import Scope
 from probekit.model import Model, runner_of
 from probekit.results.reserved import CELL_COLUMNS
 from probekit.runner import decoding
 from probekit.runner.reports import Numbers
+from probekit.runner.rows import CACHED_A_TOKEN, Row, Sheet, no_rows
+from probekit.runner.writing import Generation, Settings
 from probekit.stages.reporting import record_state
 from probekit.stages.shared_batch import Batch, Member
 from probekit.stages.stage import Stage
+from probekit.tokens.feed import common_length
 from probekit.tokens.positions import passes_the_prompt
 
+_BATCHES_A_BLOCK = 4  # the last batch of a block runs half empty
 
-class Generate(Stage, decoding.Decoding):
+
+class Generate(Stage, Settings):
     """Continue each example's text. Of the model's generation config, only its forced, banned and
     end tokens count."""
 
     generates: ClassVar[bool] = True
 
     def unused_options(self) -> dict[str, str]:
-        return decoding.Decoding.unused_options(self)
+        return Settings.unused_options(self)
 
     def check(self, cell: Cell) -> None:
         super().check(cell)
@@ -46,35 +54,82 @@ class Generate(Stage, decoding.Decoding):
                         "or use a `forward` stage."
                     )
 
+    @property
+    def shares_seeds(self) -> bool:
+        return not self.readouts
+
     def exercise(self, cell: Cell, batch: Batch) -> None:
-        model, runner, extra = cell.model, runner_of(cell.model), self.max_new_tokens
         outputs: dict[Member, dict[int, dict[str, Any]]] = {member: {} for member in batch.members}
         states: dict[Member, dict[int, Numbers]] = {member: {} for member in batch.members}
-        for indices, examples in batch.examples(cell.examples, 1, extra, not runner.decodes_padded):
-            feed = model.feed(examples, left=True)
-            feed.place = indices, len(cell.examples)
-            baseline, donors = batch.baseline(feed), batch.sharing.donors()
-            if baseline:
-                baseline.record(cell.inputs)
-            first_step = baseline.reused if baseline else nullcontext
-            seeds = [[cell.seed, cell.stage, example["id"]] for example in examples]
-            for chunk in batch.chunks(feed, extra=extra):
-                with batch.attached(chunk, feed) as whole:
-                    generations = decoding.decode(
-                        runner, whole, self, seeds * len(chunk), cell.inputs, donors, first_step
-                    )
-                rows = product(chunk, zip(indices, examples, strict=True))
-                for (member, (index, example)), generation in zip(rows, generations, strict=True):
-                    outputs[member][index] = _output(model, example, generation)
+        for indices, examples in self._blocks(cell, len(batch.members)):
+            for chunk in self._chunks(cell, examples, batch.members):
+                for member, index, generation in self._written(cell, batch, indices, chunk):
+                    outputs[member][index] = _output(cell.model, cell.examples[index], generation)
                     states[member][index] = generation.state
-                batch.done(chunk, feed)
         for member, by_index in outputs.items():
             member.record.outputs = [by_index[index] for index in sorted(by_index)]
             record_state(cell, member, states[member])
         super().exercise(cell, batch)
 
+    def _blocks(self, cell: Cell, cells: int, parts: int = 1) -> Iterator[tuple[list[int], Split]]:
+        """Examples of like length, among whose rows a waiting one takes the place of one that ends.
+        The blocks are about equally much work, and there is a multiple of `parts` of them."""
+        prompts = runner_of(cell.model).openings(cell.examples) or []
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+        common = common_length(prompts)
+        work = np.cumsum([len(prompts[index]) - common + self.max_new_tokens for index in order])
+        most = _BATCHES_A_BLOCK * CACHED_A_TOKEN * self.batch_tokens
+        count = min(len(order), parts * math.ceil(cells * int(work[-1]) / most / parts))
+        ends = work.searchsorted(np.arange(1, count) * work[-1] / count, side="right")
+        for block in np.split(np.array(order), ends):
+            if indices := sorted(block.tolist()):
+                yield indices, cell.examples.take(indices)
+
+    def _chunks(self, cell: Cell, examples: Split, members: list[Member]) -> Iterator[list[Member]]:
+        """As many cells at a time as could each have a row in one batch."""
+        prompts = runner_of(cell.model).openings(examples) or []
+        longest = max(map(len, prompts)) + self.max_new_tokens
+        most = max(1, int(CACHED_A_TOKEN * self.batch_tokens / _weight(members) / longest))
+        size = math.ceil(len(members) / math.ceil(len(members) / most))
+        return (members[start : start + size] for start in range(0, len(members), size))
+
+    def _written(
+        self, cell: Cell, batch: Batch, indices: list[int], chunk: Sequence[Member]
+    ) -> list[tuple[Member, int, Generation]]:
+        runner, examples = runner_of(cell.model), cell.examples.take(indices)
+        seeds: dict[Row, object] = {
+            Row(index, number): [member.cell(cell).seed, cell.stage, name]
+            for number, member in enumerate(chunk)
+            for index, name in enumerate(examples.column("id"))
+        }
+        with _attached(cell, chunk, shared=len(batch.members) > 1) as scopes:
+            place = indices, len(cell.examples)
+            sheet = Sheet(runner, examples, cell.inputs, scopes, place, _weight(chunk))
+            if scopes and not sheet.reads_tokens:
+                raise Unshareable("the model reads no tokens")
+            with runner.budget.limited(self.batch_tokens):
+                written = decoding.decode(sheet, self, seeds, batch.done_rows)
+        return [(chunk[row.cell], indices[row.input], written[row]) for row in seeds]
+
     def report(self, cell: Cell, member: Member) -> None:
         """`exercise` has recorded the state at each output's end."""
+
+
+def _weight(members: Sequence[Member]) -> int:
+    return max((bound.item.memory_per_token for m in members for bound in m.bound), default=1)
+
+
+@contextmanager
+def _attached(cell: Cell, members: Sequence[Member], shared: bool) -> Iterator[list[list[Scope]]]:
+    """Each cell's scopes, if the cells share batches."""
+    runner, scopes = runner_of(cell.model), []
+    with ExitStack() as stack:
+        for number, member in enumerate(members):
+            before = len(runner.manager.scopes())
+            with runner.remembering_for(member.seed):
+                stack.enter_context(member.attached(cell, no_rows(number) if shared else None))
+            scopes.append(runner.manager.scopes()[before:])
+        yield scopes if shared else []
 
 
 def token_text(model: Model, token: int) -> str:
@@ -82,7 +137,7 @@ def token_text(model: Model, token: int) -> str:
     return str(token) if model.tokenizer is None else model.codec.piece(token)
 
 
-def _output(model: Model, example: Example, generation: decoding.Generation) -> dict[str, Any]:
+def _output(model: Model, example: Example, generation: Generation) -> dict[str, Any]:
     prompt = example.get("text")
     if isinstance(media := example.get("input"), Media):
         prompt = getattr(media.file, "name", example["id"])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from probekit.data.splits import Split
-from probekit.tokens.mirrors import mirrored, sent
+from probekit.tokens.mirrors import mirrored, on_device, sent
 from probekit.tokens.positions import Tokens
 
 IGNORED = -100
@@ -32,6 +32,10 @@ class Feed:
     """What all those parts share, by which a capture joins them."""
     trimmed: bool = False
     """Spaces that ended a prompt have moved to its answer."""
+    by_row: bool = False
+    """`examples` and `place` are those of all rows. In a shared batch they are otherwise one cell's."""
+    cohort: tuple[Sequence[int], int] | None = None
+    """In decoding, the `place` of the first step, before any row left."""
 
     @property
     def streams(self) -> dict[str, Tokens]:
@@ -59,6 +63,15 @@ class Feed:
     def __len__(self) -> int:
         return len(self.mask if self.values is None else self.values)
 
+    def take(self, rows: Tensor) -> "Feed":
+        """The rows with these numbers, which are on the CPU."""
+        main, source = (t and t.take(rows) for t in (self.main, self.source))
+        values = None if self.values is None else self.values[on_device(rows, self.values.device)]
+        examples = None if self.examples is None else self.examples.take(rows.tolist())
+        place = self.place and ([self.place[0][row] for row in rows.tolist()], self.place[1])
+        taken = replace(self, main=main, source=source, values=values, labels=None)
+        return replace(taken, examples=examples, place=place)
+
     def repeat(self, times: int) -> "Feed":
         """The whole batch once for each cell of a shared batch."""
 
@@ -82,14 +95,37 @@ def pad(
     prompts: Sequence[int] | None = None,
 ) -> Tokens:
     """Rows of ids as one batch. `prompts` says how much of each is prompt; by default all."""
-    lengths = np.array([len(row) for row in rows])
-    mask = np.arange(lengths.max()) < lengths[:, None]
-    mask = mask[:, ::-1].copy() if left else mask
+    lengths = [len(row) for row in rows]
+    before = lengths if left else [0] * len(rows)
+    tokens = continuing(rows, before, lengths if prompts is None else prompts, fill, device)
+    return replace(tokens, past=0)
+
+
+def continuing(
+    rows: Sequence[Sequence[int]],
+    cached: Sequence[int],
+    prompts: Sequence[int],
+    fill: int,
+    device: torch.device,
+) -> Tokens:
+    """Rows of which so many tokens are `cached`. Those end at one slot, and the others begin there,
+    so the padding lies on both sides of a row and never inside it."""
+    starts = max(cached) - np.array(cached)[:, None]
+    stops = starts + np.array([len(row) for row in rows])[:, None]
+    slots = np.arange(stops.max())
+    mask = (starts <= slots) & (slots < stops)
     ids = np.full(mask.shape, fill, dtype=np.int64)
     ids[mask] = np.concatenate(rows)
-    parts = ids, mask, lengths if prompts is None else np.array(prompts)
+    parts = ids, mask, np.array(prompts)
     tokens, real, prompt = sent([torch.from_numpy(part) for part in parts], device)
-    return Tokens(tokens, real, prompt)
+    return Tokens(tokens, real, prompt, past=max(cached))
+
+
+def common_length(rows: Sequence[Sequence[int]]) -> int:
+    """Of the start that all the rows have."""
+    first, last = min(map(tuple, rows)), max(map(tuple, rows))
+    differing = (n for n, (a, b) in enumerate(zip(first, last, strict=False)) if a != b)
+    return next(differing, len(first))
 
 
 def unpadded(ids: Tensor) -> Tokens:

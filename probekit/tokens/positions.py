@@ -156,6 +156,15 @@ class Tokens:
         )
         return replace(self, ids=ids, mask=mask, prompt=prompt, origin=origin)
 
+    def take(self, rows: Tensor) -> "Tokens":
+        """The rows with these numbers, which are on the CPU."""
+        ids = None if self.ids is None else self.ids[on_device(rows, self.ids.device)]
+        mask, prompt, origin = (
+            mirrored(lambda x: x[on_device(rows, x.device)], tensor)
+            for tensor in (self.mask, self.prompt, self.origins)
+        )
+        return replace(self, ids=ids, mask=mask, prompt=prompt, origin=origin)
+
     def followed_by(self, new: Tensor, live: Sequence[bool], cached: bool) -> "Tokens":
         """One step of decoding later. To a row that has ended, its `[batch]` `new` token is padding."""
         assert self.ids is not None

@@ -216,11 +216,20 @@ class Ablate(pk.Edit):
         key = "ablate", data, self.split, chosen, self.source, self.site, positions
         return model.remember(key, both)
 
-    def edit(self, x: Tensor, context: pk.Context) -> Tensor:
+    def attach(self, hooks: pk.Hooks) -> None:
+        own = type(self).edit is Ablate.edit  # a subclass may edit in another way
+        edit = self._constant if own and self.method != "resample" else self.edit
+        hooks.edit(self.site, edit, self.positions, self.heads)
+
+    @kit.tokenwise
+    def _constant(self, x: Tensor, context: pk.Context) -> Tensor:
         if self.method == "zero":
             return torch.zeros_like(x)
-        if self.method == "mean":
-            return context.built[context.trimmed][context.site].expand_as(x)
+        return context.built[context.trimmed][context.site].expand_as(x)
+
+    def edit(self, x: Tensor, context: pk.Context) -> Tensor:
+        if self.method != "resample":
+            return self._constant(x, context)
         pool, inputs = context.built[0], context.built[1][context.trimmed]
         pairs = zip(context.inputs, context.seeds, strict=True)
         drawn = [_another(inputs, own, seed) for own, seed in pairs]

@@ -69,6 +69,7 @@ class Add(pk.Edit):
         by_column = any(_is_column(side, data) for side in (self.toward, self.away) if side)
         return [*sides, data.split("train")] if by_column else sides
 
+    @kit.tokenwise
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
         vector = fitted(context.built[context.site], x, context, "The vector of add")
         return x + self.strength * vector
