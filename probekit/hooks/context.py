@@ -162,9 +162,8 @@ class Context:
         draws depend on neither batch mates, padding, the key/value cache nor its site's name."""
         firing = self._firing
         if firing.generator is None:
-            start = None if firing.tokens is None else self.positions[0, 0].item()
             site = self._common_name() if self._common_name else self.site
-            firing.generator = generator(self.seeds[0], site, firing.index, start)
+            firing.generator = generator(self.seeds[0], site, firing.index, firing.first_position)
         return firing.generator
 
     def donor(

@@ -35,7 +35,7 @@ class Firing:
     """None until the plugin asks for it."""
     whole: "Firing | None" = None
     row: int | None = None
-    slots: Tensor | None = None
+    slots: Tensor | slice | None = None
     """With `row`, the piece of the `whole` tensor that a random edit is given."""
     generator: torch.Generator | None = None
 
@@ -110,15 +110,27 @@ class Firing:
     def pieces(self, rows: int) -> Iterator["Firing"]:
         """Each row's prompt, then each later token: the parts that any way of running shares."""
         in_decoder = "source" in self.call.streams and self.site.layout.stream == "main"
+        host = self.tokens.host if self.tokens and self.aligned else None
+        parts = [host.select(p) for p in (["prefix", "prompt"], ["generated"])] if host else []
         for row in range(rows):
             tokens = self.tokens.rows(slice(row, row + 1)) if self.tokens else None
             piece = replace(self, tokens=tokens, whole=self, row=row, generator=None)
-            if tokens is None or not self.aligned:
+            if not parts:
                 yield piece
                 continue
-            first = tokens.select(["prefix", "prompt"])[0].nonzero()[:, 0]
+            first, later = (part[row].nonzero()[:, 0].tolist() for part in parts)
             # transformers feeds a decoder its forced tokens one at a time.
-            opening = list(first[:, None]) if in_decoder else [first]
-            for slots in (*opening, *tokens.select(["generated"])[0].nonzero()):
-                if len(slots):
-                    yield replace(piece, slots=slots)
+            opening = [[slot] for slot in first] if in_decoder else [first]
+            for slots in filter(None, (*opening, *([slot] for slot in later))):
+                span = slice(slots[0], slots[-1] + 1)  # which need not be copied to the device
+                unbroken = span.stop - span.start == len(slots)
+                yield replace(piece, slots=span if unbroken else torch.tensor(slots))
+
+    @property
+    def first_position(self) -> int | None:
+        """The number of the first token of the tensor's first row."""
+        if self.tokens is None:
+            return None
+        host = self.known.host
+        numbers = host.visible(host.numbers, -1)[0]
+        return int((numbers if self.slots is None else numbers[self.slots])[0])

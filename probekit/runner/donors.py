@@ -1,12 +1,13 @@
 """A site's value when the unedited model reads other inputs."""
 
 from collections.abc import Hashable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from probekit.data.splits import Split
+from probekit.data.splits import Split, TokenRows
 from probekit.hooks.call import Call, Donors
 from probekit.hooks.firing import Firing
 from probekit.hooks.scope import Donor, Scope
@@ -29,12 +30,15 @@ def donor(
     if examples is not None and len(examples) != len(inputs):
         examples = None
     whose = () if examples is None else [example["id"] for example in examples]
-    key = asking if asking.structural else None, *whose, *map(_identity, inputs)
-    if (site.name, key) not in kept and call.feed.by_row:
-        rows = list(zip(whose or [None] * len(inputs), map(_identity, inputs), strict=True))
-        if (earlier := _among_kept(call.donors, asking, site, key, rows)) is not None:
-            return earlier
-    if (site.name, key) not in kept:
+    # A corpus makes its examples anew each time, so their identities would say nothing.
+    given = inputs.column("ids") if isinstance(inputs, TokenRows) else inputs
+    identities = list(map(_identity, given))
+    key = asking if asking.structural else None, *whose, *identities
+    rows: list[Hashable] = list(zip_longest(identities, whose))
+    is_new = (site.name, key) not in kept
+    if is_new and (earlier := _among_kept(call.donors, asking, site, key, rows)):
+        return earlier
+    if is_new:
         present = (s for s in manager.scopes() if not s.rows or s.rows.start < s.rows.stop)
         attached = (other for scope in present for other in scope.sites)
         wanted = {other.name: other for other in (site, *call.donors.sites, *attached)}

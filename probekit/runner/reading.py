@@ -84,7 +84,8 @@ class PromptReader:
         while unread:
             ready = [s for s in unread if s.before is None or s.before.read]
             for first in (True, False):
-                for stretches in self._passes([s for s in ready if (s.start == 0) == first]):
+                passes = list(self._passes([s for s in ready if (s.start == 0) == first]))
+                for stretches in reversed(passes):  # the longest first, as it has all positions
                     self._read(stretches, donors or Donors())
             for stretch in ready:
                 del unread[stretch]

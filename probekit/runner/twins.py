@@ -33,7 +33,9 @@ def sparing_twins(runner: Runner, feed: Feed, keywords: Mapping[str, Any]) -> It
     pays = alike >= max(_LEAST_TOKENS, _LEAST_SHARE * int(mask.sum()))
     with manager.opened() as scope:
         if pays and feed.values is None and runner.holds_under({**runner.inputs, **keywords}):
-            twins = _Twins(order, None if feed.source else mask.tolist())
+            # A convolution may read the padding before a row, and count on its being zero.
+            needed = mask.flip(1).cumsum(1).flip(1) > 0
+            twins = _Twins(order, None if feed.source else needed.tolist())
             hooked = {site.module for site in manager.sites()}
             rerun = {site.module for site in manager.sites() if site.tap.reruns}
             for module in runner.adapter.anatomy.shortcuts().tokenwise:
@@ -44,7 +46,7 @@ def sparing_twins(runner: Runner, feed: Feed, keywords: Mapping[str, Any]) -> It
 
 class _Twins:
     def __init__(self, order: list[int], real: list[list[bool]] | None) -> None:
-        """`real` is false at the padding of the rows in that order, which no token reads."""
+        """`real` is false after the end of each row in that order, where no token reads."""
         self._order, self._real = order, real
 
     @cached_property

@@ -118,7 +118,9 @@ def edits(kind):
         "none": [],
         "generated": [add | {"positions": "generated"}],
         "everywhere": [add],
-        "some": [add | {"site": text_site, "positions": [word, 11]}],
+        "some": [
+            add | {"site": text_site, "positions": [word, 2 if kind == "encoder_decoder" else 11]}
+        ],
         "stateful": [{"use": Running, "site": site}],
         "random": [{"use": "noise", "site": site, "std": 0.5}],
         "resampled": [
