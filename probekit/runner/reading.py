@@ -50,6 +50,8 @@ class _Stretch:
     start: int
     stop: int
     before: "_Stretch | None"
+    whole: bool = False
+    """A plugin is to see it as in any decoding: all of the prompt, padded on the left."""
     read: Read | None = None
 
     def path(self) -> list["_Stretch"]:
@@ -72,10 +74,9 @@ class PromptReader:
         and the longest come first."""
         keys = dict(_keys(sheet, plain))
         shared = _tree({keys[row]: row for row in rows if row in keys}, self._most)
-        self._ends = {
-            row: shared[keys[row]] if row in keys else _Stretch(row, 0, len(plain[row]), None)
-            for row in rows
-        }
+        self._ends = {row: shared[key] for row, key in keys.items()}
+        for row in plain.keys() - keys.keys():
+            self._ends[row] = _Stretch(row, 0, len(plain[row]), None, whole=True)
 
     def read(self, rows: Sequence[Row], donors: Donors | None = None) -> list[Read]:
         """Each row can be asked for once."""
@@ -83,9 +84,9 @@ class PromptReader:
         unread = dict.fromkeys(s for end in ends for s in end.path() if not s.read)
         while unread:
             ready = [s for s in unread if s.before is None or s.before.read]
-            for first in (True, False):
-                passes = list(self._passes([s for s in ready if (s.start == 0) == first]))
-                for stretches in reversed(passes):  # the longest first, as it has all positions
+            for _, alike in groupby(sorted(ready, key=_kind), _kind):
+                # The longest go first, so that an edit meets its positions in its first pass.
+                for stretches in reversed(list(self._passes(list(alike)))):
                     self._read(stretches, donors or Donors())
             for stretch in ready:
                 del unread[stretch]
@@ -111,16 +112,27 @@ class PromptReader:
     def _read(self, stretches: list[_Stretch], donors: Donors) -> None:
         sheet, stretches = self._sheet, sorted(stretches, key=lambda s: s.row.cell)
         rows, lengths = [s.row for s in stretches], [s.stop - s.start for s in stretches]
-        sequences = [sheet.prompts[s.row.input][: s.stop] for s in stretches]
-        feed = sheet.continuing(rows, sequences, [s.start for s in stretches])
+        width = max(lengths)
+        if stretches[0].whole:
+            feed, ends = sheet.whole_prompts(rows), [width] * len(rows)
+        else:
+            sequences = [sheet.prompts[s.row.input][: s.stop] for s in stretches]
+            feed, ends = sheet.continuing(rows, sequences, [s.start for s in stretches]), lengths
         pasts = [s.before.read.past for s in stretches if s.before and s.before.read]
-        cache, states = KeyValues(self._windows, pasts, max(lengths)), States()
-        [slots] = sent([torch.tensor(lengths) - 1], sheet.runner.device)
-        logits, _ = sheet.logits(rows, feed, cache.arguments, donors, states, slots, True)
-        left = zip(by_row(states, len(rows)), numbers_in(states, len(rows)), strict=True)
-        for index, (stretch, (state, numbers)) in enumerate(zip(stretches, left, strict=True)):
-            past = Past(cache, index, stretch.stop, max(lengths) - lengths[index])
-            stretch.read = Read(logits[index], past, state, numbers)
+        cache, states = KeyValues(self._windows, pasts, width), States()
+        [slots] = sent([torch.tensor(ends) - 1], sheet.runner.device)
+        logits, _ = sheet.logits(
+            rows, feed, cache.arguments, donors, states, slots, of_prompts=True
+        )
+        own_states, numbers = by_row(states, len(rows)), numbers_in(states, len(rows))
+        for index, stretch in enumerate(stretches):
+            past = Past(cache, index, stretch.stop, width - ends[index])
+            stretch.read = Read(logits[index], past, own_states[index], numbers[index])
+
+
+def _kind(stretch: _Stretch) -> tuple[bool, bool]:
+    """Only those of one kind can be read in one pass."""
+    return stretch.whole, stretch.start > 0
 
 
 def _keys(sheet: Sheet, prompts: dict[Row, _Key]) -> Iterator[tuple[Row, _Key]]:

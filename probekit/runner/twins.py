@@ -2,8 +2,8 @@
 
 The rows are taken in the order of their tokens. A module that treats each token alone then computes
 only those whose input differs from that of the row before. The test is exact equality, and every hook
-sees the whole batch, so this holds under any edit. It spares the layers below a sweep's edit, and the
-tokens before the first that differs.
+sees the whole batch, so this holds under any edit. It spares the layers below a sweep's edit, and in
+rows that are padded alike, the tokens before the first that differs.
 """
 
 from collections.abc import Callable, Iterator, Mapping

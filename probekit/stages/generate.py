@@ -9,7 +9,7 @@ import numpy as np
 
 from probekit.components.cell import Cell
 from probekit.data.media import Media
-from probekit.data.splits import Example, Split
+from probekit.data.splits import Example
 from probekit.ground.errors import InputError, Unshareable
 from probekit.ground.options import as_tuple
 from probekit.hooks.scope import Scope
@@ -61,8 +61,8 @@ class Generate(Stage, Settings):
     def exercise(self, cell: Cell, batch: Batch) -> None:
         outputs: dict[Member, dict[int, dict[str, Any]]] = {member: {} for member in batch.members}
         states: dict[Member, dict[int, Numbers]] = {member: {} for member in batch.members}
-        for indices, examples in self._blocks(cell, len(batch.members)):
-            for chunk in self._chunks(cell, examples, batch.members):
+        for indices in self._blocks(cell, len(batch.members)):
+            for chunk in self._chunks(cell, indices, batch.members):
                 for member, index, generation in self._written(cell, batch, indices, chunk):
                     outputs[member][index] = _output(cell.model, cell.examples[index], generation)
                     states[member][index] = generation.state
@@ -71,7 +71,7 @@ class Generate(Stage, Settings):
             record_state(cell, member, states[member])
         super().exercise(cell, batch)
 
-    def _blocks(self, cell: Cell, cells: int, parts: int = 1) -> Iterator[tuple[list[int], Split]]:
+    def _blocks(self, cell: Cell, cells: int, parts: int = 1) -> Iterator[list[int]]:
         """Examples of like length, among whose rows a waiting one takes the place of one that ends.
         The blocks are about equally much work, and there is a multiple of `parts` of them."""
         prompts = runner_of(cell.model).openings(cell.examples) or []
@@ -83,11 +83,13 @@ class Generate(Stage, Settings):
         ends = work.searchsorted(np.arange(1, count) * work[-1] / count, side="right")
         for block in np.split(np.array(order), ends):
             if indices := sorted(block.tolist()):
-                yield indices, cell.examples.take(indices)
+                yield indices
 
-    def _chunks(self, cell: Cell, examples: Split, members: list[Member]) -> Iterator[list[Member]]:
+    def _chunks(
+        self, cell: Cell, indices: list[int], members: list[Member]
+    ) -> Iterator[list[Member]]:
         """As many cells at a time as could each have a row in one batch."""
-        prompts = runner_of(cell.model).openings(examples) or []
+        prompts = runner_of(cell.model).openings(cell.examples.take(indices)) or []
         longest = max(map(len, prompts)) + self.max_new_tokens
         most = max(1, int(CACHED_A_TOKEN * self.batch_tokens / _weight(members) / longest))
         size = math.ceil(len(members) / math.ceil(len(members) / most))

@@ -1,7 +1,10 @@
 """However rows leave, join and share their prompts, each gets what it gets alone and without a cache."""
 
+import itertools
 import random
+import re
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ import handwritten
 import probekit as pk
 import tiny
 from probekit import kit
+from probekit.ground import bars
 
 NEW = 7
 SAMPLED = {"temperature": 1.5, "candidates": 2}
@@ -180,6 +184,7 @@ def test_a_sweep_of_edits_equals_each_row_alone(kind):
         assert_same(write(model, arms, rows()[3:], [0], batch_tokens=tokens), alone)
 
 
+@slow
 def test_rows_that_join_bring_their_state_and_their_donors():
     model, arms = subject("window"), edits("window")
     arms = {name: arms[name] for name in ("generated", "stateful", "resampled")}
@@ -198,6 +203,7 @@ def test_greedy_texts_are_those_of_transformers(kind, tokens):
         assert output.ids == made[: len(made) - output.eos].tolist()
 
 
+@slow
 def test_a_cache_grows_past_its_room():
     model, prompts = pk.wrap(tiny.module("llama", max_position_embeddings=99)), [[5, 6, 7], [8]]
     settings = {"temperature": 1, "stop_at_eos": False}
@@ -219,6 +225,7 @@ def test_what_seeds_and_prompts_have_in_common_is_read_once(edit, readings, monk
     assert len(passes.shapes) == 2 + max(steps)
 
 
+@slow
 @pytest.mark.parametrize("kind", ["hybrid", "encoder_decoder"])
 def test_rows_leave_a_cache_of_another_kind(kind, monkeypatch):
     model, prompts = subject(kind), ["the cat sat"] * 6
@@ -255,6 +262,7 @@ def test_a_long_prompt_is_read_in_parts(monkeypatch):
     assert passes.shapes[:3] == [(1, 16), (1, 16), (1, 8)]
 
 
+@slow
 @pytest.mark.parametrize("kind", ["learned", "encoder_decoder"])
 def test_decoding_goes_on_in_smaller_batches_when_memory_runs_out(kind, monkeypatch):
     model, site = subject(kind), edits(kind)["generated"][0]["site"]
@@ -305,6 +313,30 @@ def test_a_hook_of_the_users_own_keeps_its_rows():
         assert model.generate(["the cat"] * 4, NEW, temperature=2, seed=range(4)) == expected
 
 
+def test_an_edit_finds_each_prompts_end_in_the_last_column():
+    def at_the_end(x, context):
+        x[:, -1] += 3 * torch.tensor(VECTOR)
+        return x
+
+    model = subject("learned")
+    with model.attaching() as hooks:
+        hooks.edit("blocks.0.hook_resid_post", at_the_end)
+        alone = [model.generate_ids(text, 2, candidates=1)[0] for text in tiny.TEXTS]
+        together = model.generate_ids(tiny.TEXTS, 2, candidates=1)
+    for found, expected in zip(together, alone, strict=True):
+        assert found.steps["entropy"] == pytest.approx(expected.steps["entropy"], abs=1e-4)
+
+
+def test_a_long_call_shows_the_time_left(monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    clock = itertools.count(step=1.0)
+    monkeypatch.setattr(bars, "time", SimpleNamespace(monotonic=clock.__next__))
+    subject("learned").generate(tiny.TEXTS, NEW, stop_at_eos=False)
+    assert re.search(r"3/3 outputs.*\d:\d\d", capsys.readouterr().err)
+
+
+@slow
 def test_a_model_that_mistreats_its_cache_gets_no_shortcut():
     class Both(transformers.LlamaForCausalLM):
         """The tokens of one call see each other, as in a prefix language model."""
@@ -347,6 +379,7 @@ def test_only_the_marked_function_is_tokenwise(monkeypatch):
     assert passes.shapes == [(1, 40), (2, 1), (2, 41)]
 
 
+@slow
 def test_a_stop_text_is_found_late_in_a_long_output():
     model, settings = subject("learned"), {"temperature": 2, "stop_at_eos": False}
     whole = model.generate(["the"] * 12, 50, **settings)
@@ -355,6 +388,7 @@ def test_a_stop_text_is_found_late_in_a_long_output():
     assert found == [text.partition(" a ")[0] for text in whole]
 
 
+@slow
 def test_seeds_share_no_model_that_they_draw_and_nothing_that_is_remembered():
     class Drawn(pk.Edit):
         def build(self, model, data, generator):
