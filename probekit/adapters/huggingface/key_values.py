@@ -85,9 +85,9 @@ def _places(
     return (row * heads + torch.arange(heads, device=device)[:, None]) * slots + slot
 
 
-class _Layer(DynamicLayer):
+class _Layer(DynamicLayer):  # type: ignore[misc]
     def __init__(self, window: int | None, room: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.sliding_window, self.is_sliding, self._room = window, window is not None, room
         self.stores: list[Tensor] = []
         """Keys and values `[row, head, slot, width]`. The slots from `start` to `end` are in use."""
