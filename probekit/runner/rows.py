@@ -27,6 +27,7 @@ from probekit.tokens.positions import Position
 
 CACHED_A_TOKEN = 4
 """A cache may hold this many tokens for each that a pass may take in."""
+Cells = Sequence[Sequence[Scope]]
 
 
 class Row(NamedTuple):
@@ -43,7 +44,7 @@ class Sheet:
     runner: Runner
     inputs: Split | Sequence[Any]
     keywords: Mapping[str, Any]
-    cells: Sequence[Sequence[Scope]] = ()
+    cells: Cells = ()
     """Each cell's open scopes. Without any, whatever is attached acts on every row."""
     place: tuple[Sequence[int], int] | None = None
     """Which of the caller's inputs these are, and how many there were. Default: they are all."""

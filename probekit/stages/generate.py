@@ -12,12 +12,11 @@ from probekit.data.media import Media
 from probekit.data.splits import Example
 from probekit.ground.errors import InputError, Unshareable
 from probekit.ground.options import as_tuple
-from probekit.hooks.scope import Scope
 from probekit.model import Model, runner_of
 from probekit.results.reserved import CELL_COLUMNS
 from probekit.runner import decoding
 from probekit.runner.reports import Numbers
-from probekit.runner.rows import CACHED_A_TOKEN, Row, Sheet, no_rows
+from probekit.runner.rows import CACHED_A_TOKEN, Cells, Row, Sheet, no_rows
 from probekit.runner.writing import Generation, Settings
 from probekit.stages.reporting import record_state
 from probekit.stages.shared_batch import Batch, Member
@@ -122,7 +121,7 @@ def _weight(members: Sequence[Member]) -> int:
 
 
 @contextmanager
-def _attached(cell: Cell, members: Sequence[Member], shared: bool) -> Iterator[list[list[Scope]]]:
+def _attached(cell: Cell, members: Sequence[Member], shared: bool) -> Iterator[Cells]:
     """Each cell's scopes, if the cells share batches."""
     runner, scopes = runner_of(cell.model), []
     with ExitStack() as stack:
