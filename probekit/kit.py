@@ -16,6 +16,7 @@ from probekit.ground.patterns import covers, not_added
 from probekit.ground.randomness import nth_draw
 from probekit.ground.storage import Cache
 from probekit.ground.tensor_files import read_tensors
+from probekit.hooks.rules import tokenwise
 from probekit.loading.pretrained import Pretrained
 from probekit.report.baselines import baselines
 from probekit.report.style import HUES
@@ -50,6 +51,7 @@ __all__ = [
     "read_tensors",
     "stand_in",
     "suggest",
+    "tokenwise",
     "unchanged",
     "units",
     "whole_numbers",

@@ -180,8 +180,8 @@ class Model(AsModule):
     ) -> list[str]:
         """Each prompt's continuation. Greedy unless `temperature` is above 0.
 
-        The other settings are `top_k`, `top_p`, `stop`, `stop_at_eos` and `cache`. `seed` may be a list,
-        with one for each prompt.
+        The other settings are `top_k`, `top_p`, `stop`, `stop_at_eos`, `cache` and `batch_tokens`.
+        `seed` may be a list, with one for each prompt.
         """
         outputs = self.generate_ids(prompts, max_new_tokens, seed=seed, inputs=inputs, **settings)
         return [decoding.continuation(self._runner, output) for output in outputs]

@@ -111,6 +111,9 @@ class HuggingFace(Reads):
             self.name, self.revision, config | self.config, self.pretrained, self.adapter
         )
 
+    def depends_on_seed(self) -> bool:
+        return not self.pretrained or type(self).create is not HuggingFace.create
+
     def fingerprint(self) -> object:
         return self.with_tokenizer(self._pretrained().fingerprint())
 

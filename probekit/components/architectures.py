@@ -31,6 +31,10 @@ class Architecture(Component):
         wrapped with `data.tokenizer`."""
         raise NotImplementedError(f"{type(self).__name__} must implement create(data).")
 
+    def depends_on_seed(self) -> bool:
+        """False says that `create` makes the same model for every seed, so seeds can share it."""
+        return True
+
     def load_tokenizer(self) -> Any:
         """Its own tokenizer, if it has one."""
         return None
@@ -78,6 +82,9 @@ class Live(Architecture):
     """A model handed over from Python. A run leaves its weights as they were."""
 
     model: Model
+
+    def depends_on_seed(self) -> bool:
+        return False
 
     def load_tokenizer(self) -> Any:
         return self.model.tokenizer

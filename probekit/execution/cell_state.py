@@ -114,7 +114,7 @@ class CellState:
             apart = False  # the cell has a module that no other has
             for name in (name for name in acting if name not in bound):
                 item, first = spec.interventions[name], spec.first_stage(name)
-                origin = id(item), name, id(spec.stages[first]), id(spec.data)
+                origin = id(item), name, id(spec.stages[first]), id(spec.data), spec.seed
                 artifacts = (id(self._made_by(spec, maker)) for maker in spec.makers(name))
                 under = [(n, id(spec.turned.get((n, first)))) for n in spec.foundation(name)]
                 key = *origin, id(spec.saved.get(name)), name in spec.untrained, *under, *artifacts

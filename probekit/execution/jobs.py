@@ -107,7 +107,8 @@ class Measurement(Job):
             state.share_weights()
             stage, cell = self.cells[0].stages[self.stage], state.cell(self.stage)
             binders = [partial(state.borrowed, spec, self.stage) for spec in self.cells]
-            for index, outcome in measure_cells(stage, cell, binders, advance):
+            seeds = [spec.seed for spec in self.cells]
+            for index, outcome in measure_cells(stage, cell, binders, advance, seeds=seeds):
                 if isinstance(outcome, Record):
                     yield self.record_keys[index], state.finished(outcome, self.cells[index])
                 else:

@@ -71,8 +71,19 @@ class Plan:
                 key = digest(base, list(acting.values()))
                 # What was built on earlier weights is built on the way to this stage.
                 early = [k for n, k in built.items() if entered[spec.first_stage(n)] != state]
-                self.groups.setdefault(digest(base, early), {})[key] = spec, name
+                group = self._key_without_seed(spec, name) or digest(base, early)
+                self.groups.setdefault(group, {})[key] = spec, name
             self.record_keys[spec][name] = key
+
+    def _key_without_seed(self, spec: CellSpec, name: str) -> str | None:
+        """Of a stage whose model is the same for all seeds, if they can share its batches."""
+        keys, stage = self.keys, spec.stages[name]
+        if not self.share or not stage.shares_seeds or spec.trained_before(name):
+            return None
+        if spec.model is None or spec.model.depends_on_seed():
+            return None
+        parts = keys.component(spec.model), keys.data(spec, None), keys.data(spec, name)
+        return digest(*parts, name, keys.component(stage))
 
     def _key_acting(self, spec: CellSpec, name: str, entered: Mapping[str, str]) -> list[object]:
         """An intervention's options, and all that it was built on."""

@@ -1,81 +1,22 @@
-"""A bar for each stage, with the time left: in a terminal, a notebook, or as lines in a log."""
+"""A bar for each stage, with the time left."""
 
-import sys
-import time
 from collections import Counter
 from collections.abc import Sequence
-from html import escape
-from typing import Any
-
-from rich import progress
-from rich.console import Console
 
 from probekit.execution.jobs import Job
-from probekit.ground.words import printable
-
-_REDRAW, _LOG_EVERY = 0.5, 30
+from probekit.ground.bars import Bars, Task
 
 
 class Progress:
-    """It appears only once the work has taken a moment."""
-
     def __init__(self, jobs: Sequence[Job], shown: bool | None) -> None:
-        """`shown=None` draws bars where someone is watching, and writes nothing to a log."""
-        self._console = Console(stderr=True)
-        watched = self._console.is_terminal or self._console.is_jupyter
-        self._shown = watched if shown is None else shown
-        self._period = _REDRAW if watched else _LOG_EVERY
-        self._bars = progress.Progress(
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.TextColumn("{task.completed:,.0f}/{task.total:,} {task.fields[counts]}"),
-            progress.TimeRemainingColumn(elapsed_when_finished=True),
-            console=self._console,
-            auto_refresh=False,
-            speed_estimate_period=300,
-        )
-        totals: Counter[tuple[str, str]] = Counter()
+        """`shown` is as in `Bars`."""
+        totals: Counter[Task] = Counter()
         for job in jobs:
             totals[job.stage, job.counts] += job.cost
-        self._tasks = {
-            (stage, counts): self._bars.add_task(printable(stage), total=total, counts=counts)
-            for (stage, counts), total in totals.items()
-        }
-        self._due, self._drawn, self._output = time.monotonic() + self._period, False, None
+        self._bars = Bars(totals, shown)
 
     def close(self) -> None:
-        if self._drawn:
-            self._draw()
-        if self._bars.live.is_started:
-            self._bars.stop()
+        self._bars.close()
 
     def advance(self, job: Job, amount: float) -> None:
-        if self._shown:
-            self._bars.advance(self._tasks[job.stage, job.counts], amount)
-            if time.monotonic() >= self._due:
-                self._draw()
-                self._due, self._drawn = time.monotonic() + self._period, True
-
-    def _draw(self) -> None:
-        if self._console.is_jupyter:  # rich would need widgets there
-            from IPython.display import HTML, display
-
-            bars = HTML("<br>".join(map(_html, self._bars.tasks)))
-            self._output = self._output or display(bars, display_id=True)
-            self._output.update(bars)  # type: ignore[attr-defined]
-        elif self._console.is_terminal:
-            self._bars.start()
-            self._bars.refresh()
-        else:
-            print("; ".join(map(_words, self._bars.tasks)), file=sys.stderr, flush=True)
-
-
-def _words(task: Any) -> str:
-    left = task.time_remaining
-    remaining = f", {int(left) // 60}:{int(left) % 60:02} left" if left else ""
-    return f"{task.description}: {task.completed:,.0f}/{task.total:,} {task.fields['counts']}{remaining}"
-
-
-def _html(task: Any) -> str:
-    bar = f'<progress value="{task.completed}" max="{task.total}"></progress>'
-    return f"{bar} {escape(_words(task))}"
+        self._bars.advance((job.stage, job.counts), amount)

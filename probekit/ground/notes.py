@@ -17,6 +17,10 @@ def note(message: str) -> None:
         notes.append(message)
 
 
+def in_a_run() -> bool:
+    return _OPEN.get() is not None
+
+
 @contextmanager
 def collected(notes: list[str]) -> Iterator[list[str]]:
     token = _OPEN.set(notes)

@@ -130,6 +130,10 @@ class Manager:
     def sites(self) -> list[Site]:
         return [site for scope in self.scopes() for site in scope.sites]
 
+    def rules(self) -> list[Rule]:
+        """Those that act now."""
+        return [r for rules, _ in self._taps.values() for r in rules if r.scope not in self._lifted]
+
     def edits(self, site: Site, rows: slice | None = None) -> bool:
         """Whether an edit acts now at the site's tap, on `rows` of a shared batch."""
         rules = self._taps[site.tap][0] if site.tap in self._taps else []

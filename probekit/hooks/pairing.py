@@ -74,6 +74,7 @@ def by_rank(
             ranks = torch.arange(mine.shape[1], device=mine.device).expand_as(mine)
             sources = other.gather(1, ranks.minimum(offered[:, None] - 1).clamp(min=0))
             table.scatter_(1, mine.where(ranks < wanted[:, None], ours.width), sources)
+    table[:, -1] = 0  # what the shorter rows threw away must not reach their later tokens
     numbers = firing.align(firing.known.numbers, -1)
     return table.to(numbers.device).gather(1, numbers.clamp(0, ours.width))
 

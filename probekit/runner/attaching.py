@@ -16,7 +16,7 @@ from probekit.ground.randomness import generator
 from probekit.hooks.call import Prefix
 from probekit.hooks.context import Context
 from probekit.hooks.firing import Firing
-from probekit.hooks.rules import EditRule, Rule, require_heads
+from probekit.hooks.rules import EditRule, Rule, is_tokenwise, require_heads
 from probekit.hooks.scope import Scope, Standing
 from probekit.hooks.tracking import Arguments
 from probekit.internals import in_checkpoint
@@ -73,7 +73,9 @@ class ScopeHooks:
                 require_heads(reached)
             name = cache(partial(lookup.common_name, runner.adapter, runner.added.modules, reached))
             edit = partial(_edited, function, name)
-            self._manager.add(EditRule(self._scope, reached, edit, True, chosen, of_heads, copies))
+            rule = EditRule(self._scope, reached, edit, True, chosen, of_heads, copies)
+            rule.tokenwise = is_tokenwise(function)
+            self._manager.add(rule)
 
     def edited(self, sites: str | Sequence[str]) -> list[str]:
         """Those of the sites that an intervention of this cell edits at present."""

@@ -19,6 +19,11 @@ def obstacle_to_sharing(runner: Runner) -> str | None:
         return "the run is inside a block of `intervene` or `capture`"
     if reason := runner.adapter.batch_mates_matter:
         return reason
+    return foreign_code(runner)
+
+
+def foreign_code(runner: Runner) -> str | None:
+    """Where others' code runs in a pass, if it does."""
     if _any_foreign([*hooks_before(None).values(), *hooks_after(None).values()]):
         return "a hook is registered for all modules"
     for module in dict.fromkeys(runner.modules()):

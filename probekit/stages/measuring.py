@@ -7,7 +7,7 @@ Each attempt starts from the same state of the model, and one that changes that 
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 
 from probekit.components.cell import Cell
@@ -32,7 +32,11 @@ class _Stateful(Unshareable):
 
 
 def measure_cells(
-    stage: Stage, cell: Cell, binders: Sequence[Binder], advance: Advance = lambda _: None
+    stage: Stage,
+    cell: Cell,
+    binders: Sequence[Binder],
+    advance: Advance = lambda _: None,
+    seeds: Sequence[int] = (),
 ) -> Iterator[tuple[int, Measured]]:
     """Each cell's index and outcome, as soon as it is known."""
     company: dict[Member, int] = {}
@@ -46,11 +50,12 @@ def measure_cells(
         stack.callback(attempts.reset)
         for index, binder in enumerate(binders):
             outcome: Measured
+            seed = seeds[index] if len(set(seeds)) > 1 else None
             try:
-                with binder() as bound:
+                with _remembering(cell, seed), binder() as bound:
                     if any(builds(built.item) for built in bound):
                         attempts.reset()  # it may have run the model
-                    member, reason = Member(bound), obstacle
+                    member, reason = Member(bound, seed=seed), obstacle
                     if several and not reason:
                         reason = member.why_alone(cell)
                     if several and not reason:
@@ -66,6 +71,10 @@ def measure_cells(
         if company:
             for member, outcome in attempts.splitting(list(company)).items():
                 yield company[member], outcome
+
+
+def _remembering(cell: Cell, seed: int | None) -> AbstractContextManager[None]:
+    return nullcontext() if seed is None else runner_of(cell.model).remembering_for(seed)
 
 
 class _Attempts:
@@ -132,7 +141,7 @@ def _smaller(members: list[Member], error: Exception) -> list[list[Member]]:
 
 
 def _together(stage: Stage, cell: Cell, members: list[Member], advance: Advance) -> list[Measured]:
-    began = time.perf_counter()
+    began, cell = time.perf_counter(), members[0].cell(cell)
     for member in members:
         member.record = Record()
     notes: list[str] = []
@@ -147,11 +156,16 @@ def _together(stage: Stage, cell: Cell, members: list[Member], advance: Advance)
     for member in members:
         began, record = time.perf_counter(), member.record
         record.notes += notes
+        cell = member.cell(cell)
         try:
             with collected(record.notes):
                 stage.report(cell, member)
             if len(stage.readouts) < len(stage.probes):
-                with member.attached(cell), collected(record.notes):
+                with (
+                    _remembering(cell, member.seed),
+                    member.attached(cell),
+                    collected(record.notes),
+                ):
                     stage.measure(replace(cell, outputs=record.outputs), record)
             stage.label(cell, record)
             record.require_fired()

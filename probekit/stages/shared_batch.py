@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from probekit.components.cell import Cell
 from probekit.data.splits import Split
@@ -30,6 +30,11 @@ class Member:
     bound: Sequence[BuiltIntervention] = ()
     record: Record = field(default_factory=Record)
     sites: Sequence[Site] = ()
+    seed: int | None = None
+    """Its own, where cells of several seeds are measured together."""
+
+    def cell(self, common: Cell) -> Cell:
+        return common if self.seed is None else replace(common, seed=self.seed)
 
     @contextmanager
     def attached(self, cell: Cell, rows: slice | None = None) -> Iterator[None]:
@@ -108,6 +113,10 @@ class Batch:
                 rows = slice(index * size, (index + 1) * size) if self._shared else None
                 stack.enter_context(member.attached(self._cell, rows))
             yield feed.repeat(len(chunk)) if len(chunk) > 1 else feed
+
+    def done_rows(self, rows: float) -> None:
+        """A row is one cell's work on one example."""
+        self._advance(rows / len(self._cell.examples))
 
     def done(self, chunk: Sequence[Member], feed: Feed, rounds: int = 1) -> None:
         self._advance(len(chunk) * len(feed) / len(self._cell.examples) / rounds)

@@ -122,6 +122,11 @@ class Stage(Component):
         """Whether `exercise` does anything."""
         return self.generates or bool(self.readouts)
 
+    @property
+    def shares_seeds(self) -> bool:
+        """Whether `exercise` goes by each member's own seed, so that seeds can share a batch."""
+        return False
+
     def cell_for(self, cell: Cell, *probes: Probe) -> Cell:
         """The cell as these probes see it. What fits reads `train`, unless a split is named."""
         fits = bool(probes) and all(probe.fits_artifact for probe in probes)

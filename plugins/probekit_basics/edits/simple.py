@@ -17,6 +17,7 @@ class Scale(pk.Edit):
     factor: float
     """1 changes nothing, and 0 removes them."""
 
+    @kit.tokenwise
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
         return x * self.factor
 
