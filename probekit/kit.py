@@ -20,6 +20,7 @@ from probekit.ground.randomness import nth_draw
 from probekit.ground.storage import Cache
 from probekit.ground.tensor_files import read_tensors
 from probekit.ground.words import piece as visible
+from probekit.hooks.rules import tokenwise
 from probekit.hooks.scope import WeightForm
 from probekit.loading.pretrained import Pretrained
 from probekit.report.baselines import baselines
@@ -59,6 +60,7 @@ __all__ = [
     "read_tensors",
     "stand_in",
     "suggest",
+    "tokenwise",
     "unchanged",
     "units",
     "visible",

@@ -125,7 +125,8 @@ class Measurement(Job):
             state.share_weights()
             stage, cell = self.cells[0].stages[self.stage], state.cell(self.stage)
             binders = [partial(state.borrowed, spec, self.stage) for spec in self.cells]
-            for index, outcome in measure_cells(stage, cell, binders, advance, self._keeping(keep)):
+            seeds, keeping = [spec.seed for spec in self.cells], self._keeping(keep)
+            for index, outcome in measure_cells(stage, cell, binders, advance, keeping, seeds):
                 if self.parts > 1:
                     continue
                 if isinstance(outcome, Record):

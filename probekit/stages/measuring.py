@@ -8,7 +8,7 @@ It goes on from the batches that earlier attempts, runs or other processes have 
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 
 from probekit.components.cell import Cell
@@ -39,6 +39,7 @@ def measure_cells(
     binders: Sequence[Binder],
     advance: Advance = lambda _: None,
     keeping: Keeping[int] | None = None,
+    seeds: Sequence[int] = (),
 ) -> Iterator[tuple[int, Measured]]:
     """Each cell's index and outcome, as soon as it is known. `keeping` has the cells by their
     indices. If it names only a part of the batches, the records lack their rows."""
@@ -55,11 +56,12 @@ def measure_cells(
         stack.callback(attempts.reset)
         for index, binder in enumerate(binders):
             outcome: Measured
+            seed = seeds[index] if len(set(seeds)) > 1 else None
             try:
-                with binder() as bound:
+                with _remembering(cell, seed), binder() as bound:
                     if any(builds(built.item) for built in bound):
                         attempts.reset()  # it may have run the model
-                    member, reason = Member(bound), obstacle
+                    member, reason = Member(bound, seed=seed), obstacle
                     indices[member] = index
                     if several and not reason:
                         reason = member.why_alone(cell)
@@ -78,6 +80,10 @@ def measure_cells(
         if company:
             for member, outcome in attempts.splitting(company):
                 yield indices[member], outcome
+
+
+def _remembering(cell: Cell, seed: int | None) -> AbstractContextManager[None]:
+    return nullcontext() if seed is None else runner_of(cell.model).remembering_for(seed)
 
 
 class _Attempts:
@@ -148,7 +154,7 @@ class _Attempts:
             outcome: Measured = member.record
             try:
                 if self._keeping.parts == 1:
-                    _complete(self._stage, self._cell, member)
+                    _complete(self._stage, member.cell(self._cell), member)
             except StorageError:
                 raise
             except Exception as error:
@@ -212,6 +218,7 @@ def _together(
     advance: Advance,
 ) -> bool:
     """Returns whether stored batches were used."""
+    cell = members[0].cell(cell)
     began, seed = time.perf_counter(), (cell.seed, cell.stage)
     with seeded(*seed), collected([]) as notes:
         batch = Batch(cell, members, stage.batch_tokens, advance)
@@ -235,7 +242,7 @@ def _complete(stage: Stage, cell: Cell, member: Member) -> None:
     with collected(record.notes):
         stage.report(cell, member)
     if stage.probes_each_cell:
-        with member.attached(cell), collected(record.notes):
+        with _remembering(cell, member.seed), member.attached(cell), collected(record.notes):
             stage.measure(replace(cell, outputs=record.outputs), record)
     stage.label(cell, record)
     record.require_fired()
