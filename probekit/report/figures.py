@@ -23,6 +23,7 @@ from probekit.report.templates import TEMPLATES
 
 _INK, _MUTED, _LINE = "#1c2430", "#5b6675", "#e3e7ec"
 _ID = re.compile(r' id="|url\(#')
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]*[1-9])?")
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -85,6 +86,9 @@ class Figure:
     def csv(self) -> str:
         """The numbers that it draws."""
         table = pd.DataFrame(specs.table_of(dict(self.spec)))
+        for name, column in table.items():  # an axis of labels holds -1 as a text, and no formula
+            if all(isinstance(text, str) and _NUMBER.fullmatch(text) for text in column):
+                table[name] = pd.to_numeric(column)
         nested = table.map(lambda value: isinstance(value, list | dict))
         return spreadsheet(table.mask(nested, table.map(str)) if nested.any(axis=None) else table)
 

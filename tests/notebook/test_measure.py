@@ -14,7 +14,7 @@ import probekit as pk
 import tiny
 
 TEXT, CLEAN = "the cat sat on the mat", "a dog ran to the park"
-PAIR = {"text": TEXT, "clean": CLEAN, "answer": "home", "distractor": "tree"}
+PAIR = {"text": TEXT, "clean": CLEAN, "answer": " home", "distractor": " tree"}
 LABELS = [f"{at} {word}" for at, word in enumerate(TEXT.split())]
 
 
@@ -164,6 +164,7 @@ def test_a_plugins_picture_is_drawn_only_when_it_is_shown_and_is_stored(model, t
     assert [finding["title"] for finding in pk.load(tmp_path).findings] == ["Mine"]
 
 
+@pytest.mark.slow
 def test_awkward_tokens_stay_text_in_pictures_tooltips_and_tables():
     odd = {" a": "·a", "\n": "\\n", "</script>": "</script>", '"\\': '"\\', "猫": "猫"}
     odd |= {"\x00": "\\x00", "\u200b": "\\u200b", "=1": "=1"}

@@ -32,8 +32,10 @@ def having(outputs, kind, text):
 @pytest.mark.slow
 def test_the_tour_shows_sites_a_report_and_a_chart_and_a_cell_run_twice_stacks_no_hooks(tmp_path):
     hooks = "sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.module.modules())"
-    outputs = shown("tour", tmp_path, 3, hooks)
-    assert having(outputs, "text/html", "<code>blocks.11.hook_resid_post</code>")
+    outputs = shown("tour", tmp_path, 17, hooks)
+    assert having(outputs, "text/html", "<strong>Logit lens</strong>")
+    assert having(outputs, "text/plain", "blocks.0.hook_resid_post")
+    assert not having(outputs, "text/html", "failed</strong>")
     assert having(outputs, "text/html", "Where does GPT-2 keep who gets the bag?")
     assert having(outputs, "image/svg+xml", "limit")
     assert having(outputs, "text/html", "180/180 cells")
