@@ -3,6 +3,7 @@
 Both are thin faces over the runner, which keeps its state apart and leaves the module as it was.
 """
 
+import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
@@ -66,6 +67,10 @@ class Model(AsModule):
         `step` makes the block that step of a training loop, counted from 1. Then only those act
         whose schedule holds it, and what they prepare lasts for the later steps.
         """
+        if wrong := [item for item in items if not hasattr(item, "attach")]:
+            raise InputError(
+                f"Give interventions one by one, each from pk.intervention(...), not {wrong[0]!r:.60}."
+            )
         step = None if step is None else checked_step(step)
         items = tuple(item for item in items if item.enabled)
         given = self._loop.data(data if any(map(builds, items)) else None, step)
@@ -98,14 +103,14 @@ class Model(AsModule):
         `positions` and `heads` keep their axes. `pool` removes the position axis, by each row's
         real tokens and in float32. `grad=True` keeps the graph, for use in a loss.
         """
-        names = [name for given in sites for name in as_tuple(given)]
+        names = [name for given in sites for name in _site_names(given)]
         wild = {name: listing.matched(self._runner, name) for name in filter(ends_wild, names)}
         exact = [name for name in names if not ends_wild(name)]
         each = (wild[n] if ends_wild(n) else self.find_sites([n]) for n in names)
         reached = list({site.name: site for sites in each for site in sites}.values())
         chosen = as_positions(positions)
         whole = (chosen or ALL) == ALL and pool is None
-        recording = capturing.recording(self._runner, reached, chosen, pool, as_tuple(heads), grad)
+        recording = capturing.recording(self._runner, reached, chosen, pool, _heads(heads), grad)
         with recording as recorder:
             scope = self._runner.manager.scopes()[-1]
             scope.sees_packed = chosen is None and pool is None
@@ -175,8 +180,9 @@ class Model(AsModule):
     def _fed(self, inputs: Any) -> Feed | None:
         """None for what goes to the module as it is."""
         given = as_batch(inputs)
-        if self.tokenizer is not None and (given is None or isinstance(given, int | float)):
-            given = as_inputs(given)
+        reads_ids = getattr(self.traits.root, "main_input_name", None) == "input_ids"
+        if reads_ids and given is not None and not isinstance(given, Feed):
+            given = given if getattr(given, "ndim", 0) else as_inputs(given)
         texts = isinstance(given, list | tuple) and not any(isinstance(x, Tensor) for x in given)
         if not texts and not isinstance(given, Split):
             return given if isinstance(given, Feed) else None
@@ -230,7 +236,10 @@ class Model(AsModule):
         Each batch is pooled as it is captured, and skips the unembedding and the layers above.
         Without `pool`, zeros follow each row's last token.
         """
-        split, reached = as_examples(examples), capturing.under_each_name(self._runner, sites)
+        split, reached = (
+            as_examples(examples),
+            capturing.under_each_name(self._runner, _site_names(sites)),
+        )
         chosen, keywords = as_positions(positions), inputs or {}
         with self._runner.adapter.ranks.apart():
             return capturing.activations(
@@ -263,7 +272,7 @@ class Model(AsModule):
             mask = feed.main.mask if feed is not None and feed.main else None
             return gradients.of_logits(self._runner, metric, output, mask)
 
-        reached = capturing.under_each_name(self._runner, sites)
+        reached = capturing.under_each_name(self._runner, _site_names(sites))
         return gradients.gradients(self._runner, reached, run)
 
     @property
@@ -282,6 +291,8 @@ class Model(AsModule):
 
     def unembed(self, hidden: Tensor) -> Tensor:
         """Float32 logits from the residual stream `[..., width]`, by the final norm and the head."""
+        if not isinstance(hidden, Tensor) or not hidden.is_floating_point() or not hidden.ndim:
+            raise InputError(f"unembed takes a site's tensor, [..., width], not {hidden!r:.60}.")
         weights = self._runner.adapter.ranks.reading_weights(hidden)
         with self.unedited(), weights, self._runner.manager.opened() as scope:
             passes.unembed_precisely(self._runner, scope)
@@ -365,13 +376,15 @@ class Model(AsModule):
 
     def find_sites(self, names: str | Sequence[str]) -> list[Site]:
         """The sites that names or patterns reach, each tensor once. An unknown name is an error."""
-        return self._runner.find_sites(names)
+        return self._runner.find_sites(_site_names(names))
 
     def find_positions(
         self, inputs: Any, positions: Position | Sequence[Position]
     ) -> list[list[int]]:
         """For each input, the numbers of its prompt's tokens at `positions`, in the order written."""
-        return self._runner.encoder.find_positions(as_inputs(inputs), as_positions(positions))
+        return self._runner.encoder.find_positions(
+            as_inputs(inputs), as_positions(positions) if positions is not None else ALL
+        )
 
     def find_answers(self, examples: Any, answers: str | Answers) -> list[Joined]:
         """For each example, the ids that its `answers` have after its prompt, and whether spaces
@@ -408,6 +421,22 @@ class Model(AsModule):
         if active := [scope.name for scope in self._runner.manager.scopes() if scope.intervenes]:
             lines.append(f"  Under {', '.join(active)}.")
         return "\n".join(lines)
+
+
+def _site_names(given: Any) -> tuple[str, ...]:
+    names: tuple[str, ...] = (None,) if given is None else as_tuple(given)  # type: ignore[assignment]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(
+            f"A site is named by a text, as `sites()` lists them, not by {given!r:.60}."
+        )
+    return names
+
+
+def _heads(given: Any) -> tuple[int, ...] | None:
+    try:
+        return None if given is None else tuple(map(operator.index, as_tuple(given)))
+    except TypeError:
+        raise InputError(f"`heads` takes whole numbers, not {given!r:.60}.") from None
 
 
 def runner_of(model: Model) -> Runner:

@@ -42,7 +42,7 @@ def as_inputs(inputs: Any) -> Any:
         return batch
     if (
         not hasattr(batch, "__len__")
-        or isinstance(batch, Mapping)
+        or isinstance(batch, Mapping | bytes | set)
         or getattr(batch, "ndim", 1) == 0
     ):
         raise InputError(

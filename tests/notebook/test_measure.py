@@ -212,6 +212,10 @@ def test_bad_input_is_named(model, bad):
         pk.measure(model, TEXT, bad)
     with pytest.raises(pk.InputError):
         model.generate(bad)
+    with pytest.raises(pk.InputError), model.capture([bad]):
+        pass
+    with pytest.raises(pk.InputError), model.intervene(bad):
+        pass
 
 
 def test_pooled_activations_patch_each_input_with_its_own(model):
