@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from probekit.claims import choosing
+from probekit.claims import choosing, unscored
 from probekit.claims.claim import Choose, Claim, Selector
 from probekit.claims.design import Design, JudgedCell, reporting, select_cells
 from probekit.claims.estimates import Side, estimate, unit_of
@@ -18,7 +18,7 @@ from probekit.claims.selectors import require_one_setting, select
 from probekit.claims.statistics import ALPHA, Spread
 from probekit.claims.wording import JUDGED_BY
 from probekit.ground.errors import InputError
-from probekit.ground.words import as_written
+from probekit.ground.words import as_written, counted
 
 
 class _TooLittle(Exception):
@@ -31,6 +31,8 @@ class Evidence:
     entry: dict[str, Any]
     """The verdict as it is stored, while that is `inconclusive`."""
     spread: Spread | None = None
+    extremes: Sequence[tuple[float, Spread]] = ()
+    """The estimate and its spread if the missing scores all speak against it, and all for it."""
 
     @classmethod
     def none(cls, claim: Claim, reason: str, faulty: bool = False) -> "Evidence":
@@ -43,21 +45,32 @@ class Evidence:
         if self.spread is None:
             return self.entry
         _, low, high = self.spread.around(self.entry["estimate"], alpha)
+        decided = self._decision(low, high)
+        for extreme, spread in self.extremes:
+            _, least, most = spread.around(extreme, alpha)
+            low, high = min(low, least), max(high, most)
         ends = {"low": low, "high": high}
         entry = self.entry | {k: v if math.isfinite(v) else None for k, v in ends.items()}
         entry["level"] = 1 - alpha
+        if verdict := self._decision(low, high):
+            return entry | {"verdict": verdict}
+        if decided:
+            return entry | {"reason": "The outputs without a score could change the verdict."}
+        if math.isinf(low) or math.isinf(high):
+            return entry | {"reason": self.spread.doubt}
+        edge = "zero" if self.claim.margin is None else "an edge of the margin"
+        return entry | {"reason": f"The interval includes {edge}."}
+
+    def _decision(self, low: float, high: float) -> str | None:
         if (margin := self.claim.margin) is not None:
             holds, fails = -margin <= low and high <= margin, low > margin or high < -margin
         elif self.claim.relation == "below":
             holds, fails = high < 0, low > 0
         else:
             holds, fails = low > 0, high < 0
-        if holds or fails:
-            return entry | {"verdict": "supported" if holds else "refuted"}
-        if math.isinf(low) or math.isinf(high):
-            return entry | {"reason": self.spread.doubt}
-        edge = "zero" if margin is None else "an edge of the margin"
-        return entry | {"reason": f"The interval includes {edge}."}
+        if holds:
+            return "supported"
+        return "refuted" if fails else None
 
 
 def side_means(rows: Sequence[pd.DataFrame], right: Any, over: str) -> list[float]:
@@ -101,12 +114,18 @@ class Judge:
     def _weigh(self, claim: Claim, evidence: Evidence) -> None:
         selectors = claim.selectors
         if claim.choose:
+            for metric in (claim.ranked_by, *claim.choose.subject_to):
+                self._require_scores({"metric": metric, "stage": claim.choose.stage})
+            for selector in selectors:
+                self._require_scores(selector)
             evidence.entry |= self._choice(claim, claim.choose)
             selectors = choosing.bound(claim, evidence.entry["chosen"], self.metrics)
         rows = [self._rows(selector) for selector in selectors]
         if claim.choose:
             evidence.entry["judged"] = selectors
             choosing.require_other_examples(claim.choose, selectors[0], rows[0], self.metrics)
+        gaps = [unscored.gaps(self.metrics, selector) for selector in selectors]
+        scored, rows = rows, _filled(rows, gaps, [side["value"].mean() for side in rows])
         sides = self._in_units(claim, rows)
         over = unit_of(sides, claim.over, any(cell.trains for cell in self.cells))
         for side in rows:
@@ -123,9 +142,25 @@ class Judge:
             "agree": mean.agree,
         }
         self._require_held_out(claim, rows)
-        if mean.spread:
-            evidence.spread = self._with_rounding(mean.spread, sides, selectors)
-            evidence.entry["method"] = evidence.spread.method + self._narrowing(claim, rows, over)
+        if not mean.spread:
+            return
+        spread = self._with_rounding(mean.spread, sides, selectors)
+        method = spread.method + self._narrowing(claim, rows, over)
+        if lacking := sum(map(len, gaps)):
+            method += f", widened for {counted(lacking, 'output')} without a score"
+            for side, missing in zip(sides, gaps, strict=True):
+                if len(missing) and math.isinf(side.scale.high - side.scale.low):
+                    raise _TooLittle("Some outputs have no score, and the metric has no bounds.")
+            extremes = []
+            for scores in _extreme_scores(sides):
+                worst = self._in_units(claim, _filled(scored, gaps, scores))
+                mean = estimate(worst, over, evidence.entry.get("chosen_among", 1))
+                if mean.value is None or not mean.spread:
+                    raise _TooLittle(mean.lack)
+                rounded = self._with_rounding(mean.spread, worst, selectors)
+                extremes.append((mean.value - offset, rounded))
+            evidence.extremes = extremes
+        evidence.spread, evidence.entry["method"] = spread, method
 
     def _narrowing(self, claim: Claim, rows: Sequence[pd.DataFrame], over: str) -> str:
         """What a claim leaves out of its error because it states another unit."""
@@ -179,7 +214,19 @@ class Judge:
 
     def _rows(self, selector: Selector) -> pd.DataFrame:
         self._require_finished(selector)
+        self._require_scores(selector)
         return select(self.metrics, selector, last=True)
+
+    def _require_scores(self, selector: Selector) -> None:
+        metric = selector["metric"]
+        base = self.examples.design.derived.get(metric) if self.examples else None
+        if base and len(unscored.gaps(self.metrics, {"metric": base})):
+            raise _TooLittle(f"Some outputs have no score for {base}, which could change {metric}.")
+        if len(unscored.gaps(self.metrics, selector)):
+            try:
+                select(self.metrics, selector, last=True)
+            except InputError:
+                raise _TooLittle(f"No output of one side has a score for {metric}.") from None
 
     def _require_finished(self, selector: Selector) -> None:
         if not self.failed:
@@ -200,6 +247,22 @@ class Judge:
         score = best.pop("value")
         chosen = {name: None if pd.isna(v) else as_written(v) for name, v in best.items()}
         return {"chosen": chosen, "chosen_value": score, "chosen_among": len(ranked)}
+
+
+def _filled(
+    rows: Sequence[pd.DataFrame], gaps: Sequence[pd.DataFrame], scores: Sequence[float]
+) -> list[pd.DataFrame]:
+    """Each side's rows, with that side's score for the examples that have none."""
+    return [
+        pd.concat([side, missing.assign(value=score)]) if len(missing) else side
+        for side, missing, score in zip(rows, gaps, scores, strict=True)
+    ]
+
+
+def _extreme_scores(sides: Sequence[Side]) -> list[list[float]]:
+    """A score for each side under which their sum is least, and one under which it is greatest."""
+    ends = [(s.scale.low, s.scale.high)[:: 1 if s.weight > 0 else -1] for s in sides]
+    return [list(scores) for scores in zip(*ends, strict=True)]
 
 
 def scales_of(
