@@ -1,16 +1,20 @@
 """Scoring generated text with another model, or with the user's function."""
 
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from typing import Any, Self
+from functools import lru_cache, partial
+from typing import Annotated, Any, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import ValidationInfo, model_validator
+from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt, ValidationInfo, model_validator
 
 import probekit as pk
 from probekit import kit
+from probekit_basics.decoding.rubrics import served
+from probekit_basics.decoding.rubrics.local import LocalJudge
+from probekit_basics.decoding.rubrics.rubric import Score, answers_of, check_columns
 from probekit_basics.hub_names import HubName
 from probekit_basics.readouts.classifying import class_numbers
 
@@ -18,12 +22,18 @@ _AT_ONCE = 16
 
 
 class Judge(pk.Probe):
-    """A score for each output of a `generate` stage. Give one of the first three options.
+    """A score for each output of a `generate` stage. Give one of the first five options.
 
-    Every output is scored. Where a model would have no token to read, it reads its end token. A
-    score is the judge's opinion: read some of the texts too.
+    A score is the judge's opinion: read some of the texts too. A rubric may leave an output without
+    one, which the metric with `_unscored` after the name records. The other judges score every
+    output: where a model would have no token to read, it reads its end token.
     """
 
+    model: HubName | None = None
+    """A Hugging Face causal language model, by hub name or folder, that answers the `rubric`."""
+    api_model: Annotated[str, Field(min_length=1)] | None = None
+    """The same on an OpenAI-compatible server, whose address and key are OPENAI_BASE_URL and
+    OPENAI_API_KEY in the environment. It needs --allow-api."""
     classifier: HubName | None = None
     """A Hugging Face text classifier, by hub name or folder. The score is its probability of `label`."""
     perplexity: HubName | None = None
@@ -32,6 +42,19 @@ class Judge(pk.Probe):
     function: str | Callable[[str], float] | None = None
     """`file.py:function` or `package.module:function`, from a text to a number. It needs
     --trust-code. In Python, also the function itself."""
+    rubric: str | None = None
+    """The question for the judge. `{output}` is the generated text, `{input}` its prompt, and any
+    other name in braces a column of the data."""
+    scores: dict[str | int | float | bool, FiniteFloat | list[int]] | None = None
+    """Each answer's score, `{"no": 0, "yes": 1}`; or whole numbers that stand for themselves,
+    `{range: [0, 101]}`. An output gets their mean under the judge's probabilities."""
+    chat: bool | dict[str, Any] | None = None
+    """Whether `model` reads the rubric as a user's turn. Default: if it has a chat template. A
+    mapping also gives the template options: `{enable_thinking: false}`."""
+    parallel: PositiveInt = 8
+    """How many calls each process makes to the server at a time."""
+    timeout: PositiveFloat = 60
+    """The seconds to wait for the server's reply before trying again."""
     label: str | None = None
     """One of the classifier's classes."""
     metric: str | None = None
@@ -39,11 +62,25 @@ class Judge(pk.Probe):
     with_prompt: bool = False
     """Show a classifier or function the prompt and the output, and not the output alone."""
     _named: pk.NamedFunction | None = None
+    _address: str | None = None
 
     @model_validator(mode="after")
     def _one_judge(self, info: ValidationInfo) -> Self:
-        if [self.classifier, self.perplexity, self.function].count(None) != 2:
-            raise ValueError("give one of `classifier`, `perplexity` and `function`")
+        judges = self.model, self.api_model, self.classifier, self.perplexity, self.function
+        if sum(judge is not None for judge in judges) != 1:
+            raise ValueError(
+                "give one of `model`, `api_model`, `classifier`, `perplexity` and `function`"
+            )
+        if len({self.rubric is None, self.scores is None, not (self.model or self.api_model)}) > 1:
+            raise ValueError(
+                "`model` and `api_model` need a `rubric` and `scores`, and nothing else takes them"
+            )
+        if self.rubric is not None:
+            if "{" not in self.rubric or "output" not in kit.Column(self.rubric).fields:
+                raise ValueError("the `rubric` needs {output}, where the generated text goes")
+            answers_of(self.scores or {})
+        if self.api_model:
+            self._address = served.address_digest()
         if (self.label is None) != (self.classifier is None):
             raise ValueError("`classifier` needs a `label`, and nothing else takes one")
         if isinstance(self.function, str) and self._named is None:
@@ -53,6 +90,8 @@ class Judge(pk.Probe):
     @property
     def metrics(self) -> tuple[str, ...]:  # type: ignore[override]
         name = self.metric or ("perplexity" if self.perplexity else "judge")
+        if self.rubric:
+            return name, f"{name}_unscored"
         return (name, f"log_{name}") if self.perplexity else (name,)
 
     @property
@@ -60,38 +99,76 @@ class Judge(pk.Probe):
         if self.perplexity:
             name, logarithm = self.metrics
             return {name: pk.Scale(low=1, long_tailed=True), logarithm: pk.Scale(low=0)}
+        if self.scores:
+            scores = answers_of(self.scores).values()
+            return {self.metrics[0]: pk.Scale(min(scores), max(scores))}
         return {self.metrics[0]: pk.Scale(0, 1)} if self.classifier else {}
 
+    @property
+    def calls_api(self) -> bool:
+        return self.api_model is not None
+
     def fingerprint(self) -> object:
-        if name := self.classifier or self.perplexity:
+        if name := self.model or self.classifier or self.perplexity:
             return kit.Pretrained(name).fingerprint()
-        return self._named.fingerprint() if self._named else None
+        return self._named.fingerprint() if self._named else self._address
 
     def used_libraries(self) -> list[str]:
-        if name := self.classifier or self.perplexity:
+        if name := self.model or self.classifier or self.perplexity:
             return kit.Pretrained(name).used_libraries()
         return sorted(self._named.used_libraries()) if self._named else []
 
     def unused_options(self) -> dict[str, str]:
-        reason = "perplexity is always that after the prompt"
-        return {"with_prompt": reason} if self.perplexity else {}
+        unused = {}
+        if self.perplexity:
+            unused["with_prompt"] = "perplexity is always that after the prompt"
+        if self.rubric:
+            unused["with_prompt"] = "a rubric shows the prompt where it has {input}"
+        if not self.model:
+            unused["chat"] = "the judge is no local `model`"
+        if not self.api_model:
+            unused |= dict.fromkeys(("parallel", "timeout"), "the judge is no `api_model`")
+        return unused
 
     def check(self, cell: pk.Cell) -> None:
         if not cell.generates:
             raise pk.InputError("judge belongs in a `generate` stage.")
-        if name := self.classifier or self.perplexity:
+        if self.rubric:
+            check_columns(self.rubric, cell.examples)
+            if cell.examples.has(self.metrics[0]):
+                raise pk.InputError(
+                    f'The data has a column "{self.metrics[0]}", which would stand in for a missing '
+                    "score. Give the judge another `metric`."
+                )
+        if name := self.model or self.classifier or self.perplexity:
             with torch.device("meta"):
                 outline = pk.wrap(kit.Pretrained(name).untrained())
-            if self.perplexity and (not outline.traits.causal or outline.traits.encoder_decoder):
-                raise pk.InputError(f'"{name}" is not a causal language model.')
             if self.classifier:
                 self._class(outline)
+            elif not outline.traits.causal or outline.traits.encoder_decoder:
+                raise pk.InputError(f'"{name}" is not a causal language model.')
+            if self.model:
+                self._check_room(pk.wrap(outline, name), cell.examples)
         elif self._named:
             self._named.load()
+        elif self.api_model:
+            served.require_client()
+
+    def _check_room(self, outline: pk.Model, examples: pk.Split) -> None:
+        judge = self._local(_with_chat(outline, self.chat))
+        [prompt] = judge.prompts([{"input": "", **examples[0], "output": ""}])
+        if len(prompt) >= judge.room:
+            raise pk.InputError(
+                f'The rubric has {len(prompt):,} tokens without an output, and "{self.model}" has '
+                f"room for {judge.room:,}."
+            )
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
         if not cell.generates:
             raise pk.InputError("judge belongs in a `generate` stage.")
+        if self.rubric:
+            yield from self._by_rubric(cell)
+            return
         for output, score in zip(cell.outputs, self._scores(cell, cell.outputs), strict=True):
             if score is None:
                 raise pk.InputError(
@@ -102,6 +179,44 @@ class Judge(pk.Probe):
             values = (math.exp(score), score) if self.perplexity else (score,)
             for metric, value in zip(self.metrics, values, strict=True):
                 yield {"metric": metric, "value": value, "example": output["example"]}
+
+    def _by_rubric(self, cell: pk.Cell) -> Iterator[pk.Row]:
+        name, unscored = self.metrics
+        scores = cell.score_outputs(id(self), partial(self._rubric_scores, cell))
+        for output, score in zip(cell.outputs, scores, strict=True):
+            if isinstance(score, str):
+                pk.note(f"Some outputs have no score for {name}, because {score}.")
+            else:
+                yield {"metric": name, "value": score, "example": output["example"]}
+            yield {
+                "metric": unscored,
+                "value": isinstance(score, str),
+                "example": output["example"],
+            }
+
+    def _rubric_scores(self, cell: pk.Cell, outputs: Sequence[Mapping[str, Any]]) -> list[Score]:
+        assert self.rubric and self.scores
+        check_columns(self.rubric, cell.examples)  # `check` is not run for every kind of model
+        examples = {example["id"]: example for example in cell.examples}
+        rows = [
+            {"input": o["input"], **examples[o["example"]], "output": o["output"]} for o in outputs
+        ]
+        if self.model:
+            fingerprint = kit.Pretrained(self.model).fingerprint()
+            model = _loaded(self.model, fingerprint, cell.model.device, json.dumps(self.chat))
+            return self._local(model).scores(rows, cell.model.batch_tokens)
+        served.require_client()
+        if served.address_digest() != self._address:
+            raise pk.InputError(
+                "judge: OPENAI_BASE_URL is not the same here as where the run was started, so "
+                "nothing was sent. Give it one value on every machine."
+            )
+        judge = served.ServedJudge(str(self.api_model), self.rubric, answers_of(self.scores))
+        return judge.scores(rows, self.parallel, self.timeout)
+
+    def _local(self, model: pk.Model) -> LocalJudge:
+        assert self.rubric and self.scores
+        return LocalJudge(model, self.rubric, answers_of(self.scores))
 
     def _scores(self, cell: pk.Cell, outputs: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
         texts = [(o["input"] if self.with_prompt else "") + o["output"] for o in outputs]
@@ -138,9 +253,15 @@ class Judge(pk.Probe):
         return number
 
 
-@lru_cache(maxsize=2)
-def _loaded(name: str, fingerprint: str, device: torch.device) -> pk.Model:
-    return pk.wrap(name, device=device)
+@lru_cache(maxsize=3)
+def _loaded(name: str, fingerprint: str, device: torch.device, chat: str = "false") -> pk.Model:
+    """A copy of its own, so that no intervention or training of the judged model reaches it.
+    `chat` is that option as JSON."""
+    return _with_chat(pk.wrap(name, device=device), json.loads(chat))
+
+
+def _with_chat(model: pk.Model, chat: bool | dict[str, Any] | None) -> pk.Model:
+    return pk.wrap(model, chat=bool(model.tokenizer.chat_template) if chat is None else chat)
 
 
 def _readable(judge: pk.Model, text: str, special: bool) -> str:
