@@ -257,3 +257,22 @@ def test_the_count_of_changed_outputs_is_the_viewers_with_seeds_and_failed_cells
         assert page.inner_text(".ov-count").endswith(f" {changed} of 18 outputs")
         choose(page, "Show", "all")
         assert texts(page, ".ov-gap") == ["This cell failed."] * 2
+
+
+def test_examples_are_sorted_and_filtered_by_their_score(tmp_path, browse):
+    scores = [0.4, None, 0.9, 0]
+    outputs = [{"output": "so", "cheer_unscored": int(s is None), "cheer": s} for s in scores]
+    result = sweeps.result([], [({}, outputs)], ["cheer", "cheer_unscored"])
+    with browse(page_of(tmp_path, (pk.OutputView("Outputs"), result))) as page:
+        assert texts(page, ".ov-score") == ["0.4", "no score", "0.9", "0"]
+        choose(page, "Sort", "highest first")
+        assert texts(page, ".ov-score") == ["0.9", "0.4", "0", "no score"]
+        assert "cheer 0.9" in texts(page, ".ov-notes")[0]
+        choose(page, "Sort", "lowest first")
+        page.get_by_label("At most").fill("0.5")
+        page.reload()
+        assert texts(page, ".ov-score") == ["0", "0.4"]
+        page.get_by_label("At most").fill("")
+        choose(page, "Show", "no score")
+        assert texts(page, ".ov-input") == ["input 1"]
+        assert "cheer: no score" in texts(page, ".ov-flag")

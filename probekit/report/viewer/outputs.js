@@ -7,7 +7,6 @@ const count = (n) => n.toLocaleString("en");
 
 const number = (value) => String(Number(value.toPrecision(3)));
 const visible = (token) => token.replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/^ +$/, "␣") || "∅";
-const measured = (output, name) => output.measures[data.measures.indexOf(name)] ?? null;
 
 function sparkline(steps) {
   const shape = (tag) => document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -52,7 +51,7 @@ function detail(output) {
     element("i", "ov-dot entropy"), `entropy, 0 to ${number(highestEntropy / 1000)} nats  `,
     element("i", "ov-dot eos"), "EOS probability, 0 to 1",
   );
-  const measures = data.measures.filter((name) => measured(output, name) !== null);
+  const measures = MEASURES.filter((name) => measured(output, name) !== null);
   return element(
     "div", "ov-detail",
     element("div", "ov-steps", steps), candidates, key,
@@ -70,6 +69,7 @@ function outputBox(specimen, output, input, row) {
     "span", "ov-notes",
     flags.map((name) => element("span", `ov-flag ${name === state.word ? "native" : name}`, name)),
     value !== null && element("span", "", `${state.measure} ${number(value)}`),
+    lacksScore(output) && element("span", "ov-flag loop", `${state.measure}: no score`),
     !native && element("span", "", `no ${state.word} output to compare`),
     output.source[0] !== input && element("span", "", `its input: ${output.source[0]}`),
     output.steps && sparkline(output.steps),
@@ -177,11 +177,13 @@ function drawList(found, current, rows) {
   const items = paged(list, found, (each) => {
     const input = element("span", "ov-input", caption(each.outputs[0].source[0] ?? "") || each.specimen.id);
     if (state.search) highlight(input, state.search);
+    const mean = (state.sort !== SORTS[0] || isScore(state.measure)) && meanOf(each.outputs);
+    const score = mean !== false && element("span", "ov-score", mean === null ? "no score" : number(mean));
     const item = button("ov-specimen", () => {
       choose("example", each.specimen.id);
       mark(item);
       drawSheet(each, rows);
-    }, input, element("span", "ov-strips", strips(each.specimen, rows)));
+    }, input, element("span", "ov-strips", strips(each.specimen, rows), score));
     return Object.assign(item, { tabIndex: -1 });
   }, 0, PAGE * (1 + Math.floor(Math.max(found.indexOf(current), 0) / PAGE)));
   const item = items[found.indexOf(current)];
@@ -202,12 +204,12 @@ const nameOf = (baseline) => Object.entries(baseline.at).map(([name, at]) => `${
 function draw() {
   const rows = layOut();
   const inView = rows.flatMap((row) => row.settings);
-  const found = specimens.map((specimen) => {
+  const found = sorted(specimens.map((specimen) => {
     const wanted = (o) => o && passes(specimen, o) && state.columns.every(([i, value]) => o.source[i] === value);
     return { specimen, outputs: inView.map((setting) => specimen.outputs.get(setting)).filter(wanted) };
-  }).filter((each) => each.outputs.length);
+  }).filter((each) => each.outputs.length));
   const wished = chosen.get("example") ?? state.example;
-  const current = found.find((each) => each.specimen.id === wished) ?? typical(found.slice(0, PAGE));
+  const current = found.find((each) => each.specimen.id === wished) ?? (state.sort === SORTS[0] ? typical(found.slice(0, PAGE)) : found[0]);
   state.example = current?.specimen.id;
   const shown = found.reduce((sum, each) => sum + each.outputs.length, 0);
   part("count").textContent =
@@ -227,6 +229,10 @@ function draw() {
 function change(key, value) {
   // What the reader sees stays, though the defaults may depend on what changes.
   if (state.example !== undefined && !chosen.has("example")) chosen.set("example", state.example);
+  if (key === "sort") {  // but a new order is read from its top
+    chosen.delete("example");
+    state.example = undefined;
+  }
   if (key === "down") {
     if (!chosen.has("across")) chosen.set("across", state.across);
     for (const [name, at] of state.fixed)
@@ -277,10 +283,21 @@ function drawFilters() {
   });
   const search = Object.assign(element("input"), { type: "search", size: 12, autocomplete: "off", value: chosen.get("find") ?? "" });
   search.oninput = () => change("find", search.value);
+  const bound = (title, key) => {
+    const field = Object.assign(element("input", "ov-bound"), { type: "number", step: "any", autocomplete: "off", value: chosen.get(key) ?? "" });
+    field.oninput = () => change(key, field.value);
+    return element("label", "", title, field);
+  };
+  const byMeasure = !MEASURES.length ? [] : [
+    menu("Measure", "measure", named(MEASURES), state.measure),
+    bound("At least", "least"),
+    bound("At most", "most"),
+    menu("Sort", "sort", named(SORTS), state.sort),
+  ];
   part("filters").replaceChildren(
     ...byColumn,
     menu("Show", "show", named(SHOWS), state.show),
-    data.measures.length ? menu("Measure", "measure", named(data.measures), state.measure) : "",
+    ...byMeasure,
     element("label", "", "Find", search),
   );
 }

@@ -13,6 +13,7 @@ from urllib.parse import urlencode
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
+from probekit.claims import unscored
 from probekit.data.frames import as_rows
 from probekit.ground.words import as_written
 from probekit.report.baselines import baselines
@@ -82,6 +83,8 @@ def _payload(
     metrics = set(result.metrics["metric"])
     extra = [name for name in frame if name not in {*_OWN_COLUMNS, *names}]
     measures = [name for name in extra if name in metrics]
+    scores = [name.removesuffix(unscored.SUFFIX) for name in measures]
+    measures += [name for name in dict.fromkeys(scores) if name not in frame]  # no output has it
     shown = set(result.run["shown_columns"]) - metrics
     columns = [name for name in extra if name in shown]
 
@@ -96,7 +99,7 @@ def _payload(
             inputs[tuple(_text(row.get(name)) for name in ("input", *columns))],
             texts[row["output"], tuple(row["output_ids"]), tuple(tokens[t] for t in row["tokens"])],
             int(bool(row["eos"])),
-            [_rounded(row[name]) for name in measures],
+            [_rounded(row.get(name)) for name in measures],
             _steps(row.get("steps"), tokens),
         ]
         for row in outputs

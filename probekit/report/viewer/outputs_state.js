@@ -4,7 +4,11 @@ const root = document.currentScript.parentElement;
 const data = JSON.parse(root.querySelector('script[type="application/json"]').textContent);
 const prefix = `v${document.querySelectorAll(".outputs").length}.`;
 const ALL = "all", MOST_COLUMNS = 4, LOOP = 0.25;
-const FLAGS = ["empty", "loop", "unfinished"], SHOWS = [ALL, "changed", ...FLAGS];
+const FLAGS = ["empty", "loop", "unfinished"], SORTS = ["as in the data", "highest first", "lowest first"];
+const isScore = (name) => data.measures.includes(`${name}_unscored`);
+const MEASURES = data.measures.filter((name) => !name.endsWith("_unscored") || !data.measures.includes(name.slice(0, -9)));
+const SHOWS = [ALL, "changed", ...FLAGS, ...(MEASURES.some(isScore) ? ["no score"] : [])];
+const measured = (output, name) => output.measures[data.measures.indexOf(name)] ?? null;
 
 const distinct = (values) => [...new Set(values)];
 const repeated = (items) => (items.length ? 1 - new Set(items).size / items.length : 0);
@@ -66,7 +70,9 @@ function settle() {
     return [name, [start[name], turning.find((s) => s.at[name] !== null)?.at[name]].find(whole) ?? ALL];
   }));
   state.show = among("show", SHOWS) ?? ALL;
-  state.measure = among("measure", data.measures) ?? data.measures.find((name) => name === "char_f2") ?? data.measures[0];
+  state.measure = among("measure", MEASURES) ?? MEASURES.find(isScore) ?? MEASURES.find((name) => name === "char_f2") ?? MEASURES[0];
+  state.sort = among("sort", SORTS) ?? SORTS[0];
+  [state.least, state.most] = ["least", "most"].map((key) => parseFloat(chosen.get(key)));
   state.search = searchFor(chosen.get("find") ?? "");
   state.columns = data.columns
     .map((name, i) => [i + 1, among(`with.${name}`, data.sources.map((source) => source[i + 1]))])
@@ -99,10 +105,28 @@ function status(specimen, output) {
   return flag ?? (!native ? "unpaired" : differs(output, native) ? "changed" : "same");
 }
 
+const lacksScore = (output) => measured(output, `${state.measure}_unscored`) === 1;
+
+// The mean of the chosen measure over some outputs, or null if none has it.
+function meanOf(outputs) {
+  const values = outputs.map((output) => measured(output, state.measure)).filter((value) => value !== null);
+  return values.length ? values.reduce((sum, value) => sum + value) / values.length : null;
+}
+
+// Examples without the measure come last either way.
+function sorted(found) {
+  if (state.sort === SORTS[0]) return found;
+  const sign = state.sort === SORTS[1] ? -1 : 1;
+  const withMeans = found.map((each) => ({ ...each, mean: meanOf(each.outputs) }));
+  return withMeans.sort((a, b) => (a.mean === null) - (b.mean === null) || sign * (a.mean - b.mean));
+}
+
 function passes(specimen, output) {
-  if (!output) return state.show === ALL && !state.search;
-  const native = nativeOf(specimen, output);
-  const shown = { [ALL]: true, changed: native && differs(output, native), ...output.flags }[state.show];
+  const bounded = !isNaN(state.least) || !isNaN(state.most);
+  if (!output) return state.show === ALL && !state.search && !bounded;
+  const native = nativeOf(specimen, output), value = measured(output, state.measure);
+  if (bounded && (value === null || value < state.least || value > state.most)) return false;
+  const shown = { [ALL]: true, changed: native && differs(output, native), "no score": lacksScore(output), ...output.flags }[state.show];
   const has = (text) => text?.search(state.search) >= 0;
   return shown && (!state.search || [output.said.text, specimen.id, ...output.source].some(has));
 }
