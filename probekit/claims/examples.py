@@ -38,6 +38,9 @@ class Inputs(Protocol):
     def uses(self, cell: Any, stage: str, /) -> Iterable[Use]:
         """By the training up to a stage, and by the interventions that act in it or in that training."""
 
+    def uses_of_probe(self, cell: Any, probe: Any, /) -> Iterable[Use]:
+        """To fit the artifacts that a probe takes."""
+
     def tokenizer(self, cell: Any, stage: str, /) -> Any: ...
 
 
@@ -103,6 +106,8 @@ class ClaimExamples:
     ) -> str | None:
         """`judged` are the ids of the examples that count. Default: all that the stage measures."""
         tokenizer = self.inputs.tokenizer(cell, stage)
+        probes = self.design.probes(metric, cell.stages[stage]).values()
+        more = [*more, *(use for p in probes for use in self.inputs.uses_of_probe(cell, p))]
         for split in self._measured(cell, stage, metric):
             by_purpose: dict[str, dict[str, None]] = {}
             for use in (*self.inputs.uses(cell, stage), *more):
