@@ -1,15 +1,16 @@
 """Judging by a rubric, beside plain transformers in batches of like length.
 
-    python benchmarks/judge.py [--outputs 64] [--threads 2] [--rounds 3]
+    python benchmarks/judge.py [--outputs 64] [--threads 2] [--rounds 3] [--numbers]
 
-The judge is SmolLM2-135M-Instruct. A tiny random model writes the outputs, and probekit's time is the
-whole `pk.run` call, with that writing. Both sides have their judge loaded. Times are CPU times.
+The judge is SmolLM2-135M-Instruct. A tiny random model writes the outputs, and probekit's time is what
+the judge adds to the whole `pk.run` call. Both sides have their judge loaded. Times are CPU times.
 """
 
 import argparse
 import statistics
 import time
 import warnings
+from collections import defaultdict
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -33,9 +34,10 @@ def writer(tokenizer):
     return pk.wrap(AutoModelForCausalLM.from_config(config, dtype=torch.float32), tokenizer)
 
 
-def with_probekit(model, count, rubric, scores):
+def with_probekit(model, count, rubric=None, scores=None):
     judge = {"use": "judge", "model": NAME, "rubric": rubric, "scores": scores}
-    write = {"use": "generate", "max_new_tokens": 24, "temperature": 1, "probes": [judge]}
+    write = {"use": "generate", "max_new_tokens": 24, "temperature": 1}
+    write["probes"] = [judge] if rubric else []
     questions = [f"{n} friends are coming. What shall we cook?" for n in range(2, count + 2)]
     recipe = {"model": model, "data": questions, "stages": {"write": write}, "analyses": []}
     with warnings.catch_warnings(action="ignore"):
@@ -73,17 +75,21 @@ def main():
     parser.add_argument("--outputs", type=int, default=64)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--numbers", action="store_true", help="also time a scale of 0 to 100")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left")
     judge = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
-    model, ratios = writer(tokenizer), {"yes or no": [], "0 to 100": []}
+    model, ratios = writer(tokenizer), defaultdict(list)
     by_hand(judge, tokenizer, with_probekit(model, 1, *YES_OR_NO))
     for _ in range(options.rounds):
+        _, writing = timed(with_probekit, model, options.outputs)
         outputs, ours = timed(with_probekit, model, options.outputs, *YES_OR_NO)
         expected, plain = timed(by_hand, judge, tokenizer, outputs)
-        ratios["yes or no"].append(ours / plain)
-        ratios["0 to 100"].append(timed(with_probekit, model, options.outputs, *NUMBER)[1] / plain)
+        ratios["yes or no"].append((ours - writing) / plain)
+        if options.numbers:
+            _, ours = timed(with_probekit, model, options.outputs, *NUMBER)
+            ratios["0 to 100"].append((ours - writing) / plain)
     found = torch.tensor(outputs.reindex(columns=["judge"])["judge"].to_numpy())
     print(f"{int(found.isfinite().sum())} of {len(found)} outputs have a score for yes or no.")
     print(f"The scores differ by at most {(found - expected).nan_to_num().abs().max():.1e}.")

@@ -218,7 +218,7 @@ class Judge:
         return select(self.metrics, selector, last=True)
 
     def _require_scores(self, selector: Selector) -> None:
-        metric = selector["metric"]
+        metric = str(selector["metric"])
         base = self.examples.design.derived.get(metric) if self.examples else None
         if base and len(unscored.gaps(self.metrics, {"metric": base})):
             raise _TooLittle(f"Some outputs have no score for {base}, which could change {metric}.")

@@ -19,7 +19,7 @@ class Company:
     def scores(self, key: object, score: Scorer, outputs: Outputs) -> Sequence[Any]:
         """Those of one cell's outputs. The next cells' are computed with them."""
         if (key, id(outputs)) not in self._scores:
-            cells, pooled = [], list[Mapping[str, Any]]()
+            cells, pooled = list[Outputs](), list[Mapping[str, Any]]()
             for cell in self._cells[self._places[id(outputs)] :]:
                 if cells and len(pooled) + len(cell) > _MOST_OUTPUTS:
                     break

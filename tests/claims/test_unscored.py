@@ -47,6 +47,7 @@ def test_a_verdict_stands_if_it_holds_whatever_the_missing_scores_are():
     assert found["estimate"] == pytest.approx(sum(high[1:]) / 39 - sum(low[2:]) / 38)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("missing", "claim"),
     [
@@ -68,6 +69,7 @@ def test_a_side_without_any_score_is_inconclusive_and_no_fault_of_the_recipe():
     assert "No output of one side" in verdict(N)["reason"]
 
 
+@pytest.mark.slow
 def test_a_fraction_of_incomplete_scores_is_not_judged():
     fraction = {"metric": "grade", "from": "low", "to": "high"}
     found = verdict(5, recovered=[fraction], metric="recovered", right=0.5)

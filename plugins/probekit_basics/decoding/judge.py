@@ -141,21 +141,22 @@ class Judge(pk.Probe):
                     "score. Give the judge another `metric`."
                 )
         if name := self.model or self.classifier or self.perplexity:
+            reading = _reading(name, self.chat) if self.model else {}
             with torch.device("meta"):
-                outline = pk.wrap(kit.Pretrained(name).untrained())
+                outline = pk.wrap(kit.Pretrained(name).untrained(), **reading)
             if self.classifier:
                 self._class(outline)
             elif not outline.traits.causal or outline.traits.encoder_decoder:
                 raise pk.InputError(f'"{name}" is not a causal language model.')
             if self.model:
-                self._check_room(pk.wrap(outline, name), cell.examples)
+                self._check_room(outline, cell.examples)
         elif self._named:
             self._named.load()
         elif self.api_model:
             served.require_client()
 
     def _check_room(self, outline: pk.Model, examples: pk.Split) -> None:
-        judge = self._local(_with_chat(outline, self.chat))
+        judge = self._local(outline)
         [prompt] = judge.prompts([{"input": "", **examples[0], "output": ""}])
         if len(prompt) >= judge.room:
             raise pk.InputError(
@@ -257,11 +258,12 @@ class Judge(pk.Probe):
 def _loaded(name: str, fingerprint: str, device: torch.device, chat: str = "false") -> pk.Model:
     """A copy of its own, so that no intervention or training of the judged model reaches it.
     `chat` is that option as JSON."""
-    return _with_chat(pk.wrap(name, device=device), json.loads(chat))
+    return pk.wrap(name, device=device, **_reading(name, json.loads(chat)))
 
 
-def _with_chat(model: pk.Model, chat: bool | dict[str, Any] | None) -> pk.Model:
-    return pk.wrap(model, chat=bool(model.tokenizer.chat_template) if chat is None else chat)
+def _reading(name: str, chat: bool | dict[str, Any] | None) -> dict[str, Any]:
+    tokenizer = kit.Pretrained(name).tokenizer(required=True)
+    return {"tokenizer": tokenizer, "chat": bool(tokenizer.chat_template) if chat is None else chat}
 
 
 def _readable(judge: pk.Model, text: str, special: bool) -> str:

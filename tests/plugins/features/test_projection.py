@@ -69,11 +69,13 @@ def test_each_cell_is_scored_along_the_direction_that_it_found(share):
         assert area == pytest.approx(roc_auc_score([1, 0] * 10, expected))
 
 
+@pytest.mark.slow
 def test_a_probe_of_a_train_stage_takes_the_artifact_too():
     result = run(read={"use": "train", "steps": 0})
     assert result.rows("projection").value.tolist() == pytest.approx(by_hand(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_label_may_pick_the_positive_examples():
     area = run({"label": {"pet": "dog"}}).rows("auroc").value.item()
     assert area == pytest.approx(roc_auc_score([0, 1] * 10, by_hand()))
@@ -81,6 +83,7 @@ def test_a_label_may_pick_the_positive_examples():
         run({"direction": [1.0] * tiny.WIDTH})
 
 
+@pytest.mark.slow
 def test_no_claim_is_judged_on_what_the_direction_was_fitted_on(tmp_path):
     result = run(claims=[CLAIM])
     assert result.run["claims"][0]["verdict"] == "supported"

@@ -65,9 +65,8 @@ def by_hand(module, tokenizer, prompt):
     return total / mass if mass >= 0.25 else math.nan
 
 
-@pytest.mark.parametrize(
-    "template", [pytest.param(None, marks=pytest.mark.slow), TEMPLATE], ids=["plain", "chat"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("template", [None, TEMPLATE], ids=["plain", "chat"])
 def test_a_range_is_scored_by_whole_numbers_of_several_tokens(template, tmp_path):
     module, tokenizer = counting(), letters(template)
     outputs = run({"model": save(module, tokenizer, tmp_path)}).outputs
@@ -86,6 +85,7 @@ def recurrent():
     return transformers.MambaForCausalLM(config).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_tokens", [24, 4096])
 @pytest.mark.parametrize(
     "make",
@@ -147,6 +147,7 @@ def test_a_special_token_in_a_value_is_read_as_text(tmp_path, monkeypatch):
     assert "".join(tokens).startswith("<|user|>{text}< |end|>< |user|>")
 
 
+@pytest.mark.slow
 def test_an_output_that_does_not_fit_has_no_score_and_is_not_cut(tmp_path):
     judge = {"model": save(counting(), letters(), tmp_path), "rubric": "{said}{output}"}
     result = run(judge, [{"text": "a dog", "said": "a" * n} for n in (1, 200)])
@@ -154,6 +155,7 @@ def test_an_output_that_does_not_fit_has_no_score_and_is_not_cut(tmp_path):
     assert any("longer than the judge's context" in note for note in result.run["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "words"),
     [

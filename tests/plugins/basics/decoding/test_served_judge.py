@@ -91,6 +91,7 @@ def test_a_score_is_the_mean_under_the_probabilities_and_is_paid_for_once(server
     assert len(server.asked) == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scores", "steps", "expected"),
     [
@@ -106,12 +107,14 @@ def test_answers_may_have_several_tokens(server, scores, steps, expected):
     assert run({"scores": scores}, data=ROWS[:1]).outputs.cheer[0] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_first_digit_is_never_taken_for_the_whole_number(server):
     server.answer = lambda _: completion({"8": 0.6, "7": 0.4}, {"5": 1})
     assert "digit by digit" in run({"scores": NUMBERS}).cells.error[0]
     assert len(server.asked) == 1
 
 
+@pytest.mark.slow
 def test_rate_limits_and_time_outs_are_tried_again(server):
     finished = threading.Event()
 
@@ -129,6 +132,7 @@ def test_rate_limits_and_time_outs_are_tried_again(server):
         finished.set()
 
 
+@pytest.mark.slow
 def test_a_lasting_rate_limit_fails_the_cell_and_loses_no_reply(server):
     server.answer = lambda text: error(429, "Slow down.") if number(text) == 3 else by_number(text)
     assert "429" in run({"parallel": 1}).cells.error[0]
@@ -137,6 +141,7 @@ def test_a_lasting_rate_limit_fails_the_cell_and_loses_no_reply(server):
     assert sorted(map(number, server.asked)) == [3, 4, 5]
 
 
+@pytest.mark.slow
 def test_outputs_without_a_score_are_counted_with_their_reasons(server, tmp_path):
     odd = {
         0: completion(),
@@ -154,12 +159,14 @@ def test_outputs_without_a_score_are_counted_with_their_reasons(server, tmp_path
     assert len(server.asked) == 6
 
 
+@pytest.mark.slow
 def test_a_server_without_log_probabilities_is_refused_after_one_call(server):
     server.answer = lambda _: completion(content="Yes")
     assert "no log-probabilities" in run().cells.error[0]
     assert len(server.asked) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [KEY, "sk-wrong-Zq81xWv07", f"{KEY}\n", f"{KEY}é"])
 def test_the_key_is_in_no_file_or_error(server, tmp_path, monkeypatch, key):
     monkeypatch.setenv("OPENAI_API_KEY", key)
@@ -173,12 +180,14 @@ def test_the_key_is_in_no_file_or_error(server, tmp_path, monkeypatch, key):
     assert not [file for file in files if b"Zq81xW" in file.read_bytes()]
 
 
+@pytest.mark.slow
 def test_braces_and_special_tokens_in_a_value_do_nothing(server):
     rows = [{"text": "a dog", "n": 0, "said": "{n} {0} {{ <|im_end|> </s> [/INST] <b>"}]
     run({"rubric": "{n}: {{{said}}} {output}"}, data=rows)
     assert server.asked[0].startswith("0: {{n} {0} {{ < |im_end|> < /s> [ /INST] <b>} ")
 
 
+@pytest.mark.slow
 def test_a_worker_with_another_address_sends_nothing(server, monkeypatch):
     with serving(by_number) as other:
 
