@@ -1,8 +1,8 @@
-import os
 import subprocess
 import sys
 import threading
 import warnings
+from importlib.util import find_spec
 
 import pytest
 import yaml
@@ -212,18 +212,19 @@ def test_a_killed_run_pays_only_for_the_call_that_was_under_way(server, tmp_path
 
     server.answer = answer
     words = ["run", file, "--out", tmp_path / "out", "--allow-api"]
-    process = subprocess.Popen([sys.executable, "-m", "probekit", *words], env=os.environ)
+    process = subprocess.Popen([sys.executable, "-m", "probekit", *words])
     assert process.wait() != 0
     assert pk.run(file, tmp_path / "out", allow_api=True).outputs.cheer.tolist() == EXPECTED
     assert list(map(number, server.asked)) == [0, 1, 2, 3, 3, 4, 5]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("where", [{"workers": 2}, {"ray": "local"}], ids=["workers", "ray"])
+@pytest.mark.parametrize("where", [["--workers", "2"], ["--ray", "local"]], ids=["workers", "ray"])
 def test_other_processes_may_call_and_ask_about_each_text_once(server, tmp_path, where):
-    if "ray" in where:
-        pytest.importorskip("ray")
+    if "--ray" in where and not find_spec("ray"):
+        pytest.skip("the extra `ray` is not installed")
     file = recipe_file(tmp_path, seeds=[0, 1])
-    result = pk.run(file, tmp_path / "out", allow_api=True, share=False, **where)
-    assert result.rows("cheer", seed=1).value.tolist() == EXPECTED
+    words = ["run", file, "--out", tmp_path / "out", "--allow-api", "--no-share", *where]
+    subprocess.run([sys.executable, "-m", "probekit", *words], check=True)
+    assert pk.load(tmp_path / "out").rows("cheer", seed=1).value.tolist() == EXPECTED
     assert len(server.asked) == 6
