@@ -46,7 +46,7 @@ def with_probekit(model, count, rubric=None, scores=None):
 
 @torch.no_grad()
 def by_hand(judge, tokenizer, outputs):
-    """Only each word's spellings of one token count."""
+    """Only spellings of one token count here, so the scores differ a little from probekit's."""
     texts = [YES_OR_NO[0].format(text=row.input, output=row.output) for row in outputs.itertuples()]
     turns = [[{"role": "user", "content": text}] for text in texts]
     prompts = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
