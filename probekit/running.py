@@ -11,7 +11,6 @@ from typing import Any
 
 from probekit.adapters.ranks.support import require_one_rank
 from probekit.execution.assembly import assemble
-from probekit.execution.pictures import position_axes, probe_pictures
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
 from probekit.execution.provenance import provenance
@@ -93,8 +92,5 @@ def execute(
         finished = datetime.now(UTC).isoformat(timespec="seconds")
         facts |= {"finished": finished, "seconds": time.perf_counter() - began}
         result, outputs = assemble(plan, outcomes, reused, facts, workspace.files)
-        pictures = probe_pictures(recipe)
-        result.run["position_axes"] = position_axes(recipe)
-        result.draw_first(pictures, [m for one in pictures for m in type(one.probe).pictured])
         workspace.keep(result, outputs, outcomes)
     return result

@@ -1,7 +1,7 @@
 """Scoring examples along a direction."""
 
-from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -14,6 +14,7 @@ from probekit_basics.positions import check_spans
 from probekit_basics.readouts.logits import Positions
 from probekit_features.auroc import auroc
 
+_SHADED = 8
 _BINARY = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
@@ -43,6 +44,10 @@ class Projection(pk.Probe):
     @property
     def metrics(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("projection", "auroc") if self.label else ("projection",)
+
+    def companions(self) -> Sequence[Mapping[str, Any]]:
+        options = {"site": self.site, "positions": self.positions or "prompt", "count": _SHADED}
+        return [{"use": "token_values", "direction": self.direction, **options}]
 
     def check(self, cell: pk.Cell) -> None:
         cell.model.find_sites(kit.not_added(self.site))

@@ -15,6 +15,7 @@ from probekit.claims.verdicts import Judge, scales_of, verdicts, with_recovered
 from probekit.data.data import loaded_splits
 from probekit.data.splits import Examples
 from probekit.execution.claim_inputs import ClaimInputs
+from probekit.execution.pictures import probe_pictures
 from probekit.execution.plan import Plan
 from probekit.execution.provenance import events
 from probekit.execution.resources import Resources
@@ -88,7 +89,8 @@ def assemble(
     run["shown_columns"] = _named_columns(recipe, set[str]().union(*outputs))
     salvaged = [(s, name, done) for s in failures for name, done in records[s].items()]
     artifacts, shown = _made(finished, salvaged, run, files)
-    result = Result(run, metrics, outputs, recipe.analyses, artifacts, withhold=disclosure.failure)
+    analyses = [*probe_pictures(recipe, run), *recipe.analyses]
+    result = Result(run, metrics, outputs, analyses, artifacts, withhold=disclosure.failure)
     result.shown = shown
     result.failures = {spec.id: (f.message, f.traceback) for spec, f in failures.items()}
     return result, outputs

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from probekit.components.interventions import Edit
 from probekit.components.probes import Probe
@@ -35,8 +36,9 @@ class ProbePicture:
         return self.probe.draw(rows, result) if len(rows) else ()
 
 
-def probe_pictures(recipe: Recipe) -> list[ProbePicture]:
-    """One for each probe of a stage that draws, however many cells it has."""
+def probe_pictures(recipe: Recipe, run: dict[str, Any]) -> list[ProbePicture]:
+    """One for each probe of a stage that draws, however many cells it has. It notes in `run`
+    which metrics they show, and which axes a chart can label with tokens."""
     pictures: dict[tuple[str, str, type], ProbePicture] = {}
     for spec in recipe.cells:
         for stage_name, stage in spec.stages.items():
@@ -46,10 +48,12 @@ def probe_pictures(recipe: Recipe) -> list[ProbePicture]:
                 if type(probe).pictured:
                     new = ProbePicture(probe, name, stage_name)
                     pictures.setdefault((stage_name, name, type(probe)), new).cells.append(spec.id)
+    metrics = (name for one in pictures.values() for name in type(one.probe).pictured)
+    run |= {"pictured": list(dict.fromkeys(metrics)), "position_axes": _position_axes(recipe)}
     return list(pictures.values())
 
 
-def position_axes(recipe: Recipe) -> list[str]:
+def _position_axes(recipe: Recipe) -> list[str]:
     """The axes whose value is the one position of an edit, in cells that are fed the same tokens."""
     axes = []
     for axis in recipe.axes:

@@ -121,11 +121,6 @@ class Result:
         """The metrics that their probes draw themselves."""
         return list(self.run.get("pictured", ()))
 
-    def draw_first(self, pictures: Sequence[Analyser], metrics: Sequence[str]) -> None:
-        """Put the probes' own pictures, which show `metrics`, before the analyses."""
-        self.run["pictured"] = list(dict.fromkeys(metrics))
-        self._analyses = [*pictures, *self._analyses]
-
     def fed_tokens(self, cell: str, example: str) -> dict[int, str]:
         """A prompt's tokens by position, counted from either end. They are kept for the first
         examples of each arm's first cell, and of a long prompt only near its ends."""

@@ -136,6 +136,8 @@ def test_a_text_is_shaded_by_a_unit_or_a_direction(model):
     for probe, expected in [
         ({"use": "token_values", "features": 5}, x[:, 5]),
         ({"use": "token_values", "direction": direction}, along),
+        ({"use": "projection", "direction": direction}, along),
+        ({"use": "projection", "direction": pk.Artifact("d", {"vector": direction})}, along),
     ]:
         findings = pk.measure(model, TEXT, probe | {"site": site}).findings
         [(_, tokens, values)] = next(f for f in findings if f["kind"] == "shaded")["lines"]
