@@ -28,7 +28,7 @@ from probekit.results.artifacts import Artifact, unpack
 from probekit.results.manifest import FORMAT
 from probekit.results.matrices import metrics_in, with_matrices
 from probekit.results.reserved import METRIC_COLUMNS, OUTPUT_COLUMNS, ROW_COLUMNS
-from probekit.results.result import Result
+from probekit.results.result import Analyser, Result
 from probekit.results.tables import frame_of
 from probekit.stages.record import Failure, Outcome, Record
 
@@ -89,7 +89,7 @@ def assemble(
     run["shown_columns"] = _named_columns(recipe, set[str]().union(*outputs))
     salvaged = [(s, name, done) for s in failures for name, done in records[s].items()]
     artifacts, shown = _made(finished, salvaged, run, files)
-    analyses = [*probe_pictures(recipe, run), *recipe.analyses]
+    analyses: list[Analyser] = [*probe_pictures(recipe, run), *recipe.analyses]
     result = Result(run, metrics, outputs, analyses, artifacts, withhold=disclosure.failure)
     result.shown = shown
     result.failures = {spec.id: (f.message, f.traceback) for spec, f in failures.items()}

@@ -101,7 +101,7 @@ def _by_example(name: str, row: Row, examples: Split) -> list[Row]:
                 raise InputError(f'{name} must give one "{column}" for each example, or for all.')
             for single, entry in zip(singles, entries, strict=True):
                 single[column] = entry
-    return singles
+    return [*singles]
 
 
 def _cost(cell: Cell, group: _Group) -> tuple[float, int]:

@@ -120,7 +120,7 @@ class LensTokens(pk.Probe):
 
     def _of_one(self, model: pk.Model, example: pk.Split) -> Iterator[pk.Row]:
         tokens = model.feed(example).main
-        if tokens is None:
+        if tokens is None or tokens.ids is None:
             return
         inputs = model.pieces(tokens.ids[0])
         positions = range(len(inputs))[-_MOST_POSITIONS:]
