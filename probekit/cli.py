@@ -72,6 +72,7 @@ def _recipe_parameters() -> list[click.Parameter]:
         click.Option(["--set", "changes"], multiple=True, metavar="KEY=VALUE", help=changes),
         click.Option(["--device"], metavar="D", help=device),
         click.Option(["--trust-code"], is_flag=True, help=trust),
+        click.Option(["--allow-api"], is_flag=True, help="Let a run send texts to a server."),
     ]
 
 
@@ -115,6 +116,7 @@ def run(
     fresh: bool,
     replace: bool,
     ray: str | None,
+    allow_api: bool,
     **named: Any,
 ) -> None:
     """Run a recipe and write its report. Running it again resumes.
@@ -133,7 +135,7 @@ def run(
         out = Path("runs", recipe.name + variant + ("-alone" if no_share else ""))
         if not replace:
             Folder(out).require_same_file(recipe.path)
-    result = execute(recipe, out, workers, not no_share, fresh, ray, progress=True, replace=replace)
+    result = execute(recipe, out, workers, not no_share, fresh, ray, True, replace, allow_api)
     show(result, click.get_current_context().meta["traceback"])
     if any(cell["status"] == "failed" for cell in result.run["cells"]):
         sys.exit(_FAILED)
@@ -143,7 +145,7 @@ def run(
 
 @main.command(params=_recipe_parameters())
 @click.option("--tokens", is_flag=True, help="Show the first examples as the model is fed them.")
-def check(tokens: bool, **named: Any) -> None:
+def check(tokens: bool, allow_api: bool, **named: Any) -> None:
     """Validate a recipe without loading weights, and list its cells and their shared work."""
     from probekit.execution.checking import summarise
 

@@ -25,6 +25,7 @@ from probekit.loading.pretrained import Pretrained
 from probekit.report.baselines import baselines
 from probekit.report.style import HUES
 from probekit.runner.traits import Traits
+from probekit.stages.continuations import continuation_probabilities
 from probekit.tokens.positions import Position, Span
 from probekit.usercode.pins import pinned, unchanged
 from probekit.wrapping import stand_in
@@ -48,6 +49,7 @@ __all__ = [
     "as_rows",
     "baselines",
     "beside_recipe",
+    "continuation_probabilities",
     "covers",
     "files_under",
     "interval",

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.adapters.ranks.support import require_one_rank
+from probekit.execution.api_calls import require_allowed
 from probekit.execution.assembly import assemble
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
@@ -35,6 +36,7 @@ def run(
     fresh: bool = False,
     ray: str | None = None,
     trust_code: bool = False,
+    allow_api: bool = False,
     replace: bool = False,
 ) -> Result:
     """Run a recipe: a path, a shipped recipe's name, or a dict, which may hold live objects.
@@ -42,11 +44,14 @@ def run(
     With `out` the results and the report go into that folder, and running again resumes. Without
     it nothing is written. `set` maps dotted keys to values. `replace` lets the run remove another
     recipe's result, or saved weights that it will not make again. A cell that fails is marked in
-    `result.cells` and warned about; bad input raises `InputError`.
+    `result.cells` and warned about; bad input raises `InputError`. `allow_api` lets probes send
+    texts to a server, whose replies are stored in the cache even without `out`.
     """
     loaded = load_recipe(recipe, list((set or {}).items()), device, trust_code)
     folder = None if out is None else Path(out)
-    result = execute(loaded, folder, workers, share, fresh, ray, replace=replace)
+    result = execute(
+        loaded, folder, workers, share, fresh, ray, replace=replace, allow_api=allow_api
+    )
     if result.failures:
         cell, (message, _) = next(iter(result.failures.items()))
         count = f"{len(result.failures)} of {len(loaded.cells)}"
@@ -69,6 +74,7 @@ def execute(
     ray: str | None,
     progress: bool | None = None,
     replace: bool = False,
+    allow_api: bool = False,
 ) -> Result:
     """Check, plan, do the remaining work, and keep the result. See `run` for the arguments."""
     require_one_rank()
@@ -81,6 +87,8 @@ def execute(
         preflight = Preflight(recipe, resources, devices=not ray, load=not ray)
         fed = preflight.fed()
         plan = Plan(with_nudged_cells(recipe, resources), resources, share)
+        if not allow_api:
+            require_allowed(plan)
         workspace.open(plan, preflight, remote=bool(ray), replace=replace)
         facts = provenance(plan)
         outcomes, reused, threads = run_remaining(workspace, preflight, workers, ray, progress)

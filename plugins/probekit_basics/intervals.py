@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import betaincinv
 
-__all__ = ["jackknife_variance"]
+__all__ = ["binomial_interval", "jackknife_variance"]
 
 
 def binomial_interval(right: float, wrong: float) -> tuple[float, float]:

@@ -74,6 +74,8 @@ class Direction(pk.Probe):
         for site, vector in vectors.items():
             yield {"metric": "direction_norm", "value": vector.norm(), "direction_site": site}
         about = {"site": list(vectors) if len(vectors) > 1 else site, "method": self.method}
+        if isinstance(self.toward, dict):
+            about["toward"] = self.toward  # type: ignore[assignment]
         yield pk.Artifact("direction", vectors if len(vectors) > 1 else {"vector": vector}, about)
 
     def _pooled(self, cell: pk.Cell, examples: pk.Split) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from probekit.components.company import Company, Scorer
 from probekit.data.data import Data
 from probekit.data.splits import Split
 from probekit.ground.digests import digest, digest_file
@@ -60,6 +61,7 @@ class Cell:
     """Whether this is a `generate` stage, which `check` can ask before there are outputs."""
     files: Path | None = None
     """Where `new_folder` makes its folders. None in a run without a result folder."""
+    _company: Company | None = None
 
     @property
     def has_model(self) -> bool:
@@ -98,6 +100,15 @@ class Cell:
                 return folder
         shutil.rmtree(folder)
         return shared
+
+    def score_outputs(self, key: object, score: Scorer) -> Sequence[Any]:
+        """`score(self.outputs)`, which gives a value for each output by that output alone.
+
+        For each `key` it is called once, on the outputs of all the cells that were generated together.
+        """
+        if self._company is None:
+            return score(self.outputs)
+        return self._company.scores(key, score, self.outputs)
 
     def generator(self, *salt: object) -> torch.Generator:
         """A generator of the seed, the stage and `salt`. Add `cell.step` for new draws each step."""

@@ -60,6 +60,15 @@ class Probe(Component):
         unless its stage names another."""
         return bool(self.makes) and not self.writes_files
 
+    @property
+    def calls_api(self) -> bool:
+        """Whether it sends texts to a server. Then a run needs `--allow-api`."""
+        return False
+
+    def count_calls(self, cell: Cell) -> int:
+        """The most calls that it makes to that server for one cell, which lacks its model."""
+        return len(cell.examples)
+
     def fitted_on(self, cell: Cell) -> Sequence[Split]:
         """The examples that its artifact is made from. No claim that uses it is judged on them."""
         return [cell.examples] if cell.data.splits else []

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from probekit.claims import unscored
 from probekit.claims.design import Design
 from probekit.claims.examples import ClaimExamples
 from probekit.claims.verdicts import Judge, scales_of, verdicts, with_recovered
@@ -77,6 +78,7 @@ def assemble(
         judge.narrow = {(spec.id, stage) for spec, stage, _ in nudged}
     run = {"format": FORMAT, **facts, "axes": axes, "cells": cells}
     run |= verdicts(design, judge, problems)
+    run["notes"] = [*run["notes"], *unscored.notes(metrics)]
     notes = (note for spec in stated for record in records[spec].values() for note in record.notes)
     for key, texts in {"notes": [*run["notes"], *notes], "problems": problems}.items():
         run[key] = list(map(disclosure.message, dict.fromkeys(texts)))

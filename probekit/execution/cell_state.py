@@ -28,6 +28,7 @@ from probekit.runner.building import BuiltIntervention, build, builds, supplied,
 from probekit.runner.runner import Runner
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.record import Failure, Outcome, Record
+from probekit.stages.stage import Stage
 from probekit.stages.weights import Weights
 from probekit.usercode.pins import held_digest
 
@@ -67,6 +68,15 @@ class CellState:
 
     def cell(self, stage: str) -> Cell:
         return replace(self._resources.cell(self.spec, stage, self._model), files=self._files)
+
+    def stage(self, name: str) -> Stage:
+        """With the artifacts that its probes take."""
+        stage, find = self.spec.stages[name], partial(self._artifact, self.spec)
+        if not self.spec.makers_for_probes(name):
+            return stage
+        return stage.model_copy(
+            update={"probes": tuple(with_artifacts(p, find) for p in stage.probes)}
+        )
 
     def catch_up(self, stage: str, checkpoints: Mapping[str, Path]) -> None:
         """Reach the end of the last `train` stage before `stage`, with what was built until then."""

@@ -6,9 +6,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from probekit.components.interventions import Edit, Intervention
+from probekit.execution.api_calls import api_calls
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
 from probekit.execution.resources import Resources
+from probekit.execution.rounding import with_nudged_cells
 from probekit.ground.errors import Unshareable
 from probekit.ground.notes import collected
 from probekit.ground.storage import Cache, cache_folder
@@ -38,6 +40,12 @@ def summarise(recipe: Recipe, tokens: bool = False) -> Iterator[str]:
             yield from (f"  {line}" for line in dict.fromkeys(lines))
         if None in preflight.outlines.values() and cells[0].model and not tokens:
             yield "The model cannot be made without its weights, so its sites were not checked."
+        if api_calls(plan):
+            calls = api_calls(Plan(with_nudged_cells(recipe, resources), resources)).total()
+            yield (
+                f"The run makes up to {calls:,} calls to a server, and needs --allow-api. A text "
+                "that comes twice, or whose reply is stored, takes no further call."
+            )
         yield from _fed(fed)
         yield from (f"Note: {note}" for note in notes)
         yield from (f"Warning: {doubt}" for doubt in preflight.doubts())

@@ -9,6 +9,7 @@ from probekit.components.artifact_source import ArtifactSource, awaited, fitted_
 from probekit.components.probes import Answering, Probe, Readout, artifact_name
 from probekit.data.splits import Split
 from probekit.execution.resources import Resources
+from probekit.ground.options import Component
 from probekit.model import runner_of
 from probekit.recipe.cell_spec import CellSpec
 from probekit.results.artifacts import Artifact
@@ -55,7 +56,7 @@ class ClaimInputs:
         for fitted, split in self.fits(spec, name):
             yield Use(f"to fit {fitted}", split)
         for stage in spec.makers(name):
-            yield from self.uses(spec, stage)
+            yield from self._uses_behind(spec, stage)
         if marks := _trained_inputs(spec, name):
             yield Use(f"to train the saved module of {name}", marks=marks)
         turned = [spec.turned[name, stage] for stage in stages if (name, stage) in spec.turned]
@@ -63,6 +64,23 @@ class ClaimInputs:
             if isinstance(option, ArtifactSource) and not option.maker:
                 marks = self._saved(option.path) if option.path else fitted_inputs(option.given)
                 yield Use(f"to fit the artifact of {name}", marks=marks)
+
+    def uses_of_probe(self, spec: CellSpec, probe: Probe) -> Iterator[Use]:
+        for fitted, split in self.fits_of_artifacts(spec, probe):
+            yield Use(f"to fit {fitted}", split)
+        for _, option in probe:
+            if isinstance(option, ArtifactSource) and option.stage:
+                yield from self._uses_behind(spec, option.stage)
+            elif isinstance(option, ArtifactSource):
+                marks = self._saved(option.path) if option.path else fitted_inputs(option.given)
+                yield Use(f"to fit the artifact of {probe.use}", marks=marks)
+
+    def _uses_behind(self, spec: CellSpec, maker: str) -> Iterator[Use]:
+        """All that shaped a stage's artifacts, but for the examples of that stage itself."""
+        yield from self.uses(spec, maker)
+        for probe in spec.stages[maker].probes:
+            if probe.makes:
+                yield from self.uses_of_probe(spec, probe)
 
     def fits(self, spec: CellSpec, name: str) -> list[tuple[str, Split]]:
         """What is fitted for an intervention, and on which examples."""
@@ -73,7 +91,11 @@ class ClaimInputs:
             splits = [
                 split for key, split in data.splits.items() if key in self._read.get(name, ())
             ]
-        fits = [(name, split) for split in splits]
+        return [(name, split) for split in splits] + self.fits_of_artifacts(spec, item)
+
+    def fits_of_artifacts(self, spec: CellSpec, item: Component) -> list[tuple[str, Split]]:
+        """The same, of the artifacts that a plugin takes from earlier stages."""
+        fits: list[tuple[str, Split]] = []
         for option in awaited(item).values():
             stage, _, artifact = str(option.maker).rpartition(".")
             options, cell = spec.stages[stage], self._resources.cell(spec, stage, None)

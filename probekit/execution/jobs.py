@@ -123,7 +123,7 @@ class Measurement(Job):
         with CellState(resources, self.cells[0], self.made_by, self.files) as state:
             state.catch_up(self.stage, self.needs)
             state.share_weights()
-            stage, cell = self.cells[0].stages[self.stage], state.cell(self.stage)
+            stage, cell = state.stage(self.stage), state.cell(self.stage)
             binders = [partial(state.borrowed, spec, self.stage) for spec in self.cells]
             seeds, keeping = [spec.seed for spec in self.cells], self._keeping(keep)
             for index, outcome in measure_cells(stage, cell, binders, advance, keeping, seeds):
@@ -172,7 +172,7 @@ class Alone(Job):
                         trainer.checkpoint().save(self.makes[name])
                 else:
                     binder: Any = partial(nullcontext, state.bound(spec.acting(name), name))
-                    [(_, outcome)] = measure_cells(stage, state.cell(name), [binder])
+                    [(_, outcome)] = measure_cells(state.stage(name), state.cell(name), [binder])
                     if isinstance(outcome, Exception):
                         raise outcome
                     records[name] = state.finished(outcome, spec)
@@ -182,7 +182,7 @@ class Alone(Job):
 
 def _trainer(state: CellState, name: str, stop: int | None = None) -> Trainer:
     """What starts only after `stop` is left out: other cells share these steps and not its faults."""
-    stage, cell = cast(Train, state.spec.stages[name]), state.cell(name)
+    stage, cell = cast(Train, state.stage(name)), state.cell(name)
     acting = state.spec.acting(name)
     names = [n for n, item in acting.items() if not stop or stage.window(item, cell.data)[0] < stop]
     trainer = Trainer(

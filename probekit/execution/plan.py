@@ -57,6 +57,8 @@ class Plan:
         for name, stage in spec.stages.items():
             entered[name] = state
             base = digest(state, name, keys.component(stage), keys.data(spec, name))
+            if makers := spec.makers_for_probes(name):
+                base = digest(base, [self.record_keys[spec][maker] for maker in makers])
             built = {n: self._key_acting(spec, n, entered) for n in spec.acting(name)}
             acting = {n: [*key, *self._key_turned(spec, n, name)] for n, key in built.items()}
             if stage.trains:
@@ -86,7 +88,7 @@ class Plan:
         keys, stage = self.keys, spec.stages[name]
         if not self.share or not stage.shares_seeds or spec.trained_before(name):
             return None
-        if spec.model is None or spec.model.depends_on_seed():
+        if spec.model is None or spec.model.depends_on_seed() or spec.makers_for_probes(name):
             return None
         parts = keys.component(spec.model), keys.data(spec, None), keys.data(spec, name)
         return digest(*parts, name, keys.component(stage))
@@ -140,6 +142,8 @@ class Plan:
         for spec in cells:
             stages = *spec.trained_before(stage), stage
             acting = {name for acts_in in stages for name in spec.acting(acts_in)}
+            for maker in spec.makers_for_probes(stage):
+                keys.setdefault(spec.id, {})[maker] = self.record_keys[spec][maker]
             for maker in (maker for name in acting for maker in spec.makers(name)):
                 keys.setdefault(spec.id, {})[maker] = self.record_keys[spec][maker]
         return keys

@@ -193,9 +193,11 @@ class Preflight:
             data = self._resources.data(spec, name)
             if not data.splits or not stage.measures:
                 continue
-            for label, item in spec.acting(name).items():
-                is_new = self._is_new("fitted", id(item), id(stage), id(data))
-                fits = self._inputs.fits(spec, label) if is_new else []
+            for label, item in [*spec.acting(name).items(), *((None, p) for p in stage.probes)]:
+                if not self._is_new("fitted", id(item), id(stage), id(data)):
+                    continue
+                inputs = self._inputs
+                fits = inputs.fits(spec, label) if label else inputs.fits_of_artifacts(spec, item)
                 if not fits:
                     continue
                 cell = stage.cell_for(self._resources.cell(spec, name, None), *stage.probes)

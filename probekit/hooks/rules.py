@@ -136,7 +136,7 @@ class EditRule(Rule):
             assert piece.row is not None
             where: list[slice | Tensor] = [slice(piece.row, piece.row + 1)]
             if piece.slots is not None:
-                slots = piece.slots.to(x.device)
+                slots = piece.slots if isinstance(piece.slots, slice) else piece.slots.to(x.device)
                 where += [*[slice(None)] * (self.site.layout.position_axis - 1), slots]
             edited[tuple(where)] = self._call(x[tuple(where)], piece)
         if firing.state is not None:

@@ -58,6 +58,10 @@ class Builder:
         stages = self._once(
             id(model), written, lambda: {n: self._stage(written, n, model) for n in written}
         )
+        for name, stage in stages.items():
+            for probe in filter(awaited, stage.probes):
+                with located(self.places[id(probe)]):
+                    _check_made_before(probe, name, stages)
         items = tree.listed("interventions")
         entries = list(_entries(items))
         turns = [parent[index] for parent, index in entries if is_turn(parent[index])]
@@ -242,8 +246,8 @@ def untrusted(what: str) -> InputError:
     )
 
 
-def _after_its_makers(name: str, item: Intervention, stages: Mapping[str, Stage]) -> Intervention:
-    """Without `during`, the user of an artifact acts in the stages after the one that makes it."""
+def _last_maker(name: str, item: Component, stages: Mapping[str, Stage]) -> int:
+    """The number of the last stage whose artifact a plugin takes."""
     order, last = list(stages), 0
     for option in awaited(item).values():
         stage, _, wanted = str(option.maker).rpartition(".")
@@ -257,6 +261,20 @@ def _after_its_makers(name: str, item: Intervention, stages: Mapping[str, Stage]
                 f'{name}: the stage "{stage}" makes no "{wanted}". {suggest(wanted, made)}'
             )
         last = max(last, order.index(stage))
+    return last
+
+
+def _check_made_before(probe: Component, stage: str, stages: Mapping[str, Stage]) -> None:
+    order, last = list(stages), _last_maker(probe.use, probe, stages)
+    if last >= order.index(stage):
+        raise InputError(
+            f'{probe.use} belongs in a stage after "{order[last]}", which makes its artifact.'
+        )
+
+
+def _after_its_makers(name: str, item: Intervention, stages: Mapping[str, Stage]) -> Intervention:
+    """Without `during`, the user of an artifact acts in the stages after the one that makes it."""
+    order, last = list(stages), _last_maker(name, item, stages)
     later = order[last + 1 :]
     if not later or set(item.during or ()) & set(order[: last + 1]):
         raise InputError(

@@ -95,6 +95,11 @@ class CellSpec:
         """The stages whose artifacts an intervention takes."""
         return [str(option.stage) for option in awaited(self.interventions[name]).values()]
 
+    def makers_for_probes(self, stage: str) -> list[str]:
+        """The stages whose artifacts the probes of this one take."""
+        probes = self.stages[stage].probes
+        return [str(option.stage) for probe in probes for option in awaited(probe).values()]
+
     def before(self, stage: str) -> list[str]:
         names = list(self.stages)
         return names[: names.index(stage)]

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 
 from probekit.components.cell import Cell
+from probekit.components.company import Company
 from probekit.ground.changes import assign
 from probekit.ground.errors import StorageError, Unshareable, cause
 from probekit.ground.notes import collected
@@ -150,11 +151,12 @@ class _Attempts:
 
     def complete(self, members: list[Member]) -> Iterator[tuple[Member, Measured]]:
         """Each cell's own work. It finds the model as it would if it had been alone."""
+        cell = replace(self._cell, _company=Company(member.record.outputs for member in members))
         for member in members:
             outcome: Measured = member.record
             try:
                 if self._keeping.parts == 1:
-                    _complete(self._stage, member.cell(self._cell), member)
+                    _complete(self._stage, member.cell(cell), member)
             except StorageError:
                 raise
             except Exception as error:

@@ -134,6 +134,7 @@ ROWS = {
         Case("logit_lens", {"sites": "<decoder>", "answer": "answer"}),
         Case("minimal_pair", {"good": "other", "bad": "sentence"}),
         Case("logit_diff", {"answer": "said"}, "long"),
+        Case("projection", {"site": "<stream>", "pool": "mean"}),
         Case("head_scores", {"length": 4, "count": 2}),
         Case("source_cut", blind=True),
         Case("self_clustering", {"site": "<stream>", "permutations": 9}, pooled=True),
