@@ -136,6 +136,7 @@ ROWS = {
         Case("token_values", {"features": [1, 5]}),
         Case("minimal_pair", {"good": "other", "bad": "sentence"}),
         Case("logit_diff", {"answer": "said"}, "long"),
+        Case("projection", {"site": "<stream>", "pool": "mean"}),
         Case("head_scores", {"length": 4, "count": 2}),
         Case("source_cut", blind=True),
         Case("self_clustering", {"site": "<stream>", "permutations": 9}, pooled=True),

@@ -288,8 +288,9 @@ def _read(probe, cell):
     options = {name: getattr(probe, name) for name in probe.model_fields_set}
     pk.Metric(use=Spy(**options))(cell.model, cell.examples)
     for row in seen:
-        for example, value in zip(cell.examples, row["value"].tolist(), strict=True):
-            yield row | {"example": example["id"], "value": value}
+        for index, value in enumerate(row["value"].tolist()):
+            own = {name: x[index] for name, x in row.items() if isinstance(x, list)}
+            yield row | own | {"example": cell.examples[index]["id"], "value": value}
 
 
 def _company(case):
