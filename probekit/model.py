@@ -3,6 +3,7 @@
 Both are thin faces over the runner, which keeps its state apart and leaves the module as it was.
 """
 
+import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
@@ -12,11 +13,13 @@ from torch import Tensor, nn
 
 from probekit.adapters.discovery.trial import plainly
 from probekit.adapters.head_taps import by_head
+from probekit.adapters.wildcards import ends_wild
 from probekit.data.codec import Codec
 from probekit.data.data import Data, LatestData
 from probekit.data.splits import Split, input_column
+from probekit.data.token_ids import each_row
 from probekit.encoding.answers import Answers, Joined
-from probekit.encoding.inputs import as_batch, as_examples
+from probekit.encoding.inputs import as_batch, as_examples, as_inputs
 from probekit.ground.contents import contents
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import gated, interruptibly, restoring
@@ -64,6 +67,10 @@ class Model(AsModule):
         `step` makes the block that step of a training loop, counted from 1. Then only those act
         whose schedule holds it, and what they prepare lasts for the later steps.
         """
+        if wrong := [item for item in items if not hasattr(item, "attach")]:
+            raise InputError(
+                f"Give interventions one by one, each from pk.intervention(...), not {wrong[0]!r:.60}."
+            )
         step = None if step is None else checked_step(step)
         items = tuple(item for item in items if item.enabled)
         given = self._loop.data(data if any(map(builds, items)) else None, step)
@@ -96,13 +103,19 @@ class Model(AsModule):
         `positions` and `heads` keep their axes. `pool` removes the position axis, by each row's
         real tokens and in float32. `grad=True` keeps the graph, for use in a loss.
         """
-        names = [name for given in sites for name in as_tuple(given)]
-        reached, chosen = capturing.under_each_name(self._runner, names), as_positions(positions)
+        names = [name for given in sites for name in _site_names(given)]
+        wild = {name: listing.matched(self._runner, name) for name in filter(ends_wild, names)}
+        exact = [name for name in names if not ends_wild(name)]
+        each = (wild[n] if ends_wild(n) else self.find_sites([n]) for n in names)
+        reached = list({site.name: site for sites in each for site in sites}.values())
+        chosen = as_positions(positions)
         whole = (chosen or ALL) == ALL and pool is None
-        recording = capturing.recording(self._runner, reached, chosen, pool, as_tuple(heads), grad)
+        recording = capturing.recording(self._runner, reached, chosen, pool, _heads(heads), grad)
         with recording as recorder:
-            self._runner.manager.scopes()[-1].sees_packed = chosen is None and pool is None
+            scope = self._runner.manager.scopes()[-1]
+            scope.sees_packed = chosen is None and pool is None
             yield Activations(recorder, [s.name for s in reached if whole and not s.pattern])
+            listing.excuse_silent(scope.fires, wild.values(), exact)
 
     @restoring
     def attaching(self, name: str = "hooks", *, seed: int = 0) -> Iterator["Hooks"]:
@@ -167,6 +180,9 @@ class Model(AsModule):
     def _fed(self, inputs: Any) -> Feed | None:
         """None for what goes to the module as it is."""
         given = as_batch(inputs)
+        reads_ids = getattr(self.traits.root, "main_input_name", None) == "input_ids"
+        if reads_ids and given is not None and not isinstance(given, Feed):
+            given = given if getattr(given, "ndim", 0) else as_inputs(given)
         texts = isinstance(given, list | tuple) and not any(isinstance(x, Tensor) for x in given)
         if not texts and not isinstance(given, Split):
             return given if isinstance(given, Feed) else None
@@ -203,7 +219,7 @@ class Model(AsModule):
         settings["max_new_tokens"] = max_new_tokens
         chosen = validate(decoding.Decoding, "generate", settings)
         with self._runner.adapter.ranks.apart():
-            return decoding.generate(self._runner, prompts, chosen, seed, inputs or {})
+            return decoding.generate(self._runner, as_inputs(prompts), chosen, seed, inputs or {})
 
     def activations(
         self,
@@ -220,7 +236,10 @@ class Model(AsModule):
         Each batch is pooled as it is captured, and skips the unembedding and the layers above.
         Without `pool`, zeros follow each row's last token.
         """
-        split, reached = as_examples(examples), capturing.under_each_name(self._runner, sites)
+        split, reached = (
+            as_examples(examples),
+            capturing.under_each_name(self._runner, _site_names(sites)),
+        )
         chosen, keywords = as_positions(positions), inputs or {}
         with self._runner.adapter.ranks.apart():
             return capturing.activations(
@@ -253,7 +272,7 @@ class Model(AsModule):
             mask = feed.main.mask if feed is not None and feed.main else None
             return gradients.of_logits(self._runner, metric, output, mask)
 
-        reached = capturing.under_each_name(self._runner, sites)
+        reached = capturing.under_each_name(self._runner, _site_names(sites))
         return gradients.gradients(self._runner, reached, run)
 
     @property
@@ -272,6 +291,8 @@ class Model(AsModule):
 
     def unembed(self, hidden: Tensor) -> Tensor:
         """Float32 logits from the residual stream `[..., width]`, by the final norm and the head."""
+        if not isinstance(hidden, Tensor) or not hidden.is_floating_point() or not hidden.ndim:
+            raise InputError(f"unembed takes a site's tensor, [..., width], not {hidden!r:.60}.")
         weights = self._runner.adapter.ranks.reading_weights(hidden)
         with self.unedited(), weights, self._runner.manager.opened() as scope:
             passes.unembed_precisely(self._runner, scope)
@@ -292,7 +313,7 @@ class Model(AsModule):
     def encode(self, texts: Sequence[Any], special: bool = True) -> list[list[int]]:
         """For each text, its ids as the model is fed them; with `special=False`, with no BOS, EOS or
         chat template."""
-        texts = [texts] if isinstance(texts, str) else texts
+        texts = as_inputs(texts)
         return self._runner.encoder.encode(texts) if special else self.codec.encode(texts, False)
 
     @property
@@ -306,7 +327,7 @@ class Model(AsModule):
         None if the inputs are tensors, pictures or sound. `trim` drops the spaces at a text's end.
         """
         encoder = self._runner.encoder.trimming() if trim else self._runner.encoder
-        return encoder.prompts(as_batch(inputs))
+        return encoder.prompts(as_inputs(inputs))
 
     @staticmethod
     def examples_of(inputs: Any) -> Split:
@@ -318,16 +339,23 @@ class Model(AsModule):
         """What a model reads of an example: its `ids`, else its `input` tensor, else its `text`."""
         return example[input_column(example)]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of token ids, special ones included."""
-        return self.codec.decode(ids)
+    def decode(self, ids: Any) -> Any:
+        """The text of one token id or of several, special ones included. A batch gives a list."""
+        return each_row(ids, self.codec.decode)
+
+    def pieces(self, ids: Any) -> list[Any]:
+        """Each token as it reads inside a text: of ids as in `decode`, or of a text as it is fed.
+        Without a tokenizer they are the numbers."""
+        piece = str if self.tokenizer is None else self.codec.piece
+        ids = self.encode([ids])[0] if isinstance(ids, str) else ids
+        return each_row(ids, lambda row: [piece(token) for token in row])
 
     def feed(self, inputs: Any, target: str | Answers | None = None, left: bool = False) -> Feed:
         """A padded batch with `ids`, `mask` and next-token `labels`, which the model can be called on.
 
         `target` names a column of answers that follow the prompts; then only they are labelled.
         """
-        return self._runner.feed(inputs, target, left)
+        return self._runner.feed(as_inputs(inputs), target, left)
 
     def logits(self, inputs: Any, **keywords: Any) -> Tensor:
         """Call the model, and take the logits out of whatever it returns."""
@@ -348,13 +376,15 @@ class Model(AsModule):
 
     def find_sites(self, names: str | Sequence[str]) -> list[Site]:
         """The sites that names or patterns reach, each tensor once. An unknown name is an error."""
-        return self._runner.find_sites(names)
+        return self._runner.find_sites(_site_names(names))
 
     def find_positions(
         self, inputs: Any, positions: Position | Sequence[Position]
     ) -> list[list[int]]:
         """For each input, the numbers of its prompt's tokens at `positions`, in the order written."""
-        return self._runner.encoder.find_positions(inputs, as_positions(positions))
+        return self._runner.encoder.find_positions(
+            as_inputs(inputs), as_positions(positions) if positions is not None else ALL
+        )
 
     def find_answers(self, examples: Any, answers: str | Answers) -> list[Joined]:
         """For each example, the ids that its `answers` have after its prompt, and whether spaces
@@ -379,7 +409,34 @@ class Model(AsModule):
 
     def __repr__(self) -> str:
         count = sum(parameter.numel() for parameter in self.parameters())
-        return f"Model({type(self.traits.root).__name__}, {count:,} parameters, {self.device})"
+        facts = [type(self.traits.root).__name__, f"{count:,} parameters", str(self.device)]
+        lines = [f"Model({', '.join(facts)})"]
+        dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in self.parameters()}
+        words = "no tokenizer" if self.tokenizer is None else f"{self.codec.size:,} tokens"
+        lines.append(f"  {', '.join([*sorted(dtypes), words])}")
+        # Only what is known without running the model.
+        ends = [name for name in self._runner.adapter.anatomy.stated if name.endswith("resid_post")]
+        known = f"{len(ends)} blocks, with sites such as {ends[-1]}. " if ends else ""
+        lines.append(f"  {known}`sites()` lists the sites.")
+        if active := [scope.name for scope in self._runner.manager.scopes() if scope.intervenes]:
+            lines.append(f"  Under {', '.join(active)}.")
+        return "\n".join(lines)
+
+
+def _site_names(given: Any) -> tuple[str, ...]:
+    names: tuple[str, ...] = (None,) if given is None else as_tuple(given)  # type: ignore[assignment]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(
+            f"A site is named by a text, as `sites()` lists them, not by {given!r:.60}."
+        )
+    return names
+
+
+def _heads(given: Any) -> tuple[int, ...] | None:
+    try:
+        return None if given is None else tuple(map(operator.index, as_tuple(given)))
+    except TypeError:
+        raise InputError(f"`heads` takes whole numbers, not {given!r:.60}.") from None
 
 
 def runner_of(model: Model) -> Runner:

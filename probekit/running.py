@@ -52,16 +52,21 @@ def run(
     result = execute(
         loaded, folder, workers, share, fresh, ray, replace=replace, allow_api=allow_api
     )
+    return with_warnings(result)
+
+
+def with_warnings(result: Result) -> Result:
+    """Tell the user who called `run` or `measure` what went wrong."""
     if result.failures:
         cell, (message, _) = next(iter(result.failures.items()))
-        count = f"{len(result.failures)} of {len(loaded.cells)}"
-        warnings.warn(f"{count} cells failed. {cell}: {message}", stacklevel=2)
+        count = f"{len(result.failures)} of {len(result.run['cells'])}"
+        warnings.warn(f"{count} cells failed. {cell}: {message}", stacklevel=3)
     if any(claim["faulty"] for claim in result.run["claims"]):
         error = InputError(result.run["problems"][0])
         vars(error)["result"] = result  # the rows are not lost
         raise error
     for message in (*result.run["notes"], *result.run["problems"]):
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=3)
     return result
 
 

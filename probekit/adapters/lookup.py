@@ -8,14 +8,16 @@ from functools import cache
 from torch import nn
 
 from probekit.adapters.adapter import Adapter
-from probekit.adapters.discovery.survey import ALL, FINER, OF_THE_STREAM
+from probekit.adapters.discovery.survey import ALL, OF_THE_STREAM
 from probekit.adapters.taps import TAPS, Output
+from probekit.adapters.wildcards import ends_wild, named_sites
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.patterns import ADDED, WINDOW, covers, is_pattern, matches
 from probekit.tokens.sites import Layout, Site
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _SUFFIX = re.compile(r"(.+):(input|softmax|\d+)")
+_LAST = re.compile(r"(.+)\.last\b(.*)")
 _UNITS = re.compile(r"(.+)\[( *\d+ *(?:, *\d+ *)*)\]")
 
 
@@ -35,10 +37,27 @@ def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -
         stated, sites = anatomy.stated, []
         if name in stated:
             return [anatomy.stated_site(name)]
+        if ends_wild(name) and (sites := named_sites(anatomy, name, module_paths(adapter, added))):
+            return [*sites, *_by_path(adapter, added, name)]
         if is_pattern(name) and "hook_" in name:
             sites = [anatomy.stated_site(known) for known in stated if matches(known, name)]
         without_running = sites or list(_by_path(adapter, added, name))
-        return without_running or list(_discovered(adapter, discovered, name))
+        return without_running or list(_discovered(adapter, discovered, name)) or in_last(name)
+
+    def in_last(name: str) -> list[Site]:
+        """The last block is found by its stream, since it may lack the site that is asked for."""
+        if (parts := _LAST.fullmatch(name)) is None:
+            return []
+        stack = f"{parts[1]}."
+        members = whole(f"{stack}*.hook_resid_post" if "hook_" in name else f"{stack}*")
+        number = members[-1].name.removeprefix(stack).partition(".")[0] if members else ""
+        if not number.isdecimal() and number != "*":  # an outline may not know its blocks
+            return []
+        block = stack + number
+        return [
+            replace(site, name=site.name.replace(block, f"{stack}last", 1), stands_for=site.name)
+            for site in whole(block + parts[2])
+        ]
 
     for name in [names] if isinstance(names, str) else names:
         sites = whole(name)
@@ -73,7 +92,7 @@ def common_name(adapter: Adapter, added: nn.Module, site: Site) -> str:
 
 def _hint(adapter: Adapter, added: nn.Module, name: str) -> str:
     anatomy = adapter.anatomy
-    named = list(anatomy.stated)
+    named, name = list(anatomy.stated), _LAST.sub(r"\1.0\2", name)
     if "hook_" in name:
         if reason := anatomy.why_not(re.sub(rf"{WINDOW.pattern}|\*", "0", name)):
             return reason
@@ -87,13 +106,13 @@ def _with_units(site: Site, written: str) -> Site:
     if site.pattern:
         raise InputError(f'The last axis of "{site.name}" is its keys, which are no units.')
     units = tuple(dict.fromkeys(map(int, written.split(","))))
-    return replace(site, name=f"{site.name}[{written}]", layout=replace(site.layout, units=units))
+    name, long_name = f"{site.name}[{written}]", f"{site.long_name}[{written}]"
+    return replace(site, name=name, stands_for=long_name, layout=replace(site.layout, units=units))
 
 
 def _discovered(
     adapter: Adapter, discovered: Callable[[bool], Mapping[str, Site] | None], name: str
 ) -> Iterator[Site]:
-    """A wildcard in the last part matches none of the finer sites."""
     if "hook_" not in name or name.startswith(ADDED):
         return
     sites = discovered(not name.endswith((*OF_THE_STREAM, "embed")))
@@ -103,10 +122,7 @@ def _discovered(
     elif name in sites:
         yield sites[name]
     elif is_pattern(name):
-        wild = "*" in name.rpartition(".")[2]
-        for site in sites.values():
-            if matches(site.name, name) and not (wild and site.name.endswith(FINER)):
-                yield site
+        yield from (site for site in sites.values() if matches(site.name, name))
 
 
 def _by_path(adapter: Adapter, added: nn.Module, name: str) -> Iterator[Site]:
