@@ -114,6 +114,9 @@ class HuggingFace(Reads):
     def fingerprint(self) -> object:
         return self.with_tokenizer(self._pretrained().fingerprint())
 
+    def part_counts(self) -> dict[str, int]:
+        return self._pretrained().part_counts()
+
     def used_libraries(self) -> list[str]:
         libraries = self._pretrained().used_libraries()
         return [*libraries, "bitsandbytes"] if self.quantize else libraries

@@ -154,7 +154,7 @@ class Attribution(pk.Probe):
             "head": head,
             "unit": site.units[unit] if site.units else unit,
         }
-        pattern, layer = layer_of(site.name)
+        pattern, layer = layer_of(site.long_name)
         chosen = {f"at_{axis}": at[axis] for axis in _AXES if axis in self.by}
         return {"at_site": pattern, "at_layer": layer} | chosen
 
@@ -162,7 +162,7 @@ class Attribution(pk.Probe):
         """How a site's tensor in the artifact is read as rows."""
         positions = [self._columns(site, n, 0, 0).get("at_position") for n in range(shape[0])]
         names = {"position": positions, "head": None, "unit": list(site.units or ()) or None}
-        pattern, layer = layer_of(site.name)
+        pattern, layer = layer_of(site.long_name)
         return {
             "metric": "attribution",
             "tensor": site.name,

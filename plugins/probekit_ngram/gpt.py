@@ -158,6 +158,9 @@ class NgramGPT(TableOptions, pk.Architecture):
     def create(self, data: pk.Data) -> nn.Module:
         return GPT(self, data)
 
+    def part_counts(self) -> dict[str, int]:
+        return {"blocks": self.layers, "heads": self.heads}
+
     def footprint(
         self, data: pk.Data, batch_size: int, accumulate: int, autocast: bool
     ) -> Footprint:

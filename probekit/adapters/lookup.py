@@ -16,6 +16,7 @@ from probekit.tokens.sites import Layout, Site
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _SUFFIX = re.compile(r"(.+):(input|softmax|\d+)")
+_LAST = re.compile(r"(.+)\.last\b(.*)")
 _UNITS = re.compile(r"(.+)\[( *\d+ *(?:, *\d+ *)*)\]")
 
 
@@ -38,7 +39,22 @@ def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -
         if is_pattern(name) and "hook_" in name:
             sites = [anatomy.stated_site(known) for known in stated if matches(known, name)]
         without_running = sites or list(_by_path(adapter, added, name))
-        return without_running or list(_discovered(adapter, discovered, name))
+        return without_running or list(_discovered(adapter, discovered, name)) or in_last(name)
+
+    def in_last(name: str) -> list[Site]:
+        """The last block is found by its stream, since it may lack the site that is asked for."""
+        if (parts := _LAST.fullmatch(name)) is None:
+            return []
+        stack = f"{parts[1]}."
+        members = whole(f"{stack}*.hook_resid_post" if "hook_" in name else f"{stack}*")
+        number = members[-1].name.removeprefix(stack).partition(".")[0] if members else ""
+        if not number.isdecimal() and number != "*":  # an outline may not know its blocks
+            return []
+        block = stack + number
+        return [
+            replace(site, name=site.name.replace(block, f"{stack}last", 1), stands_for=site.name)
+            for site in whole(block + parts[2])
+        ]
 
     for name in [names] if isinstance(names, str) else names:
         sites = whole(name)
@@ -73,7 +89,7 @@ def common_name(adapter: Adapter, added: nn.Module, site: Site) -> str:
 
 def _hint(adapter: Adapter, added: nn.Module, name: str) -> str:
     anatomy = adapter.anatomy
-    named = list(anatomy.stated)
+    named, name = list(anatomy.stated), _LAST.sub(r"\1.0\2", name)
     if "hook_" in name:
         if reason := anatomy.why_not(re.sub(rf"{WINDOW.pattern}|\*", "0", name)):
             return reason
@@ -87,7 +103,8 @@ def _with_units(site: Site, written: str) -> Site:
     if site.pattern:
         raise InputError(f'The last axis of "{site.name}" is its keys, which are no units.')
     units = tuple(dict.fromkeys(map(int, written.split(","))))
-    return replace(site, name=f"{site.name}[{written}]", layout=replace(site.layout, units=units))
+    name, long_name = f"{site.name}[{written}]", f"{site.long_name}[{written}]"
+    return replace(site, name=name, stands_for=long_name, layout=replace(site.layout, units=units))
 
 
 def _discovered(

@@ -1,12 +1,14 @@
 """Where a recipe's model comes from."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any
 
 import torch
 from pydantic import BeforeValidator
 from torch import nn
 
+from probekit.adapters.counts import stated_counts
 from probekit.adapters.placement import is_placed, move
 from probekit.data.data import Data
 from probekit.ground.digests import digest
@@ -34,6 +36,11 @@ class Architecture(Component):
     def load_tokenizer(self) -> Any:
         """Its own tokenizer, if it has one."""
         return None
+
+    def part_counts(self) -> Mapping[str, int]:
+        """Its numbers of `blocks` and of `heads` in a block, as far as they are known before it is
+        made. An axis such as `{range: [0, blocks]}` takes them from here."""
+        return {}
 
     def training(self) -> Mapping[str, Any]:
         """Defaults for the options of a `train` stage, written as in a recipe."""
@@ -81,6 +88,13 @@ class Live(Architecture):
 
     def load_tokenizer(self) -> Any:
         return self.model.tokenizer
+
+    def part_counts(self) -> Mapping[str, int]:
+        root = self.model.traits.root
+        counts = stated_counts(getattr(root, "cfg", None) or getattr(root, "config", None))
+        with suppress(InputError):  # blocks may have been added or removed since it was configured
+            counts["blocks"] = len(self.model.find_sites("blocks.*.hook_resid_post"))
+        return counts
 
     def outline(self, data: Data) -> Model:
         return self.place(data)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from probekit.adapters.counts import stated_counts
 from probekit.ground.errors import InputError, suggest
 from probekit.loading.devices import find_dtype
 from probekit.loading.peft_folders import SavedAdapter
@@ -82,6 +83,10 @@ class Pretrained:
         if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
             config.decoder_start_token_id = (config.pad_token_id or 0) if self._is_type else None
         return config
+
+    def part_counts(self) -> dict[str, int]:
+        """The numbers of `blocks` and `heads` that its configuration states."""
+        return stated_counts(self.config)
 
     def fingerprint(self) -> str:
         """The commit that is loaded, or the digest of a folder. In a run it is always the same."""

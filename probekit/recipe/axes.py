@@ -3,12 +3,13 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from probekit.adapters.counts import COUNTED
 from probekit.data.values import Filled
 from probekit.ground.errors import InputError
 from probekit.ground.paths import ELIDED, is_absolute
@@ -21,6 +22,8 @@ RESERVED = (*CELL_COLUMNS, *ROW_COLUMNS, *OUTPUT_COLUMNS, "status", "error", "se
 _NAME = re.compile(r"[^\W\d]\w*")
 _EXPRESSIONS = ("expr", "where")  # the keys whose texts are code
 Label = str | int | float | bool
+Count = Callable[[str], int]
+"""Gives the number that `blocks` or `heads` stands for."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,13 @@ class Axis:
     place: str
 
 
-def _read_axis(name: str, given: Any, place: str) -> Axis:
+def _read_axis(name: str, given: Any, place: str, count: Count) -> Axis:
     with located(place):
         if not _NAME.fullmatch(name):
             raise InputError(f'An axis is named by one word, not "{name}". Name it with `as`.')
         if name in RESERVED:
             raise InputError(f'"{name}" is a reserved column. Name this axis with `as`.')
-        labels, values = _labelled(given)
+        labels, values = _labelled(given, count)
         if not labels:
             raise InputError(f'The axis "{name}" has no values.')
         if any(isinstance(label, float) and not math.isfinite(label) for label in labels):
@@ -47,13 +50,17 @@ def _read_axis(name: str, given: Any, place: str) -> Axis:
     return Axis(name, labels, values, place)
 
 
-def _labelled(given: Any) -> tuple[Sequence[Label], Sequence[Any]]:
+def _labelled(given: Any, count: Count) -> tuple[Sequence[Label], Sequence[Any]]:
     """`given` is a list, a `range`, or labels with their values."""
     if isinstance(given, Map) and list(given) == ["range"]:
-        ends = given["range"]
-        whole = isinstance(ends, Items) and all(type(end) is int for end in ends)
+        written = given["range"] if isinstance(given["range"], Items) else []
+        ends = [count(end) if isinstance(end, str) and end in COUNTED else end for end in written]
+        whole = all(type(end) is int for end in ends)
         if not whole or len(ends) not in (2, 3) or ends[2:] == [0]:
-            raise InputError("`range` takes whole numbers: [start, end] or [start, end, step].")
+            raise InputError(
+                "`range` takes whole numbers: [start, end] or [start, end, step]. The words `blocks` "
+                "and `heads` stand for as many as the model has."
+            )
         if range(*ends)[MAX_CELLS:]:
             raise InputError(TOO_MANY)
         return range(*ends), range(*ends)
@@ -87,8 +94,10 @@ class Grid:
     """A part of the tree that no axis reaches is the same object at every point, and so is a part
     at two points that agree on its axes. That lets its options be validated only once."""
 
-    def __init__(self, root: Map, declared: Map, zipped: Sequence[Sequence[str]] = ()) -> None:
-        self._root, self._declared = root, declared
+    def __init__(
+        self, root: Map, declared: Map, count: Count, zipped: Sequence[Sequence[str]] = ()
+    ) -> None:
+        self._root, self._declared, self._count = root, declared, count
         names = "|".join(map(re.escape, declared)) or "(?!)"
         self._reference = re.compile(rf"\$({names})\b")
         term = rf"\s*(?:{names}|\d+)\s*"
@@ -151,7 +160,8 @@ class Grid:
                     place, "A sweep cannot stand inside a sweep. Declare it in `axes`."
                 )
             node.require_keys(("sweep", "as"), "A sweep")
-            axis = _read_axis(str(node.get("as", key.rpartition(".")[2])), node["sweep"], place)
+            called = str(node.get("as", key.rpartition(".")[2]))
+            axis = _read_axis(called, node["sweep"], place, self._count)
             if axis.name in self.axes or axis.name in self._declared:
                 raise RecipeError(
                     place,
@@ -177,7 +187,7 @@ class Grid:
             if _is_sweep(given):
                 given.require_keys(("sweep",), "A declared axis")
                 given = given["sweep"]
-            self.axes[name] = _read_axis(name, given, place)
+            self.axes[name] = _read_axis(name, given, place, self._count)
             if self._scan_values(self.axes[name], name):
                 raise RecipeError(place, "The values of a declared axis cannot use another axis.")
         return name

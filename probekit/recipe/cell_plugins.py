@@ -49,7 +49,7 @@ class Builder:
 
     def spec(self, arm: str, axes: Mapping[str, Any], tree: Map) -> CellSpec:
         """The cell with seed 0."""
-        model = self._once("model", tree.get("model"), partial(self._model, tree))
+        model = self.model(tree)
         written = tree.mapping("stages")
         if not written:
             raise RecipeError(
@@ -164,6 +164,12 @@ class Builder:
         if written is not None:
             self.built.append((written, made))
         return made
+
+    def model(self, tree: Map) -> Architecture | None:
+        model: Architecture | None = self._once(
+            "model", tree.get("model"), partial(self._model, tree)
+        )
+        return model
 
     def _model(self, tree: Map) -> Architecture | None:
         value, place = tree.get("model"), tree.place_of("model")

@@ -167,7 +167,7 @@ def _cells(tree: Map, header: Header, builder: Builder) -> list[CellSpec]:
     arms = tree.mapping("arms") or Map({"main": None})
     grids, seeds, count = dict[str, Grid](), header.seeds, 0
     for name in arms:
-        grids[name] = _grid(tree, arms.mapping(name), name, header.zip)
+        grids[name] = _grid(tree, arms.mapping(name), name, header.zip, builder)
         count += len(grids[name]) * len(seeds)
         if count > MAX_CELLS:
             raise RecipeError(tree.place, TOO_MANY)
@@ -210,7 +210,9 @@ def _require_loaded(trees: Sequence[Map], specs: Sequence[CellSpec]) -> None:
                 raise RecipeError(written.place_of(name), message)
 
 
-def _grid(recipe: Map, arm: Map, name: str, zipped: Sequence[Sequence[str]]) -> Grid:
+def _grid(
+    recipe: Map, arm: Map, name: str, zipped: Sequence[Sequence[str]], builder: Builder
+) -> Grid:
     arm.require_keys(("set", "interventions"), f'The arm "{name}"')
     keys = (*_OF_A_CELL, "axes")
     tree = Map({key: recipe[key] for key in keys if key in recipe}, recipe.place, recipe.places)
@@ -227,7 +229,31 @@ def _grid(recipe: Map, arm: Map, name: str, zipped: Sequence[Sequence[str]]) -> 
         tree = replaced(tree, key, value, changes.place_of(key))
     declared = tree.mapping("axes")
     tree.pop("axes", None)
-    return Grid(tree, declared, zipped)
+    return Grid(tree, declared, partial(_count, tree, declared, builder), zipped)
+
+
+def _count(arm: Map, declared: Map, builder: Builder, word: str) -> int:
+    """How many `blocks` or `heads` the arm's model has."""
+
+    def circular(word: str) -> int:
+        raise InputError(
+            f"An axis of the model itself cannot count its `{word}`. Write the number."
+        )
+
+    written = Map({"model": arm.get("model")}, arm.place, arm.places)
+    models = [builder.model(point) for _, point in Grid(written, declared, circular)]
+    counts = {model.part_counts().get(word) if model else None for model in models}
+    if len(counts) > 1:
+        raise InputError(
+            f"The models of this arm differ in their number of `{word}`. Give each an arm of its "
+            "own, or write the number."
+        )
+    if (count := counts.pop()) is None:
+        raise InputError(
+            f"`{word}` needs a model whose configuration states one number of {word}. Write the "
+            "number here."
+        )
+    return count
 
 
 def _statements(written: Items, cls: type[Options], builder: Builder) -> list[Any]:

@@ -98,6 +98,14 @@ class Site:
     """From the model's anatomy: it fires once in a pass, its layout is certain, and it is used."""
     frames: bool = False
     """Its positions are the patches of a picture or the frames of a sound, and none is padding."""
+    stands_for: str | None = None
+    """Of a short name, the long one."""
+
+    @property
+    def long_name(self) -> str:
+        """Its name with the block's number written out: `blocks.11.hook_resid_post` for
+        `blocks.last.hook_resid_post`."""
+        return self.stands_for or self.name
 
     @property
     def module(self) -> nn.Module:

@@ -145,7 +145,7 @@ class LogitLens(pk.Answering, pk.Readout):
         answers = self._tokens(reading.model, reading.examples)
         final = only(reading, reading.logits)
         for order, site in enumerate(reading.model.find_sites(self.sites)):
-            number = re.search(r"\.(\d+)(\.|:|$)", site.name)
+            number = re.search(r"\.(\d+)(\.|:|$)", site.long_name)
             row = {"lens_site": site.name, "lens_layer": int(number[1]) if number else order}
             logits = reading.model.unembed(only(reading, reading.activations[site.name]))
             yield row | {"metric": "lens_kl", "value": _divergence(final, logits)}

@@ -222,7 +222,7 @@ def test_a_value_of_the_data_or_of_an_axis_is_never_code(value):
     }
     rows = [{"text": "a", "n": 1, "cell": value}, {"text": "b", "n": 2, "cell": "other"}]
     data = {"rows": rows, "derive": derive, "where": "cell == $word"}
-    [(_, filled)] = Grid(from_python(data), from_python({"word": {"one": value}}))
+    [(_, filled)] = Grid(from_python(data), from_python({"word": {"one": value}}), len)
     [example] = load(**to_python(filled))
     assert [example[name] for name in derive] == [value * 2, value, f"<{value}>{value}"]
 
