@@ -97,7 +97,8 @@ class Model(AsModule):
         real tokens and in float32. `grad=True` keeps the graph, for use in a loss.
         """
         names = [name for given in sites for name in as_tuple(given)]
-        reached, chosen = capturing.under_each_name(self._runner, names), as_positions(positions)
+        reached = capturing.under_each_name(self._runner, names, heads is not None)
+        chosen = as_positions(positions)
         whole = (chosen or ALL) == ALL and pool is None
         recording = capturing.recording(self._runner, reached, chosen, pool, as_tuple(heads), grad)
         with recording as recorder:
@@ -279,8 +280,10 @@ class Model(AsModule):
 
     def head_results(self, site: str, z: Tensor) -> Tensor:
         """What each head writes, `[batch, position, head, width]`, for a value `z` of its `hook_z`."""
+        if not (reached := self.find_sites(site)[0]).layout.is_whole:
+            raise InputError(f'head_results needs a whole `hook_z`, and "{site}" is a part of one.')
         with self._runner.adapter.ranks.reading_weights(z):
-            return by_head(self.find_sites(site)[0].module, z)
+            return by_head(reached.module, z)
 
     # Text
 
@@ -445,6 +448,7 @@ def _each_bound(
     for item, name in zip(items, names, strict=True):
         if item.during:
             raise InputError(f"{name} has `during`, which names a recipe's stages. Leave it out.")
+        item = building.with_sites(item, model, seed)
         whole = building.supplied(runner, item)
         if builds(item):
             origin = partial(building.origin_of, whole, data, 0)

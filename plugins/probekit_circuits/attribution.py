@@ -116,7 +116,7 @@ class Attribution(pk.Probe):
             columns = self._columns(sites[name], *at)
             having = set(compress(examples, scores[name].present[:, at[0]]))
             chosen = cell.examples.take([n for n, example in enumerate(ids) if example in having])
-            with cell.model.intervene(self._real_patch(name, columns, at[0])):
+            with cell.model.intervene(self._real_patch(sites[name], columns, at[0])):
                 after = self._measured(cell, chosen)
             effects = {example: value - before[example] for example, value in after.items()}
             for example, effect in effects.items():
@@ -151,18 +151,26 @@ class Attribution(pk.Probe):
         written = self.positions[position] if self.positions else position
         at = {
             "position": written if isinstance(written, int) else str(written),
-            "head": head,
+            "head": head if site.head is None else site.head,
             "unit": site.units[unit] if site.units else unit,
         }
-        pattern, layer = layer_of(site.long_name)
+        pattern, layer = self._where(site)
         chosen = {f"at_{axis}": at[axis] for axis in _AXES if axis in self.by}
         return {"at_site": pattern, "at_layer": layer} | chosen
+
+    def _where(self, site: Any) -> tuple[str, int | None]:
+        """`at_site` and `at_layer`. One head's number is in the former, unless `at_head` has it."""
+        name = site.long_name
+        if site.head is not None and "head" in self.by:
+            name = name.replace(f".h{site.head}", "")
+        return layer_of(name)
 
     def _matrix(self, site: Any, shape: Sequence[int]) -> dict[str, Any]:
         """How a site's tensor in the artifact is read as rows."""
         positions = [self._columns(site, n, 0, 0).get("at_position") for n in range(shape[0])]
-        names = {"position": positions, "head": None, "unit": list(site.units or ()) or None}
-        pattern, layer = layer_of(site.long_name)
+        heads = None if site.head is None else [site.head]
+        names = {"position": positions, "head": heads, "unit": list(site.units or ()) or None}
+        pattern, layer = self._where(site)
         return {
             "metric": "attribution",
             "tensor": site.name,
@@ -171,13 +179,17 @@ class Attribution(pk.Probe):
             "probe": self.name or self.use,
         }
 
-    def _real_patch(self, site: str, columns: dict[str, Any], position: int) -> Patch:
+    def _real_patch(self, site: Any, columns: dict[str, Any], position: int) -> Patch:
+        name, head = site.name, columns.get("at_head") if site.head is None else None
         if "unit" in self.by:
-            site = f"{site.rpartition('[')[0] or site}[{columns['at_unit']}]"
+            name = name.rpartition("[")[0] or name
+            if site.has_heads and site.head is None:
+                name = f"{name.removesuffix('.h*')}.h*"
+            name = f"{name}[{columns['at_unit']}]"
         positions = self.positions
         if "position" in self.by:
             positions = (self.positions[position] if self.positions else position,)
-        return self._patch([site], positions, heads=columns.get("at_head"))
+        return self._patch([name], positions, heads=head)
 
     def _batch(self, cell: pk.Cell, batch: pk.Split, sites: dict[str, Any]) -> dict[str, _Scores]:
         scores: dict[str, _Scores] = {}

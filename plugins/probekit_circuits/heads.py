@@ -19,17 +19,25 @@ class HeadScores(pk.Probe):
 
     `previous_token` is the attention to the token before. In the repeat, `duplicate_token` is that to
     the same token's first occurrence, and `induction` that to the token which followed it.
+    Each is also an artifact of means, so `site: {from: STAGE.induction, top: 5}` names heads.
     """
 
     metrics: ClassVar = ("induction", "previous_token", "duplicate_token")
     metric_scales: ClassVar = dict.fromkeys(metrics, pk.Scale(0, 1))
     columns: ClassVar = ("at_layer", "at_head")
-    makes: ClassVar = ()
+    makes: ClassVar = metrics
 
     length: Annotated[int, Field(ge=3)] = 50
     """Tokens in the random part. A sequence has it twice, after the BOS token if there is one."""
     count: PositiveInt = 8
     """How many sequences to draw. Each counts as an example."""
+
+    @property
+    def fits_artifact(self) -> bool:
+        return False
+
+    def fitted_on(self, cell: pk.Cell) -> list[pk.Split]:
+        return []
 
     def check(self, cell: pk.Cell) -> None:
         cell.model.find_sites(_PATTERNS)
@@ -39,13 +47,15 @@ class HeadScores(pk.Probe):
                 f"The model reads at most {limit} tokens, so `length` can be {(limit - 1) // 2} at most."
             )
 
-    def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
+    def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact]:
         model, rows = cell.model, list[pk.Row]()
         for batch in model.batches(self._sequences(cell), 1024):
             with model.attaching("head_scores_probe") as hooks:
                 hooks.observe(_PATTERNS, partial(self._read, batch.column("id"), rows))
                 model.run_to(batch, _PATTERNS, **cell.inputs)
         yield from rows
+        if cell.step is None:
+            yield from (_means(metric, rows, self.count) for metric in self.metrics)
 
     def _sequences(self, cell: pk.Cell) -> pk.Examples:
         model = cell.model
@@ -75,3 +85,17 @@ class HeadScores(pk.Probe):
             for name, values in zip(names, score.mean(2).tolist(), strict=True):
                 for head, value in enumerate(values):
                     rows.append(row | {"example": name, "at_head": head, "value": value})
+
+
+def _means(metric: str, rows: list[pk.Row], count: int) -> pk.Artifact:
+    """By each layer's `hook_z`, which is where a head is edited."""
+    sums: dict[int, dict[int, float]] = {}
+    for row in rows:
+        if row["metric"] == metric:
+            heads = sums.setdefault(row["at_layer"], {})
+            heads[row["at_head"]] = heads.get(row["at_head"], 0) + row["value"]
+    tensors = {
+        f"blocks.{layer}.attn.hook_z": torch.tensor(list(heads.values())) / count
+        for layer, heads in sums.items()
+    }
+    return pk.Artifact(metric, tensors, {"by": ["head"]})

@@ -42,7 +42,8 @@ class Project(pk.Edit):
         flat = by_token(x, context)
         if site not in bases:
             part = x.shape[flat.ndim - 1 :]
-            if given[site].shape[-len(part) :] != part:
+            one_head = part == (1, *given[site].shape[-1:]) and given[site].ndim == 1
+            if given[site].shape[-len(part) :] != part and not one_head:
                 raise pk.InputError(
                     f'The direction has the shape {list(given[site].shape)}, and "{site}" needs '
                     f"{list(part)}. Was it found on another model, or at another kind of site?"

@@ -131,6 +131,7 @@ class TopExamples(_ByToken):
         for number, read in enumerate(reads):
             row = {"metric": "peak", "example": read.example}
             for site, x in read.values.items():
+                x = x[:, 0] if x.shape[1:-1] == (1,) else x  # one head
                 if x.ndim != 2 or max(self.features) >= x.shape[1]:
                     raise pk.InputError(
                         f'"{site}" has the shape {list(x.shape[1:])} at a token, so no feature '

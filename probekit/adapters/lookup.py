@@ -12,12 +12,12 @@ from probekit.adapters.discovery.survey import ALL, FINER, OF_THE_STREAM
 from probekit.adapters.taps import TAPS, Output
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.patterns import ADDED, WINDOW, covers, is_pattern, matches
+from probekit.tokens.site_names import HEAD, UNITS, head_name, in_every_head, long_name
 from probekit.tokens.sites import Layout, Site
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _SUFFIX = re.compile(r"(.+):(input|softmax|\d+)")
 _LAST = re.compile(r"(.+)\.last\b(.*)")
-_UNITS = re.compile(r"(.+)\[( *\d+ *(?:, *\d+ *)*)\]")
 
 
 def module_paths(adapter: Adapter, added: nn.Module) -> dict[str, nn.Module]:
@@ -26,8 +26,11 @@ def module_paths(adapter: Adapter, added: nn.Module) -> dict[str, nn.Module]:
     return {path: m for path, m in paths.items() if path and not isinstance(m, _CONTAINERS)}
 
 
-def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -> list[Site]:
-    """Each tensor once, even if several names or patterns reach it."""
+def find_sites(
+    adapter: Adapter, added: nn.Module, names: str | Sequence[str], heads_given: bool = False
+) -> list[Site]:
+    """Each tensor once, even if several names or patterns reach it. `heads_given` says that the
+    caller chooses among the heads, so that an index can only mean units."""
     by_tensor: dict[Hashable, Site] = {}
     anatomy = adapter.anatomy
     discovered = cache(anatomy.discovered)  # each asking checks the model for changes
@@ -39,7 +42,7 @@ def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -
         if is_pattern(name) and "hook_" in name:
             sites = [anatomy.stated_site(known) for known in stated if matches(known, name)]
         without_running = sites or list(_by_path(adapter, added, name))
-        return without_running or list(_discovered(adapter, discovered, name)) or in_last(name)
+        return without_running or in_last(name) or list(_discovered(adapter, discovered, name))
 
     def in_last(name: str) -> list[Site]:
         """The last block is found by its stream, since it may lack the site that is asked for."""
@@ -56,15 +59,30 @@ def find_sites(adapter: Adapter, added: nn.Module, names: str | Sequence[str]) -
             for site in whole(block + parts[2])
         ]
 
+    def with_heads(name: str) -> list[Site]:
+        parts = HEAD.fullmatch(name)
+        of_a_hook = parts and parts[1].rpartition(".")[2].startswith("hook_")  # it needs no search
+        if not of_a_hook and (sites := whole(name)):
+            return sites
+        if long := long_name(name):
+            return [
+                replace(site, name=name, stands_for=site.long_name) for site in with_heads(long)
+            ]
+        return [_with_head(site, parts[2]) for site in whole(parts[1])] if parts else []
+
     for name in [names] if isinstance(names, str) else names:
-        sites = whole(name)
-        if not sites and (parts := _UNITS.fullmatch(name)):
-            sites = [_with_units(site, parts[2]) for site in whole(parts[1])]
-            name = parts[1]
+        if not isinstance(name, str):
+            raise InputError(f"A site is named by a text, such as a4.h7, and not by {name!r:.60}.")
+        sites = with_heads(name)
+        if not sites and (parts := UNITS.fullmatch(name)):
+            name, sites = parts[1], with_heads(parts[1])
+            if not heads_given and not HEAD.fullmatch(name):
+                _refuse_bare_index(adapter, sites, parts[2])
+            sites = [_with_units(site, parts[2]) for site in sites]
         if not sites:
             raise InputError(f'The model has no site "{name}". {_hint(adapter, added, name)}')
         for site in sites:
-            by_tensor.setdefault((site.tensor, site.layout.units), site)
+            by_tensor.setdefault((site.tensor, site.head, site.units), site)
     return list(by_tensor.values())
 
 
@@ -82,13 +100,17 @@ def common_name(adapter: Adapter, added: nn.Module, site: Site) -> str:
                         yield name
 
     if (name := next(names(), None)) is None:
-        return site.name
-    units = site.layout.units
+        return site.long_name.replace(".h*", "")
+    name, units = (name if site.head is None else f"{name}.h{site.head}"), site.units
     return name if units is None else f"{name}[{','.join(map(str, units))}]"
 
 
 def _hint(adapter: Adapter, added: nn.Module, name: str) -> str:
     anatomy = adapter.anatomy
+    if long := long_name(name):
+        return f'That is short for "{long}". {_hint(adapter, added, long)}'
+    if "hook_" in name and (parts := HEAD.fullmatch(name)):
+        name = parts[1]
     named, name = list(anatomy.stated), _LAST.sub(r"\1.0\2", name)
     if "hook_" in name:
         if reason := anatomy.why_not(re.sub(rf"{WINDOW.pattern}|\*", "0", name)):
@@ -99,12 +121,38 @@ def _hint(adapter: Adapter, added: nn.Module, name: str) -> str:
     return f'They run from "{alike[0]}" to "{alike[-1]}".' if alike else suggest(name, known)
 
 
+def _with_head(site: Site, written: str) -> Site:
+    if not site.has_heads:
+        raise InputError(f'"{site.name}" has no heads: use attn.hook_z or hook_pattern.')
+    layout = replace(site.layout, head=None if written == "*" else int(written))
+    name, long = f"{site.name}.h{written}", f"{site.long_name}.h{written}"
+    return replace(site, name=name, stands_for=long, layout=layout)
+
+
+def _refuse_bare_index(adapter: Adapter, sites: Sequence[Site], written: str) -> None:
+    """It would pick units of every head, where most who write it mean a head."""
+    for site in sites:
+        is_guess = adapter.weightless and not site.known  # see `_discovered`
+        if site.has_heads and not is_guess:
+            name, first = f"{site.name}[{written}]", int(written.split(",")[0])
+            message = (
+                f'"{name}" could mean heads or units. For head {first}, write '
+                f'"{head_name(site.long_name, first)}", or "{site.name}" with `heads: {first}`.'
+            )
+            if not site.pattern:
+                message += (
+                    f' For unit {first} of every head, write "{in_every_head(name)}", or give '
+                    "`heads` beside the index."
+                )
+            raise InputError(message)
+
+
 def _with_units(site: Site, written: str) -> Site:
     if site.pattern:
         raise InputError(f'The last axis of "{site.name}" is its keys, which are no units.')
     units = tuple(dict.fromkeys(map(int, written.split(","))))
-    name, long_name = f"{site.name}[{written}]", f"{site.long_name}[{written}]"
-    return replace(site, name=name, stands_for=long_name, layout=replace(site.layout, units=units))
+    name, long = f"{site.name}[{written}]", f"{site.long_name}[{written}]"
+    return replace(site, name=name, stands_for=long, layout=replace(site.layout, units=units))
 
 
 def _discovered(

@@ -8,10 +8,12 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from probekit.claims.claim import Claim
 from probekit.claims.recovered import Recovered
+from probekit.components.picking import TakesSites
 from probekit.components.registry import KINDS, installed, load, package_of
 from probekit.ground.errors import InputError
 from probekit.recipe.cell_plugins import STAGES
 from probekit.recipe.recipe import Header
+from probekit.runner.building import SITE_OPTIONS
 from probekit.stages.stage import Stage
 
 Schema = dict[str, Any]
@@ -22,6 +24,7 @@ _SWEEP = {
     "required": ["sweep"],
     "additionalProperties": False,
 }
+_BEST = {"type": "object", "required": ["top"], "description": "{from: STAGE.NAME, top: 10}"}
 
 
 class _Lenient(GenerateJsonSchema):
@@ -112,8 +115,15 @@ def _options(cls: type[BaseModel], name: str, definitions: Schema, swept: bool =
     for key, part in schema.pop("$defs", {}).items():
         definitions[prefix + key] = _widened(part, swept)
     schema.pop("required", None)  # a model's defaults or an arm's `set` may supply it
-    schema.setdefault("properties", {})
+    options = schema.setdefault("properties", {})
+    if issubclass(cls, TakesSites):
+        for key in options.keys() & SITE_OPTIONS:
+            options[key] = {"anyOf": [options[key], _BEST]} | _words(options[key])
     return _widened(schema, swept) | {"title": name}
+
+
+def _words(option: Schema) -> Schema:
+    return {key: option[key] for key in ("description", "default") if key in option}
 
 
 def _widened(schema: Any, swept: bool) -> Any:
@@ -125,8 +135,7 @@ def _widened(schema: Any, swept: bool) -> Any:
         choices = [_widened(part, swept)]
         if swept:
             choices.append(_ref("axis"))
-        words = {key: part[key] for key in ("description", "default") if key in part}
-        return {"anyOf": choices, **words}
+        return {"anyOf": choices, **_words(part)}
 
     schema = dict(schema)
     if "properties" in schema:

@@ -1,6 +1,7 @@
 """An option that takes an artifact: from an earlier stage, from a file, or given in Python."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePath
@@ -19,6 +20,7 @@ from probekit.ground.notes import note
 from probekit.ground.options import Component, Options
 from probekit.model import Model, runner_of
 from probekit.results.artifacts import Artifact
+from probekit.tokens.sites import Site
 
 C = TypeVar("C", bound=Component)
 _MOST_INPUTS = 20_000
@@ -65,18 +67,54 @@ class ArtifactSource(Options):
         return artifact
 
     def by_site(self, model: Model, sites: list[str]) -> dict[str, Tensor]:
-        """The artifact's tensor for each of these sites. An only or chosen one serves them all."""
+        """The artifact's tensor for each of these sites. An only or chosen one serves them all.
+
+        One that was made at a site serves it under any name, and a head or units of it get their part.
+        """
         artifact = self.load(model)
         only = self.tensor
         if not only and len(artifact) == 1:
             [only] = artifact
-        for name in [only] if only else sites:
-            if name not in artifact.tensors:
-                raise InputError(
-                    f'The artifact {artifact.name} has nothing for "{name}". Name one of its tensors '
-                    f"in `tensor`. {suggest(name, artifact)}"
-                )
-        return {site: artifact[only or site] for site in sites}
+
+        def missing(name: str) -> InputError:
+            return InputError(
+                f'The artifact {artifact.name} has nothing for "{name}". Name one of its tensors '
+                f"in `tensor`. {suggest(name, artifact)}"
+            )
+
+        if only and only not in artifact.tensors:
+            raise missing(only)
+        by_origin = dict(artifact)
+        if only:
+            origin = artifact.about.get("site")
+            by_origin = {origin if isinstance(origin, str) else only: artifact[only]}
+        tensors = {}
+        for site in sites:
+            tensor = by_origin[site] if site in by_origin else _of_site(by_origin, site, model)
+            if tensor is None and not only:
+                raise missing(site)
+            tensors[site] = artifact[str(only)] if tensor is None else tensor
+        return tensors
+
+
+def _of_site(by_origin: Mapping[str, Tensor], name: str, model: Model) -> Tensor | None:
+    """A site's tensor among those that were made at other names."""
+
+    def named(name: str) -> Site | None:
+        with suppress(InputError):  # a tensor may be called anything
+            sites = model.find_sites(name)
+            return sites[0] if len(sites) == 1 else None
+        return None
+
+    site = named(name)
+    for origin_name, tensor in by_origin.items():
+        if site is None or (origin := named(origin_name)) is None or origin.tensor != site.tensor:
+            continue
+        if (origin.head, origin.units) == (site.head, site.units):
+            return tensor
+        if origin.layout.is_whole and not site.pattern and tensor.ndim == 1 + site.has_heads:
+            return site.layout.cut(tensor[None, None])[0, 0]
+    return None
 
 
 def awaited(component: Component) -> dict[str, ArtifactSource]:

@@ -8,20 +8,23 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from probekit.claims.scales import Scale
+from probekit.components.picking import TakesSites
 from probekit.data.data import Data
 from probekit.data.splits import Split
 from probekit.ground.errors import InputError
-from probekit.ground.options import Component, Many
+from probekit.ground.options import Many
 from probekit.ground.patterns import not_added
 from probekit.hooks.context import Context
+from probekit.hooks.rules import require_heads
 from probekit.model import Hooks, Model
 from probekit.runner.building import SCHEDULE
 from probekit.tokens.positions import ALL, Position, Span
+from probekit.tokens.site_names import in_every_head
 
 TIMING = ("enabled", "during", *SCHEDULE)
 
 
-class Intervention(Component):
+class Intervention(TakesSites):
     """Subclass this for what is not an edit of a tensor, and implement `attach`."""
 
     state_metrics: ClassVar[tuple[str, ...]] = ()
@@ -92,13 +95,21 @@ class Edit(Intervention):
     """An intervention that changes a tensor. Implement `edit`; batching comes with it."""
 
     site: Annotated[Many[str], Field(min_length=1)]
-    """A module path or a TransformerLens name, or several. `*` matches within one part, `[2:5]` is
-    a window of blocks, and `[17]` at the end picks units."""
+    """A module path, a TransformerLens name, a head `a4.h7` or an MLP `m3`, or several. `*` matches
+    within one part, `[2:5]` is a window of blocks, and `[17]` at the end picks units.
+    `{from: STAGE.NAME, top: 10}` takes the parts that an earlier probe scored highest."""
     positions: Annotated[Many[Position], Field(min_length=1)] = ALL
     """Token numbers (negative from the prompt's end), slices such as `"1:"`, `prefix`, `prompt`,
     `generated`, `all`, or named positions such as `{span: subject}`."""
     heads: Annotated[Many[int], Field(min_length=1)] | None = None
     """The heads that it changes, at `attn.hook_z` and `attn.hook_pattern`."""
+
+    @model_validator(mode="after")
+    def _units_of_heads(self) -> Self:
+        """Beside `heads` an index means units. The name says so, wherever the plugin passes it."""
+        if self.heads is not None and isinstance(self.site, tuple):
+            vars(self)["site"] = tuple(map(in_every_head, self.site))
+        return self
 
     def edit(self, x: Tensor, context: Context) -> Tensor:
         """The new value of the whole tensor. Only the chosen positions and heads of it are used."""
@@ -108,7 +119,9 @@ class Edit(Intervention):
         hooks.edit(self.site, self.edit, self.positions, self.heads)
 
     def check(self, model: Model, data: Data) -> None:
-        model.find_sites(not_added(self.site))
+        for site in model.find_sites(not_added(self.site)):
+            if self.heads is not None and site.head is not None:
+                require_heads(site)
         spans = [position for position in self.positions if isinstance(position, Span)]
         if spans and data.splits:
             model.find_positions(data.split(), spans)

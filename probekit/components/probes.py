@@ -9,6 +9,7 @@ from torch import Tensor
 
 from probekit.claims.scales import Scale
 from probekit.components.cell import Cell
+from probekit.components.picking import TakesSites
 from probekit.data.splits import Split
 from probekit.encoding.answers import Answers
 from probekit.ground.options import Component
@@ -22,7 +23,7 @@ Row = Mapping[str, Any]
 """`metric` and `value`; optionally `example`, `group`, `low`, `high` and columns of its own."""
 
 
-class Probe(Component):
+class Probe(TakesSites):
     """Implement `measure`. It runs in eval mode without gradients."""
 
     metrics: ClassVar[tuple[str, ...] | None] = None

@@ -9,12 +9,14 @@ from typing import Any, Self
 
 from probekit.components.artifact_source import with_artifacts, with_fitted_inputs
 from probekit.components.cell import Cell
+from probekit.components.picking import picks_sites
 from probekit.components.probes import Probe
 from probekit.components.saved_modules import as_artifact
 from probekit.data.data import Data
 from probekit.data.splits import Split
 from probekit.execution.baselines import needing_an_edit, own_baseline
 from probekit.execution.claim_inputs import ClaimInputs
+from probekit.execution.preflight import check_intervention
 from probekit.execution.resources import Resources
 from probekit.ground.changes import assign, override
 from probekit.ground.errors import InputError, ProbekitError, suggest
@@ -24,7 +26,14 @@ from probekit.model import Model, attachable, bind, runner_of
 from probekit.recipe.cell_spec import CellSpec
 from probekit.results.artifacts import Artifact, pack, unpack
 from probekit.runner.as_weights import is_own_baseline
-from probekit.runner.building import BuiltIntervention, build, builds, supplied, trained_origin
+from probekit.runner.building import (
+    BuiltIntervention,
+    build,
+    builds,
+    supplied,
+    trained_origin,
+    with_sites,
+)
 from probekit.runner.runner import Runner
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.record import Failure, Outcome, Record
@@ -126,6 +135,8 @@ class CellState:
         assert self._model is not None
         describe(item, _require_as_keyed)
         item = supplied(self._runner, with_artifacts(item, partial(self._artifact, spec)))
+        with collected([]):  # its sites were noted when it was built
+            item = with_sites(item, self._model, spec.seed)
         return attachable(self._model, item, bound.name, bound.seed, bound.built)
 
     def share_weights(self) -> None:
@@ -220,10 +231,15 @@ class CellState:
                 if other.adds_module:
                     self._turned(spec, other, stage).attach(self._runner, stack, stage=stage)
                     stack.callback(assign(self._runner, "remembered", None))
-            data = self._resources.cell(spec, stage, model).data
+            cell = self._resources.cell(spec, stage, model)
+            data, notes = cell.data, list[str]()
+            if picks_sites(item):
+                with collected(notes):
+                    item = with_sites(item, model, spec.seed)
+                    check_intervention(item, spec.stages[stage], cell)
             if builds(item):
                 stack.callback(override(data, "split", partial(self._read_split, name, data)))
-            with collected([]) as notes:
+            with collected(notes):
                 bound = _started(model, spec, item, name, data)
         describe(spec.interventions[name], _require_as_keyed)
         return replace(bound, notes=notes) if notes else bound

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from probekit.components.interventions import Edit, Intervention
+from probekit.components.picking import picks_sites
 from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
 from probekit.execution.resources import Resources
@@ -101,7 +102,7 @@ def _measuring(plan: Plan, preflight: Preflight, name: str) -> Iterator[str]:
 
 
 def _shares(model: Model, item: Intervention) -> bool:
-    if builds(item):  # it cannot be attached before it is built
+    if builds(item) or picks_sites(item):  # it cannot be attached yet
         return isinstance(item, Edit)
     try:
         with ExitStack() as stack:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 from probekit.claims.data_checks import check_data, doubt
@@ -10,6 +11,7 @@ from probekit.claims.examples import ClaimExamples
 from probekit.components.cell import Cell
 from probekit.components.datasets import Inline
 from probekit.components.interventions import Edit, Intervention
+from probekit.components.picking import picks_sites
 from probekit.data.data import Data
 from probekit.data.splits import Split
 from probekit.execution import fed
@@ -152,12 +154,12 @@ class Preflight:
         if spec.model is not None and not cell.has_model:
             return
         self._once(stage, context, partial(stage.check, cell))
-        for probe in stage.probes:
+        for probe in filterfalse(picks_sites, stage.probes):
             self._once(probe, context, partial(probe.check, stage.cell_for(cell, probe)))
         adds = False  # a module that an intervention adds has sites and defaults of its own
         for item in acting:
             if not adds or (isinstance(item, Edit) and "site" in item.model_fields_set):
-                self._once(item, context, partial(_check_intervention, item, stage, cell))
+                self._once(item, context, partial(check_intervention, item, stage, cell))
             adds |= builds(item)
         if stage.trains and not any(map(builds, spec.interventions.values())):
             for optimizer in stage.training_optimizers:
@@ -242,7 +244,9 @@ class _StageData(Data):
         return super().split(name or self._default)
 
 
-def _check_intervention(item: Intervention, stage: Stage, cell: Cell) -> None:
+def check_intervention(item: Intervention, stage: Stage, cell: Cell) -> None:
+    if picks_sites(item):
+        return
     try:
         for split in stage.splits_read:
             data = cell.data if split is None else _StageData(cell.data, split)

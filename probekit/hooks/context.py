@@ -15,6 +15,7 @@ from probekit.ground.randomness import generator
 from probekit.hooks import pairing
 from probekit.hooks.firing import Firing
 from probekit.tokens.positions import Position, as_positions, spread
+from probekit.tokens.sites import Site
 
 
 class Context:
@@ -176,15 +177,19 @@ class Context:
         return firing.generator
 
     def donor(
-        self, inputs: Sequence[Any] | Tensor, align: Literal["start", "end"] = "start"
+        self,
+        inputs: Sequence[Any] | Tensor,
+        align: Literal["start", "end"] = "start",
+        site: Site | None = None,
     ) -> tuple[Tensor, Tensor]:
         """This site's value when the unedited model reads `inputs`, one for each row.
 
         Returns the values, laid out like `x`, and the `[batch]` token counts of `inputs`. Tokens
         pair up from the `start` or from the prompt's `end`; past the donor's, its nearest serves.
+        `site`, from `model.find_sites`, is another one to read.
         """
         pair = partial(pairing.by_number, self._firing, align == "end")
-        return pairing.donated(self._firing, inputs, pair)
+        return pairing.donated(self._firing, inputs, pair, site)
 
     def donor_at(
         self,
@@ -192,6 +197,7 @@ class Context:
         positions: Position | Sequence[Position],
         source_positions: Position | Sequence[Position] | None = None,
         exact: bool = True,
+        site: Site | None = None,
     ) -> Tensor:
         """As `donor`, but the prompt's tokens at `positions` pair up, in order, with those at
         `source_positions` of `inputs`; by default the same positions, found there.
@@ -200,7 +206,7 @@ class Context:
         """
         here, there = as_positions(positions), as_positions(source_positions)
         pair = partial(pairing.by_rank, self._firing, here, there, exact)
-        return pairing.donated(self._firing, inputs, pair)[0]
+        return pairing.donated(self._firing, inputs, pair, site)[0]
 
     def line_up(self, captured: Any, x: Tensor) -> Tensor | None:
         """`x` with each token's value from a capture of whole sequences, however either is padded.

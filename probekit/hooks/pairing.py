@@ -12,15 +12,23 @@ from probekit.ground.errors import InputError
 from probekit.hooks.firing import Firing
 from probekit.tokens.mirrors import on_host
 from probekit.tokens.positions import Position, Tokens, compact, spread, take
+from probekit.tokens.sites import Site
 
 CAPTURED_MASKS = WeakIdKeyDictionary()
 """For each capture of whole sequences that is still alive, `[batch, position]`: false at padding."""
 
 
-def donated(firing: Firing, inputs: Any, pair: Callable[[Tokens], Tensor]) -> tuple[Tensor, Tensor]:
+def donated(
+    firing: Firing, inputs: Any, pair: Callable[[Tokens], Tensor], source: Site | None = None
+) -> tuple[Tensor, Tensor]:
     """See `Context.donor`. From the donor's tokens, `pair` gives the number of the one that goes
     with each position of the tensor."""
-    site, scope = firing.site, firing.scope
+    site, scope, own = source or firing.site, firing.scope, firing.site.layout
+    if (site.pattern, site.layout.stream, site.layout.keys) != (own.pattern, own.stream, own.keys):
+        raise InputError(
+            f'The positions of "{site.name}" are not those of "{firing.site.name}". Read a site of '
+            "the same kind, in the same stack of blocks."
+        )
     assert scope.donor is not None
     firing.require_followed()
     donor, layout = scope.donor(scope, firing.call, site, inputs, firing.examples), site.layout

@@ -225,7 +225,9 @@ def _head_mask(count: int, heads: tuple[int, ...]) -> Tensor:
 
 
 def require_heads(site: Site) -> int:
-    """The site's axis of heads."""
+    """The site's axis of heads, among which `heads` can choose."""
+    if site.head is not None:
+        raise InputError(f'"{site.name}" is one head already. Leave out `heads`.')
     if site.layout.head_axis is None:
         raise InputError(f'"{site.name}" has no heads: use attn.hook_z or hook_pattern.')
     return site.layout.head_axis

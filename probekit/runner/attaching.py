@@ -69,7 +69,7 @@ class ScopeHooks:
         Without `copies` it gets the model's own, must not write into it, and must not keep its result.
         """
         runner, chosen, of_heads = self._runner, as_positions(positions), as_tuple(heads)
-        for reached in runner.find_sites(site):
+        for reached in runner.find_sites(site, heads is not None):
             if heads is not None:
                 require_heads(reached)
             name = cache(partial(lookup.common_name, runner.adapter, runner.added.modules, reached))

@@ -25,6 +25,7 @@ from probekit.runner.runner import Runner
 
 SCHEDULE = ("after_passes", "after_steps", "until_passes", "until_steps")
 NOT_BUILT_FROM = ("id", "enabled", "during", *SCHEDULE)
+SITE_OPTIONS = ("site", "sites")
 
 
 class Attachable(Protocol):
@@ -40,6 +41,16 @@ class Attachable(Protocol):
     def build(self, model: Any, data: Data, generator: torch.Generator) -> Any: ...
 
     def attach(self, hooks: Any) -> None: ...
+
+
+def with_sites(plugin: Any, model: Any, seed: int) -> Any:
+    """With names in the place of a `site` such as `{from: score.attribution, top: 10}`, which is a
+    `BestParts` of a layer above. The plugin itself if it has none."""
+    options = {key: vars(plugin).get(key) for key in SITE_OPTIONS}
+    picks: dict[str, Any] = {key: o for key, o in options.items() if hasattr(o, "site_names")}
+    if not picks:
+        return plugin
+    return plugin.model_copy(update={key: o.site_names(model, seed) for key, o in picks.items()})
 
 
 def builds(item: Attachable) -> bool:

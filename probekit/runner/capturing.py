@@ -21,10 +21,13 @@ from probekit.tokens.positions import ALL, Position, take
 from probekit.tokens.sites import Site
 
 
-def under_each_name(runner: Runner, names: str | Sequence[str]) -> list[Site]:
+def under_each_name(
+    runner: Runner, names: str | Sequence[str], heads_given: bool = False
+) -> list[Site]:
     """As `find_sites`, but a tensor that was asked for by two names comes under both."""
     written = [names] if isinstance(names, str) else names
-    return list({s.name: s for name in written for s in runner.find_sites(name)}.values())
+    sites = (site for name in written for site in runner.find_sites([name], heads_given))
+    return list({site.name: site for site in sites}.values())
 
 
 @restoring

@@ -60,7 +60,7 @@ def each_gradient(
 
     with runner.adapter.ranks.apart(), _differentiating(runner), manager.opened() as scope:
         for site in sites:
-            plain = site.layout.units is None and not manager.edits(site)
+            plain = site.layout.is_whole and not manager.edits(site)
             if isinstance(tap := site.tap, HeadInputs) and plain:
                 manager.change(scope, partial(tap.at_projection, partial(with_leaf, site)))
             else:

@@ -112,8 +112,8 @@ class Runner:
         """A decoder's prompt. It is refused if that leaves the language unstated."""
         return targets.checked_opening(self.adapter, self.encoder.tokenizer)
 
-    def find_sites(self, names: str | Sequence[str]) -> list[Site]:
-        return lookup.find_sites(self.adapter, self.added.modules, names)
+    def find_sites(self, names: str | Sequence[str], heads_given: bool = False) -> list[Site]:
+        return lookup.find_sites(self.adapter, self.added.modules, names, heads_given)
 
     def find_parameters(
         self, patterns: str | Sequence[str], required: bool = True

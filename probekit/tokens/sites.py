@@ -47,6 +47,8 @@ class Layout:
     """Only these entries of the last axis."""
     columns: Sequence[int] | None = None
     """In a fused projection, the entries of the last axis that are this site's, head by head."""
+    head: int | None = None
+    """Only this head, which keeps its axis."""
 
     @property
     def position_axis(self) -> int:
@@ -60,8 +62,16 @@ class Layout:
 
     def view(self, x: Tensor) -> Tensor:
         """The tensor as users see it: heads that the model keeps joined get an axis."""
-        x = self.with_heads(x)
+        return self.cut(self.with_heads(x))
+
+    def cut(self, x: Tensor) -> Tensor:
+        """Its head and units, out of a tensor that has all of them."""
+        x = self._of_head(x)
         return x if self.units is None else x[..., self._units(x)]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.units is None and self.head is None
 
     def with_heads(self, x: Tensor) -> Tensor:
         x = x if self.columns is None else x[..., self._columns]
@@ -69,9 +79,10 @@ class Layout:
 
     def merge(self, x: Tensor, edited: Tensor) -> Tensor:
         """The model's tensor `x`, with `edited` in the place of its view."""
-        if self.units is not None:
+        if not self.is_whole:
             edited, part = self.with_heads(x).clone(), edited
-            edited[..., self._units(edited)] = part
+            units: Any = slice(None) if self.units is None else self._units(edited)
+            self._of_head(edited)[..., units] = part
         if self.columns is None:
             return edited.reshape(x.shape)
         whole = x.clone()
@@ -82,6 +93,13 @@ class Layout:
     def _columns(self) -> Any:
         span = self.columns
         return slice(span.start, span.stop) if isinstance(span, range) else list(span or ())
+
+    def _of_head(self, x: Tensor) -> Tensor:
+        if self.head is None or self.head_axis is None:
+            return x
+        if self.head >= (count := x.shape[self.head_axis]):
+            raise InputError(f"The site has heads 0 to {count - 1}, so no head {self.head}.")
+        return x.narrow(self.head_axis, self.head, 1)
 
     def _units(self, x: Tensor) -> list[int]:
         if wrong := [unit for unit in self.units or () if unit >= x.shape[-1]]:
@@ -103,8 +121,7 @@ class Site:
 
     @property
     def long_name(self) -> str:
-        """Its name with the block's number written out: `blocks.11.hook_resid_post` for
-        `blocks.last.hook_resid_post`."""
+        """Its name written out: `blocks.3.hook_mlp_out` for `m3`, and a number for `last`."""
         return self.stands_for or self.name
 
     @property
@@ -123,13 +140,18 @@ class Site:
 
     @property
     def tensor(self) -> Hashable:
-        """Equal for two names of one tensor, whichever units they take."""
+        """Equal for two names of one tensor, whichever head and units they take."""
         return self.tap, self.layout.member or 0, self.layout.columns
 
     @property
     def has_heads(self) -> bool:
         """Whether its tensor has an axis of heads."""
         return self.layout.head_axis is not None
+
+    @property
+    def head(self) -> int | None:
+        """The head that its name picks, as `a4.h7` does. None for all."""
+        return self.layout.head
 
     @property
     def units(self) -> tuple[int, ...] | None:

@@ -98,7 +98,7 @@ class Decodability(pk.Probe):
 
         yield score("accuracy", correct)
         for index, name in enumerate(sites):
-            layer = re.search(r"(?:^|\.)(\d+)(?:[.:]|$)", name)
+            layer = re.search(r"(?:^|\.)(\d+)(?:[.:]|$)", cell.model.find_sites(name)[0].long_name)
             where = {"site": name, "layer": int(layer[1])} if layer else {"site": name}
             yield score("site_accuracy", by_site[index]) | where
             yield {"metric": "site_chosen", "value": chosen.count(index) / len(chosen)} | where

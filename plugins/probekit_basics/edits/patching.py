@@ -1,6 +1,7 @@
 """Replacing activations: by those of a paired input, of a random one, their mean, or zero."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -30,6 +31,10 @@ class Patch(pk.Edit):
     """Given activations in place of `source`: one token's for all, or a capture of the site."""
     source_positions: Annotated[pk.Many[kit.Position], Field(min_length=1)] | None = None
     """Where to read in the source, token for token. Default: the same positions, found there."""
+    source_site: Annotated[pk.Many[str], Field(min_length=1)] | None = None
+    """Where to read in the source: one site for all, or one for each, in order. Default: the same."""
+    _reads: Any = None
+    """The `source_site` that goes with the one site of an attached copy."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -39,10 +44,35 @@ class Patch(pk.Edit):
             raise ValueError("`source` has activations only for the positions of the prompt")
         if self.source_positions and self.source is None:
             raise ValueError("`source_positions` needs `source`")
+        if self.source_site and self.source is None:
+            raise ValueError("`source_site` needs `source`")
         return self
+
+    def attach(self, hooks: pk.Hooks) -> None:
+        if self.source_site is None:
+            return super().attach(hooks)
+        for site, source in self._pairs(hooks.model, self.source_site):
+            hooks.edit(site.name, self._edit_from(source), self.positions, self.heads)
+
+    def _edit_from(self, source: Any) -> Callable[[Tensor, pk.Context], Tensor]:
+        """The `edit` of a copy, so that a subclass's own is used."""
+        copy = self.model_copy()
+        copy._reads = source  # noqa: SLF001
+        return copy.edit
+
+    def _pairs(self, model: pk.Model, source_site: Sequence[str]) -> list[tuple[Any, Any]]:
+        sites = model.find_sites(self.site)
+        sources = [source for name in source_site for source in model.find_sites(name)]
+        if len(sources) not in (1, len(sites)):
+            raise pk.InputError(
+                f"`source_site` names {len(sources)} sites, and `site` {len(sites)}. Give one "
+                "source for all, or one for each."
+            )
+        return list(zip(sites, cycle(sources), strict=False))
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         super().check(model, data)
+        model.find_sites(kit.not_added(self.source_site or ()))
         if not isinstance(self.source, str) or not data.splits:
             return
         examples, column = data.split(), self.source
@@ -111,17 +141,29 @@ class Patch(pk.Edit):
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
         if self.source is None:
             return self._given(x, context)
-        sources = self._sources(context)
+        sources, reads = self._sources(context), self._reads
         if not context.has_positions and not self.source_positions:
-            return context.donor(sources)[0]
+            return self._like(x, context.donor(sources, site=reads)[0], context)
         if self._by_rank:
-            values = context.donor_at(sources, self.positions, self.source_positions)
+            values = context.donor_at(sources, self.positions, self.source_positions, site=reads)
         else:
-            values, lengths = context.donor(sources, _alignment(self.positions))
+            values, lengths = context.donor(sources, _alignment(self.positions), reads)
             self._require_pairing(lengths, context)
+        values = self._like(x, values, context)
         numbers = context.positions
         in_prompt = (numbers >= 0) & (numbers < context.prompt_lengths[:, None])
         return context.where(in_prompt, values, x)
+
+    def _like(self, x: Tensor, values: Tensor, context: pk.Context) -> Tensor:
+        """Another site may have another shape, or lie on another device."""
+        if self._reads is None:
+            return values
+        if values.shape != x.shape:
+            raise pk.InputError(
+                f'patch reads {list(values.shape)} at "{self._reads.name}", and "{context.site}" '
+                f"needs {list(x.shape)}. Give a `source_site` of that shape."
+            )
+        return values.to(x)
 
     def _sources(self, context: pk.Context) -> list[Any]:
         if not isinstance(self.source, str):
@@ -204,17 +246,23 @@ class Ablate(pk.Edit):
             inputs = {way: [*map(model.input_of, pool)] for way, pool in ways.items()}
             return references, {way: model.prompt_ids(rows) or rows for way, rows in inputs.items()}
         positions = prompt_positions(self.positions)
+        # One pass over the references then serves all the cells that take heads of these layers.
+        sites = model.find_sites(self.site)
+        read = tuple(sorted({_with_all_heads(site) for site in sites}))
 
         def means(inputs: pk.Split) -> dict[str, Tensor]:
-            pooled = model.activations(inputs, self.site, positions=positions, pool="mean")
+            pooled = model.activations(inputs, read, positions=positions, pool="mean")
             return {site: x.float().mean(0).to(model.device) for site, x in pooled.items()}
 
         def both() -> dict[bool, dict[str, Tensor]]:
             plain = means(references)
             return {False: plain, True: plain if ways[True] is references else means(ways[True])}
 
-        key = "ablate", data, self.split, chosen, self.source, self.site, positions
-        return model.remember(key, both)
+        key = "ablate", data, self.split, chosen, self.source, read, positions
+        return {
+            way: {site.name: _of_head(found[_with_all_heads(site)], site) for site in sites}
+            for way, found in model.remember(key, both).items()
+        }
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
         if self.method == "zero":
@@ -230,6 +278,16 @@ class Ablate(pk.Edit):
 
     def _inputs(self, split: pk.Split) -> pk.Split:
         return split if self.source is None else split.reading(self.source)
+
+
+def _with_all_heads(site: Any) -> str:
+    name: str = site.name if site.head is None else site.long_name.replace(f".h{site.head}", ".h*")
+    return name
+
+
+def _of_head(mean: Tensor, site: Any) -> Tensor:
+    """A head that the site lacks is refused when it fires."""
+    return mean if site.head is None else mean[site.head : site.head + 1]
 
 
 def _trimmed(examples: pk.Split) -> pk.Split:

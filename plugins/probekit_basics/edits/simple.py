@@ -31,12 +31,12 @@ class Bypass(pk.Edit):
     def check(self, model: pk.Model, data: pk.Data) -> None:
         super().check(model, data)
         for site in model.find_sites(kit.not_added(self.site)):
-            _entrance(site.name)
+            _entrance(site.long_name)
 
     def attach(self, hooks: pk.Hooks) -> None:
         for site in hooks.model.find_sites(self.site):
             entered: list[Tensor] = []  # a stack, since a module may call itself
-            hooks.observe(_entrance(site.name), partial(_keep, entered), replayed=True)
+            hooks.observe(_entrance(site.long_name), partial(_keep, entered), replayed=True)
             hooks.edit(site.name, partial(_restore, entered), self.positions, self.heads)
 
 
@@ -45,7 +45,7 @@ def _entrance(site: str) -> str:
         return _entrance(units[1]) + units[2]
     if site.endswith("hook_resid_post"):
         return site.removesuffix("post") + "pre"
-    if site.rpartition(".")[2].startswith("hook_") or site.endswith(":input"):
+    if re.search(r"(^|\.)hook_[^.]*(\.h(\d+|\*))?$", site) or site.endswith(":input"):
         raise pk.InputError(
             f'bypass skips a module, and "{site}" names a tensor. Give a module path or a '
             "block's hook_resid_post; or remove a branch with ablate."

@@ -69,7 +69,7 @@ def _located(model: pk.Model, name: str, settings: Settings) -> Located | None:
     if sites := find(model, name):
         if len(sites) > 1:
             raise pk.InputError("sae reads one site. Write one for each, with an `id` of its own.")
-        return Located(sites[0].name)
+        return Located(sites[0].long_name)
     if (parts := _NUMBERED.fullmatch(name)) is None:
         return None
     block, rest = f"blocks.{parts[2]}", parts[3] or ""
