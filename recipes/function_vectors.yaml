@@ -31,10 +31,10 @@ stages:
         positions: -1
         source: few_shot
         metric: {use: loss, target: answer, value: log_prob}
-  test: {use: forward, split: test, probes: [prob, {use: loss, target: answer}]}
+  test: {use: forward, split: test, probes: [probability, {use: loss, target: answer}]}
 arms:
   zero_shot: {}
-  few_shot: {set: {data.text: few_shot}}
+  few_shot: {set: {stages.test.data: {<<: *words, text: few_shot}}}
   best_heads:
     interventions:
       - &give

@@ -126,6 +126,15 @@ def shrunk(models):
             "axes": {"layer": [0, 1], "draw": [0, 1]},
             "stages.write.max_new_tokens": 2,
         },
+        "function_vectors": {
+            "model.name": models["llama"],
+            "data.limit": 24,
+            "stages.score.data.limit": 24,
+            "arms.few_shot.set": {},
+            "arms.best_heads.interventions.ablate.site.top": 2,
+            "arms.random_heads.interventions.ablate.site.top": 2,
+            "arms.random_heads.interventions.ablate.site.random.sweep": [0, 1],
+        },
         "erasure": gpt2 | {"data.limit": 120, "data.test": 40},
         "concept_ablation": gpt2 | {"stages.fit.steps": 2},
         "alignment_search": {

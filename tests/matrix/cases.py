@@ -76,12 +76,17 @@ def autoencoder(site, architecture="standard", **config):
 
 
 TABLES = ({"use": "ngram_memory", "site": "<branch>", "rows": 64, "sparse": False},)
+OTHER = {"source": "other"}
 MASKED = {"site": "<branch>", "order": 2}
 ROWS = {
     "interventions": [
         Case("ablate", {"method": "mean", "positions": [1, -1]}, "mean"),
         Case("ablate", {"method": "resample"}, "resample", random=True),
         Case("ablate", {"site": "<heads>", "heads": 1}, "head"),
+        Case("ablate", {"site": ["a0.h1", "a1.h2", "m0"], "method": "mean"}, "parts"),
+        Case(
+            "patch", {"site": "a1.h0", "source_site": "a0.h1", "positions": [2, 3]} | OTHER, "parts"
+        ),
         Case("add", {"toward": {"label": "self"}, "away": {"label": "alien"}, "strength": 3}),
         Case("add", {"site": "<decoder>", "vector": VECTOR, "positions": "generated"}, "generated"),
         Case("bypass", {"site": "<stream>"}),
@@ -115,6 +120,7 @@ ROWS = {
     "probes": [
         Case("attention", {"heads": "a1.h1"}),
         Case("attribution", {"by": "position"}),
+        Case("attribution", {"site": ["a1.h1", "m0"]}, "parts"),
         Case("classification", {"label": "class"}),
         Case("collisions", needs=TABLES, blind=True),
         Case("corpus_audit", {"rows": [16]}, blind=True),
@@ -149,6 +155,7 @@ NOT_CAUSAL = {"encoder encoder_decoder": "needs a causal language model"}
 EVERY = " ".join(KINDS)
 REFUSED = {
     "ablate_head": {"plain time_first": "has no site"},
+    **dict.fromkeys(("ablate_parts", "patch_parts", "attribution_parts"), NO_PATTERN),
     "add_generated": {"encoder": "no token was at the chosen positions"},
     "cache_swap_kv": NO_CACHE,
     "circuit": NO_EDGES,
