@@ -45,6 +45,10 @@ arms:
         site: &best {from: score.attribution, top: 10, rank: highest}
   random_heads:
     interventions: [{<<: *give, site: {<<: *best, random: {sweep: {range: [0, 10]}, as: draw}}}]
+analyses:
+  - {use: heatmap, metric: attribution, x: at_layer, y: at_head, where: {arm: best_heads}}
+  - {use: response, metric: log_prob, over: draw}
+  - {use: response, metric: prob, over: draw}
 claims:
   - says: Ten examples make the opposite likelier than none do
     metric: log_prob
