@@ -57,6 +57,8 @@ class CellState:
         self._splits_read: dict[str, set[str]] = {}
         self._notes: dict[str, list[str]] = {}
         """By cell, what was noted while its interventions were built."""
+        self._picked: list[str] = []
+        """What was noted while the probes of the latest stage picked their sites."""
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -79,13 +81,19 @@ class CellState:
         return replace(self._resources.cell(self.spec, stage, self._model), files=self._files)
 
     def stage(self, name: str) -> Stage:
-        """With the artifacts that its probes take."""
+        """With the artifacts that its probes take, and the sites that they pick."""
         stage, find = self.spec.stages[name], partial(self._artifact, self.spec)
-        if not self.spec.makers_for_probes(name):
+        self._picked = []
+        if not self.spec.makers_for_probes(name) and not any(map(picks_sites, stage.probes)):
             return stage
-        return stage.model_copy(
-            update={"probes": tuple(with_artifacts(p, find) for p in stage.probes)}
-        )
+        probes = [with_artifacts(probe, find) for probe in stage.probes]
+        for index, probe in enumerate(probes):
+            if picks_sites(probe):
+                cell = stage.cell_for(self.cell(name), probe)
+                with collected(self._picked):
+                    probes[index] = with_sites(probe, cell.model, self.spec.seed)
+                    probes[index].check(cell)
+        return stage.model_copy(update={"probes": tuple(probes)})
 
     def catch_up(self, stage: str, checkpoints: Mapping[str, Path]) -> None:
         """Reach the end of the last `train` stage before `stage`, with what was built until then."""
@@ -184,7 +192,8 @@ class CellState:
 
     def finished(self, record: Record, spec: CellSpec) -> Record:
         """With the splits that the interventions were built from, and what was noted then."""
-        record.notes = list(dict.fromkeys([*self._notes.get(spec.id, ()), *record.notes]))
+        notes = *self._notes.get(spec.id, ()), *self._picked, *record.notes
+        record.notes = list(dict.fromkeys(notes))
         record.splits_read = {name: sorted(read) for name, read in self._splits_read.items()}
         return record
 

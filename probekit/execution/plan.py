@@ -7,6 +7,7 @@ step range. Cells with equal keys up to some step train that far once.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from probekit.components.picking import picks_sites
 from probekit.execution.keys import Keys
 from probekit.execution.resources import Resources
 from probekit.ground.digests import digest
@@ -89,6 +90,8 @@ class Plan:
         if not self.share or not stage.shares_seeds or spec.trained_before(name):
             return None
         if spec.model is None or spec.model.depends_on_seed() or spec.makers_for_probes(name):
+            return None
+        if any(map(picks_sites, stage.probes)):  # a random control follows the seed
             return None
         parts = keys.component(spec.model), keys.data(spec, None), keys.data(spec, name)
         return digest(*parts, name, keys.component(stage))

@@ -76,7 +76,6 @@ def autoencoder(site, architecture="standard", **config):
 
 
 TABLES = ({"use": "ngram_memory", "site": "<branch>", "rows": 64, "sparse": False},)
-OTHER = {"source": "other"}
 MASKED = {"site": "<branch>", "order": 2}
 ROWS = {
     "interventions": [
@@ -84,9 +83,7 @@ ROWS = {
         Case("ablate", {"method": "resample"}, "resample", random=True),
         Case("ablate", {"site": "<heads>", "heads": 1}, "head"),
         Case("ablate", {"site": ["a0.h1", "a1.h2", "m0"], "method": "mean"}, "parts"),
-        Case(
-            "patch", {"site": "a1.h0", "source_site": "a0.h1", "positions": [2, 3]} | OTHER, "parts"
-        ),
+        Case("patch", {"site": "a0.h0", "source": "other", "source_site": "a1.h1"}, "parts"),
         Case("add", {"toward": {"label": "self"}, "away": {"label": "alien"}, "strength": 3}),
         Case("add", {"site": "<decoder>", "vector": VECTOR, "positions": "generated"}, "generated"),
         Case("bypass", {"site": "<stream>"}),

@@ -142,8 +142,10 @@ def test_picked_heads_are_ablated_and_are_not_judged_on_the_examples_that_picked
 def test_a_strangers_probe_reads_the_best_heads():
     result = pk.run(recipe(probes=[{"use": Size, "site": BEST}]))
     assert set(result.rows("size")["of"]) == set(best_heads(result))
+    assert any(", ".join(best_heads(result)) in note for note in result.run["notes"])
 
 
+@pytest.mark.slow
 def test_a_readout_reads_the_best_sites():
     score = SCORE | {"site": "blocks.*.hook_mlp_out", "by": []}
     result = pk.run(recipe(score=score, probes=[{"use": "logit_lens", "sites": BEST}]))
@@ -151,6 +153,7 @@ def test_a_readout_reads_the_best_sites():
     assert set(result.rows("lens_kl")["lens_layer"]) == set(means.abs().nlargest(2).index)
 
 
+@pytest.mark.slow
 def test_induction_heads_can_be_picked():
     ablate = {"use": "ablate", "site": {"from": "score.induction", "top": 1}}
     result = pk.run(recipe(score={"use": "head_scores", "length": 4}, interventions=[ablate]))
@@ -158,6 +161,7 @@ def test_induction_heads_can_be_picked():
     assert re.search(rf"in order: a{layer:.0f}\.h{head:.0f}\.", str(result.run["notes"]))
 
 
+@pytest.mark.slow
 def test_attribution_scores_single_heads_as_it_does_a_layers():
     def scores(site):
         result = pk.run(recipe(score=SCORE | {"site": site, "by": ["head", "unit"], "verify": 1}))
@@ -168,3 +172,23 @@ def test_attribution_scores_single_heads_as_it_does_a_layers():
     whole, single = scores(Z.format("*")), scores(["a0.h3", "a2.h1"])
     assert len(single) == 12
     assert single == pytest.approx({key: whole[key] for key in single}, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_the_best_features_of_an_autoencoder_are_ablated():
+    from matrix.cases import autoencoder
+
+    site = "blocks.0.hook_resid_post"
+    sae = {"use": "sae", "site": site, "sae": autoencoder(site)}
+    score = SCORE | {"site": "added.sae.features", "by": "unit"}
+    given = recipe(score=score, interventions=[sae, {"use": "ablate", "site": BEST}])
+    result = pk.run(given)
+    units = result.artifact("attribution")["added.sae.features"].abs().topk(2).indices.tolist()
+    named = {"use": "ablate", "site": f"added.sae.features{units}", "during": "test"}
+    by_name = pk.run(recipe(score=score, interventions=[sae, named]))
+    plain = pk.run(recipe(score=score, interventions=[sae]))
+    found, expected, other = (
+        r.rows("logit_diff")["value"].tolist() for r in (result, by_name, plain)
+    )
+    assert found == pytest.approx(expected, abs=1e-5)
+    assert found != pytest.approx(other, abs=1e-3)
