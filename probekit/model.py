@@ -106,7 +106,8 @@ class Model(AsModule):
         names = [name for given in sites for name in _site_names(given)]
         wild = {name: listing.matched(self._runner, name) for name in filter(ends_wild, names)}
         exact = [name for name in names if not ends_wild(name)]
-        each = (wild[n] if ends_wild(n) else self.find_sites([n]) for n in names)
+        find = partial(self._runner.find_sites, heads_given=heads is not None)
+        each = (wild[n] if ends_wild(n) else find([n]) for n in names)
         reached = list({site.name: site for sites in each for site in sites}.values())
         chosen = as_positions(positions)
         whole = (chosen or ALL) == ALL and pool is None
@@ -300,8 +301,10 @@ class Model(AsModule):
 
     def head_results(self, site: str, z: Tensor) -> Tensor:
         """What each head writes, `[batch, position, head, width]`, for a value `z` of its `hook_z`."""
+        if not (reached := self.find_sites(site)[0]).layout.is_whole:
+            raise InputError(f'head_results needs a whole `hook_z`, and "{site}" is a part of one.')
         with self._runner.adapter.ranks.reading_weights(z):
-            return by_head(self.find_sites(site)[0].module, z)
+            return by_head(reached.module, z)
 
     # Text
 
@@ -502,6 +505,7 @@ def _each_bound(
     for item, name in zip(items, names, strict=True):
         if item.during:
             raise InputError(f"{name} has `during`, which names a recipe's stages. Leave it out.")
+        item = building.with_sites(item, model, seed)
         whole = building.supplied(runner, item)
         if builds(item):
             origin = partial(building.origin_of, whole, data, 0)

@@ -113,6 +113,7 @@ class TokenValues(_ByToken):
 
 def _by_feature(site: str, x: Tensor, features: Sequence[int]) -> dict[str, list[float]]:
     """From `[position, unit]`, each feature's values by its name."""
+    x = x[:, 0] if x.shape[1:-1] == (1,) else x  # one head
     if x.ndim != 2 or max(features) >= x.shape[1]:
         raise pk.InputError(
             f'"{site}" has the shape {list(x.shape[1:])} at a token, so no feature {max(features)}.'

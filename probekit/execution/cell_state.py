@@ -9,12 +9,14 @@ from typing import Any, Self
 
 from probekit.components.artifact_source import with_artifacts, with_fitted_inputs
 from probekit.components.cell import Cell
+from probekit.components.picking import picks_sites
 from probekit.components.probes import Probe
 from probekit.components.saved_modules import as_artifact
 from probekit.data.data import Data
 from probekit.data.splits import Split
 from probekit.execution.baselines import needing_an_edit, own_baseline
 from probekit.execution.claim_inputs import ClaimInputs
+from probekit.execution.preflight import check_intervention
 from probekit.execution.resources import Resources
 from probekit.ground.changes import assign, override
 from probekit.ground.errors import InputError, ProbekitError, suggest
@@ -24,7 +26,14 @@ from probekit.model import Model, attachable, bind, runner_of
 from probekit.recipe.cell_spec import CellSpec
 from probekit.results.artifacts import Artifact, pack, unpack
 from probekit.runner.as_weights import is_own_baseline
-from probekit.runner.building import BuiltIntervention, build, builds, supplied, trained_origin
+from probekit.runner.building import (
+    BuiltIntervention,
+    build,
+    builds,
+    supplied,
+    trained_origin,
+    with_sites,
+)
 from probekit.runner.runner import Runner
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.record import Failure, Outcome, Record
@@ -48,6 +57,8 @@ class CellState:
         self._splits_read: dict[str, set[str]] = {}
         self._notes: dict[str, list[str]] = {}
         """By cell, what was noted while its interventions were built."""
+        self._picked: list[str] = []
+        """What was noted while the probes of the latest stage picked their sites."""
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -70,13 +81,19 @@ class CellState:
         return replace(self._resources.cell(self.spec, stage, self._model), files=self._files)
 
     def stage(self, name: str) -> Stage:
-        """With the artifacts that its probes take."""
+        """With the artifacts that its probes take, and the sites that they pick."""
         stage, find = self.spec.stages[name], partial(self._artifact, self.spec)
-        if not self.spec.makers_for_probes(name):
+        self._picked = []
+        if not self.spec.makers_for_probes(name) and not any(map(picks_sites, stage.probes)):
             return stage
-        return stage.model_copy(
-            update={"probes": tuple(with_artifacts(p, find) for p in stage.probes)}
-        )
+        probes = [with_artifacts(probe, find) for probe in stage.probes]
+        for index, probe in enumerate(probes):
+            if picks_sites(probe):
+                cell = stage.cell_for(self.cell(name), probe)
+                with collected(self._picked):
+                    probes[index] = with_sites(probe, cell.model, self.spec.seed)
+                    probes[index].check(cell)
+        return stage.model_copy(update={"probes": tuple(probes)})
 
     def catch_up(self, stage: str, checkpoints: Mapping[str, Path]) -> None:
         """Reach the end of the last `train` stage before `stage`, with what was built until then."""
@@ -136,6 +153,8 @@ class CellState:
         assert self._model is not None
         describe(item, _require_as_keyed)
         item = supplied(self._runner, with_artifacts(item, partial(self._artifact, spec)))
+        with collected([]):  # its sites were noted when it was built
+            item = with_sites(item, self._model, spec.seed)
         return attachable(self._model, item, bound.name, bound.seed, bound.built)
 
     def share_weights(self) -> None:
@@ -173,7 +192,8 @@ class CellState:
 
     def finished(self, record: Record, spec: CellSpec) -> Record:
         """With the splits that the interventions were built from, and what was noted then."""
-        record.notes = list(dict.fromkeys([*self._notes.get(spec.id, ()), *record.notes]))
+        notes = *self._notes.get(spec.id, ()), *self._picked, *record.notes
+        record.notes = list(dict.fromkeys(notes))
         record.splits_read = {name: sorted(read) for name, read in self._splits_read.items()}
         return record
 
@@ -230,10 +250,15 @@ class CellState:
                 if other.adds_module:
                     self._turned(spec, other, stage).attach(self._runner, stack, stage=stage)
                     stack.callback(assign(self._runner, "remembered", None))
-            data = self._resources.cell(spec, stage, model).data
+            cell = self._resources.cell(spec, stage, model)
+            data, notes = cell.data, list[str]()
+            if picks_sites(item):
+                with collected(notes):
+                    item = with_sites(item, model, spec.seed)
+                    check_intervention(item, spec.stages[stage], cell)
             if builds(item):
                 stack.callback(override(data, "split", partial(self._read_split, name, data)))
-            with collected([]) as notes:
+            with collected(notes):
                 bound = _started(model, spec, item, name, data)
         describe(spec.interventions[name], _require_as_keyed)
         return replace(bound, notes=notes) if notes else bound

@@ -82,6 +82,8 @@ ROWS = {
         Case("ablate", {"method": "mean", "positions": [1, -1]}, "mean"),
         Case("ablate", {"method": "resample"}, "resample", random=True),
         Case("ablate", {"site": "<heads>", "heads": 1}, "head"),
+        Case("ablate", {"site": ["a0.h1", "a1.h2", "m0"], "method": "mean"}, "parts"),
+        Case("patch", {"site": "a0.h0", "source": "other", "source_site": "a1.h1"}, "parts"),
         Case("add", {"toward": {"label": "self"}, "away": {"label": "alien"}, "strength": 3}),
         Case("add", {"site": "<decoder>", "vector": VECTOR, "positions": "generated"}, "generated"),
         Case("bypass", {"site": "<stream>"}),
@@ -115,6 +117,7 @@ ROWS = {
     "probes": [
         Case("attention", {"heads": "a1.h1"}),
         Case("attribution", {"by": "position"}),
+        Case("attribution", {"site": ["a1.h1", "m0"]}, "parts"),
         Case("classification", {"label": "class"}),
         Case("collisions", needs=TABLES, blind=True),
         Case("corpus_audit", {"rows": [16]}, blind=True),
@@ -152,6 +155,7 @@ NOT_CAUSAL = {"encoder encoder_decoder": "needs a causal language model"}
 EVERY = " ".join(KINDS)
 REFUSED = {
     "ablate_head": {"plain time_first": "has no site"},
+    **dict.fromkeys(("ablate_parts", "patch_parts", "attribution_parts"), NO_PATTERN),
     "add_generated": {"encoder": "no token was at the chosen positions"},
     "cache_swap_kv": NO_CACHE,
     "circuit": NO_EDGES,
