@@ -4,6 +4,7 @@ from probekit.adapters.ranks.shards import whole
 from probekit.adapters.ranks.tensor_parallel import whole_forward, with_update
 from probekit.claims.selectors import partners
 from probekit.claims.statistics import interval
+from probekit.components.datasets import FromOutputs
 from probekit.data.codec import Codec
 from probekit.data.columns import Column, whole_numbers, written_list
 from probekit.data.frames import as_rows
@@ -36,6 +37,7 @@ __all__ = [
     "Codec",
     "Column",
     "Filled",
+    "FromOutputs",
     "LazyExamples",
     "Position",
     "Pretrained",

@@ -16,7 +16,10 @@ __all__ = ["NextToken"]
 
 
 class NextToken(pk.Answering, pk.Objective):
-    """Cross-entropy of each next token, averaged over the batch's tokens, in float32."""
+    """Cross-entropy of each next token, averaged over the batch's tokens, in float32.
+
+    In the data `outputs`, only the generated tokens are scored.
+    """
 
     target: str | None = None
     """A column of answers that follow the prompts. Then only they are scored."""
@@ -38,15 +41,18 @@ class NextToken(pk.Answering, pk.Objective):
             return sum(len(row.answers[0]) for row in rows)
         if isinstance(batch, kit.TokenRows):
             return len(batch) * batch.length
+        if outputs := batch.generated_ids():
+            return sum(map(len, outputs))
         return sum(len(ids) - 1 for ids in cell.model.prompt_ids(batch) or ())
 
     def loss(self, cell: pk.Cell, batch: pk.Split) -> Tensor:
         feed = cell.model.feed(batch, target=next(iter(self.answer_columns()), None))
         if feed.labels is None or not cell.model.traits.causal:
             raise pk.InputError("next_token needs a model that predicts next tokens.")
-        if cell.model.traits.encoder_decoder and not self.target:
+        outputs = None if self.target else batch.generated_ids()
+        if cell.model.traits.encoder_decoder and not self.target and not outputs:
             raise pk.InputError("With an encoder and a decoder, next_token needs `target`.")
-        if not self.target and feed.labels.shape[1] < 2:
+        if not self.target and not outputs and feed.labels.shape[1] < 2:
             raise nothing_to_score(batch, 0)
         logits = cell.model.logits(feed, **cell.inputs)
         if logits.shape[:-1] != feed.labels.shape:
@@ -55,7 +61,9 @@ class NextToken(pk.Answering, pk.Objective):
                 f"tokens this model returns {list(logits.shape)}. Have its forward() return "
                 "[batch, position, vocabulary], also when it is given no targets."
             )
-        return F.cross_entropy(logits.flatten(0, 1).float(), feed.labels.flatten())
+        # Of outputs that are all empty, a mean would be NaN.
+        mean = "sum" if outputs and not any(outputs) else "mean"
+        return F.cross_entropy(logits.flatten(0, 1).float(), feed.labels.flatten(), reduction=mean)
 
 
 class Minimise(pk.Objective):

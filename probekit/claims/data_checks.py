@@ -10,7 +10,7 @@ from probekit.claims.examples import ClaimExamples, Use
 from probekit.claims.independence import OF_DATA, stated_unit
 from probekit.claims.selectors import same
 from probekit.data.splits import Split
-from probekit.data.units import group_names, units
+from probekit.data.units import group_names, stated_groups, units
 from probekit.ground.errors import InputError, suggest
 
 _Measured = list[tuple[JudgedStage, Split]]
@@ -79,7 +79,7 @@ def _check_apart(claim: Claim, choose: Choose, judged: _Measured, examples: Clai
                 f"{both} measure the same examples ({shared:,} of {len(tested):,}), so the "
                 "choice would be judged on the examples that made it. Give each its own `split`."
             )
-        if groups := set(group_names(tuned).values()) & set(group_names(tested).values()):
+        if groups := {*stated_groups(tuned).values()} & {*stated_groups(tested).values()}:
             raise InputError(
                 f'{both} both have examples of the group "{min(groups)}", so they are not '
                 "independent. Keep each group in one split."

@@ -10,7 +10,7 @@ import pandas as pd
 from probekit.claims.design import Design, JudgedCell, Place, reporting
 from probekit.data.overlap import overlap, with_marks
 from probekit.data.splits import Examples, Split
-from probekit.data.units import input_marks, repeated_inputs
+from probekit.data.units import origin_marks, repeated_inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class ClaimExamples:
         self.design, self.inputs = design, inputs
         self._cells = {cell.id: cell for cell in design.cells}
         self._repeated, self._with_marks = cache(repeated_inputs), cache(with_marks)
-        self._marks = cache(lambda split: frozenset(m for _, m in input_marks(split) if m))
+        self._marks = cache(lambda split: frozenset(m for _, m in origin_marks(split)))
         self._overlaps: dict[object, list[str]] = {}
 
     def same_inputs(self, measured: Split, used: Split) -> list[str]:
@@ -63,6 +63,10 @@ class ClaimExamples:
             return {}
         splits = {split for origin in self._origins(rows) for split in self._measured(*origin)}
         return {name: first for split in splits for name, first in self._repeated(split).items()}
+
+    def are_outputs(self, rows: pd.DataFrame) -> bool:
+        """Whether the examples of some of the rows are what an earlier stage generated."""
+        return any(cell.stages[stage].source for cell, stage, _ in self._origins(rows))
 
     def groups_of_repeats(self, places: Iterable[Place]) -> dict[str, dict[str, str]]:
         """By stage and id, a group for the examples that share their input in all these cells."""

@@ -50,3 +50,15 @@ def in_units(
         rows.assign(group=rows["example"].map(unit, na_action="ignore").fillna(rows["group"]))
         for rows in sides
     ]
+
+
+def on_shared_groups(sides: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:
+    """For outputs, of which each side may have kept others: the rows of the prompts that all have.
+
+    An example without a group is in that of its own outputs.
+    """
+    if any(rows["example"].isna().any() for rows in sides):
+        return list(sides)
+    sides = [rows.assign(group=rows["group"].fillna(rows["example"])) for rows in sides]
+    shared = set.intersection(*(set(rows["group"]) for rows in sides))
+    return [rows[rows["group"].isin(shared)] for rows in sides]

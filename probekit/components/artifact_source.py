@@ -12,7 +12,7 @@ from torch import Tensor
 
 from probekit.components.likeness import SAMPLED, likeness, samples_of
 from probekit.data.splits import Split
-from probekit.data.units import input_marks
+from probekit.data.units import origin_marks
 from probekit.ground.digests import digest
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.notes import note
@@ -93,7 +93,7 @@ def with_artifacts(component: C, find: Callable[[str], Artifact]) -> C:
 def stamped(artifact: Artifact, model: Model | None, fitted_on: Sequence[Split]) -> Artifact:
     """With what another run needs to know of it: its model, and digests of its examples' inputs."""
     about = {} if model is None else _marks(model)
-    marks = [mark for split in fitted_on for _, mark in input_marks(split) if mark]
+    marks = [mark for split in fitted_on for _, mark in origin_marks(split)]
     fitted = with_fitted_inputs(replace(artifact, about=about), marks)
     return replace(artifact, about={**fitted.about, **artifact.about})
 

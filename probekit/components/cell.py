@@ -4,6 +4,7 @@ import shutil
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from probekit.data.data import Data
+from probekit.data.samples import Samples
 from probekit.data.splits import Split
 from probekit.ground.digests import digest, digest_file
 from probekit.ground.errors import InputError
@@ -58,6 +60,8 @@ class Cell:
     """In a `generate` stage: for each example its `example`, `output`, `output_ids` and `eos`."""
     generates: bool = False
     """Whether this is a `generate` stage, which `check` can ask before there are outputs."""
+    samples: int = 1
+    """How many outputs that stage writes for a prompt. `examples` has a row for each."""
     files: Path | None = None
     """Where `new_folder` makes its folders. None in a run without a result folder."""
 
@@ -76,7 +80,10 @@ class Cell:
     @property
     def examples(self) -> Split:
         """What the stage measures: its `split`, by default the held-out one."""
-        return self.data.split(self.split)
+        split = self.data.split(self.split)
+        if self.samples == 1:
+            return split
+        return self.data.remember((split, self.samples), partial(Samples, split, self.samples))
 
     def new_folder(self) -> Path:
         """An empty one in the result folder, for an artifact's files. The probe sets `writes_files`."""

@@ -7,7 +7,7 @@ import torch
 
 from probekit.data.codec import Codec
 from probekit.data.splits import Split, input_column
-from probekit.data.units import group_names, input_marks
+from probekit.data.units import origin_marks, stated_groups
 
 _SHORTEST_START = 4  # tokens; shorter texts begin others by chance
 _Tokens = tuple[int | str, ...]
@@ -15,7 +15,7 @@ _Tokens = tuple[int | str, ...]
 
 def with_marks(measured: Split, marks: Collection[str]) -> list[str]:
     """The ids of the examples whose inputs have one of these digests."""
-    return [name for name, mark in input_marks(measured) if mark in marks]
+    return list(dict.fromkeys(name for name, mark in origin_marks(measured) if mark in marks))
 
 
 def overlap(measured: Split, used: Split, tokenizer: Any, starts: bool) -> list[str]:
@@ -24,18 +24,20 @@ def overlap(measured: Split, used: Split, tokenizer: Any, starts: bool) -> list[
     With `starts`, every token of the used ones was learnt. An input then also counts if it is the
     beginning of a used one, as a prompt is of the text that it was cut from, or the reverse.
     """
-    inputs = dict(input_marks(measured))
+    names = [example["id"] for example in measured]
     if used is measured:
-        return list(inputs)
-    wanted = set(inputs.values()) - {None}
-    marks = {mark for _, mark in input_marks(used) if mark in wanted}
-    groups = group_names(measured)
-    taken = set(group_names(used).values()) if groups else set()
-    shared = {name for name, mark in inputs.items() if mark in marks or groups.get(name) in taken}
+        return names
+    inputs = list(origin_marks(measured))
+    wanted = {mark for _, mark in inputs}
+    marks = {mark for _, mark in origin_marks(used) if mark in wanted}
+    groups = stated_groups(measured)
+    taken = set(stated_groups(used).values()) if groups else set()
+    shared = {name for name, mark in inputs if mark in marks}
+    shared |= {name for name, group in groups.items() if group in taken}
     if len(used) and (starts or input_column(used[0]) != input_column(measured[0])):
         codec = Codec.of(tokenizer) if tokenizer else None
         shared |= _same_tokens(measured, used, codec, starts)
-    return [name for name in inputs if name in shared]
+    return [name for name in names if name in shared]
 
 
 def _same_tokens(measured: Split, used: Split, codec: Codec | None, starts: bool) -> set[str]:

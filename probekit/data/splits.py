@@ -15,6 +15,7 @@ from probekit.data.frames import as_rows
 from probekit.data.media import Media
 from probekit.data.naming import by_content
 from probekit.data.values import ClassName
+from probekit.data.written import WRITTEN, Foreseen
 from probekit.ground.contents import contents
 from probekit.ground.digests import digest
 from probekit.ground.errors import InputError
@@ -28,6 +29,8 @@ def input_column(example: Example) -> str:
 
 def _fed_columns(example: Example) -> Iterator[str]:
     """A table may well have columns of text that are called `ids` or `input`; those are not read."""
+    if isinstance(example, Foreseen) and "ids" not in example.awaited:
+        example = example.known  # an awaited `input` is the prompt's text
     other = (str, Mapping, type(None))
     return (key for key in ("ids", "input") if not isinstance(example.get(key), other))
 
@@ -70,6 +73,10 @@ class Split:
         """How an error names an example: by its id, and its file and row if it has them."""
         return f"Example {self[index]['id']}"
 
+    def generated_ids(self) -> list[list[int]] | None:
+        """In the data `outputs`, the tokens that follow each example's prompt. Else None."""
+        return [example[WRITTEN][1] for example in self] if are_outputs(self) else None
+
     def has(self, name: str) -> bool:
         """Whether its first example has this column, dotted path or template."""
         return len(self) > 0 and Column(name).exists(self[0])
@@ -80,10 +87,11 @@ class Split:
 
     def reading(self, name: str) -> "Examples":
         """The same examples, with another column as what the model reads."""
-        rows: list[Example] = []
+        rows: list[Any] = []
         for example, value in zip(self, self.column(name), strict=True):
             unread: dict[str, Any] = dict.fromkeys(_fed_columns(example))
             rows.append({**example, **unread, "input" if _is_tensor(value) else "text": value})
+            rows[-1].pop(WRITTEN, None)
         return _Taken(rows, self, range(len(rows)), None)
 
 
@@ -96,6 +104,11 @@ def _is_tensor(value: Any) -> bool:
     if hasattr(value, "shape"):
         return torch.as_tensor(value).is_floating_point()
     return isinstance(value, Media) or hasattr(value, "getbands")
+
+
+def are_outputs(inputs: object) -> bool:
+    """Whether they are examples that go on with the tokens that were generated for them."""
+    return isinstance(inputs, Examples) and len(inputs) > 0 and WRITTEN in inputs[0]
 
 
 def name_of(inputs: object, index: int) -> str:

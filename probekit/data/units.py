@@ -11,6 +11,7 @@ from torch import Tensor
 
 from probekit.data.columns import Column
 from probekit.data.splits import Split, TokenRows, input_column
+from probekit.data.written import ORIGINS, OwnGroup
 from probekit.ground.contents import contents
 
 Node = TypeVar("Node", bound=tuple[Hashable, ...])
@@ -24,6 +25,13 @@ def input_marks(split: Split) -> Iterator[tuple[str, str | None]]:
             yield example["id"], None
         else:
             yield example["id"], hashlib.sha256(_spelling(value)).hexdigest()[:12]
+
+
+def origin_marks(split: Split) -> Iterator[tuple[str, str]]:
+    """As `input_marks`, and also those of the inputs for which an example was generated."""
+    yield from ((name, mark) for name, mark in input_marks(split) if mark)
+    if len(split) and ORIGINS in split[0]:
+        yield from ((example["id"], mark) for example in split for mark in example[ORIGINS])
 
 
 def _spelling(value: Any) -> bytes:
@@ -51,6 +59,14 @@ def group_names(split: Split) -> dict[str, str]:
         return {}
     values = ((example["id"], Column("group").of(example)) for example in split)
     return {name: str(v) for name, v in values if v is not None and str(v).strip()}
+
+
+def stated_groups(split: Split) -> dict[str, str]:
+    """Those of `group_names` that the data gives, and that may so be found in other data too."""
+    if not (names := group_names(split)):
+        return names
+    own = {example["id"] for example in split if isinstance(example.get("group"), OwnGroup)}
+    return {name: group for name, group in names.items() if name not in own}
 
 
 def units(examples: Split) -> list[str]:

@@ -8,8 +8,9 @@ from weakref import WeakKeyDictionary
 
 from probekit.adapters.adapter import Adapter
 from probekit.data.columns import Column, whole_numbers, written_list
-from probekit.data.splits import Split, input_column, name_of
+from probekit.data.splits import Split, are_outputs, input_column, name_of
 from probekit.data.values import Untyped
+from probekit.data.written import LEAVE_EMPTY_OUT
 from probekit.encoding import targets
 from probekit.encoding.prompts import PromptEncoder, trimmed
 from probekit.encoding.spacing import Join, fuses, join_of
@@ -61,6 +62,8 @@ class Joiner:
 
     def join(self, examples: Split) -> list[Joined]:
         """A batch follows what was decided for the whole split that it came from."""
+        if are_outputs(examples):
+            return self._outputs(examples)
         by_split = _DECIDED.setdefault(self.encoder, WeakKeyDictionary())
         known = by_split.setdefault(examples.whole, {})
         key = replace(self.answers, member=0), getattr(self.encoder.tokenizer, "chat_template", "")
@@ -78,6 +81,21 @@ class Joiner:
                     where = f'{name_of(examples, index)}, "{self.answers.column}"'
                     raise InputError(f"{where}: {error}") from None
         return [rows[example["id"]] for example in examples]
+
+    def _outputs(self, examples: Split) -> list[Joined]:
+        """The only answer that such an example can have is its output, as it was generated."""
+        if self.answers.column not in ("output", "output_ids"):
+            raise InputError(
+                f'It is unclear whether the answer "{self.answers.column}" follows the prompt or its '
+                'output. Say what comes before it in the data\'s `text`, such as "{input}{output}".'
+            )
+        rows = []
+        for index, ids in enumerate(examples.generated_ids() or ()):
+            if not ids and not self.answers.eos:
+                raise InputError(f"{name_of(examples, index)} is empty. {LEAVE_EMPTY_OUT}")
+            cut = self._first(ids) if self.answers.first_token and ids else ids
+            rows.append(Joined([self._ended(cut)], False))
+        return rows
 
     def _decide(self, whole: Split) -> str | None:
         """A note, if answers lack their space. The column may be refused as a whole. No row changes
@@ -258,7 +276,7 @@ class Joiner:
         return [*lead, *body] if self.answers.eos else [*lead, *body, *tail]
 
     def _ended(self, ids: list[int]) -> list[int]:
-        if (size := self.adapter.vocabulary) and max(ids) >= size:
+        if (size := self.adapter.vocabulary) and max(ids, default=0) >= size:
             raise InputError(f"there is no token {max(ids)}: the model knows {size}.")
         if not self.answers.eos:
             return ids
@@ -268,7 +286,7 @@ class Joiner:
             eos = stops[0]
         if eos is None:
             raise InputError("`eos` is set, and the model has no EOS token.")
-        return ids if ids[-1] == eos else [*ids, eos]
+        return ids if ids[-1:] == [eos] else [*ids, eos]
 
 
 def _plain(value: Any) -> Any:

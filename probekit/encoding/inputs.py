@@ -12,7 +12,8 @@ from probekit.adapters.adapter import Adapter
 from probekit.data.chat_templates import ChatTemplate
 from probekit.data.frames import as_rows
 from probekit.data.media import Media
-from probekit.data.splits import Examples, Split, TokenRows, input_column, name_of
+from probekit.data.splits import Examples, Split, TokenRows, are_outputs, input_column, name_of
+from probekit.data.written import WRITTEN
 from probekit.encoding import targets
 from probekit.encoding.answers import Answers, Joined, Joiner
 from probekit.encoding.locating import Locator
@@ -74,9 +75,22 @@ class InputEncoder(PromptEncoder):
         return stacked.to(next(floats, torch.float32)).to(device)
 
     def prompts(self, inputs: Split | Sequence[Any]) -> list[list[int]] | None:
-        """Checked ids for each input; None if the inputs are tensors for a model without tokens."""
+        """Checked ids for each input; None if the inputs are tensors for a model without tokens.
+        An example's output is among them, unless it goes to a decoder."""
+        rows = self.bare_prompts(inputs)
+        if rows is None or not are_outputs(inputs) or self.adapter.decoder_start is not None:
+            return rows
+        rows = [row + example[WRITTEN][1] for row, example in zip(rows, inputs, strict=True)]
+        for index, row in enumerate(rows):
+            _check_length(len(row), self.adapter.context_length, inputs, index)
+        return rows
+
+    def bare_prompts(self, inputs: Split | Sequence[Any]) -> list[list[int]] | None:
+        """As `prompts`, without any output."""
         if (given := _given(inputs)) is None:
             return None
+        if are_outputs(inputs):
+            return [list(example[WRITTEN][0]) for example in inputs]
         if isinstance(inputs, Split) and self.messages(given[0]) is not None:
             self._refuse_row_settings(inputs)
         rows = self.encode(given)
@@ -128,7 +142,7 @@ class InputEncoder(PromptEncoder):
     ) -> Feed:
         """`target` is a column whose text follows each prompt, and is all that `labels` score.
 
-        `examples` stand behind inputs that are no split themselves.
+        An example's output takes that place. `examples` stand behind inputs that are no split themselves.
         """
         inputs, encoder, answers = as_batch(inputs), self, None
         examples = inputs if isinstance(inputs, Split) else examples
@@ -141,7 +155,9 @@ class InputEncoder(PromptEncoder):
                 encoder = self.trimming()
         elif isinstance(inputs, TokenRows) and not opening:
             return self._rows_feed(inputs, device)
-        rows, values, source = encoder.prompts(inputs), None, None
+        elif isinstance(inputs, Split):
+            answers = inputs.generated_ids()
+        rows, values, source = encoder.bare_prompts(inputs), None, None
         if rows is None:
             values = self._values(inputs, device)
             if not opening:
@@ -162,7 +178,7 @@ class InputEncoder(PromptEncoder):
             for index, row in enumerate(rows):
                 _check_length(len(row), self.adapter.context_length, inputs, index)
         main = replace(pad(rows, fill, left, device, lengths), spans=None if opening else spans)
-        scored = main.select(["generated"]) if target or opening else main.numbers > 0
+        scored = main.select(["generated"]) if answers or opening else main.numbers > 0
         assert main.ids is not None
         labels = F.pad(main.ids.where(scored, IGNORED)[:, 1:], (0, 1), value=IGNORED)
         return Feed(main, source, values, labels, examples, trimmed=encoder.trims)

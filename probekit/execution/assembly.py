@@ -15,6 +15,7 @@ from probekit.claims.verdicts import Judge, scales_of, verdicts, with_recovered
 from probekit.data.data import loaded_splits
 from probekit.data.splits import Examples
 from probekit.execution.claim_inputs import ClaimInputs
+from probekit.execution.feeding import count_kept
 from probekit.execution.plan import Plan
 from probekit.execution.provenance import events
 from probekit.execution.resources import Resources
@@ -23,6 +24,7 @@ from probekit.ground.words import first_few
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.disclosure import Disclosure
 from probekit.recipe.recipe import Recipe
+from probekit.report.findings import Table, as_data
 from probekit.results.artifacts import Artifact, unpack
 from probekit.results.manifest import FORMAT
 from probekit.results.matrices import metrics_in, with_matrices
@@ -44,6 +46,18 @@ def assemble(
 ) -> tuple[Result, list[dict[str, Any]]]:
     """The result, and its generated texts as they are stored. `outcomes` come by their keys, and
     `reused` holds the keys of those that an earlier run made."""
+    keys = {spec.id: own for spec, own in plan.record_keys.items()}
+    with plan.resources.with_outputs(lambda spec, stage: outcomes[keys[spec.id][stage]]):
+        return _assembled(plan, outcomes, reused, facts, files)
+
+
+def _assembled(
+    plan: Plan,
+    outcomes: dict[str, Outcome],
+    reused: set[str],
+    facts: dict[str, Any],
+    files: Path | None,
+) -> tuple[Result, list[dict[str, Any]]]:
     recipe, resources, records = plan.recipe, plan.resources, dict[CellSpec, dict[str, Record]]()
     axes, design, disclosure = recipe.axes, recipe.design, recipe.disclosure
     failures: dict[CellSpec, Failure] = {}
@@ -89,7 +103,7 @@ def assemble(
     salvaged = [(s, name, done) for s in failures for name, done in records[s].items()]
     artifacts, shown = _made(finished, salvaged, run, files)
     result = Result(run, metrics, outputs, recipe.analyses, artifacts, withhold=disclosure.failure)
-    result.shown = shown
+    result.shown = [*_kept_rows(cells), *shown]
     result.failures = {spec.id: (f.message, f.traceback) for spec, f in failures.items()}
     return result, outputs
 
@@ -190,7 +204,7 @@ def _failure(outcomes: Iterable[Outcome], axes: Sequence[str]) -> Failure | None
 def _as_stored(
     failures: Mapping[CellSpec, Failure], disclosure: Disclosure, resources: Resources
 ) -> dict[CellSpec, Failure]:
-    loaded = [resources.data(spec, stage) for spec in failures for stage in spec.stages]
+    loaded = [resources.data(spec, stage) for spec in failures for stage in _from_files(spec)]
     tables = {s for data in loaded for s in loaded_splits(data).values() if isinstance(s, Examples)}
     unnamed = disclosure.unnamed(chain(*tables))  # an error may quote a whole example
     stored = {
@@ -198,6 +212,31 @@ def _as_stored(
         for failure in set(failures.values())
     }
     return {spec: stored[failure] for spec, failure in failures.items()}
+
+
+def _from_files(spec: CellSpec) -> list[str]:
+    """The stages whose data is no stage's outputs."""
+    return [name for name, stage in spec.stages.items() if not stage.source]
+
+
+def _kept(resources: Resources, spec: CellSpec, done: Mapping[str, Record]) -> dict[str, Any]:
+    """By each finished stage that reads outputs, how many of them it kept, and how many there were."""
+    kept = {
+        name: [count_kept(resources.data(spec, name)), len(done[source].outputs)]
+        for name in done
+        if (source := spec.stages[name].source) and source in done
+    }
+    return {"kept": kept} if kept else {}
+
+
+def _kept_rows(cells: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    rows = [
+        {"cell": cell["id"], "stage": stage, "kept": kept, "outputs": written}
+        for cell in cells
+        for stage, (kept, written) in cell.get("kept", {}).items()
+    ]
+    caption = "Of an earlier stage's outputs, how many `where` and `limit` kept as a stage's data."
+    return [as_data(Table("Outputs kept", pd.DataFrame(rows), caption))] if rows else []
 
 
 def _entry(
@@ -215,6 +254,7 @@ def _entry(
         "reused": all(key in reused for key in plan.record_keys[spec].values()),
         "fires": {stage: record.fires for stage, record in done.items() if record.fires},
         "events": events(plan, spec),
+        **_kept(plan.resources, spec, done),
     }
 
 

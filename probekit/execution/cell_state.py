@@ -15,7 +15,7 @@ from probekit.data.data import Data
 from probekit.data.splits import Split
 from probekit.execution.baselines import needing_an_edit, own_baseline
 from probekit.execution.claim_inputs import ClaimInputs
-from probekit.execution.resources import Resources
+from probekit.execution.resources import MadeBy, Resources
 from probekit.ground.changes import assign, override
 from probekit.ground.errors import InputError, ProbekitError, suggest
 from probekit.ground.notes import collected
@@ -27,12 +27,9 @@ from probekit.runner.as_weights import is_own_baseline
 from probekit.runner.building import BuiltIntervention, build, builds, supplied, trained_origin
 from probekit.runner.runner import Runner
 from probekit.stages.checkpoint import Checkpoint
-from probekit.stages.record import Failure, Outcome, Record
+from probekit.stages.record import Failure, Record
 from probekit.stages.weights import Weights
 from probekit.usercode.pins import held_digest
-
-MadeBy = Callable[[CellSpec, str], Outcome]
-"""Gives what an earlier stage of a cell has made."""
 
 
 class CellState:
@@ -55,6 +52,7 @@ class CellState:
             self._stack.enter_context(runner_of(self._model).added.temporary())
             self._stack.callback(self.weights.restore)
             self._stack.callback(assign(self._runner, "at_start", self.weights.as_loaded))
+        self._stack.enter_context(self._resources.with_outputs(self._made_by))
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -142,7 +140,8 @@ class CellState:
             for name in (name for name in acting if name not in bound):
                 item, first = spec.interventions[name], spec.first_stage(name)
                 origin = id(item), name, id(spec.stages[first]), id(spec.data)
-                artifacts = (id(self._made_by(spec, maker)) for maker in spec.makers(name))
+                makers = *spec.makers(name), *spec.sources(first)
+                artifacts = (id(self._made_by(spec, maker)) for maker in makers)
                 under = [(n, id(spec.turned.get((n, first)))) for n in spec.foundation(name)]
                 key = *origin, id(spec.saved.get(name)), name in spec.untrained, *under, *artifacts
                 if not apart and key in self._late:

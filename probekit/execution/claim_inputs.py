@@ -48,8 +48,12 @@ class ClaimInputs:
                 objective = spec.stages[name].training_objective
                 whole = isinstance(objective, Answering) and not objective.answer_columns()
                 yield Use(f'for training in "{name}"', trained, learnt_whole=whole)
-        for name in dict.fromkeys(acting for earlier in stages for acting in spec.acting(earlier)):
+        acting = dict.fromkeys(name for earlier in stages for name in spec.acting(earlier))
+        for name in acting:
             yield from self._uses_of(spec, name, stages)
+        reading = (*stages, *map(spec.first_stage, acting))
+        for source in dict.fromkeys(filter(None, (spec.stages[name].source for name in reading))):
+            yield from self.uses(spec, source)
 
     def _uses_of(self, spec: CellSpec, name: str, stages: Sequence[str]) -> Iterator[Use]:
         for fitted, split in self.fits(spec, name):

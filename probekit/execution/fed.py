@@ -26,8 +26,10 @@ MOST_VIEWS = 12
 
 
 def view(spec: CellSpec, name: str, cell: Cell) -> dict[str, Any] | None:
-    """Of one cell in one stage. None if the model reads no tokens."""
+    """Of one cell in one stage. None if the model reads no tokens, or ones still to be written."""
     stage, acting = spec.stages[name], spec.acting(name)
+    if stage.source:
+        return None
     with suppress(InputError):  # that fails the cell, with its own message
         cell = stage.cell_for(cell, *stage.probes)
         split = cell.data.split("train") if stage.trains else cell.examples

@@ -100,6 +100,9 @@ class _Marks:
         options = _without(self._options(spec.stages[name]), ["data", *ignored])
         acting = [_without(self._options(i), ["id", "during"]) for i in spec.acting(name).values()]
         acting += [self._options(spec.saved[n]) for n in spec.acting(name) if n in spec.saved]
+        if source := spec.stages[name].source:
+            dataset: Any = spec.stages[name].data
+            return [options, acting, self._options(dataset), self._stage(spec, source, ("keep",))]
         return [options, acting, self._resources.data(spec, name).digest]
 
     def _options(self, component: Component) -> Any:

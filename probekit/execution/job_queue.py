@@ -42,9 +42,10 @@ class JobQueue:
 
     def take(self) -> Job:
         job = self.jobs[heapq.heappop(self.ready)]
+        sources = job.source_keys
         for key in _used(job):
             outcome = self._stored.get(key) or self.outcomes[key]
-            if isinstance(outcome, Record):
+            if isinstance(outcome, Record) and key not in sources:
                 outcome = Record(artifacts=outcome.artifacts)
             job.given[key] = outcome
         job.pieces = {key: self._pieces[key] for key in _piece_keys(job) if key in self._pieces}
@@ -67,7 +68,8 @@ class JobQueue:
         self._store.add_pieces(pieces)
 
     def finish(self, job: Job, failure: Failure | None) -> None:
-        """A failure also falls on all that would have started from this job."""
+        """A failure also falls on all that would have started from this job. One that only takes its
+        records goes on, since it may have cells that take none of them."""
         if job not in self.unfinished:
             return
         self._progress.advance(job, self.unfinished.pop(job))
@@ -76,12 +78,13 @@ class JobQueue:
         if failure:
             for key in job.record_keys:
                 self.outcomes.setdefault(key, failure)
-            for follower in self._followers[job]:
-                self.finish(follower, failure)
-            return
-        if job.partial:
+        elif job.partial:
             job.partial.unlink(missing_ok=True)
         for follower in self._followers[job]:
+            resumes = not job.record_keys or {*job.makes.values()} & {*follower.needs.values()}
+            if failure and resumes:
+                self.finish(follower, failure)
+                continue
             self._waits[follower].remove(job)
             if not self._waits[follower]:
                 heapq.heappush(self.ready, self._index[follower])

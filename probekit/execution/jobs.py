@@ -42,15 +42,25 @@ class Job:
     partial: Path | None = None
     """Where training is saved from time to time."""
     uses: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """By cell and stage, the key of a record whose artifacts it needs."""
+    """By cell and stage, the key of a record whose artifacts or outputs it needs."""
     given: dict[str, Outcome] = field(default_factory=dict)
-    """Those records, without their rows, once the job may start."""
+    """Those records, once the job may start. Only those of `source_keys` have their rows."""
     files: Path | None = None
     """Where probes may write."""
     piece_keys: Sequence[tuple[str, str]] = ()
     """For each cell, the keys of its texts and of its other pieces. Empty if none are kept."""
     pieces: dict[str, list[Piece]] = field(default_factory=dict)
     """Those that there are, once the job may start."""
+
+    @property
+    def source_keys(self) -> set[str]:
+        """Of the records whose outputs are data."""
+        return {
+            key
+            for spec in self.cells
+            for name, key in self.uses.get(spec.id, {}).items()
+            if any(stage.source == name for stage in spec.stages.values())
+        }
 
     def made_by(self, spec: CellSpec, stage: str) -> Outcome:
         return self.given[self.uses[spec.id][stage]]

@@ -42,6 +42,8 @@ class Plan:
         """By a record's key, that of the texts that it generates. No probe has a part in it."""
         self.ends: dict[str, Segment] = {}
         """The last segment of each record that trains."""
+        self.after_outputs: set[str] = set()
+        """The records that train, and may rest on generated texts."""
         self.groups: dict[str, dict[str, tuple[CellSpec, str]]] = {}
         """Records that can be measured on one model, in one batch."""
         self.segments: list[Segment] = []
@@ -56,7 +58,7 @@ class Plan:
         state = keys.start(spec) if self.share else digest(keys.start(spec), spec.id)
         for name, stage in spec.stages.items():
             entered[name] = state
-            base = digest(state, name, keys.component(stage), keys.data(spec, name))
+            base = digest(state, name, keys.component(stage), self._key_data(spec, name))
             built = {n: self._key_acting(spec, n, entered) for n in spec.acting(name)}
             acting = {n: [*key, *self._key_turned(spec, n, name)] for n, key in built.items()}
             if stage.trains:
@@ -73,12 +75,20 @@ class Plan:
             else:
                 key = digest(base, list(acting.values()))
                 if stage.generates:
-                    unprobed = name, keys.unprobed(stage), keys.data(spec, name)
+                    unprobed = name, keys.unprobed(stage), self._key_data(spec, name)
                     self.text_keys[key] = digest(TEXTS, state, *unprobed, list(acting.values()))
                 # What was built on earlier weights is built on the way to this stage.
                 early = [k for n, k in built.items() if entered[spec.first_stage(n)] != state]
                 self.groups.setdefault(digest(base, early), {})[key] = spec, name
             self.record_keys[spec][name] = key
+            if stage.trains and any(spec.stages[s].source for s in (*spec.before(name), name)):
+                self.after_outputs.add(key)
+
+    def _key_data(self, spec: CellSpec, name: str) -> str:
+        stage = spec.stages[name]
+        if stage.source:
+            return digest(self.keys.component(stage.data), self.record_keys[spec][stage.source])
+        return self.keys.data(spec, name)
 
     def _key_acting(self, spec: CellSpec, name: str, entered: Mapping[str, str]) -> list[object]:
         """An intervention's options, and all that it was built on."""
@@ -91,7 +101,7 @@ class Plan:
             key.append("untrained")
         if builds(item):
             stage = spec.stages[first]
-            key += [entered[first], self.keys.data(spec, first)]
+            key += [entered[first], self._key_data(spec, first)]
             key.append(stage.split if stage.trains else False)
             key.append(self.keys.unprobed(stage) if stage.inputs else False)
             for other in spec.foundation(name):
@@ -124,13 +134,19 @@ class Plan:
                 self._fork(base, alike, segment)
 
     def artifacts_for(self, cells: Sequence[CellSpec], stage: str) -> dict[str, dict[str, str]]:
-        """By cell and stage, the keys of the records whose artifacts these cells need up to `stage`."""
+        """By cell and stage, the keys of the records whose artifacts or outputs these cells need
+        up to `stage`."""
         keys: dict[str, dict[str, str]] = {}
         for spec in cells:
             stages = *spec.trained_before(stage), stage
             acting = {name for acts_in in stages for name in spec.acting(acts_in)}
             for maker in (maker for name in acting for maker in spec.makers(name)):
                 keys.setdefault(spec.id, {})[maker] = self.record_keys[spec][maker]
+            reading = {stage, *map(spec.first_stage, acting)}
+            if spec.stages[stage].saves_added:  # a saved module says which inputs shaped it
+                reading.update(spec.before(stage))
+            for source in (source for name in reading for source in spec.sources(name)):
+                keys.setdefault(spec.id, {})[source] = self.record_keys[spec][source]
         return keys
 
 

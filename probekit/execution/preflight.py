@@ -1,7 +1,7 @@
 """Finding what is bound to fail, or probably not meant, on models without weights, before any work."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from probekit.components.datasets import Inline
 from probekit.components.interventions import Edit, Intervention
 from probekit.data.data import Data
 from probekit.data.splits import Split
+from probekit.data.written import NotYetWritten
 from probekit.execution import fed
 from probekit.execution.baselines import require_baseline
 from probekit.execution.claim_inputs import ClaimInputs
@@ -55,7 +56,10 @@ class Preflight:
 
     def doubts(self) -> list[str]:
         """About the claims that are bound to be inconclusive."""
-        doubts = (doubt(claim, self._examples) for claim in self._recipe.design.claims)
+        doubts = []
+        for claim in self._recipe.design.claims:
+            with suppress(NotYetWritten):
+                doubts.append(doubt(claim, self._examples))
         return list(filter(None, doubts))
 
     def fed(self) -> list[dict[str, Any]]:
@@ -100,8 +104,11 @@ class Preflight:
                 return self._resources.model(spec)
         return outline
 
-    def _blaming(self, written: object) -> AbstractContextManager[None]:
-        return located(self._recipe.places.get(id(written), ""))
+    @contextmanager
+    def _blaming(self, written: object) -> Iterator[None]:
+        """For one check. It goes as far as it can without the outputs of earlier stages."""
+        with located(self._recipe.places.get(id(written), "")), suppress(NotYetWritten):
+            yield
 
     def _once(self, blamed: object, context: tuple[object, ...], check: Callable[[], Any]) -> None:
         if self._is_new(id(blamed), *context):
@@ -127,7 +134,8 @@ class Preflight:
             self._check_trained(spec, model)
         for name in spec.stages:
             self._check_stage(spec, name, resources.cell(spec, name, model))
-        self._note_fitted_on(spec)
+        with suppress(NotYetWritten):
+            self._note_fitted_on(spec)
 
     def _check_trained(self, spec: CellSpec, model: Model) -> None:
         """Of a wrapper that was handed over with added modules."""

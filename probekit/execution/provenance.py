@@ -50,7 +50,7 @@ def provenance(plan: Plan) -> dict[str, Any]:
         (dataset.use, resources.data(spec, stage).digest): (dataset, resources.data(spec, stage))
         for spec in recipe.cells
         for stage in spec.stages
-        if (dataset := resources.dataset(spec, stage))
+        if (dataset := resources.dataset(spec, stage)) and not spec.stages[stage].source
     }
     first_cells = {spec.arm: spec for spec in reversed(recipe.cells) if not spec.nudged}
     models = {resources.name(spec.model): spec.model for spec in recipe.cells if spec.model}

@@ -58,7 +58,7 @@ class Spreading:
             examples = self._plan.resources.cell(spec, name, None).examples
             sample = examples.take(range(0, len(examples), -(-len(examples) // _SAMPLE)))
             model = self._preflight.outline(spec)
-            rows = None if model is None else model.prompt_ids(sample)
+            rows = None if model is None or stage.source else model.prompt_ids(sample)
             tokens = sum(map(len, rows)) / len(rows) if rows else _USUAL_TOKENS
             if stage.generates:  # each new token takes a pass
                 tokens += _USUAL_TOKENS * _PASSES_WORTH_A_WORKER

@@ -11,6 +11,7 @@ from probekit.execution.plan import Plan
 from probekit.execution.preflight import Preflight
 from probekit.execution.stores import Store
 from probekit.ground import storage
+from probekit.ground.digests import digest
 from probekit.ground.errors import InputError
 from probekit.ground.storage import Cache, cache_folder
 from probekit.results.artifacts import has_its_files
@@ -57,7 +58,14 @@ class Workspace:
         self._publishes = bool(work and work.is_fresh and plan.share)
         alone = plan.keys.live or not plan.share or self._publishes
         finals = Cache(self.scratch) if alone else self.cache
-        self.final = cache(lambda key: finals.find("checkpoints", f"{key}.safetensors"))
+        here = str(folder.path.resolve() if folder else self._temporary)
+
+        def final(key: str) -> Path:
+            # Elsewhere, rounding or a served judge may have led to other texts or other rows.
+            name = digest(key, here) if key in plan.after_outputs else key
+            return finals.find("checkpoints", f"{name}.safetensors")
+
+        self.final = cache(final)
         """By key, the checkpoint at the end of a `train` stage."""
         self.store = Store(work)
         self._stack.callback(self.store.flush)

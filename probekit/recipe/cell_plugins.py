@@ -11,7 +11,7 @@ from torch import nn
 
 from probekit.components.architectures import Architecture, Factory, Live
 from probekit.components.artifact_source import ArtifactSource, awaited
-from probekit.components.datasets import Dataset, Inline
+from probekit.components.datasets import Dataset, FromOutputs, Inline
 from probekit.components.interventions import Intervention
 from probekit.components.probes import Readout, artifact_name
 from probekit.components.registry import KINDS, SINGULAR, Registry
@@ -58,6 +58,10 @@ class Builder:
         stages = self._once(
             id(model), written, lambda: {n: self._stage(written, n, model) for n in written}
         )
+        for name, stage in stages.items():
+            if stage.source:
+                with located(self.places[id(stage.data)]):
+                    _check_written_before(stage.source, name, stages)
         items = tree.listed("interventions")
         entries = list(_entries(items))
         turns = [parent[index] for parent, index in entries if is_turn(parent[index])]
@@ -77,7 +81,12 @@ class Builder:
         knobs = self._turned(turns, names, enabled, stages)
         saved = {name: one for name, one in self._added(tree).items() if name in enabled}
         untrained = frozenset(name for name, one in tree.mapping("added").items() if one is None)
-        data = self._data(tree)
+        if isinstance(data := self._data(tree), FromOutputs):
+            raise RecipeError(
+                tree.place_of("data"),
+                f"`{data.use}` cannot be the data of all stages. Give it to a stage after "
+                f'"{data.stage}".',
+            )
         return CellSpec(arm, axes, 0, model, data, stages, enabled, knobs, saved, untrained)
 
     def _turned(
@@ -240,6 +249,16 @@ def untrusted(what: str) -> InputError:
         f"{what} runs code that the recipe names. If you trust that code, pass --trust-code "
         "(in Python, trust_code=True)."
     )
+
+
+def _check_written_before(source: str, stage: str, stages: Mapping[str, Stage]) -> None:
+    order = list(stages)
+    if source not in stages:
+        raise InputError(f'from: there is no stage "{source}". {suggest(source, stages)}')
+    if not stages[source].generates:
+        raise InputError(f'from: "{source}" is no `generate` stage, so it has no outputs.')
+    if order.index(source) >= order.index(stage):
+        raise InputError(f'The outputs of "{source}" can only be the data of a stage after it.')
 
 
 def _after_its_makers(name: str, item: Intervention, stages: Mapping[str, Stage]) -> Intervention:

@@ -95,6 +95,11 @@ class CellSpec:
         """The stages whose artifacts an intervention takes."""
         return [str(option.stage) for option in awaited(self.interventions[name]).values()]
 
+    def sources(self, stage: str) -> list[str]:
+        """The stage whose outputs this one reads, the one whose outputs that reads, and so on."""
+        source = self.stages[stage].source
+        return [source, *self.sources(source)] if source else []
+
     def before(self, stage: str) -> list[str]:
         names = list(self.stages)
         return names[: names.index(stage)]

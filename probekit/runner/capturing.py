@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from probekit.data.splits import Split
+from probekit.data.written import LEAVE_EMPTY_OUT
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import restoring
 from probekit.hooks.capture import Pool, Recorder, in_one_batch
@@ -83,7 +84,7 @@ def activations(
     if patterns := [site.name for site in sites if site.pattern]:
         raise InputError(f'"{patterns[0]}" is a pattern, whose shape differs between examples.')
     if positions and all(position == "generated" for position in positions):
-        raise InputError('These examples are prompts, so they have no "generated" tokens to read.')
+        _require_generated(split, pool)
     parts: dict[str, list[tuple[Tensor, Tensor | None]]] = {site.name: [] for site in sites}
     order: list[int] = []
     whole = object()
@@ -116,3 +117,11 @@ def activations(
         if real is not None and tuple(positions or ALL) == ALL:
             CAPTURED_MASKS[joined[name]] = real
     return joined
+
+
+def _require_generated(split: Split, pool: Pool | None) -> None:
+    if (outputs := split.generated_ids()) is None:
+        raise InputError('These examples are prompts, so they have no "generated" tokens to read.')
+    if pool and [] in outputs:
+        empty = split.describe(outputs.index([]))
+        raise InputError(f'{empty} has no "generated" tokens to pool. {LEAVE_EMPTY_OUT}')

@@ -8,7 +8,7 @@ from pydantic import PositiveInt, field_validator
 
 from probekit.components.architectures import Architecture
 from probekit.components.cell import Cell
-from probekit.components.datasets import Dataset
+from probekit.components.datasets import Dataset, FromOutputs
 from probekit.components.interventions import Intervention
 from probekit.components.probes import Probe, Readout
 from probekit.components.training import Objective, Optimizer
@@ -50,6 +50,11 @@ class Stage(Component):
     batch_tokens: PositiveInt = BATCH_TOKENS
     """The most tokens in one measuring pass, over all the cells that share it. It bounds the memory
     of every probe, and is halved if the device runs out all the same."""
+
+    @property
+    def source(self) -> str | None:
+        """The earlier stage whose outputs are its data."""
+        return self.data.stage if isinstance(self.data, FromOutputs) else None
 
     @property
     def changes_weights(self) -> bool:
@@ -177,7 +182,7 @@ class Stage(Component):
     def _label(self, cell: Cell, rows: list[dict[str, Any]]) -> None:
         for name in ("group", *self.keep):
             read = partial(_by_example, cell.examples, name)
-            values = cell.data.remember((name, cell.split), read)
+            values = cell.data.remember((name, cell.split, cell.samples), read)
             for row in rows:
                 if (value := values.get(row["example"])) is not None:
                     row.setdefault(name, value)

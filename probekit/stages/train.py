@@ -19,6 +19,8 @@ from probekit.ground.options import Many
 from probekit.runner.schedule import Window, window
 from probekit.stages.stage import Stage
 
+_UNKNOWN_PASS = "the length of a pass over outputs is not known before they are written"
+
 
 class Train(Stage):
     """Train the model. A model may bring its own defaults for these options."""
@@ -63,6 +65,8 @@ class Train(Stage):
     def _one_length(self) -> Self:
         if (self.passes is None) == (self.steps is None):
             raise ValueError("give either `passes` or `steps`")
+        if self.source and self.steps is None:
+            raise ValueError(f"{_UNKNOWN_PASS}, so give `steps` in place of `passes`")
         if self.balance and self.order == "mixed":
             raise ValueError("`balance` cannot be used with the order `mixed`")
         return self
@@ -116,6 +120,11 @@ class Train(Stage):
         return self.steps or (self.passes or 0) * self.steps_a_pass(data)
 
     def window(self, item: Intervention, data: Data) -> Window:
+        if self.source and (item.after_passes is not None or item.until_passes is not None):
+            raise InputError(
+                f"{item.use} counts passes, and {_UNKNOWN_PASS}. Give it `after_steps` or "
+                "`until_steps` instead."
+            )
         return window(item, self.steps_a_pass(data), self.length(data))
 
     def probes_at(self, step: int, a_pass: int, length: int) -> bool:

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from probekit.components.probes import Reading, Readout, Request, Row
+from probekit.data.splits import are_outputs
+from probekit.data.written import LEAVE_EMPTY_OUT
 from probekit.ground.errors import InputError, ProbekitError
 from probekit.model import Model, runner_of
 from probekit.runner import passes
@@ -55,7 +57,11 @@ class Want:
             self.valid, self._labels = self.slots == 0, self.slots + IGNORED
         else:
             self.slots, self.valid = self._find_slots(feed.main)
-            self._labels = take(feed.labels, self.slots).where(self.valid, IGNORED)
+            labels = feed.labels
+            if request.predicted and are_outputs(feed.examples):  # it may name tokens of the prompt
+                assert feed.main.ids is not None
+                labels = feed.main.ids.roll(-1, 1)
+            self._labels = take(labels, self.slots).where(self.valid, IGNORED)
 
     def _find_slots(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         model, request = self.model, self.request
@@ -71,7 +77,8 @@ class Want:
         if not (present := valid.any(1)).all():
             example = self._examples.describe(int(present.int().argmin()))
             token = "token" if request.token is None else model.decode([request.token])
-            raise InputError(f"{example} has no {token} where {self.name} reads.")
+            hint = f" {LEAVE_EMPTY_OUT}" if [] in (self._examples.generated_ids() or ()) else ""
+            raise InputError(f"{example} has no {token} where {self.name} reads.{hint}")
         return slots, valid
 
     def capturing(self, cells: int = 1) -> AbstractContextManager[dict[str, Tensor]]:

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import looping
 import probekit as pk
+import tiny
 from made_up_claims import B, evidence, table, verdict
 from places import ROOT
 from probekit.claims.scales import RIGHT_OR_WRONG
@@ -228,6 +230,46 @@ def test_a_false_claim_is_rarely_supported_and_a_true_one_mostly(name):
     wrong, found = rate(case, 0, 400), effect and rate(case, effect, 50)
     print(f"\n{name}: {wrong:.1%} wrongly supported" + (f", {found:.0%} found" if effect else ""))
     assert wrong <= 0.05 and (not effect or found >= 0.7)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_false_claim_at_the_end_of_a_loop_is_rarely_supported():
+    """Sample, score, filter, fit a direction, and project held-out outputs on it. Each study has its
+    own questions, whose two prompts are drawn alike, so neither persona lies higher."""
+    random, studies, questions = np.random.default_rng(0), 200, 6
+    parts = [("train", -1)] * 40 + [("test", s) for s in range(studies) for _ in range(questions)]
+    rows = [
+        {"text": " ".join(random.choice(tiny.WORDS.split(), 7)), "group": group}
+        | {"persona": persona, "part": part, "study": study}
+        for group, (part, study) in enumerate(parts)
+        for persona in ("big", "small")
+    ]
+    along = {"use": "projection", "site": looping.SITE, "direction": {"from": "find.direction"}}
+    along |= {"positions": "generated", "pool": "mean"}
+    stages = {
+        "find": looping.find(),
+        "again": looping.write(split="test", temperature=0.2, max_new_tokens=2),
+        "read": looping.read(along, source="again", where="late < 1 and len(output_ids) > 0"),
+    }
+    stages["read"]["keep"] = ["persona", "study"]
+    claims = [
+        {"says": str(study), "metric": "projection", "is": "above"}
+        | {"left": {"study": study, "persona": "big"}}
+        | {"right": {"study": study, "persona": "small"}}
+        for study in range(studies)
+    ]
+    data = {"use": "table", "rows": rows, "split": "part"}
+    result = pk.run(looping.recipe(stages, data=data, claims=claims))
+    verdicts = result.run["claims"]
+    wrong = np.mean([claim["verdict"] == "supported" for claim in verdicts])
+    naive = []  # as if each output were independent
+    for _, study in result.rows("projection").groupby("study"):
+        big, small = (side["value"] for _, side in study.groupby("persona"))
+        naive.append(stats.ttest_ind(big, small).confidence_interval().low > 0)
+    print(f"\nthe end of a loop: {wrong:.1%} wrongly supported, {np.mean(naive):.1%} by outputs")
+    assert np.mean([claim["low"] is not None for claim in verdicts]) > 0.8
+    assert wrong <= 0.05 < np.mean(naive)
 
 
 @pytest.fixture(scope="module")

@@ -22,6 +22,7 @@ class Loss(pk.Answering, pk.Readout):
     """Each example's mean next-token cross-entropy, in nats.
 
     With `target` or `positions`, only those tokens are scored, and `log_prob` is that of all of them.
+    In the data `outputs` it scores the generated tokens by default.
     """
 
     metrics: ClassVar = ("loss", "log_prob")
@@ -48,7 +49,7 @@ class Loss(pk.Answering, pk.Readout):
             return answer_request(self.answers_in(self.target))
         if model.traits.encoder_decoder:
             raise pk.InputError("With an encoder and a decoder, loss needs `target`.")
-        return pk.Request(self.positions or ("prompt",), predicted=bool(self.positions))
+        return pk.Request(self.positions or ("prompt", "generated"), predicted=bool(self.positions))
 
     def check(self, cell: pk.Cell) -> None:
         super().check(cell)
@@ -209,6 +210,11 @@ def log_probs(reading: pk.Reading) -> tuple[Tensor, Tensor]:
 
 
 def nothing_to_score(examples: pk.Split, index: int) -> pk.InputError:
+    if examples.generated_ids():
+        return pk.InputError(
+            f"{examples.describe(index)} has no generated token to score. To leave out such outputs, "
+            'give the data `where: "len(output_ids) > 0"`.'
+        )
     return pk.InputError(
         f"{examples.describe(index)} is one token, so it has no next token to score. Give the model "
         "`bos: true`, or leave the row out."
