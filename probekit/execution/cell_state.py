@@ -139,7 +139,7 @@ class CellState:
             apart = False  # the cell has a module that no other has
             for name in (name for name in acting if name not in bound):
                 item, first = spec.interventions[name], spec.first_stage(name)
-                origin = id(item), name, id(spec.stages[first]), id(spec.data)
+                origin = id(item), name, id(spec.stages[first]), id(spec.data), spec.seed
                 makers = *spec.makers(name), *spec.sources(first)
                 artifacts = (id(self._made_by(spec, maker)) for maker in makers)
                 under = [(n, id(spec.turned.get((n, first)))) for n in spec.foundation(name)]

@@ -194,8 +194,6 @@ def test_the_answer_is_the_same(plainly, way, kind, plugins):
         working = [case for case in working if case.places(trial.subject)]
     if way == "uncached" and plugins == "probes":
         working = [case for case in working if case.generates]
-    if way == "out_of_memory":
-        working = [case for case in working if not case.generates]
     found = WAYS[way](trial).outcomes(plugins, working)
     require_none({c.name: difference(part(found[c.name], compared), expected[c]) for c in working})
 
