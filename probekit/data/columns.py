@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from probekit.data.written import readable, shown_columns
 from probekit.ground.errors import InputError, suggest
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
@@ -64,7 +65,7 @@ class Column:
             field = next(name for name in fields if _missing(_reach(row, name)))
             if any(_reach(other, field) is not _ABSENT for other in rows):
                 raise InputError(f'{place(index)}: there is no value in "{field}".')
-            hint = suggest(field, [*row, *_paths(row, "")])
+            hint = suggest(field, [*shown_columns(row), *_paths(readable(row), "")])
             if field == "text":
                 hint += " A model that reads no text reads `ids`, `input_ids` or `input`."
             raise InputError(f'{owner} has no column "{field}". {hint}')

@@ -1,6 +1,6 @@
 """Examples that a `generate` stage has written, or is still to write.
 
-Such an example has two columns that no table has. They follow it through whatever shapes its row.
+Such an example has columns that no table has. They follow it through whatever shapes its row.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -11,8 +11,11 @@ WRITTEN = "(written tokens)"
 """The ids of the prompt and of the output. Where it is there, they are what the model is fed."""
 ORIGINS = "(written for)"
 """The digests of the inputs that it descends from. To a claim, it has each of them too."""
+OUTPUT = "(output)"
+"""The id of the output that its row was made of."""
+_HIDDEN = (WRITTEN, ORIGINS, OUTPUT)
 LEAVE_EMPTY_OUT = 'To leave out such outputs, give the data `where: "len(output_ids) > 0"`.'
-_NO_METRICS = ("id", "group", "text", "ids", "input", "split", WRITTEN, ORIGINS)
+_NO_METRICS = ("id", "group", "text", "ids", "input", "split", *_HIDDEN)
 
 
 class OwnGroup(str):
@@ -47,6 +50,16 @@ class Foreseen(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.known) + len(self.awaited)
+
+
+def shown_columns(example: Mapping[str, Any]) -> list[str]:
+    return [name for name in example if name not in _HIDDEN]
+
+
+def readable(example: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of its `shown_columns` that have their values."""
+    known = example.known if isinstance(example, Foreseen) else example
+    return {name: known[name] for name in shown_columns(known)}
 
 
 def with_values(example: Mapping[str, Any], values: Mapping[str, Any]) -> Mapping[str, Any]:

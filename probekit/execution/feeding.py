@@ -10,14 +10,13 @@ from probekit.components.probes import Probe
 from probekit.data.data import Data
 from probekit.data.splits import Examples, LazyExamples, Split
 from probekit.data.units import origin_marks
-from probekit.data.written import ORIGINS, WRITTEN, Foreseen, group_of
+from probekit.data.written import ORIGINS, OUTPUT, WRITTEN, Foreseen, group_of
 from probekit.ground.digests import digest
 from probekit.recipe.cell_spec import CellSpec
 from probekit.stages.record import Record
 
 _OF_THE_ROW = ("id", "group", "text", "ids", "input", "output", "output_ids", "eos")
 """No metric takes the place of these columns."""
-_OUTPUT = "(output)"
 
 
 def written_data(
@@ -63,7 +62,7 @@ def foreseen_data(dataset: FromOutputs, writing: Cell, spec: CellSpec, tokenizer
 
 def count_kept(data: Data) -> int:
     """How many outputs have a row in it."""
-    return len({example[_OUTPUT] for split in data.splits.values() for example in split})
+    return len({example[OUTPUT] for split in data.splits.values() for example in split})
 
 
 def _begun(prompts: Split) -> list[dict[str, Any]]:
@@ -72,7 +71,7 @@ def _begun(prompts: Split) -> list[dict[str, Any]]:
     for name, mark in origin_marks(prompts):
         origins[name].append(mark)
     return [
-        {**row, "group": group_of(row), ORIGINS: origins[row["id"]], _OUTPUT: row["id"]}
+        {**row, "group": group_of(row), ORIGINS: origins[row["id"]], OUTPUT: row["id"]}
         for row in prompts
     ]
 

@@ -98,7 +98,7 @@ class Plan:
             return None
         if spec.model is None or spec.model.depends_on_seed():
             return None
-        parts = keys.component(spec.model), keys.data(spec, None), keys.data(spec, name)
+        parts = keys.component(spec.model), keys.data(spec, None), self._key_data(spec, name)
         return digest(*parts, name, keys.component(stage))
 
     def _key_acting(self, spec: CellSpec, name: str, entered: Mapping[str, str]) -> list[object]:

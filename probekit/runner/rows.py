@@ -28,6 +28,10 @@ from probekit.tokens.positions import Position
 CACHED_A_TOKEN = 4
 """A cache may hold this many tokens for each that a pass may take in."""
 Cells = Sequence[Sequence[Scope]]
+NO_GOING_ON = (
+    "A model with an encoder cannot go on after its outputs. To have it read them as new prompts, "
+    "give the data `text: output`."
+)
 
 
 class Row(NamedTuple):
@@ -57,6 +61,11 @@ class Sheet:
         if (prompts := texts or runner.openings(self.inputs)) is None:
             raise InputError("Only a model that reads tokens can generate.")
         self.prompts, self.reads_tokens = prompts, texts is not None
+        outputs = self.inputs.generated_ids() if isinstance(self.inputs, Split) else None
+        if outputs and runner.adapter.decoder_start is not None:
+            raise InputError(NO_GOING_ON)
+        self._earlier = list(map(len, outputs)) if outputs else [0] * len(prompts)
+        """How many tokens at the end of each of `prompts` are an earlier stage's output."""
         self._head = passes.private_head(runner)
         self._chosen: dict[Hashable, Tensor] = {}
 
@@ -118,7 +127,7 @@ class Sheet:
     def pass_over_prompts(self, cell: int) -> bool:
         """Whether a cell acts only on generated tokens. If so, its edits count as having let the
         prompts pass, so that another cell may read them."""
-        if self.runner.manager.reads_inputs:
+        if self.runner.manager.reads_inputs or any(self._earlier):
             return False
         rules = self._rules(cell)
         edits = [rule for rule in rules if isinstance(rule, EditRule) and not rule.writes_state]
@@ -181,7 +190,7 @@ class Sheet:
     ) -> Feed:
         """Each row's sequence so far, of which so many tokens are in a `KeyValues`."""
         wanted, device = [row.input for row in rows], self.runner.device
-        lengths = [len(self.prompts[index]) for index in wanted]
+        lengths = [len(self.prompts[index]) - self._earlier[index] for index in wanted]
         tokens = continuing(sequences, cached, lengths, self._fill, device)
         [origin] = sent([torch.tensor(wanted)], device)
         main = replace(tokens, growing=True, spans=self._all.text.spans, origin=origin)

@@ -3,19 +3,22 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
+from pydantic import PositiveInt, model_validator
 
 from probekit.components.cell import Cell
 from probekit.data.media import Media
-from probekit.data.splits import Example
+from probekit.data.splits import Example, are_outputs
+from probekit.data.written import OUTPUT, WRITTEN
 from probekit.ground.errors import InputError, Unshareable
 from probekit.ground.options import as_tuple
 from probekit.model import Model, runner_of
 from probekit.results.reserved import CELL_COLUMNS
 from probekit.runner import decoding
-from probekit.runner.rows import CACHED_A_TOKEN, Cells, Row, Sheet, no_rows
+from probekit.runner.rows import CACHED_A_TOKEN, NO_GOING_ON, Cells, Row, Sheet, no_rows
 from probekit.runner.writing import Generation, Settings
 from probekit.stages.journal import TEXTS
 from probekit.stages.reporting import record_state
@@ -33,15 +36,24 @@ class Generate(Stage, Settings):
 
     generates: ClassVar[bool] = True
 
+    samples: PositiveInt = 1
+    """How many outputs to write for each example. They are one group, with the ids `ID`, `ID#1`, ..."""
+
+    @model_validator(mode="after")
+    def _samples_differ(self) -> Self:
+        if self.samples > 1 and not self.temperature:
+            raise ValueError("greedy `samples` would all be the same. Give a `temperature` above 0")
+        return self
+
+    def prepare(self, cell: Cell) -> Cell:
+        return replace(super().prepare(cell), samples=self.samples)
+
     def unused_options(self) -> dict[str, str]:
         return Settings.unused_options(self)
 
     def check(self, cell: Cell) -> None:
-        super().check(cell)
-        prompts = runner_of(cell.model).openings(cell.examples)
-        if prompts is None:
-            raise InputError("Only a model that reads tokens can generate.")
-        decoding.check(runner_of(cell.model), max(map(len, prompts)), self)
+        if are_outputs(cell.examples) and cell.model.traits.encoder_decoder:
+            raise InputError(NO_GOING_ON)
         for name, probe in self.named_probes.items():
             if "positions" not in probe.model_fields_set:
                 continue
@@ -49,9 +61,14 @@ class Generate(Stage, Settings):
                 if passes_the_prompt(position):
                     raise InputError(
                         f'{name} reads the examples, and not what this stage generates, so "{position}" '
-                        "would hold none of the output. To read the prompts, give `positions: prompt`, "
-                        "or use a `forward` stage."
+                        "would hold none of the output. To read the prompts, give `positions: prompt`. "
+                        "To read the outputs, use a later stage whose data is `outputs`."
                     )
+        super().check(cell)
+        prompts = runner_of(cell.model).openings(cell.examples)
+        if prompts is None:
+            raise InputError("Only a model that reads tokens can generate.")
+        decoding.check(runner_of(cell.model), max(map(len, prompts)), self)
 
     @property
     def shares_seeds(self) -> bool:
@@ -144,7 +161,7 @@ def _output(model: Model, example: Example, generation: Generation) -> dict[str,
     prompt = example.get("text")
     if isinstance(media := example.get("input"), Media):
         prompt = getattr(media.file, "name", example["id"])
-    if not isinstance(prompt, str):
+    if not isinstance(prompt, str) or WRITTEN in example:
         prompt = _text(model, generation.input_ids)
     if model.tokenizer is None:
         written = _text(model, generation.ids)
@@ -164,7 +181,7 @@ def _output(model: Model, example: Example, generation: Generation) -> dict[str,
         output["steps"] = steps | {"top": top}
     for name, value in example.items():
         plain = isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
-        if plain and name not in ("id", "text", *CELL_COLUMNS):
+        if plain and name not in ("id", "text", OUTPUT, *CELL_COLUMNS):
             output.setdefault(str(name), value)
     return output
 
