@@ -47,10 +47,21 @@ def _spelling(value: Any) -> bytes:
 
 
 def repeated_inputs(split: Split) -> dict[str, str]:
-    """For each example whose input came before, the id of the first that has it."""
+    """For each example whose input came before, the id of the first that has it. An output
+    also has the input of its prompt."""
+    if len(split) and ORIGINS in split[0]:
+        return _repeated_origins(split)
     firsts: dict[str, str] = {}
     earliest = {name: firsts.setdefault(mark, name) for name, mark in input_marks(split) if mark}
     return {name: first for name, first in earliest.items() if name != first}
+
+
+def _repeated_origins(split: Split) -> dict[str, str]:
+    nodes = {example["id"]: (-index, example["id"]) for index, example in enumerate(split)}
+    firsts: dict[str, str] = {}
+    marks = origin_marks(split)
+    roots = connected((nodes[name], nodes[firsts.setdefault(mark, name)]) for name, mark in marks)
+    return {name: first for (_, name), (_, first) in roots.items() if name != first}
 
 
 def group_names(split: Split) -> dict[str, str]:

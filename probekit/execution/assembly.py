@@ -266,12 +266,16 @@ def _outputs(
         return []
     where, point = _where(spec, stage), {name: spec.axes.get(name) for name in axes}
     measures: dict[str, dict[str, float]] = {}
+    options, outputs = spec.stages[stage], record.outputs
+    if options.source:  # an earlier output's score must not stand in for one that is missing
+        own = {name for probe in options.probes for name in probe.metrics or ()} - {*OUTPUT_COLUMNS}
+        outputs = [{k: v for k, v in output.items() if k not in own} for output in outputs]
     for row in record.rows:
-        one_value = "example" in row and row.keys() <= set(ROW_COLUMNS)
+        one_value = "example" in row and row.keys() <= {*ROW_COLUMNS, *options.keep}
         if one_value and row["metric"] not in OUTPUT_COLUMNS:
             measures.setdefault(row["example"], {})[row["metric"]] = float(row["value"])
-    named = ({**where, "example": output["example"], **point} for output in record.outputs)
+    named = ({**where, "example": output["example"], **point} for output in outputs)
     return [
         name | output | measures.get(output["example"], {}) | name
-        for name, output in zip(named, record.outputs, strict=True)
+        for name, output in zip(named, outputs, strict=True)
     ]

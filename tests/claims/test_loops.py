@@ -3,9 +3,10 @@
 import pytest
 
 import probekit as pk
+import tiny
 from looping import SITE, find, outputs, read, recipe, student, table, write
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 SOME = "len(output_ids) > 0"
 STEER = {"use": "add", "site": SITE, "vector": {"from": "find.direction"}}
 USED = "Judge on held-out examples only"
@@ -13,7 +14,7 @@ USED = "Judge on held-out examples only"
 
 def positive(stage, metric="loss"):
     claim = {"says": stage, "metric": metric, "left": {"stage": stage}, "is": "above", "right": 0}
-    return claim | {"over": "group"}
+    return claim | {"over": "example"}
 
 
 def reasons(stages, *interventions, metric="loss", **more):
@@ -54,7 +55,9 @@ def test_what_shaped_the_teacher_counts_against_its_student():
 
 
 def test_a_saved_direction_remembers_the_prompts_of_its_outputs(tmp_path):
-    found = pk.run(recipe({"find": find(text="output")})).artifact("direction")
+    of_texts = find(text="output")
+    del of_texts["probes"][0]["positions"]
+    found = pk.run(recipe({"find": of_texts})).artifact("direction")
     found.save(tmp_path / "direction.safetensors")
     steer = STEER | {"vector": {"path": tmp_path / "direction.safetensors"}}
     seen, unseen = reasons(prompts(), steer)
@@ -66,6 +69,14 @@ def test_samples_of_other_data_with_the_same_ids_are_held_out():
     stages = {"fit": student(), "seen": write(), "unseen": write(data=other, split="all")}
     seen, unseen = reasons(stages, metric="late", data=UNGROUPED)
     assert USED in seen and USED not in unseen
+
+
+def test_the_outputs_of_one_prompt_are_one_unit_whatever_is_fed_and_however_often_it_is_listed():
+    data = [{"text": text} for text in [*tiny.TEXTS, *tiny.PAIRED] * 2]
+    stages = {"write": write(stop_at_eos=False), "read": read(text="output")}
+    claims = [positive("write", "late"), positive("read") | {"over": "group"}]
+    result = pk.run(recipe(stages, data=data, claims=claims))
+    assert [claim["n"] for claim in result.run["claims"]] == [6, 6]
 
 
 def test_sides_that_kept_different_outputs_pair_on_the_prompts_that_both_have():

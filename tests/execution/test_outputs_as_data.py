@@ -28,6 +28,7 @@ def losses(module, row):
     return F.cross_entropy(logits, torch.tensor(new, dtype=torch.long), reduction="none")
 
 
+@pytest.mark.slow
 def test_the_first_sample_is_the_usual_output_and_more_samples_leave_the_others():
     one, two, three = (pk.run(recipe({"write": write(samples=n)})) for n in (1, 2, 3))
     texts = [{row["example"]: row["output"] for row in written(r)} for r in (one, two, three)]
@@ -38,7 +39,7 @@ def test_the_first_sample_is_the_usual_output_and_more_samples_leave_the_others(
 
 
 def test_a_direction_equals_one_computed_by_hand_from_the_stored_outputs(tmp_path):
-    pk.run(recipe({"find": find()}), tmp_path)
+    pk.run(recipe({"write": write(keep="persona"), "find": find()}), tmp_path)
     result, module, sides = pk.load(tmp_path), tiny.module("llama"), {"big": [], "small": []}
     for row in written(result):
         prompt, new = list(row["input_ids"]), list(row["output_ids"])
@@ -70,6 +71,7 @@ def test_a_loss_scores_the_generated_tokens_unless_it_is_told_of_others():
     assert by_example(result, "loss", stage="prompt") == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_decoder_is_fed_its_output():
     result = pk.run(
         recipe(
@@ -84,6 +86,7 @@ def test_a_decoder_is_fed_its_output():
         )
 
 
+@pytest.mark.slow
 def test_text_replaces_the_tokens_and_limit_takes_the_first_rows():
     data = {"derive": {"both": "{output} then {question}"}, "text": "both", "limit": 5}
     result, module = (
@@ -97,6 +100,7 @@ def test_text_replaces_the_tokens_and_limit_takes_the_first_rows():
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.slow
 def test_a_student_learns_the_generated_tokens_of_an_edited_teacher(accumulate):
     optimizers = [{"use": "sgd", "lr": 0.1}]
     fit = student(data=outputs(), batch_size=60, optimizers=optimizers, accumulate=accumulate)
@@ -135,6 +139,7 @@ def test_generating_goes_on_after_the_output_which_stays_generated(cache):
     assert list(parts) == pytest.approx(list(straight), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_cell_that_keeps_no_row_fails_with_that_cause_and_the_others_go_on():
     stages = {"find": find(where="late >= $least and " + SOME), "steer": {"probes": ["loss"]}}
     result = pk.run(recipe(stages, STEER, axes={"least": [0, 2]}))
@@ -157,6 +162,7 @@ class Patchy(pk.Probe):
                 yield {"metric": "score", "value": number % 2, "example": output["example"]}
 
 
+@pytest.mark.slow
 def test_an_output_without_a_score_is_kept_only_if_where_asks_for_it():
     stages = {
         "write": write(probes=[Patchy()]),
@@ -169,6 +175,7 @@ def test_an_output_without_a_score_is_kept_only_if_where_asks_for_it():
     }
 
 
+@pytest.mark.slow
 def test_arms_share_the_texts_and_a_changed_score_filter_or_claim_writes_none_again(
     events, tmp_path
 ):
@@ -210,6 +217,7 @@ def test_a_loop_gives_the_same_wherever_it_runs(how, events, tmp_path):
     assert_same(pk.run(whole_loop(), tmp_path / "out", fresh=True, **how), pk.run(whole_loop()))
 
 
+@pytest.mark.slow
 def test_a_stopped_loop_goes_on_without_writing_again(events, tmp_path, monkeypatch):
     monkeypatch.setenv("PROBEKIT_CHECKPOINT_SECONDS", "0")
     loop = recipe({"read": read(where=SOME)}, stoppable.Logged(site=SITE, during=("read",)))
@@ -250,6 +258,7 @@ def test_a_faulty_loop_is_refused_before_any_text_is_written(stages, message, ev
     assert not events()
 
 
+@pytest.mark.slow
 def test_what_rests_on_outputs_is_not_refused_before_they_exist():
     derive = {"kind": {"expr": "'high' if late > 0.4 else 'low'"}}
     probe = find()["probes"][0] | {"toward": {"label": "high"}, "away": {"label": "low"}}
@@ -258,6 +267,7 @@ def test_what_rests_on_outputs_is_not_refused_before_they_exist():
     assert not pk.run(recipe(stages)).failures
 
 
+@pytest.mark.slow
 def test_an_empty_output_fails_a_mean_over_its_tokens_with_the_remedy():
     stages = {"write": write(stop=tiny.WORDS.split()[:9]), "find": find(where={})}
     [(message, _)] = pk.run(recipe(stages)).failures.values()
