@@ -47,8 +47,9 @@ def assemble(
     """The result, and its generated texts as they are stored. `outcomes` come by their keys, and
     `reused` holds the keys of those that an earlier run made."""
     keys = {spec.id: own for spec, own in plan.record_keys.items()}
+    scheduled = {spec.id: events(plan, spec) for spec in plan.record_keys}  # it needs no outputs
     with plan.resources.with_outputs(lambda spec, stage: outcomes[keys[spec.id][stage]]):
-        return _assembled(plan, outcomes, reused, facts, files)
+        return _assembled(plan, outcomes, reused, facts, files, scheduled)
 
 
 def _assembled(
@@ -57,6 +58,7 @@ def _assembled(
     reused: set[str],
     facts: dict[str, Any],
     files: Path | None,
+    scheduled: Mapping[str, list[dict[str, Any]]],
 ) -> tuple[Result, list[dict[str, Any]]]:
     recipe, resources, records = plan.recipe, plan.resources, dict[CellSpec, dict[str, Record]]()
     axes, design, disclosure = recipe.axes, recipe.design, recipe.disclosure
@@ -69,6 +71,8 @@ def _assembled(
     stated = [spec for spec in records if not spec.nudged]
     told = _as_stored(failures, disclosure, resources)
     cells = [_entry(plan, spec, records[spec], told.get(spec), reused) for spec in stated]
+    for spec, entry in zip(stated, cells, strict=True):
+        entry |= {"events": scheduled[spec.id], **_kept(resources, spec, records[spec])}
     finished = [
         (spec, stage, record)
         for spec in stated
@@ -224,7 +228,7 @@ def _kept(resources: Resources, spec: CellSpec, done: Mapping[str, Record]) -> d
     kept = {
         name: [count_kept(resources.data(spec, name)), len(done[source].outputs)]
         for name in done
-        if (source := spec.stages[name].source) and source in done
+        if (source := spec.stages[name].source) and done.keys() >= {*spec.sources(name)}
     }
     return {"kept": kept} if kept else {}
 
@@ -253,8 +257,6 @@ def _entry(
         "seconds": round(sum(record.seconds for record in done.values()), 4),
         "reused": all(key in reused for key in plan.record_keys[spec].values()),
         "fires": {stage: record.fires for stage, record in done.items() if record.fires},
-        "events": events(plan, spec),
-        **_kept(plan.resources, spec, done),
     }
 
 

@@ -1,5 +1,8 @@
 """What a stage generates is the data of later ones."""
 
+import os
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -148,6 +151,16 @@ def test_a_cell_that_keeps_no_row_fails_with_that_cause_and_the_others_go_on():
     assert '`where` keeps no row of the 60 outputs of "write"' in message
 
 
+@pytest.mark.slow
+def test_a_teacher_that_fails_or_writes_nothing_fit_fails_only_its_own_student():
+    stages = {"fit": student(data=outputs(where="late >= $least")), "read": {"probes": ["loss"]}}
+    edit = SCALE | {"factor": "$factor", "during": "write"}
+    result = pk.run(recipe(stages, edit, edit, axes={"least": [0, 2], "factor": [1, 1e38]}))
+    errors = [cell["error"] or "" for cell in result.run["cells"]]
+    assert errors[0] == "" and any("keeps no row" in e for e in errors)
+    assert any("NaN or infinite" in error for error in errors)
+
+
 class Patchy(pk.Probe):
     metrics = ("score", "score_unscored")
 
@@ -213,7 +226,12 @@ def assert_same(result, whole):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [{"share": False}, {"workers": 2}, {"ray": "local"}], ids=str)
-def test_a_loop_gives_the_same_wherever_it_runs(how, events, tmp_path):
+def test_a_loop_gives_the_same_wherever_it_runs(how, events, tmp_path, monkeypatch):
+    if "ray" in how:
+        pytest.importorskip("ray", reason="the extra `ray` is not installed")
+        monkeypatch.setenv(
+            "PYTHONPATH", os.pathsep.join(sys.path)
+        )  # so that nodes find the plugins
     assert_same(pk.run(whole_loop(), tmp_path / "out", fresh=True, **how), pk.run(whole_loop()))
 
 
