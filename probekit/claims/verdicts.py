@@ -12,7 +12,7 @@ from probekit.claims.claim import Choose, Claim, Selector
 from probekit.claims.design import Design, JudgedCell, reporting, select_cells
 from probekit.claims.estimates import Side, estimate, unit_of
 from probekit.claims.examples import ClaimExamples
-from probekit.claims.independence import OF_DATA, in_units
+from probekit.claims.independence import OF_DATA, in_units, on_shared_groups
 from probekit.claims.scales import RIGHT_OR_WRONG, UNKNOWN, Scale
 from probekit.claims.selectors import require_one_setting, select
 from probekit.claims.statistics import ALPHA, Spread
@@ -163,16 +163,29 @@ class Judge:
         evidence.spread, evidence.entry["method"] = spread, method
 
     def _narrowing(self, claim: Claim, rows: Sequence[pd.DataFrame], over: str) -> str:
-        """What a claim leaves out of its error because it states another unit."""
+        """What a claim leaves out, because it states another unit or because a side kept no output."""
         said = ""
         one_seed = all(side["seed"].nunique() == 1 for side in rows)
         if over != "seed" and one_seed and any(cell.trains for cell in self.cells):
             said += ", for this one seed's training"
         if claim.over == "example" and any(side["group"].notna().any() for side in rows):
             said += ", without regard to groups"
+        paired = self._paired(rows)
+        if sum(map(len, paired)) < sum(map(len, rows)):
+            groups = pd.concat([side["group"].fillna(side["example"]) for side in rows]).nunique()
+            said += f", on the {paired[0]['group'].nunique():,} of {groups:,} groups that both sides have"
         return said
 
+    def _paired(self, rows: Sequence[pd.DataFrame]) -> Sequence[pd.DataFrame]:
+        if len(rows) == 1 or not self.examples or not any(map(self.examples.are_outputs, rows)):
+            return rows
+        paired = on_shared_groups(rows)
+        if paired[0].empty:
+            raise _TooLittle("No group has outputs on both sides, so none can be paired.")
+        return paired
+
     def _in_units(self, claim: Claim, rows: Sequence[pd.DataFrame]) -> list[Side]:
+        rows = self._paired(rows)
         repeated = [self.examples.repeated(side) if self.examples else {} for side in rows]
         grouped = in_units(rows, repeated, by_group=claim.over != "example")
         return [
