@@ -27,6 +27,7 @@ class ClaimInputs:
             for name, splits in record.splits_read.items():
                 self._read.setdefault(name, set()).update(splits)
         self._measured: dict[object, Split | None] = {}
+        self._fitted: dict[object, Sequence[Split]] = {}
         self._saved = cache(lambda path: fitted_inputs(Artifact.load(path)))
 
     def tokenizer(self, spec: CellSpec, stage: str) -> object:
@@ -106,8 +107,10 @@ class ClaimInputs:
             stage, _, artifact = str(option.maker).rpartition(".")
             options, cell = spec.stages[stage], self._resources.cell(spec, stage, None)
             for probe in _makers(artifact, options.probes):
-                splits = probe.fitted_on(options.cell_for(cell, probe))
-                fits += [(str(option.maker), split) for split in splits]
+                key = id(options), id(probe), cell.data
+                if key not in self._fitted:  # the same splits, so that overlaps are found once
+                    self._fitted[key] = probe.fitted_on(options.cell_for(cell, probe))
+                fits += [(str(option.maker), split) for split in self._fitted[key]]
         return fits
 
 
