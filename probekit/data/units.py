@@ -11,6 +11,7 @@ from torch import Tensor
 
 from probekit.data.columns import Column
 from probekit.data.splits import Split, TokenRows, input_column
+from probekit.data.written import ORIGINS, OwnGroup
 from probekit.ground.contents import contents
 
 Node = TypeVar("Node", bound=tuple[Hashable, ...])
@@ -26,6 +27,13 @@ def input_marks(split: Split) -> Iterator[tuple[str, str | None]]:
             yield example["id"], hashlib.sha256(_spelling(value)).hexdigest()[:12]
 
 
+def origin_marks(split: Split) -> Iterator[tuple[str, str]]:
+    """As `input_marks`, and also those of the inputs for which an example was generated."""
+    yield from ((name, mark) for name, mark in input_marks(split) if mark)
+    if len(split) and ORIGINS in split[0]:
+        yield from ((example["id"], mark) for example in split for mark in example[ORIGINS])
+
+
 def _spelling(value: Any) -> bytes:
     """The same for equal numbers in a list, an array or a tensor, whatever their dtype."""
     if isinstance(value, str):
@@ -39,10 +47,21 @@ def _spelling(value: Any) -> bytes:
 
 
 def repeated_inputs(split: Split) -> dict[str, str]:
-    """For each example whose input came before, the id of the first that has it."""
+    """For each example whose input came before, the id of the first that has it. An output
+    also has the input of its prompt."""
+    if len(split) and ORIGINS in split[0]:
+        return _repeated_origins(split)
     firsts: dict[str, str] = {}
     earliest = {name: firsts.setdefault(mark, name) for name, mark in input_marks(split) if mark}
     return {name: first for name, first in earliest.items() if name != first}
+
+
+def _repeated_origins(split: Split) -> dict[str, str]:
+    nodes = {example["id"]: (-index, example["id"]) for index, example in enumerate(split)}
+    firsts: dict[str, str] = {}
+    marks = origin_marks(split)
+    roots = connected((nodes[name], nodes[firsts.setdefault(mark, name)]) for name, mark in marks)
+    return {name: first for (_, name), (_, first) in roots.items() if name != first}
 
 
 def group_names(split: Split) -> dict[str, str]:
@@ -51,6 +70,14 @@ def group_names(split: Split) -> dict[str, str]:
         return {}
     values = ((example["id"], Column("group").of(example)) for example in split)
     return {name: str(v) for name, v in values if v is not None and str(v).strip()}
+
+
+def stated_groups(split: Split) -> dict[str, str]:
+    """Those of `group_names` that the data gives, and that may so be found in other data too."""
+    if not (names := group_names(split)):
+        return names
+    own = {example["id"] for example in split if isinstance(example.get("group"), OwnGroup)}
+    return {name: group for name, group in names.items() if name not in own}
 
 
 def units(examples: Split) -> list[str]:

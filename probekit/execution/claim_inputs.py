@@ -27,6 +27,7 @@ class ClaimInputs:
             for name, splits in record.splits_read.items():
                 self._read.setdefault(name, set()).update(splits)
         self._measured: dict[object, Split | None] = {}
+        self._fitted: dict[object, Sequence[Split]] = {}
         self._saved = cache(lambda path: fitted_inputs(Artifact.load(path)))
 
     def tokenizer(self, spec: CellSpec, stage: str) -> object:
@@ -49,8 +50,14 @@ class ClaimInputs:
                 objective = spec.stages[name].training_objective
                 whole = isinstance(objective, Answering) and not objective.answer_columns()
                 yield Use(f'for training in "{name}"', trained, learnt_whole=whole)
-        for name in dict.fromkeys(acting for earlier in stages for acting in spec.acting(earlier)):
+        acting = dict.fromkeys(name for earlier in stages for name in spec.acting(earlier))
+        for name in acting:
             yield from self._uses_of(spec, name, stages)
+        reading = (*stages, *map(spec.first_stage, acting))
+        for source in dict.fromkeys(filter(None, (spec.stages[name].source for name in reading))):
+            yield from self.uses(spec, source)
+            for probe in spec.stages[source].probes:  # its scores may have chosen the rows
+                yield from self.uses_of_probe(spec, probe)
 
     def _uses_of(self, spec: CellSpec, name: str, stages: Sequence[str]) -> Iterator[Use]:
         for fitted, split in self.fits(spec, name):
@@ -100,8 +107,10 @@ class ClaimInputs:
             stage, _, artifact = str(option.maker).rpartition(".")
             options, cell = spec.stages[stage], self._resources.cell(spec, stage, None)
             for probe in _makers(artifact, options.probes):
-                splits = probe.fitted_on(options.cell_for(cell, probe))
-                fits += [(str(option.maker), split) for split in splits]
+                key = id(options), id(probe), cell.data
+                if key not in self._fitted:  # the same splits, so that overlaps are found once
+                    self._fitted[key] = probe.fitted_on(options.cell_for(cell, probe))
+                fits += [(str(option.maker), split) for split in self._fitted[key]]
         return fits
 
 

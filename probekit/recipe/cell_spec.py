@@ -100,6 +100,11 @@ class CellSpec:
         probes = self.stages[stage].probes
         return [str(option.stage) for probe in probes for option in awaited(probe).values()]
 
+    def sources(self, stage: str) -> list[str]:
+        """The stage whose outputs this one reads, the one whose outputs that reads, and so on."""
+        source = self.stages[stage].source
+        return [source, *self.sources(source)] if source else []
+
     def before(self, stage: str) -> list[str]:
         names = list(self.stages)
         return names[: names.index(stage)]
