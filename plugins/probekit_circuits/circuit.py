@@ -1,6 +1,7 @@
 """Running the model with only some of its edges."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +10,16 @@ from torch import Tensor
 
 import probekit as pk
 from probekit import kit
-from probekit_circuits.differences import Differences
+from probekit_circuits.differences import Differences, averaged_sites
 from probekit_circuits.edges import names_in, ranking
 from probekit_circuits.graph import Graph, check_graph
+from probekit_circuits.growing import grown
 from probekit_circuits.names import Receiver, Sender
-from probekit_circuits.pairs import Paired
+from probekit_circuits.replacing import Means, Replacing
 from probekit_circuits.scratch import Scratch
 
 _FEW = 0.11  # with a larger share of the edges kept, a dense product is faster
+_ROUNDING = 8  # of a long sum, in units of the dtype's precision times the sizes of its terms
 
 
 def _split(edge: Any) -> Any:
@@ -30,11 +33,18 @@ def _split(edge: Any) -> Any:
 Edge = Annotated[tuple[Sender, Receiver], BeforeValidator(_split)]
 
 
-class Circuit(Paired, pk.Intervention):
+class _Built(NamedTuple):
+    cut: Tensor
+    """`[receiver, sender]`: 1 where an edge is cut."""
+    means: Means | None
+
+
+class Circuit(Replacing, pk.Intervention):
     """Keep some edges, and let every other one carry its sender's output on the source.
 
-    With no edges the model gives the source's logits, and with all of them the text's. Only the
-    prompt is affected: tokens after it pass through the whole model.
+    With no edges the model gives the source's logits, and with all of them the text's. With `method`,
+    the other edges carry zeros or their sender's mean. Only the prompt is affected: tokens after it
+    pass through the whole model.
     """
 
     memory_per_token: ClassVar = 16
@@ -48,6 +58,9 @@ class Circuit(Paired, pk.Intervention):
     rank: Literal["absolute", "helpful"] = "absolute"
     """`absolute`: the largest in size first. `helpful`: the most negative first, whose loss lowers the
     metric most."""
+    grow: bool = False
+    """Start at `logits`, and each time keep the best edge into a part that is already reached. So
+    every kept edge leads to the logits. With `random`, the control is grown too."""
     edges: pk.Many[Edge] | None = None
     """In place of `scores`: the edges themselves, such as `a9.h9->logits` or `a8.h6->a9.h9<q>`."""
     random: NonNegativeInt | None = None
@@ -59,23 +72,32 @@ class Circuit(Paired, pk.Intervention):
             raise ValueError("give one of `top`, `share` and `edges`")
         if self.edges is not None and self.scores is not None:
             raise ValueError("give `scores` or `edges`, not both")
+        if self.edges is not None and self.grow and self.random is None:
+            raise ValueError("`grow` chooses the edges, so give `scores` in place of `edges`")
         by_score = self.edges is None and self.random is None and (self.top or self.share)
         if by_score and self.scores is None:
             raise ValueError("`top` and `share` choose by `scores`, so give those")
         return self
 
     def unused_options(self) -> dict[str, str]:
+        unused = super().unused_options()
         if self.random is not None:
-            return {"rank": "the edges are drawn at random"}
-        return {"rank": "there are no `scores`"} if self.scores is None else {}
+            unused["rank"] = "the edges are drawn at random"
+        elif self.scores is None:
+            unused["rank"] = "there are no `scores`"
+        return unused
+
+    def fitted_on(self, data: pk.Data) -> Sequence[pk.Split]:
+        return []  # a mean knows no label, and `scores` say what they were fitted on
 
     def check(self, model: pk.Model, data: pk.Data) -> None:
         check_graph(model)
         if data.splits:
             self.check_pairs(model, data.split())
+        if self.method:
+            self.ablation(["blocks.0.hook_resid_pre"]).check(model, data)
 
-    def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> Tensor:
-        """`[receiver, sender]`: 1 where an edge is cut."""
+    def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> _Built:
         graph = Graph.of(model)
         every = graph.edges.nonzero()
         count = self.top if self.share is None else int(self.share * len(every) + 1e-6)
@@ -90,9 +112,11 @@ class Circuit(Paired, pk.Intervention):
             if names_in(artifact) != (graph.senders, graph.receivers):
                 raise pk.InputError("The `scores` are those of a model with other heads or layers.")
             kept = ranking(artifact, self.rank == "helpful")
+        if self.grow and count:
+            kept = grown(graph, kept, count)
         cut = graph.edges.clone()
         cut[tuple(kept[:count].view(-1, 2).long().T)] = False
-        return cut.T.float()
+        return _Built(cut.T.float(), self.means(model, data, generator, averaged_sites(graph)))
 
     def attach(self, hooks: pk.Hooks) -> None:
         _Receiving(Graph.of(hooks.model), self, hooks.built).attach(hooks)
@@ -113,11 +137,11 @@ def _find(graph: Graph, sender: str, receiver: str) -> tuple[int, int]:
 class _Receiving:
     """What each receiver reads: the stream, plus the differences along its cut edges."""
 
-    def __init__(self, graph: Graph, pairs: Paired, cut: Tensor) -> None:
-        """`cut` is `[receiver, sender]`, and 1 where an edge is cut."""
-        self._graph, self._cut = graph, cut
-        self._few = cut.sum() >= (1 - _FEW) * graph.edges.sum()
-        self._differences, self._scratch = Differences(graph, pairs, with_graph=True), Scratch()
+    def __init__(self, graph: Graph, options: Replacing, built: _Built) -> None:
+        self._graph, self._cut, self._zeros = graph, built.cut, options.method == "zero"
+        self._few = built.cut.sum() >= (1 - _FEW) * graph.edges.sum()
+        self._differences = Differences(graph, options, built.means, with_graph=True)
+        self._scratch = Scratch()
         self._waiting: dict[str, Tensor] = {}
         self._total: Tensor | int = 0
         self._summed = 0
@@ -135,7 +159,9 @@ class _Receiving:
         if (moved := self._differences.values) is None:
             return x
         one_stream = x.ndim == 3 or x.stride(2) == 0  # no other edit has told the heads apart
-        if self._few and one_stream and not torch.is_grad_enabled():
+        if self._zeros:
+            received = self._only_kept(x, context.site, moved)
+        elif self._few and one_stream and not torch.is_grad_enabled():
             received = self._but_kept(x, context.site, moved)
         else:
             received = self._all_cut(x, context.site, moved)
@@ -143,6 +169,27 @@ class _Receiving:
             self._differences.release()
             self._scratch.release()
         return received
+
+    def _only_kept(self, x: Tensor, site: str, moved: Tensor) -> Tensor:
+        """The kept senders' outputs, plus what no sender wrote: biases, and edits of the stream.
+
+        Without those, the stream minus its senders is only rounding, which the receiver's norm would
+        scale up to a signal. So that is taken for the zero that it stands for.
+        """
+        if x.dtype != moved.dtype or torch.is_autocast_enabled(x.device.type):
+            raise pk.InputError(
+                "A circuit with `method: zero` takes nearly all of the stream away, and in half "
+                "precision much of the rest is rounding. Use `dtype: float32`, or `method: mean`."
+            )
+        columns, feeding = self._graph.receiving[site]
+        senders = moved[:feeding]
+        rest = x.reshape(*x.shape[:2], -1, x.shape[-1]).to(moved.device)
+        rest = rest + senders.sum(0)[:, :, None]
+        sizes = senders.detach().norm(dim=-1).sum(0)[:, :, None, None]
+        rounding = _ROUNDING * torch.finfo(x.dtype).eps * sizes
+        rest = rest - rest.detach() * (rest.detach().norm(dim=-1, keepdim=True) <= rounding)
+        kept = (1 - self._cut[columns, :feeding]).to(moved)
+        return (rest - torch.einsum("rs,sbpw->bprw", kept, senders)).reshape(x.shape).to(x.device)
 
     def _but_kept(self, x: Tensor, site: str, moved: Tensor) -> Tensor:
         """The stream with every edge cut, minus the differences along those that are kept.

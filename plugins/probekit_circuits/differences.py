@@ -1,4 +1,4 @@
-"""For each sender, its output on the source minus its output in this pass."""
+"""For each sender, what replaces its output, minus its output in this pass."""
 
 from functools import partial
 
@@ -7,14 +7,27 @@ from torch import Tensor
 
 import probekit as pk
 from probekit_circuits.graph import Graph, Shares, unchanged
-from probekit_circuits.pairs import Paired, wide
+from probekit_circuits.pairs import wide
+from probekit_circuits.replacing import Means, Replacing
 from probekit_circuits.scratch import Scratch
 
 
+def averaged_sites(graph: Graph) -> list[str]:
+    """Where the senders' means are taken. Those of heads are far smaller before the projection."""
+    return [_before_projection(site) for site in graph.sending]
+
+
+def _before_projection(site: str) -> str:
+    return site.replace("hook_result", "hook_z")
+
+
 class Differences:
-    def __init__(self, graph: Graph, pairs: Paired, with_graph: bool) -> None:
+    def __init__(
+        self, graph: Graph, options: Replacing, means: Means | None, with_graph: bool
+    ) -> None:
         """`with_graph` lets gradients flow through them."""
-        self._graph, self._pairs, self._with_graph = graph, pairs, with_graph
+        self._graph, self._options, self._means = graph, options, means
+        self._with_graph = with_graph
         self.values: Tensor | None = None
         """`[sender, batch, position, width]`, filled as the pass goes, and zero outside the prompts.
         A last row is spare. None in a step of decoding that holds no token of a prompt."""
@@ -22,6 +35,7 @@ class Differences:
         self._prompt: Tensor | None = None
 
     def attach(self, hooks: pk.Hooks) -> None:
+        self._model = hooks.model
         followed, edited = [], hooks.edited(list(self._graph.sending))
         for site, (rows, shares) in self._graph.sending.items():
             of_heads = site.endswith("hook_result")
@@ -31,7 +45,7 @@ class Differences:
             linear = of_heads and shares is unchanged and site not in edited
             if linear:
                 followed.append(site)
-                site = site.replace("hook_result", "hook_z")
+                site = _before_projection(site)
                 shares = partial(hooks.model.head_results, site)
             hooks.observe(site, partial(self._note, rows, shares, linear), replayed=True)
         hooks.observe("blocks.0.hook_resid_pre", lambda x, _: _require_unedited(hooks, followed))
@@ -48,11 +62,22 @@ class Differences:
         if self.values is None:
             return
         with torch.set_grad_enabled(self._with_graph and torch.is_grad_enabled()):
-            source = self._pairs.on_source(context)
+            source = self._replacement(x, context)
             moved = shares(source - x) if linear else wide(shares(source)) - wide(shares(x))
         self.values[rows] = moved.movedim(2, 0) if moved.ndim == 4 else moved
         if self._prompt is not None:
             self.values[rows].masked_fill_(~self._prompt, 0)
+
+    def _replacement(self, x: Tensor, context: pk.Context) -> Tensor:
+        if self._options.method is None:
+            return self._options.on_source(context)
+        if self._means is None:
+            return torch.zeros_like(x)
+        site = _before_projection(context.site)
+        mean = self._means[context.trimmed][site].to(x)[None, None]
+        if site != context.site:
+            mean = self._model.head_results(site, mean)
+        return mean.expand_as(x)
 
     def _begin(self, x: Tensor, context: pk.Context) -> None:
         prompt, self.values = context.chosen("prompt"), None

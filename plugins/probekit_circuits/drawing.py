@@ -12,6 +12,7 @@ from probekit_circuits.names import Head, Part
 
 _SIZES = 10, 25, 50, 100, 200
 _READS = {"q": "query", "k": "key", "v": "value", None: "MLP or logits"}
+_VALUES = {None: "the source's value", "zero": "the value zero", "mean": "its mean value"}
 _COLOURS = "#d9631e", "#23865f", "#7d5bb5", "#7a8594"
 _POINTS_AN_INCH, _SAMPLES = 72, (0.25, 0.5, 0.75, 1)
 
@@ -63,9 +64,10 @@ def draw_circuit(
     edges = ranked(scores, max(sizes))
     roles = {head: role for role, heads in known.items() for head in heads}
     counts = sorted({min(size, len(edges)) for size in sizes})
+    value = _VALUES[scores.about.get("method")]
     caption = (
-        "Information flows upward. A thicker edge has a larger score. Giving a solid edge the "
-        f"source's value lowers {scores.about['metric']}, and a dashed one raises it."
+        "Information flows upward. A thicker edge has a larger score. Giving a solid edge "
+        f"{value} lowers {scores.about['metric']}, and a dashed one raises it."
     )
     if known:
         caption += " Shaded heads are known ones."

@@ -3,34 +3,36 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 import probekit as pk
-from probekit_circuits.differences import Differences
+from probekit_circuits.differences import Differences, averaged_sites
 from probekit_circuits.graph import Graph, check_graph
 from probekit_circuits.largest import SHOWN, largest
 from probekit_circuits.names import Part
-from probekit_circuits.pairs import Paired, check_metric, is_distance, require_slope
+from probekit_circuits.pairs import check_metric, is_distance, require_slope
+from probekit_circuits.replacing import Means, Replacing
 
 _STEPS_FOR_A_DISTANCE = 5
 
 
-class EdgeAttribution(Paired, pk.Probe):
+class EdgeAttribution(Replacing, pk.Probe):
     """`edge_score`: for each edge, an estimate of how the metric changes when that edge alone carries
-    its value on the source. They are stored as the matrix of the artifact `edges`, for `circuit`, and
-    `result.rows("edge_score")` reads that as a row for each edge."""
+    its value on the source, or what `method` says. They are stored as the matrix of the artifact
+    `edges`, for `circuit`, and `result.rows("edge_score")` reads that as a row for each edge."""
 
     metrics: ClassVar = ("edge_score",)
     columns: ClassVar = ("sender", "receiver")
     makes: ClassVar = ("edges",)
 
-    source: str
-    """The column of corrupted inputs, each as long as its text."""
+    source: str | None = None
+    """The column of corrupted inputs, each as long as its text. With `method: mean`, the column that
+    the reference examples are read from, and not their text."""
     metric: pk.Metric = Field(default="logit_diff", validate_default=True)
     """The readout whose change is estimated, written as a probe is. `value` picks one of
     several metrics that the probe gives."""
@@ -43,10 +45,21 @@ class EdgeAttribution(Paired, pk.Probe):
     batch_tokens: PositiveInt = 256
     """The most tokens in one pass, unless the stage allows fewer. It bounds memory."""
 
+    @model_validator(mode="after")
+    def _a_way_to_integrate(self) -> Self:
+        if self.method and (self.steps or 1) > 1:
+            raise ValueError(
+                f"`steps` lie on the way from a source's embeddings to the text's, and `method: "
+                f"{self.method}` has no such source. Leave out one of the two options"
+            )
+        return self
+
     def check(self, cell: pk.Cell) -> None:
         check_graph(cell.model)
         check_metric(self.metric, cell)
         self.check_pairs(cell.model, cell.examples)
+        if self.method:
+            self.ablation(["blocks.0.hook_resid_pre"]).check(cell.model, cell.data)
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact | pk.Finding]:
         artifact = self.score(cell)
@@ -67,25 +80,30 @@ class EdgeAttribution(Paired, pk.Probe):
     def score(self, cell: pk.Cell) -> pk.Artifact:
         graph, steps = Graph.of(cell.model), self.steps
         if steps is None:
-            steps = _STEPS_FOR_A_DISTANCE if is_distance(self.metric, cell) else 1
+            integrates = not self.method and is_distance(self.metric, cell)
+            steps = _STEPS_FOR_A_DISTANCE if integrates else 1
         if steps == 1:
-            require_slope(self.metric, cell, "Give `steps` above 1.")
+            fix = "Use another metric, or `source`." if self.method else "Give `steps` above 1."
+            require_slope(self.metric, cell, fix)
         if whole := [name for name in graph.senders if Part.of(name).kind == "attention"]:
             pk.note(
                 f"In {len(whole)} layers the heads do not each read and write the stream by a matrix "
                 f"of their own. There the whole attention is one part, such as {whole[0]}."
             )
         with torch.inference_mode(False), cell.model.evaluating():
+            means = self.means(cell.model, cell.data, cell.generator(), averaged_sites(graph))
             total = torch.zeros(graph.edges.shape, dtype=torch.float64)
             for batch in self.metric.batches(cell.model, cell.examples, self.batch_tokens):
-                total += self._batch(graph, cell, batch, steps)
-        about = {"senders": graph.senders, "receivers": graph.receivers}
-        about |= {"metric": self.metric.name, "steps": steps}  # type: ignore[dict-item]
+                total += self._batch(graph, cell, batch, steps, means)
+        about: dict[str, Any] = {"senders": graph.senders, "receivers": graph.receivers}
+        about |= {"metric": self.metric.name, "steps": steps, "method": self.method}
         scores = (total / len(cell.examples) / steps).float()
         return pk.Artifact("edges", {"scores": scores, "exists": graph.edges}, about)
 
-    def _batch(self, graph: Graph, cell: pk.Cell, batch: pk.Split, steps: int) -> Tensor:
-        differences = Differences(graph, self, with_graph=False)
+    def _batch(
+        self, graph: Graph, cell: pk.Cell, batch: pk.Split, steps: int, means: Means | None
+    ) -> Tensor:
+        differences = Differences(graph, self, means, with_graph=False)
         model, sites = cell.model, list(graph.receiving)
         first, *others = self.metric.terms(model, batch, **cell.inputs)
         one_pass = steps == 1 and not others
@@ -182,6 +200,6 @@ def names_in(artifact: pk.Artifact) -> tuple[list[str], list[str]]:
 def score_edges(model: pk.Model, examples: Any, **options: Any) -> pk.Artifact:
     """The probe `edge_attribution`, on mappings with a `text`, without a recipe."""
     probe = EdgeAttribution(**options)
-    cell = pk.Cell(model, pk.Data({"test": model.examples_of(examples)}))
+    cell = pk.Cell(model, pk.Data({"all": model.examples_of(examples)}))
     probe.check(cell)
     return probe.score(cell)
