@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -190,6 +191,23 @@ def decoding_of_unlike_lengths(pair):
     pair.agree(pooled)
 
 
+def out_of_memory_on_one_rank(pair):
+    """Ranks that run apart go on in smaller batches. Those that share each pass cannot."""
+
+    def scarce(x, context):
+        if len(x) > 1 and (pair.kind == "tp" or dist.get_rank() == 0):
+            raise torch.OutOfMemoryError("out of memory")
+        return x
+
+    try:
+        with pair.model.intervene(pk.intervention(scarce, site=MLP)):
+            found = pair.model.generate_ids(TEXTS[pair.own], 3)
+    except torch.OutOfMemoryError:
+        assert pair.kind == "tp"
+    else:
+        assert pair.kind != "tp" and found == pair.one.generate_ids(TEXTS, 3)[pair.own]
+
+
 def gradients_and_lenses(pair):
     ids = tiny.ids(TEXTS[pair.own][0]).to(pair.device)
     found = [model.gradients(ids, SITES, last_logit) for model in (pair.model, pair.one)]
@@ -332,6 +350,8 @@ def layers_with_updates(pair):
 
 
 def lora_and_orthogonalise(pair):
+    if not find_spec("peft"):
+        return print("The next check is skipped: run `pip install peft`.")
     rows = [[5 + n, 9, 20 - n, 6] for n in range(len(TEXTS))]
     removed = pk.intervention("orthogonalise", direction=torch.linspace(-1, 2, tiny.WIDTH))
     pair.of("mixtral").agree(logits, removed)
@@ -387,6 +407,8 @@ def refusals(pair):
         with refused("part of a loss"):
             model.unembed(torch.zeros(tiny.WIDTH, device=pair.device, requires_grad=True))
         return
+    with refused("the same batch"), model.capture(Z):
+        model([[5, 6 + dist.get_rank()]])
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
     mesh = dist.device_mesh.init_device_mesh(pair.device.type, (dist.get_world_size(),))
@@ -411,6 +433,7 @@ FOR_ALL = (
     *(edits_and_captures, a_head_is_the_models_own, units_and_paths, other_families),
     *(random_edits_follow_the_example, donors, decoding_of_unlike_lengths, gradients_and_lenses),
     *(training, edits_of_weights, layers_with_updates, lora_and_orthogonalise, refusals),
+    out_of_memory_on_one_rank,
 )
 CHECKS = {
     "ddp": (*FOR_ALL, plain_modules),

@@ -3,13 +3,15 @@
 `DistributedDataParallel` and FSDP reduce the gradients of the parameters that they were made with.
 They know nothing of an added module, so its gradients are averaged here. And DDP waits for every
 gradient that it knew of, so there a frozen parameter gets one, which is dropped when backward ends.
+A DDP that is made during a freeze never learns of those parameters, so theirs are averaged here too.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -19,13 +21,15 @@ from torch.nn.parallel import DistributedDataParallel
 from probekit.adapters.adapter import Adapter
 from probekit.adapters.ranks.data_parallel import fsdp_units
 from probekit.adapters.ranks.shards import is_shard
+from probekit.adapters.ranks.unused import allow_unused, at_backward
 from probekit.ground.callers import caller
-from probekit.ground.changes import Hook
+from probekit.ground.changes import Hook, override
 from probekit.ground.interrupts import restoring
 from probekit.internals import after_backward, fsdp_notice_thawed
-from probekit.tokens.containers import tensors_in
 
 _EQUAL_ON_ALL_RANKS: WeakSet[nn.Module] = WeakSet()
+_UNKNOWN_TO: WeakKeyDictionary[nn.Module, set[nn.Parameter]] = WeakKeyDictionary()
+"""For a DDP, the parameters that were frozen when it was made."""
 
 
 def own_part(tensor: Any) -> Tensor:
@@ -59,9 +63,30 @@ def kept_equal(adapter: Adapter, built: Any, attach: Callable[[ExitStack], None]
         if frozen:
             for unit in fsdp_units(root):
                 after_undoing.callback(fsdp_notice_thawed, unit)
-        if frozen or added is not None:
-            _Reducer(root, frozen, added).watch(stack)
+            stack.callback(override(root, "named_modules", partial(_notice_new_ddp, frozen)))
+        _Reducer(root, frozen, added).watch(stack)
         yield
+
+
+def _notice_new_ddp(
+    frozen: Sequence[nn.Parameter], walk: Callable[..., Any], /, *args: Any, **named: Any
+) -> Any:
+    """A DDP that is being made walks the model to find its parameters."""
+    if (ddp := caller(DistributedDataParallel, "__init__")) is not None:
+        if ddp not in _UNKNOWN_TO:
+            ddp.register_forward_hook(Hook(_average_unknown))
+        _UNKNOWN_TO.setdefault(ddp, set()).update(frozen)
+    return walk(*args, **named)
+
+
+def _average_unknown(ddp: DistributedDataParallel, _: Any, output: Any) -> None:
+    free = [p for p in ddp.parameters() if p.requires_grad and p in _UNKNOWN_TO[ddp]]
+    if free:
+        _after_reduction(output, partial(_average, free, [ddp.process_group]))
+
+
+def _after_reduction(output: Any, function: Callable[[], None]) -> None:
+    at_backward(output, partial(after_backward, function))
 
 
 class _Reducer:
@@ -72,7 +97,8 @@ class _Reducer:
         self._meshes = {p.device_mesh for p in root.parameters() if is_shard(p)}  # type: ignore[attr-defined]
         self._groups: list[dist.ProcessGroup] = []
         """Together they span the ranks that train this model."""
-        self._thawed = self._waiting = False
+        self._ddp: DistributedDataParallel | None = None
+        self._thawed: set[nn.Parameter] = set()
 
     def watch(self, stack: ExitStack) -> None:
         stack.push(self._root.register_forward_pre_hook(Hook(self._enter)))
@@ -81,12 +107,12 @@ class _Reducer:
     def _enter(self, root: nn.Module, _: Any) -> None:
         if not torch.is_grad_enabled():
             return
-        if ddp := caller(DistributedDataParallel, "forward"):
-            self._groups = [ddp.process_group]
-            if ddp.static_graph or not ddp.find_unused_parameters:
-                self._thawed = True
-                for parameter in self._frozen:
-                    parameter.requires_grad = True
+        self._ddp = caller(DistributedDataParallel, "forward")
+        if self._ddp is not None:
+            self._groups = [self._ddp.process_group]
+            for parameter in self._awaited(self._ddp):
+                self._thawed.add(parameter)
+                parameter.requires_grad = True
         elif self._meshes:
             self._groups = max(self._meshes, key=lambda mesh: mesh.size()).get_all_groups()
         else:
@@ -95,29 +121,36 @@ class _Reducer:
             _EQUAL_ON_ALL_RANKS.add(self._added)
             _broadcast(list(chain(self._added.parameters(), self._added.buffers())), self._groups)
 
+    def _awaited(self, ddp: DistributedDataParallel) -> list[nn.Parameter]:
+        """The frozen parameters without whose gradients DDP would not finish. Even one that finds
+        unused parameters begins its work only when the first gradient arrives."""
+        unknown = _UNKNOWN_TO.get(ddp, set())
+        known = [parameter for parameter in self._frozen if parameter not in unknown]
+        if ddp.static_graph or not ddp.find_unused_parameters:
+            return known
+        if not known or any(p.requires_grad and p not in unknown for p in ddp.parameters()):
+            return []
+        return [cheapest(known)]
+
     def _leave(self, root: nn.Module, _: Any, output: Any) -> None:
-        if not self._thawed and not (self._groups and self._added is not None):
+        if not torch.is_grad_enabled():
             return
-        self._waiting, groups = False, self._groups
-
-        def arrived(_: Tensor) -> None:
-            if not self._waiting:
-                self._waiting = True
-                # DDP asks for its turn later than this, and must come first.
-                after_backward(lambda: after_backward(lambda: self._finish(groups)))
-
-        for tensor in tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(arrived)
+        if self._ddp is not None:
+            allow_unused(self._ddp, output)
+        if self._thawed or (self._groups and self._added is not None):
+            _after_reduction(output, partial(self._finish, self._groups))
 
     def _finish(self, groups: Sequence[dist.ProcessGroup]) -> None:
-        self._waiting = False
-        if self._thawed:
-            for parameter in self._frozen:
-                parameter.grad = None
+        for parameter in self._thawed:
+            parameter.grad = None
         if groups and self._added is not None:
             _average([p for p in self._added.parameters() if p.requires_grad], groups)
             _broadcast([x for x in self._added.buffers() if x.is_floating_point()], groups)
+
+
+def cheapest(parameters: Sequence[nn.Parameter]) -> nn.Parameter:
+    """To compute a gradient for: the last of the smallest."""
+    return min(reversed(parameters), key=Tensor.numel)
 
 
 def _broadcast(tensors: Sequence[Tensor], groups: Sequence[dist.ProcessGroup]) -> None:

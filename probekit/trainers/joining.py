@@ -12,6 +12,7 @@ from probekit.ground.errors import InputError
 from probekit.internals import uncompiled
 from probekit.model import Model, runner_of
 from probekit.runner.building import BuiltIntervention, scheduled
+from probekit.runner.ranks import cheapest
 from probekit.runner.schedule import write_nothing
 
 
@@ -134,7 +135,7 @@ class Joined:
                     bound.attach(runner_of(self._model), stack, write=write_nothing)
             frozen = [parameter for parameter in free if not parameter.requires_grad]
         if frozen and len(frozen) == len(free):
-            stays = min(reversed(frozen), key=Tensor.numel)
+            stays = cheapest(frozen)
             frozen = [parameter for parameter in frozen if parameter is not stays]
         self.hides_frozen = bool(frozen)
         for parameter in frozen:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from probekit import internals
 from probekit.adapters.ranks.shards import in_process_group, is_shard, on_any_rank, whole
+from probekit.adapters.ranks.tensor_parallel import is_split, mesh_of, require_same_batch
 from probekit.ground.changes import Hook, Undo, assign, override
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import restoring, uninterrupted
@@ -52,6 +53,17 @@ class Ranks:
     def in_step(self) -> bool:
         """Whether the other ranks wait for a pass that is made now, so that it must not end early."""
         return not self.is_apart and (self.ddp is not None or bool(fsdp_units(self._root)))
+
+    def may_repeat(self) -> bool:
+        """Whether this rank may give up a pass and make others instead, as when memory runs out."""
+        return not self.in_step and not is_split(self._root)
+
+    def watch(self) -> Undo:
+        """Have each call check what the ranks must agree on."""
+        if not is_split(self._root):
+            return lambda: None
+        check = Hook(partial(require_same_batch, mesh_of(self._root)))
+        return self._root.register_forward_pre_hook(check, with_kwargs=True).remove
 
     def together(self) -> AbstractContextManager[None]:
         """A block that every rank enters, and in which each may run the model as often as it likes.

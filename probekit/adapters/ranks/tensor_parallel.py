@@ -16,8 +16,10 @@ from torch import Tensor, nn
 
 from probekit.adapters.ranks.shards import in_process_group, is_shard, whole
 from probekit.ground.changes import Override, override_innermost
+from probekit.ground.errors import InputError
 from probekit.ground.interrupts import restoring
 from probekit.internals import is_split_forward
+from probekit.tokens.containers import tensors_in
 
 _UNSPLIT = ContextVar("unsplit", default=False)
 
@@ -60,6 +62,22 @@ def is_split(module: nn.Module) -> bool:
 def mesh_of(module: nn.Module) -> Any:
     shard: Any = next(filter(is_shard, module.parameters()))
     return shard.device_mesh
+
+
+def require_same_batch(mesh: Any, module: nn.Module, args: Any, named: Any) -> None:
+    """A hook before the model's call. The ranks add up their parts, whatever each has read."""
+    ids = next((x for x in tensors_in((args, named)) if not x.is_floating_point()), torch.zeros(0))
+    ids = ids.flatten().to(mesh.device_type, torch.int64)
+    weights = torch.arange(1, len(ids) + 1, device=ids.device) * 2654435761 % (2**31 - 1)
+    own = ((ids + 1) * weights).sum()
+    extremes = torch.stack([own, -own])
+    for group in mesh.get_all_groups():
+        torch.distributed.all_reduce(extremes, torch.distributed.ReduceOp.MAX, group)
+    if extremes.sum():
+        raise InputError(
+            "Under tensor parallelism every rank must read the same batch, and these read different "
+            "tokens. Give all ranks the same inputs, or use DistributedDataParallel or FSDP2."
+        )
 
 
 def whole_input(layer: Any, x: Tensor) -> Tensor:
