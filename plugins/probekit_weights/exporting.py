@@ -74,7 +74,7 @@ def _write(model: pk.Model, folder: Path, merge: bool | None) -> Path:
     root = model.traits.root
     inner, forms = formats.pretrained_in(root), model.weight_forms()
     _require_exportable(model, folder)
-    with replacing(folder) as new, _apart(model):
+    with replacing(folder, formats.has_trained_lora(model)) as new, _apart(model):
         adapter, base = _adapter(root, list(forms.values()), merge)
         if adapter is None:
             formats.write_model(root, list(forms.values()), new)

@@ -17,9 +17,14 @@ _KEYS = ("token", "use_auth_token", "proxies")
 
 
 @contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
+def replacing(folder: Path, trained_lora: bool) -> Iterator[Path]:
     """An empty folder, which takes the place of `folder` once the block has succeeded."""
     _require_ours(folder)
+    if _manifest(folder).get("trained_lora") and not trained_lora:
+        raise pk.InputError(
+            f"{folder} holds a trained LoRA, and would be replaced by a model without one. To go on "
+            "from a saved LoRA, use pk.load_added. Else choose another path, or delete that folder."
+        )
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         aside = Path(tempfile.mkdtemp(prefix=".unfinished-export-", dir=folder.parent))
@@ -27,7 +32,8 @@ def replacing(folder: Path) -> Iterator[Path]:
         try:
             new.mkdir()
             yield new
-            (new / MANIFEST).write_text(json.dumps({"files": _digests(new)}, indent=1), "utf-8")
+            manifest = {"files": _digests(new), "trained_lora": trained_lora}
+            (new / MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
             with suppress(OSError):  # not every file system has modes
                 for file in filter(Path.is_file, new.rglob("*")):
                     file.chmod(new.stat().st_mode & 0o666)  # a new folder shows the umask
@@ -50,8 +56,8 @@ def _require_ours(folder: Path) -> None:
     if not folder.is_dir():
         raise pk.InputError(f"{folder} is a file, and export writes a folder. Choose another path.")
     written: dict[str, str] = {}
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        written = dict(json.loads((folder / MANIFEST).read_bytes())["files"])
+    with suppress(ValueError, KeyError, TypeError):
+        written = dict(_manifest(folder)["files"])
     for file in sorted(folder.rglob("*")):
         name = file.relative_to(folder).as_posix()
         if (written and name == MANIFEST) or any(n.startswith(f"{name}/") for n in written):
@@ -61,6 +67,12 @@ def _require_ours(folder: Path) -> None:
                 f'{folder} holds "{name}", which export did not write or which has changed since. '
                 "Choose another path, or delete that folder."
             )
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / MANIFEST).read_bytes()))
+    return {}
 
 
 def _digests(folder: Path) -> dict[str, str]:

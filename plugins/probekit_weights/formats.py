@@ -42,6 +42,13 @@ def is_quantized(root: nn.Module) -> bool:
     return bool(getattr(pretrained_in(root), "is_quantized", False))
 
 
+def has_trained_lora(model: pk.Model) -> bool:
+    """Ours or PEFT's. Until it is trained, its second matrices are zero."""
+    attached = [model.added[name] for name in model.weight_forms() if name in model.added]
+    named = (pair for part in (model.traits.root, *attached) for pair in part.named_parameters())
+    return any("lora_B" in name.split(".") and bool(parameter.any()) for name, parameter in named)
+
+
 def load(like: Any, name: str | Path) -> Any:
     """On the CPU, with the class and dtype of `like`. Nothing is downloaded."""
     options = {"attn_implementation": "eager", "local_files_only": True}
@@ -57,8 +64,9 @@ def write_model(root: Any, forms: Sequence[kit.WeightForm], folder: Path) -> Non
             "The weights of a quantized model cannot be changed or merged, so only an adapter can be "
             "exported from it. Load the model without `quantize`."
         )
+    stored = root.state_dict(keep_vars=True)  # without what the forms are about to do
     # PEFT merges in place, so it must not get the model's own tensors.
-    weights = {name: x.to("cpu", copy=is_peft(root)) for name, x in root.state_dict().items()}
+    weights = {name: x.detach().to("cpu", copy=is_peft(root)) for name, x in stored.items()}
     # A LoRA is part of its layers, so every other change acts on the sum.
     for form in sorted(forms, key=lambda form: not isinstance(form, Merge)):
         weights |= _checked(form(weights), weights)

@@ -1,12 +1,14 @@
 """Linear layers, and the subspaces that are at present kept out of a layer's output."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+import probekit as pk
 from probekit import kit
 
 _REMOVED: WeakKeyDictionary[nn.Module, list[Tensor]] = WeakKeyDictionary()
@@ -19,6 +21,36 @@ def is_transposed(layer: nn.Module) -> bool:
 
 def is_linear(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Linear) or is_transposed(layer)
+
+
+def keep_unfused(layer: nn.Module) -> Callable[[], None]:
+    """In inference, torch's encoder layer calls its parts only if one of them has a hook."""
+    return layer.register_forward_pre_hook(_nothing).remove
+
+
+def _nothing(*_: Any) -> None:
+    pass
+
+
+def require_called(layer: nn.Module, parent: nn.Module, message: str) -> Callable[[], None]:
+    """Make it an error if `parent` returns before `layer` has ever run. Returns the undoing."""
+    called = False
+
+    def of_layer(forward: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+        nonlocal called
+        called = True
+        return forward(*args, **named)
+
+    def of_parent(forward: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+        output = forward(*args, **named)
+        if not called:
+            raise pk.InputError(message)
+        return output
+
+    stack = ExitStack()
+    stack.callback(kit.override(layer, "forward", of_layer))
+    stack.callback(kit.override(parent, "forward", of_parent))
+    return stack.close
 
 
 def without(x: Tensor, basis: Tensor, axis: int = -1) -> Tensor:

@@ -13,7 +13,14 @@ from torch import Tensor, nn
 
 import probekit as pk
 from probekit import kit
-from probekit_weights.layers import is_linear, is_transposed, removed_from, without
+from probekit_weights.layers import (
+    is_linear,
+    is_transposed,
+    keep_unfused,
+    removed_from,
+    require_called,
+    without,
+)
 
 ALL_LINEAR = "all-linear"
 
@@ -68,8 +75,12 @@ class Lora(pk.Intervention):
         root = hooks.model.traits.root
         for path, update in hooks.built.by_path().items():
             layer = root.get_submodule(path)
-            adapted = partial(_adapted, layer, update, self.strength)
-            hooks.change(partial(kit.override, layer, "forward", adapted))
+            hooks.change(partial(_adapt, layer, update, self.strength))
+            parent = root.get_submodule(path.rpartition(".")[0])
+            if isinstance(parent, nn.TransformerEncoderLayer):
+                hooks.change(partial(keep_unfused, layer))
+            elif self.modules != (ALL_LINEAR,):
+                hooks.change(partial(require_called, layer, parent, _never_called(path)))
         if hooks.training or not hooks.stage:  # frozen weights make generation slower
             hooks.freeze(root.parameters())
         hooks.as_weights(Merge(self, root, hooks.built.by_path()))
@@ -78,13 +89,17 @@ class Lora(pk.Intervention):
         """By path, in the model's order."""
         linear = _linear_layers(model.traits.root)
         head = model.traits.unembedding
+        modules = model.traits.root.modules()
+        uncalled = [part.out_proj for part in modules if isinstance(part, nn.MultiheadAttention)]
         if self.modules == (ALL_LINEAR,):
-            chosen = {path for path, layer in linear.items() if layer is not head}
+            chosen = {path for path, layer in linear.items() if layer not in (head, *uncalled)}
         else:
             chosen = {path for name in self.modules for path in _named(name, linear)}
         if not chosen:
             raise pk.InputError("lora adapts linear layers, and this model has none.")
-        for path in chosen:
+        for path in sorted(chosen):
+            if linear[path] in uncalled:
+                raise pk.InputError(_never_called(path))
             if linear[path] is head:
                 raise pk.InputError(
                     f'lora cannot adapt the unembedding "{path}". Take it out of `modules`.'
@@ -95,6 +110,13 @@ class Lora(pk.Intervention):
 def require_peft(user: str) -> None:
     if find_spec("peft") is None:
         raise pk.InputError(f"{user} needs peft, which is not installed. Run: pip install peft")
+
+
+def _never_called(path: str) -> str:
+    return (
+        f'lora cannot adapt "{path}": the module that holds this layer does not call it, and at most '
+        "reads its weight. Take it out of `modules`."
+    )
 
 
 def _linear_layers(root: nn.Module) -> dict[str, nn.Module]:
@@ -161,9 +183,20 @@ class Updates(nn.Module):
         return super().to(*kept, **options)
 
 
+def _adapt(layer: nn.Module, update: Update, strength: float) -> Callable[[], object]:
+    adapted = partial(_adapted, layer, update, strength, removed_from(layer))
+    return kit.override(layer, "forward", adapted)
+
+
 def _adapted(
-    layer: nn.Module, update: Update, strength: float, forward: Callable[..., Tensor], x: Tensor
+    layer: nn.Module,
+    update: Update,
+    strength: float,
+    removed: list[Tensor],
+    forward: Callable[..., Tensor],
+    x: Tensor,
 ) -> Tensor:
+    """`removed` are the bases that `forward` keeps out. Later ones act on the sum."""
     output = forward(x)
     if not isinstance(output, Tensor):  # as from some routers
         raise pk.InputError(
@@ -175,7 +208,7 @@ def _adapted(
         change = update(x).to(output.device)
         if strength != 1:
             change = change * strength
-        for basis in removed_from(layer):  # whichever of the two was attached first
+        for basis in removed:
             change = without(change, basis)
         return change
 

@@ -12,6 +12,7 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.edits.subspaces import orthonormal
 from probekit_basics.edits.values import Vector, by_site, check_saved
+from probekit_weights.formats import is_peft
 from probekit_weights.layers import keep_out, without
 from probekit_weights.writers import Axes, Writers, find_writers
 
@@ -69,11 +70,22 @@ class Orthogonalise(pk.Intervention):
         for path, axes in writers.layers.items():
             layer = hooks.model.traits.root.get_submodule(path)
             hooks.change(partial(keep_out, layer, basis))
-            if not hooks.training:  # a checkpoint must hold the weights that are trained
-                hooks.change(
-                    partial(kit.override, layer, "state_dict", partial(_saved, axes, basis))
-                )
+            hooks.change(partial(kit.override, layer, "state_dict", partial(_saved, axes, basis)))
+        if is_peft(root := hooks.model.traits.root):
+            hooks.change(partial(kit.override, root, "save_pretrained", _refuse_adapter))
+            if hooks.training and not hooks.stage:  # a trainer tries this before its first step
+                hooks.change(partial(kit.override, root, "state_dict", _refuse_adapter))
         hooks.as_weights(partial(_as_weights, writers, basis))
+
+
+def _refuse_adapter(save: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    if options.get("keep_vars"):
+        return save(*args, **options)
+    raise pk.InputError(
+        "PEFT saves only its adapter, which cannot hold orthogonalise. Write the whole model with "
+        "probekit_weights.export, or save the adapter alone outside the block. In a trainer, set "
+        '`save_strategy="no"`, or use the intervention `lora` in the place of PEFT\'s model.'
+    )
 
 
 def _projected(
@@ -87,7 +99,7 @@ def _projected(
 
 def _saved(axes: Axes, basis: Tensor, state_dict: Callable[..., Any], /, **options: Any) -> Any:
     state = state_dict(**options)
-    if not options.get("keep_vars"):
+    if not options.get("keep_vars"):  # which asks for the very parameters
         state.update(_projected(state, options.get("prefix", ""), axes, basis.detach()))
     return state
 

@@ -151,6 +151,16 @@ def test_what_the_export_would_lack_is_refused(base):
     assert not out.exists()
 
 
+def test_a_trained_lora_is_not_replaced_by_a_model_without_one(base):
+    model, fresh, out = adapted(base), pk.wrap(base), base.parent / "out"
+    with model.intervene(LORA):
+        before = files(export(model, out))
+    for items in ([], [LORA]):
+        with pytest.raises(pk.InputError, match="holds a trained LoRA"), fresh.intervene(*items):
+            export(fresh, out)
+    assert files(out) == before
+
+
 def test_it_replaces_only_an_export_that_is_as_it_was_written(base):
     model, out = adapted(base), base.parent / "out"
     with model.intervene(LORA):

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
+from torch import nn
 from torch.testing import assert_close
 
 import probekit as pk
@@ -134,6 +135,37 @@ def test_a_layer_that_it_cannot_adapt_is_refused(modules, words):
         tiny.model("llama").intervene(lora(modules=modules)),
     ):
         pass
+
+
+def test_in_torchs_encoder_it_adapts_the_layers_that_are_called_also_in_inference():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True)
+    net = nn.Sequential(nn.Embedding(25, 8), layer).eval()
+    model, merged = pk.wrap(net), copy.deepcopy(net)
+    with (
+        pytest.raises(pk.InputError, match="does not call it"),
+        model.intervene(lora(modules=["linear1", "out_proj"])),
+    ):
+        pass
+    with torch.no_grad(), model.intervene(lora()):
+        updates = model.added["lora"].by_path()
+        assert list(updates) == ["1.linear1", "1.linear2"]
+        for path, update in updates.items():
+            update.lora_B.weight.normal_()
+            merged.get_submodule(path).weight += update.lora_B.weight @ update.lora_A.weight
+        assert_close(net(IDS), merged(IDS), atol=1e-4, rtol=0)
+
+
+def test_a_named_layer_of_which_only_the_weight_is_read_is_refused():
+    class Reads(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) @ self[1].weight
+
+    model = pk.wrap(Reads(nn.Linear(2, 2), nn.Linear(2, 2)))
+    with (
+        pytest.raises(pk.InputError, match='cannot adapt "1"'),
+        model.intervene(lora(modules=["0", "1"])),
+    ):
+        model(torch.ones(1, 2))
 
 
 def test_it_says_how_to_get_peft(monkeypatch):

@@ -119,6 +119,34 @@ def test_a_lora_cannot_write_the_direction_back(order, tmp_path):
     assert_close(loaded(IDS).logits, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("place", [0, pytest.param(1, marks=slow), pytest.param(2, marks=slow)])
+@torch.no_grad()
+def test_two_act_in_their_order_on_a_layer_and_its_lora(place, tmp_path):
+    net, (one, two) = made("llama", num_hidden_layers=1), directions(count=2).split(1)
+    model, lora = pk.wrap(net), pk.intervention("lora")
+    with model.intervene(lora):
+        for parameter in model.added.parameters():
+            parameter.normal_(std=0.3)
+        with by_hand(net, LLAMA, one), by_hand(net, LLAMA, one + two):
+            expected = net(IDS).logits
+    items = [orthogonalise(one), orthogonalise(one + two)]
+    items.insert(place, lora)
+    with model.intervene(*items):
+        assert_close(net(IDS).logits, expected, atol=1e-4, rtol=0)
+        probekit_weights.export(model, tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_close(loaded(IDS).logits, expected, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_that_would_lack_it_is_not_saved(tmp_path):
+    net = get_peft_model(made("llama", num_hidden_layers=1), LoraConfig(target_modules=["o_proj"]))
+    with pk.wrap(net).intervene(orthogonalise(directions()), step=1) as model:
+        for save in (lambda: net.save_pretrained(tmp_path), model.state_dict):
+            with pytest.raises(pk.InputError, match="only its adapter"):
+                save()
+    assert not list(tmp_path.iterdir())
+
+
 def test_training_under_it_equals_training_under_hooks():
     net, rows = made("llama", num_hidden_layers=1, tie_word_embeddings=True), directions()
     fit = {"use": "train", "steps": 2, "optimizers": [{"use": "sgd", "lr": 0.3}]}
