@@ -93,12 +93,13 @@ def save_added(model: Model, id: str, path: str | PathLike[str]) -> None:
         raise InputError(f'The model has no added module "{id}". {suggest(id, model.added)}')
     artifact = as_artifact(model, id, kept.origin.item, kept.module)
     if not kept.is_trained:
-        _require_nothing_lost(id, Path(path).expanduser())
+        require_no_training_in(Path(path).expanduser(), id)
         artifact = replace(artifact, about={**artifact.about, "trained": False})
     with_fitted_inputs(artifact, kept.fitted_on or ()).save(path)
 
 
-def _require_nothing_lost(name: str, file: Path) -> None:
+def require_no_training_in(file: Path, name: str) -> None:
+    """Before the untrained module of `name` is written there."""
     with suppress(InputError):  # a file that cannot be read may hold anything
         if not file.exists() or not Artifact.load(file).about.get("trained", True):
             return

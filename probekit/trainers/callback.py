@@ -5,22 +5,24 @@ optimizer before the first. So the callback also wraps public methods of the tra
 given to: `train` and `save_model` for good, and a few more while `train` runs.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
 from probekit.components.interventions import Intervention
 from probekit.ground.callers import caller
-from probekit.ground.changes import assign, override, restored
+from probekit.ground.changes import Hook, assign, override, restored
 from probekit.ground.errors import InputError
-from probekit.ground.interrupts import gated, interruptibly, uninterrupted
+from probekit.ground.interrupts import gated, interruptibly, restoring, uninterrupted
 from probekit.ground.randomness import random_state
 from probekit.hooks.scope import Scope
-from probekit.model import Model, prepared, runner_of
+from probekit.model import Model, loop_of, prepared, runner_of
 from probekit.runner import ranks
 from probekit.runner.building import BuiltIntervention, require_fired
 from probekit.runner.schedule import Schedule, window, write_nothing
@@ -47,11 +49,17 @@ def callback(model: Model, *items: Intervention, data: Any = None, seed: int = 0
 class Intervening(TrainerCallback):  # type: ignore[misc]
     def __init__(self, model: Model, items: Sequence[Intervention], data: Any, seed: int) -> None:
         self._model, self._given = model, (items, data, seed)
-        self._bound, self._device = prepared(model, *self._given), model.device
+        self._prepare()
         self._overwritten: set[str] = set()
         """The interventions whose overwrites the weights have."""
         self._run: _Run | None = None
+        self._latest: _Run | None = None
+        """It stays when `train` has ended."""
         self._joined: Joined | None = None
+
+    def _prepare(self) -> None:
+        self._origins, self._device = prepared(self._model, *self._given), self._model.device
+        self._bound = list(self._origins)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         from transformers import Trainer
@@ -61,7 +69,7 @@ class Intervening(TrainerCallback):  # type: ignore[misc]
         if any(isinstance(c, Intervening) and c is not self for c in _callbacks(trainer)):
             raise InputError("Give all the interventions to one pk.callback, in their order.")
         if self._model.device != self._device:  # the trainer has moved it
-            self._bound, self._device = prepared(self._model, *self._given), self._model.device
+            self._prepare()
 
         def train(original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
             if self in _callbacks(trainer):
@@ -74,10 +82,11 @@ class Intervening(TrainerCallback):  # type: ignore[misc]
             return original(*args, **options)
 
         def save(original: Callable[..., Any], /, *args: Any, **options: Any) -> None:
-            original(*args, **options)
+            if self not in _callbacks(trainer):
+                original(*args, **options)
+                return
             folder = (args[0] if args else options.get("output_dir")) or trainer.args.output_dir
-            if self in _callbacks(trainer):
-                self._save(Path(folder), trainer.args.should_save)
+            self._save(partial(original, *args, **options), Path(folder), trainer.args.should_save)
 
         override(trainer, "train", train)
         override(trainer, "save_model", save)
@@ -97,15 +106,27 @@ class Intervening(TrainerCallback):  # type: ignore[misc]
         with gated(), ExitStack() as stack:
             self._joined = joined = Joined(trainer, self._model, self._bound, stack)
             run = _Run(self._model, self._bound, joined, resumed, self._overwritten)
+            self._latest = run
+            stack.callback(self._hand_over, run)
             stack.callback(assign(self, "_run", run))
             stack.callback(assign(runner_of(self._model).manager.calls, "step", 0))
-            stack.callback(run.detach)
+            stack.callback(run.close)
             return interruptibly(train, resume_from_checkpoint, *args, **options)
 
-    def _save(self, folder: Path, writes: bool) -> None:
-        checkpoints.save_modules(folder, self._model, self._bound, writes)
-        if self._run is not None and writes:
-            checkpoints.save_progress(folder, self._run.own_tensors(), self._overwritten)
+    def _hand_over(self, run: "_Run") -> None:
+        if run.step:
+            loop_of(self._model).take_over(self._origins, run.step, self._overwritten)
+
+    def _save(self, save_model: Callable[[], Any], folder: Path, writes: bool) -> None:
+        if self._run is None:  # a run replaces an earlier one's checkpoints, as the trainer does
+            checkpoints.require_nothing_lost(folder, self._model, self._bound)
+        with self._latest.as_evaluated() if self._latest else nullcontext():
+            interruptibly(save_model)
+            checkpoints.save_modules(folder, self._model, self._bound, writes)
+            if self._run is not None:
+                tensors = self._run.own_tensors()  # every rank helps to gather them
+                if writes:
+                    checkpoints.save_progress(folder, tensors, self._overwritten)
 
     @property
     def _running(self) -> "_Run":
@@ -138,6 +159,7 @@ class Intervening(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.load_best_model_at_end and (best := state.best_model_checkpoint):
             self._running.load(Path(best))
+            self._running.step = state.best_global_step
         self._running.end()
 
 
@@ -171,6 +193,11 @@ class _Run:
         self._scopes: list[Scope] = []
         self._fires: dict[str, dict[str, int]] = {}
         self._householder: list[Any] = []
+        self._first_step = ExitStack()
+        self._awaiting_head: list[str] = []
+        """The interventions with a site at the output head, until training has called that."""
+        self.step = 0
+        """The step that the weights are from, or that is under way."""
 
     def begin(self, done: int, a_pass: int | None, length: int, saves: bool) -> None:
         """An evaluation before the next step sees the interventions of the last, or of the first."""
@@ -182,13 +209,26 @@ class _Run:
             self.load(self._resumed)
         for bound in self._bound:  # what cannot be attached or saved is refused before training
             with restored(random_state), ExitStack() as stack:
-                bound.attach(self._runner, stack, write=write_nothing)
+                scope = bound.attach(self._runner, stack, write=write_nothing)
                 if saves:
                     self._model.state_dict(added=True)
+            self._await_head(scope)
         trained = {p: p for p in self._model.parameters() if p.requires_grad}
         self._householder = householder_parameters(self._runner.modules(), trained)  # type: ignore[arg-type]
         self.go_to(max(done, 1))
         self._runner.begin_step(done)
+
+    def _await_head(self, scope: Scope) -> None:
+        """A trainer may compute its loss from the head's weight, and never call the head."""
+
+        def called(*_: Any) -> None:
+            if torch.is_grad_enabled():
+                self._awaiting_head.clear()
+
+        head = getattr(self._model.traits.root, "get_output_embeddings", lambda: None)()
+        if head is not None and any(site.module in head.modules() for site in scope.sites):
+            self._awaiting_head.append(scope.name)
+            self._first_step.push(head.register_forward_pre_hook(Hook(called)))
 
     def load(self, folder: Path) -> None:
         """Add what the trainer does not load of a checkpoint."""
@@ -204,13 +244,22 @@ class _Run:
             with restored(random_state), ExitStack() as stack:
                 # Loading tells the interventions that these weights were trained under them.
                 self._schedule.attach(stack, step)
-                self._model.module.load_state_dict(self._model.module.state_dict())
+                self._model.module.load_state_dict(self._model.module.state_dict(keep_vars=True))
                 self._model.added.load_state_dict(self._model.added.state_dict())
 
     def own_tensors(self) -> dict[str, Tensor]:
         return checkpoints.saved_in_another_form(self._model) if self._bound else {}
 
+    @restoring
+    def as_evaluated(self) -> Iterator[None]:
+        """With the interventions of its step, unless the run or a user's block has some attached."""
+        with restored(random_state), ExitStack() as stack:
+            if not any(scope.intervenes for scope in self._runner.manager.scopes()):
+                self._schedule.attach(stack, self.step)
+            yield
+
     def go_to(self, step: int) -> None:
+        self.step = step
         self._runner.begin_step(step)
         acting = self._schedule.acting(step)
         if acting == self._acting:
@@ -235,7 +284,18 @@ class _Run:
                 fires[site] = fires.get(site, 0) + count
         self._acting, self._scopes = None, []
 
+    def close(self) -> None:
+        self._first_step.close()
+        self.detach()
+
     def before_update(self) -> None:
+        self._first_step.close()
+        if self._awaiting_head:
+            raise InputError(
+                f"{self._awaiting_head[0]} has a site at the output head, and this trainer computes "
+                "its loss without calling the head. Use the final norm's output as the site, or give "
+                "the trainer a `compute_loss_func`, which gets the edited logits."
+            )
         for scope in self._scopes:
             scope.require_heeded()
         self._joined.before_update()

@@ -11,14 +11,15 @@ from typing import Any
 
 from torch import Tensor
 
-from probekit.adapters.ranks.shards import is_shard
+from probekit.adapters.ranks.shards import is_shard, whole
 from probekit.components.artifact_source import ArtifactSource, with_fitted_inputs
-from probekit.components.saved_modules import Saved, as_artifact
+from probekit.components.saved_modules import Saved, as_artifact, require_no_training_in
 from probekit.ground.errors import InputError, StorageError
 from probekit.ground.patterns import ADDED
 from probekit.ground.tensor_files import open_tensors, save_tensors
 from probekit.model import Model, runner_of
 from probekit.runner.building import BuiltIntervention
+from probekit.runner.ranks import own_part
 
 _FOLDER = "probekit"
 _PROGRESS = "to.resume.safetensors"
@@ -37,19 +38,26 @@ def _file(folder: Path, bound: BuiltIntervention) -> Path:
     return folder / _FOLDER / f"{bound.name}.safetensors"
 
 
+def require_nothing_lost(folder: Path, model: Model, bound: Sequence[BuiltIntervention]) -> None:
+    for one in bound:
+        kept = runner_of(model).added.kept(one.name)
+        if kept is not None and not kept.is_trained:
+            require_no_training_in(_file(folder, one), one.name)
+
+
 def save_modules(
     folder: Path, model: Model, bound: Sequence[BuiltIntervention], writes: bool
 ) -> None:
     """Only one rank `writes`, so it cannot take samples of sharded weights to know the model by."""
     if not writes:
         return
-    whole = not any(map(is_shard, model.parameters()))
+    is_whole = not any(map(is_shard, model.parameters()))
     for one in bound:
         kept = runner_of(model).added.kept(one.name)
         if kept is None:
             continue
         with runner_of(model).bare():  # another intervention may have set its attributes
-            artifact = as_artifact(model if whole else None, one.name, one.item, kept.module)
+            artifact = as_artifact(model if is_whole else None, one.name, one.item, kept.module)
             artifact = replace(artifact, about={**artifact.about, "trained": kept.is_trained})
         (folder / _FOLDER).mkdir(parents=True, exist_ok=True)
         with_fitted_inputs(artifact, kept.fitted_on or ()).save(_file(folder, one))
@@ -82,12 +90,11 @@ def named_tensors(model: Model) -> dict[str, Tensor]:
 def saved_in_another_form(model: Model) -> dict[str, Tensor]:
     """The tensors that an intervention has `state_dict` change, as a reseed reorders a table. The
     optimizer's state goes with them as they are."""
-    stored = model.state_dict(added=True, keep_vars=True)
-    own = {name: x for name, x in named_tensors(model).items() if not is_shard(x)}
+    stored = model.state_dict(added=True)
     return {
-        name: x
-        for name, x in own.items()
-        if name in stored and stored[name].data_ptr() != x.data_ptr()
+        name: whole(x.detach())
+        for name, x in named_tensors(model).items()
+        if name in stored and own_part(stored[name]).data_ptr() != own_part(x).data_ptr()
     }
 
 

@@ -20,6 +20,7 @@ from fine_tuning import (
     ROWS,
     SETTINGS,
     STEPS,
+    Halve,
     Mix,
     assert_same,
     batch,
@@ -92,6 +93,15 @@ def on_tables():
     ]
 
 
+def removing():
+    return [
+        pk.intervention(
+            "orthogonalise", direction=torch.linspace(-1, 2, tiny.WIDTH), until_steps=4
+        ),
+        pk.intervention("orthogonalise", direction=torch.arange(tiny.WIDTH).cos(), after_steps=1),
+    ]
+
+
 def on_added_tables():
     return [
         pk.intervention("ngram_memory", rows=31),
@@ -102,7 +112,7 @@ def on_added_tables():
 
 
 @pytest.mark.parametrize(
-    "items", [lambda: [*scheduled(), small.Jitter(site=MLP)], on_tables, on_added_tables]
+    "items", [lambda: [*scheduled(), small.Jitter(site=MLP)], on_tables, on_added_tables, removing]
 )
 def test_a_resumed_run_equals_one_that_never_stopped(tmp_path, monkeypatch, items):
     def run(resumed=None):
@@ -326,6 +336,96 @@ def test_sft_equals_training_on_each_sequence_alone(tmp_path, packing):
         optimizer.step()
         optimizer.zero_grad()
     assert_same(weights(model), net.state_dict() | mix.state_dict(prefix="added.mix."))
+
+
+def last_loss(run):
+    return [row["eval_loss"] for row in run.state.log_history if "eval_loss" in row][-1]
+
+
+def test_a_block_after_training_has_the_edits_that_were_trained_with(tmp_path):
+    model, rows = tiny.model("llama"), ROWS.tolist()
+    items = [pk.intervention("ablate", method="mean", site=MLP), Halve(after_steps=2)]
+    run = trainer(model, items, tmp_path, rows, max_steps=3, **EVALUATING)
+    run.train()
+    for data in (rows, None):
+        with model.intervene(*items, step=3, data=data):
+            loss = model(batch(1), labels=batch(1)).loss.item()
+        assert loss == pytest.approx(last_loss(run), abs=1e-5)
+    for wrapper, seed in ((model, 1), (pk.wrap(model.module), 0)):
+        with (
+            pytest.raises(pk.InputError, match="from the weights of step 3"),
+            wrapper.intervene(items[0], step=3, data=rows, seed=seed),
+        ):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("items", "tied"), [(removing, False), (removing, True), (lambda: on_tables()[:1], False)]
+)
+def test_every_way_to_save_gives_the_model_that_was_evaluated(tmp_path, items, tied):
+    model = tiny.model("llama", tie_word_embeddings=tied)
+    run = trainer(model, items(), tmp_path, max_steps=4, **SAVING, **EVALUATING)
+    run.train()
+    run.save_model(tmp_path / "final")
+    with model.intervene(*items(), step=4):
+        run.save_model(tmp_path / "in_block")
+        model.module.save_pretrained(tmp_path / "own")
+    for folder in ("checkpoint-4", "final", "in_block", "own"):
+        loaded = AutoModelForCausalLM.from_pretrained(tmp_path / folder)
+        loss = loaded(batch(1), labels=batch(1)).loss.item()
+        assert loss == pytest.approx(last_loss(run), abs=1e-5), folder
+    resumed = tiny.model("llama", tie_word_embeddings=tied)
+    trainer(resumed, items(), tmp_path, max_steps=4).train(str(tmp_path / "checkpoint-2"))
+    assert_same(weights(resumed), weights(model), atol=0)
+
+
+def test_the_best_model_is_saved_with_the_edits_of_its_step(tmp_path):
+    best = {"load_best_model_at_end": True, "greater_is_better": True}
+    run = trainer(tiny.model("llama"), removing(), tmp_path, **SAVING, **EVALUATING, **best)
+    run.train()
+    run.save_model()
+    assert run.state.best_global_step < 5
+    loss = AutoModelForCausalLM.from_pretrained(tmp_path)(batch(1), labels=batch(1)).loss.item()
+    assert loss == pytest.approx(run.state.best_metric, abs=1e-5)
+
+
+def test_an_untrained_module_does_not_replace_a_trained_one(tmp_path):
+    run = trainer(tiny.model("llama"), [Mix(site=MLP)], tmp_path, max_steps=1)
+    run.train()
+    run.save_model()
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*.safetensors")}
+    with pytest.raises(pk.InputError, match="is untrained, and would replace"):
+        trainer(tiny.model("llama"), [Mix(site=MLP)], tmp_path).save_model()
+    assert before == {file: file.read_bytes() for file in before}
+
+
+@pytest.mark.filterwarnings("ignore:.*compute_loss_func")
+def test_an_edit_of_the_head_acts_in_sft_or_is_refused_before_the_first_update(tmp_path):
+    datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
+    model, seen = tiny.model("llama"), []
+    settings = SETTINGS | {"max_steps": 2, "gradient_checkpointing": False}
+
+    def sft(after_steps, **options):
+        item = pk.intervention("scale", site="lm_head", factor=0, after_steps=after_steps)
+        return trl.SFTTrainer(
+            model.module,
+            trl.SFTConfig(str(tmp_path), bf16=False, **settings),
+            train_dataset=datasets.Dataset.from_dict({"input_ids": ROWS.tolist()}),
+            processing_class=model.tokenizer,
+            callbacks=[pk.callback(model, item)],
+            **options,
+        )
+
+    def loss(outputs, labels, **_):
+        seen.append(bool(outputs.logits.any()))
+        return outputs.logits.mean()
+
+    with pytest.raises(pk.InputError, match="without calling the head"):
+        sft(1).train()
+    assert_same(weights(model), weights(tiny.model("llama")), atol=0)
+    assert hooks_on(model.module) == 0
+    sft(1, compute_loss_func=loss).train()
+    assert seen == [True, False]
 
 
 def test_importing_probekit_does_not_import_the_trainer():
