@@ -25,6 +25,7 @@ test-floors:
 gpu:
 	$(BIN)/python tests/check_device.py $(DEVICE)
 	$(BIN)/python tests/check_ranks.py $(DEVICE)
+	$(BIN)/python tests/two_ranks_training.py
 	$(BIN)/python benchmarks/gpu.py --device $(DEVICE)
 
 lint: .venv/with-dev

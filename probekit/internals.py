@@ -49,6 +49,16 @@ def after_backward(function: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
+def backward_accumulates() -> bool:
+    """In a backward pass: whether it fills in every `.grad`, which `autograd.grad` does not."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def ddp_is_joined(ddp: Any) -> bool:
+    """Under `Join`, a rank that has run out of data answers only DDP's own collectives."""
+    return bool(ddp._join_config.enable)
+
+
 def fsdp_notice_thawed(unit: Any) -> None:
     """FSDP notes once in which dtype a module's gradients are kept, and not if it is frozen then."""
     for group in _fsdp_groups(unit):

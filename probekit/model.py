@@ -24,6 +24,7 @@ from probekit.ground.options import Options, as_tuple, validate
 from probekit.hooks.capture import Activations, Pool
 from probekit.hooks.scope import Scope, WeightForm
 from probekit.runner import building, capturing, decoding, gradients, listing, passes
+from probekit.runner.added import Origin
 from probekit.runner.as_module import AsModule
 from probekit.runner.as_weights import weight_forms
 from probekit.runner.attaching import ScopeHooks
@@ -396,13 +397,20 @@ class Hooks(ScopeHooks):
         """The model that they are attached to."""
 
 
+def loop_of(model: Model) -> Loop:
+    return model._loop  # noqa: SLF001
+
+
 def prepared(
     model: Model, items: Sequence[Attachable], data: Any, seed: int
-) -> list[BuiltIntervention]:
-    """Ready to be attached, as `intervene` makes them."""
+) -> dict[BuiltIntervention, Origin | None]:
+    """Ready to be attached, as `intervene` makes them, with what each was built from."""
     items = [item for item in items if item.enabled]
     given = LatestData().read(data if any(map(builds, items)) else None)
-    return _for_training(model, items, given, seed)
+    return {
+        bound: building.origin_of(bound.item, given, seed) if builds(bound.item) else None
+        for bound in _for_training(model, items, given, seed)
+    }
 
 
 def _for_training(

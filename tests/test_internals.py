@@ -171,3 +171,12 @@ def test_a_bridge_is_made_of_these_parts_and_warns_of_a_lost_edit_in_these_words
 def test_ray_takes_its_nodes_address_by_that_keyword():
     ray = pytest.importorskip("ray")
     assert f'"{internals.NODE_ADDRESS}"' in inspect.getsource(ray.init)
+
+
+def test_a_backward_pass_tells_whether_it_accumulates():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = 2 * x
+    y.register_hook(lambda _: seen.append(internals.backward_accumulates()))
+    torch.autograd.grad(y.sum(), x, retain_graph=True)
+    y.sum().backward()
+    assert seen == [False, True]

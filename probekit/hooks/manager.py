@@ -195,6 +195,7 @@ class Manager:
             self._handover = Handover()
 
     def _watch_calls(self) -> None:
+        self._watch.callback(self._convention.ranks.watch())
         for module in self._convention.entries():
             self._watch.push(module.register_forward_pre_hook(Hook(self._enter), with_kwargs=True))
             self._watch.push(module.register_forward_hook(Hook(self._leave), always_call=True))

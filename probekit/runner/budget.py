@@ -34,7 +34,8 @@ class _Piece(NamedTuple):
 
 
 class Budget:
-    def __init__(self) -> None:
+    def __init__(self, may_repeat: Callable[[], bool] = lambda: True) -> None:
+        self._may_repeat = may_repeat
         self.limit: int | None = None
         """The stage's `batch_tokens`. None outside a stage."""
         self.room: int | None = None
@@ -85,7 +86,7 @@ class Budget:
             try:
                 made = work()
             except RuntimeError as error:
-                if not is_out_of_memory(error):
+                if not is_out_of_memory(error) or not self._may_repeat():
                     raise
                 failed, said = True, str(error).partition("\n")[0]
             else:

@@ -28,7 +28,8 @@ def probabilities(
     batch_tokens: int | None,
 ) -> Tensor:
     """Float64 `[prompt, continuation]`, without any intervention."""
-    with runner.bare(), runner.evaluating(), runner.budget.limited(batch_tokens):
+    apart = runner.adapter.ranks.apart()
+    with runner.bare(), apart, runner.evaluating(), runner.budget.limited(batch_tokens):
         sheet = Sheet(runner, [list(prompt) for prompt in prompts], {})
         return runner.budget.fitting(lambda: _Walk(sheet, continuations).run(), "The judge")
 

@@ -56,7 +56,7 @@ class Runner:
         """A stage's keywords for the model. They are the defaults of every call."""
         self.at_start: Callable[[], AbstractContextManager[None]] = _no_start
         """Gives a block with the baseline as a cell found it, before its training."""
-        self.budget = Budget()
+        self.budget = Budget(self.adapter.ranks.may_repeat)
         self._pads_checked = False
 
     def run(
