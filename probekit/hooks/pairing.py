@@ -57,9 +57,9 @@ def by_rank(
     theirs: Tokens,
 ) -> Tensor:
     """The first token of ours goes with their first, and so on: within each position if both sides
-    name the same ones, else over all of them."""
+    name the same ones, else over all of them. Tokens after the prompt go on from its last one."""
     ours, theirs = firing.known.host.prompts, theirs.host.prompts
-    table = torch.zeros(len(ours.mask), ours.width + 1, dtype=torch.long)
+    table = torch.arange(ours.width + 1).repeat(len(ours.mask), 1)  # the last column is for waste
     pairs = [(positions, source_positions)] if source_positions else [([p], [p]) for p in positions]
     for here, there in pairs:
         (mine, wanted), (other, offered) = _ranked(ours, here), _ranked(theirs, there)
@@ -74,9 +74,9 @@ def by_rank(
             ranks = torch.arange(mine.shape[1], device=mine.device).expand_as(mine)
             sources = other.gather(1, ranks.minimum(offered[:, None] - 1).clamp(min=0))
             table.scatter_(1, mine.where(ranks < wanted[:, None], ours.width), sources)
-    table[:, -1] = 0  # what the shorter rows threw away must not reach their later tokens
     numbers = firing.align(firing.known.numbers, -1)
-    return table.to(numbers.device).gather(1, numbers.clamp(0, ours.width))
+    in_prompt = numbers.minimum(firing.known.prompt[:, None] - 1).clamp(min=0)
+    return table.to(numbers.device).gather(1, in_prompt) + numbers - in_prompt
 
 
 def _ranked(prompts: Tokens, positions: Sequence[Position]) -> tuple[Tensor, Tensor]:
