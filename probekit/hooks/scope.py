@@ -84,8 +84,13 @@ class Scope:
         if self.rows is not None:
             raise Unshareable(f"{self.name} changes the model for every row")
 
+    @property
+    def dropped(self) -> list[str]:
+        """The edited sites that the model has ignored so far."""
+        return [site for site, ignored in self.ignored.items() if ignored]
+
     def require_heeded(self) -> None:
-        if dropped := [site for site, ignored in self.ignored.items() if ignored]:
+        if dropped := self.dropped:
             path = dropped[0].partition(":")[0]
             raise InputError(
                 f'{self.name} edits "{dropped[0]}", and the model ignores that tensor, so the edit '

@@ -21,7 +21,7 @@ from probekit.ground.notes import in_a_run, note
 from probekit.runner.cohorts import write_in_cohorts
 from probekit.runner.rows import Row, Sheet
 from probekit.runner.runner import Runner
-from probekit.runner.writing import Advance, Generation, Settings, Writer, continuation
+from probekit.runner.writing import Advance, Generation, Settings, Stepped, Writer, continuation
 
 __all__ = ["Decoding", "Generation", "check", "continuation", "decode", "generate"]
 
@@ -89,7 +89,11 @@ def check(runner: Runner, longest: int, settings: Settings) -> None:
 
 
 def decode(
-    sheet: Sheet, settings: Settings, seeds: dict[Row, object], advance: Advance
+    sheet: Sheet,
+    settings: Settings,
+    seeds: dict[Row, object],
+    advance: Advance,
+    stepped: Stepped = lambda _: None,
 ) -> dict[Row, Generation]:
     """Continue the rows that `seeds` has. If memory runs out, those that have not ended start again
     in smaller batches."""
@@ -98,7 +102,7 @@ def decode(
     lone = runner.adapter.decoder_start is None and min(lengths) == 1
     if lone and generation.listed(runner.adapter.generation_config, "forced_bos_token_id"):
         raise generation.refusal("forced_bos_token_id", "acts after a prompt of one token")
-    writer = Writer(sheet, settings, seeds, advance)
+    writer = Writer(sheet, settings, seeds, advance, stepped)
 
     def attempt() -> None:
         if sheet.captured:  # a capture cannot take back only a part of what it has seen

@@ -1,6 +1,6 @@
 """What is written for each row: the settings, its tokens, and where it ends."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -20,6 +20,8 @@ from probekit.runner.runner import Runner
 
 Advance = Callable[[float], object]
 """Is told how many more outputs' worth of work is done."""
+Stepped = Callable[[Mapping[Row, "Generation"]], object]
+"""Is shown the rows that have ended, after each step."""
 
 
 class Settings(BaseModel):
@@ -83,9 +85,15 @@ class Draft:
 
 class Writer:
     def __init__(
-        self, sheet: Sheet, settings: Settings, seeds: dict[Row, object], advance: Advance
+        self,
+        sheet: Sheet,
+        settings: Settings,
+        seeds: dict[Row, object],
+        advance: Advance,
+        stepped: Stepped,
     ) -> None:
-        self.sheet, self.settings, self._seeds, self._advance = sheet, settings, seeds, advance
+        self.sheet, self.settings, self._seeds = sheet, settings, seeds
+        self._advance, self._stepped = advance, stepped
         self.finished: dict[Row, Generation] = {}
         self._runner = runner = sheet.runner
         self._limits = generation.limits_of(runner.adapter.generation_config)
@@ -150,6 +158,7 @@ class Writer:
             draft.output.state, self.finished[draft.row] = states[index], draft.output
         spared = sum(settings.max_new_tokens - draft.steps for draft in ended.values())
         self._tell((len(live) + spared) / settings.max_new_tokens)
+        self._stepped(self.finished)
         return chosen
 
     def _choose(self, drafts: Sequence[Draft], logits: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The `generate` stage: every cell's continuation of every example."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from probekit.data.media import Media
 from probekit.data.splits import Example
 from probekit.ground.errors import InputError, Unshareable
 from probekit.ground.options import as_tuple
+from probekit.ground.randomness import watch_for_draws
 from probekit.model import Model, runner_of
 from probekit.results.reserved import CELL_COLUMNS
 from probekit.runner import decoding
@@ -61,10 +62,9 @@ class Generate(Stage, Settings):
         journal = batch.journal
         planned = self._blocks(cell, len(batch.members), journal.parts)
         for indices in journal.batches(TEXTS, planned, 1 / len(cell.examples)):
+            batch.done_rows(sum(journal.has(m, index) for m in batch.members for index in indices))
             for chunk in journal.chunks(indices, self._chunks(cell, indices, batch.members)):
-                for member, index, generation in self._written(cell, batch, indices, chunk):
-                    output = _output(cell.model, cell.examples[index], generation)
-                    journal.add(member, index, (output, generation.state))
+                self._write(cell, batch, indices, chunk)
         if journal.whole:
             for member in batch.members:
                 written = dict(journal.entries(member))
@@ -96,23 +96,45 @@ class Generate(Stage, Settings):
         size = math.ceil(len(members) / math.ceil(len(members) / most))
         return (members[start : start + size] for start in range(0, len(members), size))
 
-    def _written(
-        self, cell: Cell, batch: Batch, indices: list[int], chunk: Sequence[Member]
-    ) -> list[tuple[Member, int, Generation]]:
+    def _write(self, cell: Cell, batch: Batch, indices: list[int], chunk: Sequence[Member]) -> None:
+        """Give the journal the rows that it lacks. That may take long, so they go as they end."""
         runner, examples = runner_of(cell.model), cell.examples.take(indices)
+        journal = batch.journal
         seeds: dict[Row, object] = {
             Row(index, number): [member.cell(cell).seed, cell.stage, name]
             for number, member in enumerate(chunk)
             for index, name in enumerate(examples.column("id"))
+            if not journal.has(member, indices[index])
         }
-        with _attached(cell, chunk, shared=len(batch.members) > 1) as scopes:
-            place = indices, len(cell.examples)
-            sheet = Sheet(runner, examples, cell.inputs, scopes, place, _weight(chunk))
-            if scopes and not sheet.reads_tokens:
+        added: set[Row] = set()
+        has_drawn = watch_for_draws()
+
+        def add(ended: Mapping[Row, Generation]) -> None:
+            for row in sorted(ended.keys() - added):
+                index, generation = indices[row.input], ended[row]
+                output = _output(cell.model, cell.examples[index], generation)
+                journal.add(chunk[row.cell], index, (output, generation.state))
+                added.add(row)
+
+        def stepped(ended: Mapping[Row, Generation]) -> None:
+            if not (len(added) < len(ended) < len(seeds) and journal.is_due()):
+                return
+            # A run of the other rows alone would make other global draws, or miss an ignored edit.
+            if has_drawn() or any(scope.dropped for own in scopes for scope in own):
+                return
+            add(ended)
+            counts = ({s.name: s.counts() for s in own if s.intervenes} for own in scopes)
+            journal.hand_on_early(dict(zip(chunk, counts, strict=True)))
+
+        shared = len(batch.members) > 1
+        with _attached(cell, chunk, shared) as scopes:
+            place, cells = (indices, len(cell.examples)), scopes if shared else []
+            sheet = Sheet(runner, examples, cell.inputs, cells, place, _weight(chunk))
+            if shared and not sheet.reads_tokens:
                 raise Unshareable("the model reads no tokens")
             with runner.budget.limited(self.batch_tokens):
-                written = decoding.decode(sheet, self, seeds, batch.done_rows)
-        return [(chunk[row.cell], indices[row.input], written[row]) for row in seeds]
+                written = decoding.decode(sheet, self, seeds, batch.done_rows, stepped)
+        add(written)
 
     def report(self, cell: Cell, member: Member) -> None:
         """`exercise` has recorded the state at each output's end."""
@@ -124,7 +146,7 @@ def _weight(members: Sequence[Member]) -> int:
 
 @contextmanager
 def _attached(cell: Cell, members: Sequence[Member], shared: bool) -> Iterator[Cells]:
-    """Each cell's scopes, if the cells share batches."""
+    """Each cell's scopes."""
     runner, scopes = runner_of(cell.model), []
     with ExitStack() as stack:
         for number, member in enumerate(members):
@@ -132,7 +154,7 @@ def _attached(cell: Cell, members: Sequence[Member], shared: bool) -> Iterator[C
             with runner.remembering_for(member.seed):
                 stack.enter_context(member.attached(cell, no_rows(number) if shared else None))
             scopes.append(runner.manager.scopes()[before:])
-        yield scopes if shared else []
+        yield scopes
 
 
 def token_text(model: Model, token: int) -> str:

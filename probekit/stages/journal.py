@@ -3,6 +3,7 @@
 A stage goes through its examples once for each task: to write texts, or for a group of readouts.
 Its unit of work is one batch of examples in one chunk of cells. The journal leaves out the units
 that are done or that are another process's, and from time to time hands on the new ones as pieces.
+A unit of writing is long, so the part of it that has ended can be handed on too.
 The stage still sees its whole split, cuts the same batches as ever, and makes its rows only when
 all units are in. So what depends on all examples comes out as in a run that went straight through.
 """
@@ -90,8 +91,10 @@ class Journal(Generic[M]):
         self._task, self._units = "", 0
         self._done: dict[M, Entries] = {}
         self._open: dict[M, Entries] = {}
+        self._counted: dict[M, Fires] = {}
+        """Each open cell's counts, as far as they are in a piece or in `_unsent`."""
         self._unsent: dict[tuple[M, str], _Unsent] = {}
-        self._sent_at = self._unit_began = time.monotonic()
+        self._sent_at = self._asked_at = self._unit_began = time.monotonic()
         self._tasks = 0
 
     def batches(self, task: str, batches: Iterable[list[int]], worth: float) -> Iterator[list[int]]:
@@ -123,12 +126,34 @@ class Journal(Generic[M]):
             if number:
                 self._reseed(indices[0], number)
             self._open = {member: {index: [] for index in indices} for member in chunk}
-            fired = {member: _copied(member.record.fires) for member in chunk} if self._keep else {}
+            self._counted = {m: _summed(m.record.fires) for m in chunk} if self._keep else {}
             yield chunk
-            self._close_unit(fired)
+            self._close_unit()
+
+    def has(self, member: M, index: int) -> bool:
+        return index in self._done[member]
 
     def add(self, member: M, index: int, entry: Any) -> None:
         self._open[member][index].append(entry)
+
+    def is_due(self) -> bool:
+        """Whether to call `hand_on_early` now. It is true at most once a period."""
+        now = time.monotonic()
+        if not self._keep or now - max(self._sent_at, self._asked_at) < self._keeping.period:
+            return False
+        self._asked_at = now
+        return (
+            not self._stateful()
+        )  # an attached intervention may be the cause, so this is not final
+
+    def hand_on_early(self, pending: Mapping[M, Fires]) -> None:
+        """In the middle of a unit, hand on the examples that have an entry. `pending` has the counts
+        that are not yet in each cell's record."""
+        for member, entries in self._open.items():
+            ended = {index: found for index, found in entries.items() if found}
+            self._take(member, ended, pending[member])
+        self.hand_on()
+        self._unit_began = time.monotonic()
 
     def entries(self, member: M) -> Iterator[tuple[int, Any]]:
         """Those of the latest task, in the examples' order, each after its example's index."""
@@ -172,26 +197,35 @@ class Journal(Generic[M]):
         if self._seed:
             reseed(*self._seed, self._task, *unit)
 
-    def _close_unit(self, fired: Mapping[M, Fires]) -> None:
-        """`fired` has the counts from before the unit."""
-        now, self._units = time.monotonic(), self._units + 1
+    def _close_unit(self) -> None:
+        self._units += 1
         for member, entries in self._open.items():
-            new = {i: found for i, found in entries.items() if i not in self._done[member]}
-            self._done[member] |= new
-            if not self._keep:
-                continue
-            work = self._unsent.setdefault((member, self._task), _Unsent())
-            work.entries |= new
-            work.seconds += (now - self._unit_began) / len(self._open)
-            for name, sites in member.record.fires.items():
-                before, total = fired[member].get(name, {}), work.fires.setdefault(name, {})
-                for site, count in sites.items():
-                    total[site] = total.get(site, 0) + count - before.get(site, 0)
+            self._take(member, entries, {})
+        due = time.monotonic() - self._sent_at >= self._keeping.period
         # A part that is of no use should find that out at once.
-        if now - self._sent_at >= self._keeping.period or (self._units == 1 and not self.whole):
+        if due or (self._units == 1 and not self.whole):
             self.hand_on()
         self._unit_began = time.monotonic()
 
+    def _take(self, member: M, entries: Entries, pending: Fires) -> None:
+        """These are done. The firings and the time since the last ones go with them."""
+        new = {index: found for index, found in entries.items() if not self.has(member, index)}
+        self._done[member] |= new
+        if not self._keep:
+            return
+        work = self._unsent.setdefault((member, self._task), _Unsent())
+        work.entries |= new
+        work.seconds += (time.monotonic() - self._unit_began) / len(self._open)
+        before, self._counted[member] = self._counted[member], _summed(member.record.fires, pending)
+        for name, sites in self._counted[member].items():
+            total = work.fires.setdefault(name, {})
+            for site, count in sites.items():
+                total[site] = total.get(site, 0) + count - before.get(name, {}).get(site, 0)
 
-def _copied(fires: Fires) -> Fires:
-    return {name: dict(sites) for name, sites in fires.items()}
+
+def _summed(*counts: Fires) -> Fires:
+    total = Record()
+    for fires in counts:
+        for name, sites in fires.items():
+            total.count(name, sites)
+    return total.fires
