@@ -53,6 +53,17 @@ class Shaky(pk.Edit):
         return x + torch.randn_like(x)
 
 
+class Counts(pk.Edit):
+    """Adds the number of its calls, which it keeps in what it has built."""
+
+    def build(self, model, data, generator):
+        return {}
+
+    def edit(self, x, context):
+        context.built["calls"] = context.built.get("calls", 0) + 1
+        return x + context.built["calls"] / 10
+
+
 class Paired(pk.Edit):
     count: int
 

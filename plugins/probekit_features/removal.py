@@ -1,6 +1,7 @@
 """Taking a direction, or a whole concept, out of the activations."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any, Literal
 
 import torch
@@ -33,22 +34,30 @@ class Project(pk.Edit):
         given = by_site(self.direction, model, self.site)
         if not all(vectors.any() for vectors in given.values()):
             raise pk.InputError("The direction of project is zero, so there is nothing to remove.")
-        if self.random is None:
-            return given, given, {}
-        return given, _controls(given, kit.nth_draw(generator, self.random)), {}
+        removed = given
+        if self.random is not None:
+            removed = _controls(given, kit.nth_draw(generator, self.random))
+        return cache(partial(self._basis_at, given, removed))
 
     def edit(self, x: Tensor, context: pk.Context) -> Tensor:
-        (given, removed, bases), site = context.built, context.site
         flat = by_token(x, context)
-        if site not in bases:
-            part = x.shape[flat.ndim - 1 :]
-            if given[site].shape[-len(part) :] != part:
-                raise pk.InputError(
-                    f'The direction has the shape {list(given[site].shape)}, and "{site}" needs '
-                    f"{list(part)}. Was it found on another model, or at another kind of site?"
-                )
-            bases[site] = self._basis(given[site], removed[site], part).to(x.device)
-        return (flat - flat @ bases[site].T @ bases[site]).view_as(x)
+        basis: Tensor = context.built(context.site, x.shape[flat.ndim - 1 :], x.device)
+        return (flat - flat @ basis.T @ basis).view_as(x)
+
+    def _basis_at(
+        self,
+        given: Mapping[str, Tensor],
+        removed: Mapping[str, Tensor],
+        site: str,
+        part: torch.Size,
+        device: torch.device,
+    ) -> Tensor:
+        if given[site].shape[-len(part) :] != part:
+            raise pk.InputError(
+                f'The direction has the shape {list(given[site].shape)}, and "{site}" needs '
+                f"{list(part)}. Was it found on another model, or at another kind of site?"
+            )
+        return self._basis(given[site], removed[site], part).to(device)
 
     def _basis(self, real: Tensor, removed: Tensor, part: torch.Size) -> Tensor:
         """Within the chosen heads. A control has as many dimensions as the real rows span."""

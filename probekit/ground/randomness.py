@@ -1,5 +1,6 @@
 """Seeded randomness that leaves the caller's own random state alone."""
 
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,6 +39,20 @@ def random_state() -> Callable[[], None]:
         np.random.set_state(numpy)
 
     return restore
+
+
+def watch_for_draws() -> Callable[[], bool]:
+    """A function that tells whether anything has drawn from those generators since this call."""
+
+    def states() -> object:
+        of_torch = [known.get_state() for known in _generators()]
+        if device := _other_accelerator():
+            of_torch.append(device.get_rng_state())
+        others = pickle.dumps(np.random.get_state()), random.getstate()
+        return [state.numpy().tobytes() for state in of_torch], others
+
+    before = states()
+    return lambda: states() != before
 
 
 @restoring

@@ -19,6 +19,7 @@ from probekit.ground.notes import collected
 from probekit.ground.randomness import seeded
 from probekit.model import runner_of
 from probekit.runner.building import BuiltIntervention, builds
+from probekit.runner.built_state import BuiltState
 from probekit.runner.foreign import obstacle_to_sharing
 from probekit.stages.journal import Journal, Keeping, Piece
 from probekit.stages.record import Record
@@ -100,20 +101,24 @@ class _Attempts:
         self._stage, self._cell, self._advance = stage, cell, advance
         self._keeping, self._indices = keeping, indices
         self._state = runner_of(cell.model).state() if cell.has_model else None
+        self._built = BuiltState()
 
     def reset(self) -> str | None:
-        """Put the model back as the stage found it, and name something that had changed."""
+        """Put the model and what was built back as the stage found them, and say what had changed."""
         if self._state is None:
             return None
         changed, remembered = self._state.restore(), runner_of(self._cell.model).remembered
         if changed and remembered:  # a cell that is spared a pass would be in another state
             remembered.clear()
-        return changed
+        if self._built.restore():
+            return "an intervention changes what its `build` returned"
+        return changed and f'the model changes "{changed}"'
 
     def exercise(self, members: list[Member]) -> None:
         """The work that the cells share. If it succeeds, `complete` must follow."""
         for member in members:
             member.record = Record()
+        self._built = BuiltState(bound for member in members for bound in member.bound)
         if not self._stage.shares_work:
             return
         state = self._state
@@ -121,7 +126,7 @@ class _Attempts:
             state = runner_of(self._cell.model).state()
 
         def stateful() -> bool:
-            return bool(state and state.changed())
+            return bool((state and state.changed()) or self._built.changed())
 
         try:
             resumed = _together(
@@ -137,7 +142,7 @@ class _Attempts:
                 self._keeping.stored[self._indices[member]].clear()
             return self.exercise(members)
         if len(members) > 1 and (changed := self.reset()):
-            raise _Stateful(f'the model changes "{changed}" as it runs')
+            raise _Stateful(f"{changed} as it runs")
 
     def _kept(self, members: list[Member]) -> Keeping[Member]:
         given = self._keeping
@@ -154,6 +159,8 @@ class _Attempts:
         cell = replace(self._cell, _company=Company(member.record.outputs for member in members))
         for member in members:
             outcome: Measured = member.record
+            if len(members) > 1 and self._stage.probes_each_cell:
+                self._built = BuiltState(member.bound)
             try:
                 if self._keeping.parts == 1:
                     _complete(self._stage, member.cell(cell), member)

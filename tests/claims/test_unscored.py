@@ -37,6 +37,7 @@ def verdict(missing, of_control=0, recovered=(), **claim):
         return pk.run(recipe).run["claims"][0]
 
 
+@pytest.mark.slow
 def test_a_verdict_stands_if_it_holds_whatever_the_missing_scores_are():
     found = verdict(1, of_control=2)
     assert found["verdict"] == "supported"

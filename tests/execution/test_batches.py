@@ -126,12 +126,30 @@ def test_a_model_with_a_state_goes_on_as_if_it_had_not_stopped(length, tmp_path,
 
 
 @pytest.mark.slow
+def test_an_edit_that_changes_what_it_built_goes_on_as_if_it_had_not_stopped(tmp_path, events):
+    counting = recipe(READ | {"probes": [stoppable.Top]}, stoppable.Counts(site=SITE), count=12)
+    result, whole, _ = stopped_and_resumed(counting, tmp_path, events)
+    assert_same(result, whole)
+
+
+@pytest.mark.slow
+def test_an_edit_that_changes_what_it_built_is_alone_in_each_cell_and_worker():
+    stage, counts = READ | {"probes": [stoppable.Top]}, stoppable.Counts(site=SITE)
+    alone = pk.run(recipe(stage, counts, count=96))
+    assert_same(pk.run(recipe(stage, counts, count=96), workers=2), alone)
+    with pytest.warns(UserWarning, match="changes what its `build` returned"):
+        swept = pk.run(recipe(stage, SWEEP, counts, count=96))
+    assert swept.rows("top", factor=1)["value"].tolist() == alone.rows("top")["value"].tolist()
+
+
+@pytest.mark.slow
 def test_stopped_generation_goes_on_to_the_same_texts(tmp_path, events):
     result, whole, redone = stopped_and_resumed(recipe(WRITE, SWEEP), tmp_path, events)
     assert redone < 0.5
     assert_same(result, whole)
 
 
+@pytest.mark.slow
 def test_another_probe_generates_nothing_again(tmp_path, events):
     def ran(fresh=False, **options):
         stage = WRITE | {"probes": [stoppable.Length()]} | options

@@ -59,6 +59,7 @@ def test_forked_cells_of_two_seeds_equal_cells_run_alone_bit_for_bit():
     assert_same_bits(shared, alone, 24)
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_bits_as_one_process(forked):
     assert_frame_equal(forked.metrics, pk.run(staged(), workers=2).metrics, check_exact=True)
 

@@ -27,6 +27,7 @@ def run(out, meanwhile=lambda: None, value=1):
     return pk.run({"stages": {"s": {"probes": [probe]}}, "analyses": []}, out, replace=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 def test_it_holds_one_run_after_another(tmp_path, monkeypatch, code):
     run(tmp_path)

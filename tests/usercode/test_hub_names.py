@@ -86,23 +86,27 @@ def test_a_name_that_a_factory_wraps_is_held_and_keyed(publish, tmp_path):
         require_losses_of(module, result)
 
 
-def test_a_data_set_is_looked_up_once(monkeypatch):
+def test_a_data_set_is_looked_up_once(tmp_path, monkeypatch):
     import datasets
 
-    commits, read = iter([OLD, NEW]), []
+    commits, read, real = iter([OLD, NEW]), set(), datasets.load_dataset_builder
+    for subset in ("a", "bb"):
+        (tmp_path / subset).mkdir()
+        (tmp_path / subset / "test.jsonl").write_text(f'{{"ids": [5, 6, {len(subset)}]}}')
 
-    def load_dataset(name, subset, revision):
-        read.append(revision)
-        return {"test": datasets.Dataset.from_list([{"ids": [5, 6, len(subset)]}])}
+    def from_folder(name, subset, revision, **options):
+        read.add((subset, revision))
+        return real(str(tmp_path / subset), **options)
 
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(datasets, "load_dataset_builder", from_folder)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(
         huggingface_hub, "dataset_info", lambda *_, **__: SimpleNamespace(sha=next(commits))
     )
     data = {"use": "hf", "name": "someone/rows", "subset": {"sweep": ["a", "bb"]}}
     stages = {"read": {"use": "forward", "probes": ["loss"]}}
     pk.run({"model": tiny.model(), "data": data, "stages": stages, "analyses": []})
-    assert read == [OLD, OLD]
+    assert read == {("a", OLD), ("bb", OLD)}
 
 
 def test_an_autoencoder_is_keyed_by_its_weights_and_may_not_change_in_a_run(publish, tmp_path):

@@ -57,7 +57,7 @@ def by_hand(factor=1):
     return (states(DATA["test"]) @ direction / direction.norm()).tolist()
 
 
-@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("share", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_each_cell_is_scored_along_the_direction_that_it_found(share):
     edit = {"use": "scale", "site": "blocks.0.hook_mlp_out", "factor": {"sweep": [1, -2]}}
     result = run(interventions=[edit], options={"share": share})

@@ -165,7 +165,8 @@ def test_a_real_cluster_is_found_under_the_same_offset():
         assert one(rows, f"{name}_centred_p").value == 1 / 200
 
 
-@pytest.mark.parametrize("nested", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("nested", [False, True])
 def test_intervals_and_p_values_keep_their_error_rate_when_templates_cluster(nested):
     random, wrong = np.random.default_rng(0), []
     labels, groups = crossed(8, each=3)

@@ -110,6 +110,7 @@ def test_a_model_that_came_with_an_adapter_keeps_it(base, merge):
     ],
     ids=lambda item: item.use,
 )
+@pytest.mark.slow
 def test_any_intervention_with_a_form_as_weights_is_exported(item, tmp_path):
     model, freeze = tiny.model(n_layer=1), pk.intervention("freeze", parameters="lm_head")
     with model.intervene(item, freeze):

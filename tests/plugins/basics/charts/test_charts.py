@@ -57,6 +57,7 @@ def test_a_tick_gives_its_setting_unrounded():
     assert ">0.999</text>" in drawn({"stages": {"s": stage}, "analyses": [analysis]})[1].svg
 
 
+@pytest.mark.slow
 def test_a_crowded_line_has_every_mean_and_some_intervals():
     def scattered(cell):
         for x in range(600):

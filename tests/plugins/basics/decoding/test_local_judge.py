@@ -118,6 +118,7 @@ def _counting(fed):
     return forward
 
 
+@pytest.mark.slow
 def test_the_judge_is_unedited_loaded_once_and_reads_all_cells_together(tmp_path, monkeypatch):
     module, calls = tiny.module(), []
     folder, words = save(module, tiny.tokenizer(), tmp_path), tiny.WORDS.split()

@@ -128,6 +128,27 @@ def test_resampling_draws_every_other_example_and_never_the_input_itself():
     assert drawn == {(row, donor) for row in range(3) for donor in range(3) if row != donor}
 
 
+@pytest.mark.parametrize(
+    ("positions", "numbers"), [("2:", [3, 4, 4, 4]), ("-2:", [4, 4, 4, 4]), ("4:", [None, 4, 4, 4])]
+)
+def test_a_resampled_slice_goes_on_through_generated_tokens(positions, numbers):
+    model, donor = tiny.model(), " ".join(tiny.WORDS.split()[:5])
+    theirs, found = seen(model, donor)[0], []
+
+    def keep(x, context):
+        if context.positions[0, -1] >= 3:
+            found.append(x[0, -1])
+        return x
+
+    item = pk.intervention("ablate", site=SITE, method="resample", positions=positions)
+    prompts = [tiny.ids(LONG)[0, :3].tolist()]
+    with model.intervene(item, pk.intervention(keep, site=SITE), data=[donor]):
+        model.generate(prompts, max_new_tokens=5, stop_at_eos=False)
+    assert len(theirs) == 5
+    for x, number in zip(found, numbers, strict=True):
+        assert number is None or torch.allclose(x, theirs[number], atol=1e-5)
+
+
 def test_the_mean_is_of_the_ablated_position_in_the_named_column():
     model = tiny.model()
     item = pk.intervention("ablate", site=SITE, method="mean", positions=1, source="other")
