@@ -30,7 +30,7 @@ class EdgeAttribution(Replacing, pk.Probe):
     columns: ClassVar = ("sender", "receiver")
     makes: ClassVar = ("edges",)
 
-    source: str | None = None
+    source: str | None = None  # type: ignore[assignment]
     """The column of corrupted inputs, each as long as its text. With `method: mean`, the column that
     the reference examples are read from, and not their text."""
     metric: pk.Metric = Field(default="logit_diff", validate_default=True)
