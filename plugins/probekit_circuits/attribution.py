@@ -17,6 +17,7 @@ from probekit_basics.edits.patching import Patch
 from probekit_circuits.largest import SHOWN, largest
 from probekit_circuits.names import layer_of
 from probekit_circuits.pairs import check_metric, require_slope, wide
+from probekit_circuits.replacing import AblatePrompt, Means, Replacing
 
 _AXES = "position", "head", "unit"
 _Place = tuple[int, int, int]
@@ -34,9 +35,10 @@ class _Scores(NamedTuple):
         return self.values.sum(0) / self.present.sum(0).clamp(min=1)[:, None, None]
 
 
-class Attribution(pk.Probe):
+class Attribution(Replacing, pk.Probe):
     """`attribution`: an estimate of how the metric changes when a site takes its value on `source`,
     as under the intervention `patch`. It is the difference of the two values times the gradient.
+    With `method`, the site is ablated instead, in the prompt.
 
     The artifact `attribution` has each site's means. There is a row for each example, but by `unit`
     only the mean, which `result.rows` reads from that artifact.
@@ -48,8 +50,9 @@ class Attribution(pk.Probe):
 
     site: Annotated[pk.Many[str], Field(min_length=1)]
     """The sites to score, named as for `patch`."""
-    source: str
-    """The column of paired inputs."""
+    source: str | None = None  # type: ignore[assignment]
+    """The column of paired inputs. With `method: mean`, the column that the reference examples are
+    read from, and not their text."""
     metric: pk.Metric = Field(default="logit_diff", validate_default=True)
     """The readout whose change is estimated, written as a probe is. `value` picks one of
     several metrics that the probe gives."""
@@ -64,15 +67,22 @@ class Attribution(pk.Probe):
     batch_tokens: PositiveInt = 1024
     """The most tokens in one pass, unless the stage allows fewer. It bounds memory."""
 
-    def _patch(self, site: Sequence[str], positions: Any, **options: Any) -> Patch:
+    def _patch(
+        self, site: Sequence[str], positions: Any, fill: Means | None, **options: Any
+    ) -> pk.Edit:
         positions = positions or ("all",)
+        if self.method:
+            return AblatePrompt(site=tuple(site), means=fill, positions=positions, **options)
         return Patch(site=tuple(site), source=self.source, positions=positions, **options)
 
     def check(self, cell: pk.Cell) -> None:
         check_metric(self.metric, cell)
         if {"generated", "prefix"} & set(self.positions or ()):
-            raise pk.InputError("`source` has activations only for the positions of the prompt.")
-        self._patch(self.site, self.positions).check(cell.model, pk.Data({"test": cell.examples}))
+            raise pk.InputError("attribution scores only the positions of the prompt.")
+        patch = self._patch(self.site, self.positions, None)
+        patch.check(cell.model, pk.Data({"test": cell.examples}))
+        if self.method:
+            self.ablation(self.site, self.positions).check(cell.model, cell.data)
         for site in cell.model.find_sites(kit.not_added(self.site)):
             if "head" in self.by and not site.has_heads:
                 raise pk.InputError(f'"{site.name}" has no heads: use attn.hook_z or hook_result.')
@@ -84,7 +94,8 @@ class Attribution(pk.Probe):
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact | pk.Finding]:
         require_slope(self.metric, cell, "Use another metric, or measure it under `patch`.")
         sites = {site.name: site for site in cell.model.find_sites(self.site)}
-        examples, scores = self._scores(cell, sites)
+        fill = self.means(cell.model, cell.data, cell.generator(), self.site, self.positions)
+        examples, scores = self._scores(cell, sites, fill)
         means = {name: table.mean() for name, table in scores.items()}
         summed = [axis for axis, name in enumerate(_AXES) if name not in self.by]
         by = [name for name in _AXES if name in self.by]
@@ -116,7 +127,7 @@ class Attribution(pk.Probe):
             columns = self._columns(sites[name], *at)
             having = set(compress(examples, scores[name].present[:, at[0]]))
             chosen = cell.examples.take([n for n, example in enumerate(ids) if example in having])
-            with cell.model.intervene(self._real_patch(name, columns, at[0])):
+            with cell.model.intervene(self._real_patch(name, columns, at, fill)):
                 after = self._measured(cell, chosen)
             effects = {example: value - before[example] for example, value in after.items()}
             for example, effect in effects.items():
@@ -133,14 +144,16 @@ class Attribution(pk.Probe):
             by_id |= zip(batch.column("id"), values, strict=True)
         return by_id
 
-    def _scores(self, cell: pk.Cell, sites: dict[str, Any]) -> tuple[list[str], dict[str, _Scores]]:
+    def _scores(
+        self, cell: pk.Cell, sites: dict[str, Any], fill: Means | None
+    ) -> tuple[list[str], dict[str, _Scores]]:
         """The examples' ids in the order of their batches, and each site's scores."""
         examples: list[str] = []
         values: dict[str, list[Tensor]] = {name: [] for name in sites}
         present: dict[str, list[Tensor]] = {name: [] for name in sites}
         for batch in self.metric.batches(cell.model, cell.examples, self.batch_tokens):
             examples += batch.column("id")
-            for name, part in self._batch(cell, batch, sites).items():
+            for name, part in self._batch(cell, batch, sites, fill).items():
                 values[name].append(part.values)
                 present[name].append(part.present)
                 if "unit" in self.by:
@@ -171,20 +184,27 @@ class Attribution(pk.Probe):
             "probe": self.name or self.use,
         }
 
-    def _real_patch(self, site: str, columns: dict[str, Any], position: int) -> Patch:
-        if "unit" in self.by:
+    def _real_patch(
+        self, site: str, columns: dict[str, Any], at: _Place, fill: Means | None
+    ) -> pk.Edit:
+        position, options = at[0], {"heads": columns.get("at_head")}
+        if "unit" in self.by and self.method:
+            options["unit"] = at[2]
+        elif "unit" in self.by:
             site = f"{site.rpartition('[')[0] or site}[{columns['at_unit']}]"
         positions = self.positions
         if "position" in self.by:
             positions = (self.positions[position] if self.positions else position,)
-        return self._patch([site], positions, heads=columns.get("at_head"))
+        return self._patch([site], positions, fill, **options)
 
-    def _batch(self, cell: pk.Cell, batch: pk.Split, sites: dict[str, Any]) -> dict[str, _Scores]:
+    def _batch(
+        self, cell: pk.Cell, batch: pk.Split, sites: dict[str, Any], fill: Means | None
+    ) -> dict[str, _Scores]:
         scores: dict[str, _Scores] = {}
         for term in self.metric.terms(cell.model, batch, **cell.inputs):
             seen: dict[str, tuple[list[Tensor], Tensor | None]] = {}
             with cell.model.attaching("attribution_probe") as hooks:
-                hooks.observe(self.site, partial(self._note, seen))
+                hooks.observe(self.site, partial(self._note, seen, fill))
                 gradients = term.gradients(list(sites))
             for name, (changes, numbers) in seen.items():
                 products = [wide(change) * gradients[name] for change in changes]
@@ -195,7 +215,9 @@ class Attribution(pk.Probe):
                 scores[name] = _Scores(values, present)
         return scores
 
-    def _note(self, seen: dict[str, Any], x: Tensor, context: pk.Context) -> None:
+    def _note(
+        self, seen: dict[str, Any], fill: Means | None, x: Tensor, context: pk.Context
+    ) -> None:
         """The change that a patch would make: one for each position that gets a score."""
         if context.call:
             raise pk.InputError(f'attribution cannot read "{context.site}": it fires repeatedly.')
@@ -206,7 +228,7 @@ class Attribution(pk.Probe):
         if self.positions and "position" in self.by:
             groups = [(position,) for position in self.positions]
         for positions in groups:
-            patched = self._patch([context.site], positions).edit(x, context)
+            patched = self._patch([context.site], positions, fill).edit(x, context)
             if positions:
                 patched = context.where(context.chosen(positions), patched, x)
             changes.append(patched - x)

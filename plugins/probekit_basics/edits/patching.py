@@ -12,7 +12,7 @@ from probekit import kit
 from probekit_basics.edits.values import Values, as_tensor, fitted
 from probekit_basics.positions import check_spans, prompt_positions
 
-__all__ = ["Patch", "reference_sample"]
+__all__ = ["Ablate", "Patch", "reference_sample"]
 
 
 class Patch(pk.Edit):
