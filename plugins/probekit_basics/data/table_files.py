@@ -78,10 +78,15 @@ def refuse_unread(origin: object, **options: object) -> None:
 
 
 def _bytes(path: Path) -> bytes:
+    """Without byte order marks. Files that were joined have one at the start of each part."""
     try:
-        return path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise pk.InputError(f"Could not read {path}: {error.strerror}.") from None
+    if codecs.BOM_UTF8 in data:
+        for end in (b"\n", b"\r"):
+            data = data.replace(end + codecs.BOM_UTF8, end)
+    return data
 
 
 def _parquet(path: Path, origin: str) -> list[Record]:

@@ -90,3 +90,26 @@ def test_a_large_table_is_still_refused_for_a_repeated_id(tmp_path, monkeypatch)
     (tmp_path / "a.csv").write_text("id,text\n1,a\n1,b\n")
     with pytest.raises(pk.InputError, match='the id "1"'):
         Table(path=tmp_path / "a.csv").load(None, None)
+
+
+@pytest.mark.filterwarnings("ignore:.*equals the header")
+@pytest.mark.parametrize(
+    ("name", "part", "options"),
+    [
+        ("a.csv", "text,label\r\ncat,1\r\n", {}),
+        ("a.csv", '"text","label"\rcat,1\r', {}),
+        ("a.csv", "cat,1\r\n", {"columns": ["text", "label"]}),
+        ("a.jsonl", '{"text": "cat"}\n', {}),
+    ],
+)
+def test_joined_files_may_each_have_a_byte_order_mark(tmp_path, name, part, options):
+    (tmp_path / name).write_bytes(2 * part.encode("utf-8-sig"))
+    data = Table(path=tmp_path / name, **options).load(None, None)
+    assert list(data.split().column("text")) == ["cat", "cat"]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_line_break_in_a_cell_is_the_same_however_the_file_was_saved(end):
+    text = 'a,b\n"one\ntwo",x\n'.replace("\n", end)
+    columns, _ = csv_rows(text.encode(), "f", ".csv", ["a"], None, None)
+    assert list(columns["a"]) == ["one\ntwo"]
