@@ -50,6 +50,12 @@ class Subject(Protocol):
     def show_attention(self) -> Undo: ...
 
 
+def _real(x: Tensor) -> Tensor:
+    """A complex number becomes two, where a cast would drop its imaginary part."""
+    x = x.detach()
+    return torch.cat([x.real, x.imag], -1) if x.is_complex() else x
+
+
 @dataclass
 class Value:
     """The first positions of a tensor, on the CPU, and what the whole was like."""
@@ -66,7 +72,7 @@ class Value:
         data = None
         if x.ndim == 3 or (x.ndim == 2 and len(x) <= KEPT**2):
             kept = x[:, :KEPT] if x.ndim == 3 else x
-            data = kept.detach().to("cpu", torch.float32, copy=True)
+            data = _real(kept).to("cpu", torch.float32, copy=True)
         return cls(data, tuple(x.shape), x.is_floating_point())
 
     @property
@@ -128,7 +134,7 @@ class Trial:
         """To rounding, at every token."""
         if one is None or other is None or one.shape != other.shape:
             return False
-        one, other = (x.detach().to("cpu", torch.float32) for x in (one, other))
+        one, other = (_real(x).to("cpu", torch.float32) for x in (one, other))
         return bool(((one - other).norm(dim=-1) <= self.tolerance * other.norm(dim=-1)).all())
 
     def noise(self, like: Tensor, size: float) -> Tensor:
