@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,8 @@ from probekit.tokens.mirrors import on_device
 from probekit.tokens.positions import ALL, Position, compact, spread, take
 
 Pool = Literal["mean", "last"]
+_Batch = tuple[Tensor, Tensor | None]
+"""A value, and `[batch, position]`: where it holds a token."""
 _PRINTED = 24
 
 
@@ -32,6 +34,13 @@ class _Part:
     """Otherwise, `[batch, position]`: where `value` holds a token."""
     step: bool = False
     """It continues the part before it, as a step of cached decoding does."""
+
+
+class _Opening(NamedTuple):
+    """The first pass of a decoding, in which the prompts are padded on the left."""
+
+    prefix: int
+    width: int
 
 
 @dataclass(eq=False)
@@ -49,6 +58,8 @@ class Recorder:
     _patterns: set[str] = field(default_factory=set)
     _earlier: dict[str, list[tuple[Sequence[int], list[_Part]]]] = field(default_factory=dict)
     """Where the caller's inputs are run a few at a time: the other rows' indices and parts."""
+    _openings: dict[str, list[_Opening | None]] = field(default_factory=dict)
+    """One for each of the earlier batches, and one for the latest."""
 
     def record(self, x: Tensor, firing: Firing) -> Tensor | None:
         site, tokens = firing.site, firing.tokens
@@ -56,7 +67,7 @@ class Recorder:
         continues = tokens is not None and tokens.past > 0
         before = self._calls.get(site.name)
         if (before is None or before.firings is not firing.call.firings) and not continues:
-            self._begin(site.name, before, firing.call)
+            self._begin(site.name, before, firing)
         self._calls[site.name] = firing.call
         if site.pattern:
             self._patterns.add(site.name)
@@ -73,11 +84,15 @@ class Recorder:
         self.parts.setdefault(site.name, []).append(part)
         return onward
 
-    def _begin(self, name: str, before: Call | None, call: Call) -> None:
+    def _begin(self, name: str, before: Call | None, firing: Firing) -> None:
+        call, tokens, opening = firing.call, firing.tokens, None
+        if call.feed.cohort and tokens is not None and tokens.growing:
+            opening = _Opening(tokens.prefix, tokens.width)
         if before is None or call.feed.whole is None or call.feed.whole is not before.feed.whole:
-            self._earlier[name] = []
+            self._earlier[name], self._openings[name] = [], [opening]
         elif (place := _first_place(before)) and place != _first_place(call):
             self._earlier[name].append((place[0], self.parts[name]))
+            self._openings[name].append(opening)
         self.parts[name] = []
 
     def _require_settled(self, firing: Firing) -> None:
@@ -118,7 +133,8 @@ class Recorder:
         pooled = x.ndim == 2 and len(x) == firing.call.rows and not firing.aligned
         if self.positions is None and (self.pool is None or pooled):
             real = firing.known.select(ALL) if firing.aligned else None
-            if real is not None and firing.known.growing and not torch.is_grad_enabled():
+            decodes = real is not None and (firing.known.growing or firing.call.feed.cohort)
+            if real is not None and decodes and not torch.is_grad_enabled():
                 x = x.where(spread(real, x, site.layout.position_axis), 0)  # a row may have ended
             return _Part(x.clone(), real=real)
         tokens, axis = firing.positioned(x), site.layout.position_axis
@@ -153,6 +169,9 @@ class Recorder:
                 )
             indices += rows
             batches.append((value, real))
+        openings = [opening for opening in self._openings[name] if opening]
+        if self.positions is None and len(openings) == len(batches):
+            return _joined(name, _aligned(batches, openings), indices)
         return in_one_batch(name, batches, indices)
 
     def _of_one_call(
@@ -164,7 +183,8 @@ class Recorder:
         if not masks:
             return value, None
         real = torch.cat(masks, 1)
-        if len(parts) > 1 and self.positions:  # rows reach a position at other steps
+        decodes = self._calls[name].feed.cohort and name not in self._patterns
+        if self.positions and (len(parts) > 1 or decodes):  # rows reach a position at other steps
             return packed(value, real)
         return value, real
 
@@ -216,12 +236,29 @@ def packed(value: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
     return take(value, slots).where(spread(real, value), 0), real
 
 
-def in_one_batch(
-    name: str, batches: Sequence[tuple[Tensor, Tensor | None]], indices: Sequence[int]
-) -> tuple[Tensor, Tensor | None]:
+def _aligned(batches: Sequence[_Batch], openings: Sequence[_Opening]) -> list[_Batch]:
+    """As if all had been decoded together: every prompt ends in the same column."""
+    widest = max(opening.width for opening in openings)
+
+    def widened(x: Tensor, opening: _Opening) -> Tensor:
+        gap = x.new_zeros(len(x), widest - opening.width, *x.shape[2:])
+        return torch.cat([x[:, : opening.prefix], gap, x[:, opening.prefix :]], 1)
+
+    return [
+        (value, None) if real is None else (widened(value, opening), widened(real, opening))
+        for (value, real), opening in zip(batches, openings, strict=True)
+    ]
+
+
+def in_one_batch(name: str, batches: Sequence[_Batch], indices: Sequence[int]) -> _Batch:
     """Several batches' values and masks as one. `indices` says which input each of their rows is."""
+    tight = [(value, None) if real is None else packed(value, real) for value, real in batches]
+    return _joined(name, tight, indices)
+
+
+def _joined(name: str, batches: Sequence[_Batch], indices: Sequence[int]) -> _Batch:
     order = torch.tensor(indices).argsort()
-    rows = [packed(value, real) for value, real in batches if real is not None]
+    rows = [(value, real) for value, real in batches if real is not None]
     if len(rows) < len(batches):
         if len({value.shape[1:] for value, _ in batches}) > 1:
             raise InputError(
