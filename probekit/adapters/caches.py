@@ -32,6 +32,7 @@ def take_cached(cache: dict[str, Any], rows: Tensor) -> None:
 class Caching:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
+        self._far: dict[int, bool] = {}
 
     @cached_property
     def takes_rows(self) -> bool:
@@ -56,6 +57,37 @@ class Caching:
         with isolated(adapter) as trial, suppress(Exception):
             return self._verified_windows(trial)
         return None
+
+    def ignores_slots(self, width: int, may_try: bool = True) -> bool:
+        """Whether padding on the left, which a short trial has allowed, is still harmless in a batch
+        of `width` slots. A model may take a slot for a position only far into a sequence."""
+        limits = self._adapter.length_limits
+        if width > limits.slots:
+            return False
+        if limits.complete or not may_try or self.windows is None:
+            return True
+        far = max(2 * _LENGTH, 1 << (width - 1).bit_length())  # so that few trials serve all widths
+        last = min(self._adapter.context_length or limits.slots, limits.slots)
+        far = int(min(far, last - _LENGTH // 2))
+        if far not in self._far:
+            self._far[far] = False
+            with isolated(self._adapter) as trial, suppress(Exception):
+                self._far[far] = self._reads_far_on(trial, self.windows, far)
+        return self._far[far]
+
+    def _reads_far_on(self, trial: Trial, windows: Sequence[int | None], far: int) -> bool:
+        """A short row goes on from slot `far`. Its padding is only cached, so this costs little."""
+        from probekit.adapters.huggingface.key_values import KeyValues, Past
+
+        device, row, half = device_of(self._adapter.root), self._rows()[0], _LENGTH // 2
+        expected = self._logits(trial, Feed(pad([row], 0, False, device)), None)
+        start = KeyValues(windows)
+        self._logits(trial, Feed(pad([row[:half]], 0, False, device)), dict(start.arguments))
+        cache = KeyValues(windows, [Past(start, 0, half)], half, width=far)
+        beside_a_long_one = pad([row, [0] * (far + half)], 0, True, device)
+        tokens = replace(beside_a_long_one.rows(slice(1)), past=far)
+        found = self._logits(trial, Feed(tokens), dict(cache.arguments))
+        return trial.close(found, expected[:, half:])
 
     def _rows(self, salt: int = 0) -> list[list[int]]:
         rows: list[list[int]] = trial_ids(self._adapter.vocabulary or 5, _LENGTH, salt).tolist()

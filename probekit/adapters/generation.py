@@ -1,8 +1,10 @@
-"""What a model's generation config says of the model itself.
+"""What a model's configuration says of how it decodes.
 
-Each field is honoured, refused by name, or a preference that the recipe states instead.
+Each field of a generation config is honoured, refused by name, or a preference that the recipe states
+instead.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +51,18 @@ class Limits:
     """Only as the first new token."""
     stop: tuple[str, ...] = ()
     """Texts that end an output."""
+
+
+@dataclass(frozen=True)
+class LengthLimits:
+    """The lengths past which a model computes in another way, which no short trial would show."""
+
+    slots: float = math.inf
+    """In a wider batch, padding on the left changes a row: its slots count as its positions."""
+    switches: tuple[int, ...] = ()
+    """A sequence that outgrows one of these has all its positions encoded anew."""
+    complete: bool = False
+    """Its family is known to have no others."""
 
 
 def limits_of(config: Any) -> Limits:

@@ -5,7 +5,7 @@ A row that ends leaves, unless the cache or someone else counts on its place. Th
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -32,6 +32,8 @@ def _cohorts(writer: Writer, rows: Sequence[Row]) -> Iterator[list[Row]]:
     """Rows that fit in one batch, and do not change each other's outputs there."""
     sheet, runner = writer.sheet, writer.sheet.runner
     alone = len(rows) > 1 and runner.adapter.batch_mates_matter
+    switches = _switches(sheet) if sheet.captured else []
+    pads = lru_cache(sheet.pads_left)
     cohort: list[Row] = []
     cost = 0.0
     for row in sorted(rows, key=lambda row: (len(sheet.prompts[row.input]), row)):
@@ -42,7 +44,9 @@ def _cohorts(writer: Writer, rows: Sequence[Row]) -> Iterator[list[Row]]:
         if cohort:
             padded = length > len(sheet.prompts[cohort[0].input])
             full = alone or (len(cohort) + 1) * own > sheet.budget
-            if full or (padded and not runner.decodes_padded(longest)):
+            # Reading the sequences anew replaces a capture, also that of a row which has ended.
+            apart = any(length <= switch < longest for switch in switches)
+            if full or apart or (padded and not pads(longest)):
                 sheet.note(len(cohort), cost)
                 yield cohort
                 cohort = []
@@ -52,6 +56,11 @@ def _cohorts(writer: Writer, rows: Sequence[Row]) -> Iterator[list[Row]]:
     yield cohort
 
 
+def _switches(sheet: Sheet) -> list[int]:
+    """The lengths of a sequence after which what is cached of it no longer holds."""
+    return [switch - sheet.prefix_length for switch in sheet.runner.adapter.length_limits.switches]
+
+
 def _write(writer: Writer, rows: list[Row], whole: object) -> None:
     sheet, adapter = writer.sheet, writer.sheet.runner.adapter
     feed = sheet.whole_prompts(rows)
@@ -59,13 +68,15 @@ def _write(writer: Writer, rows: list[Row], whole: object) -> None:
     prompts = zip(on_host(feed.ids), on_host(feed.mask), strict=True)
     drafts = writer.start(rows, (ids[mask].tolist() for ids, mask in prompts))
     cache: dict[str, Any] | None = {} if writer.settings.cache else None
-    donors = Donors()
+    donors, switches = Donors(), _switches(sheet)
     logits, states, cached = _read_prompts(sheet, rows, feed, cache, donors)
     while True:
         chosen = writer.write(drafts, logits, partial(numbers_in, states, len(rows)))
         if not any(live := [not draft.ended for draft in drafts]):
             return
         assert feed.main is not None
+        if cache and feed.main.mask.shape[1] in switches:
+            cache, cached = {}, False
         feed = replace(feed, main=feed.main.followed_by(chosen, live, cached))
         states = states.onward() if cached else States()
         if not all(live) and _may_leave(sheet, cached):

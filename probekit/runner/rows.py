@@ -108,8 +108,23 @@ class Sheet:
             return False
         if "past_key_values" not in adapter.arguments or self.fixed or adapter.batch_mates_matter:
             return False
-        longest = max(map(len, self.prompts)) + new_tokens
-        return adapter.pads(longest) and runner.caching.windows is not None
+        longest = max(map(len, self.prompts))
+        if not adapter.pads(longest + new_tokens) or runner.caching.windows is None:
+            return False
+        # All of one prompt may be read after as many slots as another has cached.
+        return runner.caching.ignores_slots(longest + max(longest, new_tokens))
+
+    @property
+    def prefix_length(self) -> int:
+        prefix = self.runner.manager.prefix()
+        return prefix.length if prefix else 0
+
+    def pads_left(self, length: int) -> bool:
+        """Whether prompts of different lengths may start together, and grow to `length`."""
+        runner, width = self.runner, self.prefix_length + length
+        if not runner.decodes_padded(length) or not runner.adapter.pads(width):
+            return False
+        return runner.caching.ignores_slots(width, may_try=not self.fixed)
 
     # What the interventions do to the prompts
 

@@ -1,10 +1,11 @@
 """The adapters for Hugging Face models: causal, encoder and encoder-decoder, also under PEFT."""
 
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -83,16 +84,32 @@ class HuggingFaceAdapter(Adapter):
 
     def pads(self, length: int) -> bool:
         """Long and dynamic RoPE take their frequencies from the longest row of the batch."""
-        given = getattr(self._text, "rope_parameters", None) or {}
-        for rope in (given, *(value for value in given.values() if isinstance(value, dict))):
-            short = rope.get("original_max_position_embeddings") or self.context_length or 0
-            if rope.get("rope_type") in ("longrope", "dynamic") and length > short:
-                return False
+        if any(length > switch for switch in self._rope_switches()):
+            return False
         return self.takes_mask and self.conduct.pads_right
+
+    def _rope_switches(self) -> tuple[int, ...]:
+        given = getattr(self._text, "rope_parameters", None) or {}
+        ropes = given, *(value for value in given.values() if isinstance(value, dict))
+        return tuple(
+            rope.get("original_max_position_embeddings") or self.context_length or 0
+            for rope in ropes
+            if rope.get("rope_type") in ("longrope", "dynamic")
+        )
+
+    @property
+    def length_limits(self) -> generation.LengthLimits:
+        """A floor is the length from which attention is sharpened, and is counted in slots. Its effect
+        starts too small for a trial to tell from rounding in 16 bits."""
+        named = vars(self._text).items()
+        floors = [value - 1 for name, value in named if "floor" in name and _is_length(value)]
+        return generation.LengthLimits(min(floors, default=math.inf), self._rope_switches())
 
     @property
     def window(self) -> int | None:
-        return getattr(self._text, "sliding_window", None) if self.decoder_only else None
+        names = "sliding_window", "sliding_window_size", "window_size", "attention_chunk_size"
+        sizes = (getattr(self._text, name, None) for name in names)
+        return min(filter(_is_length, sizes), default=None) if self.decoder_only else None
 
     @property
     def batch_mates_matter(self) -> str | None:
@@ -261,6 +278,10 @@ class PromptedAdapter(Adapter):
     @property
     def stop_tokens(self) -> Sequence[int]:
         return self._base.stop_tokens
+
+
+def _is_length(value: Any) -> TypeGuard[int]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and value >= 1
 
 
 def media_shape(model: Any) -> tuple[int, ...] | None:

@@ -38,18 +38,20 @@ class Past(NamedTuple):
 
 
 class KeyValues:
-    def __init__(self, windows: Windows, pasts: Sequence[Past] = (), room: int = 0) -> None:
-        """It starts with a copy of `pasts`, one for each row, and makes `room` slots at a time."""
+    def __init__(
+        self, windows: Windows, pasts: Sequence[Past] = (), room: int = 0, width: int = 0
+    ) -> None:
+        """It starts with a copy of `pasts`, one for each row and padded to at least `width` slots, and
+        makes `room` slots at a time."""
         self.layers = [_Layer(window, room) for window in windows]
         whole = DynamicCache()
         whole.layers = list(self.layers)
         self.arguments: dict[str, Any] = {"past_key_values": whole}
         """The `cache` of `Adapter.call`."""
         if pasts:
-            self._fill(pasts, room)
+            self._fill(pasts, room, max(width, *(past.length for past in pasts)))
 
-    def _fill(self, pasts: Sequence[Past], room: int) -> None:
-        width = max(past.length for past in pasts)
+    def _fill(self, pasts: Sequence[Past], room: int, width: int) -> None:
         by_source: dict[KeyValues, list[int]] = {}
         for row, past in enumerate(pasts):
             by_source.setdefault(past.cache, []).append(row)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from probekit.adapters.anatomy import Anatomy
 from probekit.adapters.discovery.survey import Declared
 from probekit.adapters.families import FAMILIES, Stack
+from probekit.adapters.generation import LengthLimits
 from probekit.adapters.huggingface.conduct import Conduct
 from probekit.adapters.huggingface.hf_adapter import HuggingFaceAdapter
 from probekit.adapters.huggingface.one_block import are_alike, sites_by_first_block
@@ -43,6 +44,10 @@ class TabledAdapter(HuggingFaceAdapter):
     @property
     def vocabulary(self) -> int:
         return int(self.config.vocab_size)
+
+    @property
+    def length_limits(self) -> LengthLimits:
+        return replace(super().length_limits, complete=True)
 
     def for_training(
         self, feed: Feed, named: dict[str, Any], inputs: Mapping[str, Any]
