@@ -79,6 +79,10 @@ class Adapter:
         return self.takes_mask
 
     @property
+    def length_limits(self) -> generation.LengthLimits:
+        return generation.LengthLimits()
+
+    @property
     def window(self) -> int | None:
         """How far back some of its layers attend, if they have a sliding window."""
         return None

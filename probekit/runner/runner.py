@@ -196,7 +196,11 @@ class Runner:
             return
         if self.adapter.takes_mask:
             trains = self.manager.calls.step and torch.is_grad_enabled()
-            if trains or self.adapter.pads(feed.mask.shape[1]) or on_host(feed.mask).all():
+            width = feed.mask.shape[1]
+            shifted = (
+                width > self.adapter.length_limits.slots and not on_host(feed.mask)[:, 0].all()
+            )
+            if trains or (self.adapter.pads(width) and not shifted) or on_host(feed.mask).all():
                 return
             raise InputError(
                 "These inputs differ in length, and padding changes this model's answers in spite of "
