@@ -13,6 +13,7 @@ from probekit.hooks.firing import Firing
 from probekit.hooks.scope import Donor, Scope
 from probekit.runner import passes
 from probekit.runner.runner import Runner
+from probekit.tokens.feed import Feed
 from probekit.tokens.mirrors import on_device
 from probekit.tokens.sites import Site
 
@@ -54,15 +55,29 @@ def donor(
             place = call.place_of(asking.rows)
             feed.place = place if place and len(place[0]) == len(feed) else None
             runner.require_blind_to_pads(feed, call.inputs)
-            with manager.observing(wanted.values(), keep):
-                passes.run_for(runner, feed, call.inputs, list(wanted.values()))
+            divisible = not call.inputs and all(other.known for other in wanted.values())
+            parts = _within(feed, runner.budget.tokens()) if divisible else [feed]
+            for part in parts:
+                with manager.observing(wanted.values(), keep):
+                    passes.run_for(runner, part, call.inputs, list(wanted.values()))
         for name in wanted:
+            if len(parts) > 1:  # a known site fires once in each
+                by_part = zip(values[name], parts, strict=True)
+                values[name] = [torch.cat([x.expand(len(p), *x.shape[1:]) for x, p in by_part])]
             # `inputs` is held so that no other object can take the identity of one of them.
             kept[name, key] = Donor(values[name], feed.streams), inputs
         if call.feed.by_row:
             numbers = {row: number for number, row in enumerate(rows)}
             call.donors.passes.append((key, numbers))
     return kept[site.name, key][0]
+
+
+def _within(feed: Feed, tokens: int) -> list[Feed]:
+    """Its rows in passes of at most so many tokens. A step of decoding has more rows than that."""
+    rows = tokens // max((stream.width for stream in feed.streams.values()), default=1)
+    if len(feed) <= max(rows, 1):
+        return [feed]
+    return [feed.take(part) for part in torch.arange(len(feed)).split(max(rows, 1))]
 
 
 def _among_kept(

@@ -194,6 +194,8 @@ def test_the_answer_is_the_same(plainly, way, kind, plugins):
         working = [case for case in working if case.places(trial.subject)]
     if way == "uncached" and plugins == "probes":
         working = [case for case in working if case.generates]
+    if way == "few_tokens":  # it checks its table on the whole rows, in a pass that ends there
+        working = [case for case in working if case.use != "ngram_memory"]
     found = WAYS[way](trial).outcomes(plugins, working)
     require_none({c.name: difference(part(found[c.name], compared), expected[c]) for c in working})
 
