@@ -10,11 +10,12 @@ from weakref import WeakKeyDictionary
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -36,9 +37,34 @@ def as_tuple(value: object) -> Any:
     return (value,)
 
 
-Many = Annotated[
-    tuple[T, ...], BeforeValidator(as_tuple), Field(json_schema_extra={"x-many": True})
-]
+def refuse_mask(value: object) -> None:
+    """True and False would pass for the places 1 and 0. A mask is not converted, since nothing here
+    knows the length of its axis, or where a batch has its padding."""
+    if isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool"):
+        raise InputError(
+            "True and False do not number heads, positions or units. In place of a mask, give the "
+            "places that it marks, such as [2, 3]: `torch.as_tensor(mask).nonzero().flatten()`."
+        )
+
+
+def as_places(value: object) -> Any:
+    """As `as_tuple`, for indices."""
+    places = as_tuple(value)
+    for place in places or ():
+        refuse_mask(place)
+    return places
+
+
+def _many(value: object, as_declared: ValidatorFunctionWrapHandler) -> Any:
+    given = as_tuple(value)
+    members = as_declared(given)
+    for written, member in zip(given, members, strict=True):
+        if type(member) is int:
+            refuse_mask(written)
+    return members
+
+
+Many = Annotated[tuple[T, ...], WrapValidator(_many), Field(json_schema_extra={"x-many": True})]
 """An option that takes one value or a list, and holds a tuple: `Many[int]`."""
 
 

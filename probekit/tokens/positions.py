@@ -17,7 +17,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor
 
 from probekit.ground.errors import InputError
-from probekit.ground.options import Options, as_tuple, validate
+from probekit.ground.options import Options, as_tuple, refuse_mask, validate
 from probekit.tokens.mirrors import mirrored, on_device, on_host
 
 _SLICE = r"^(-?\d+)?:(-?\d+)?$"
@@ -58,6 +58,7 @@ class Span(Options):
 
 def as_position(value: Any) -> Any:
     """A checked position, from however Python or a recipe writes one."""
+    refuse_mask(value)
     if getattr(value, "ndim", None) == 0:
         value = value.item()
     if isinstance(value, slice) and value.step is None:
