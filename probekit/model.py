@@ -4,6 +4,7 @@ Both are thin faces over the runner, which keeps its state apart and leaves the 
 """
 
 import operator
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
@@ -23,7 +24,7 @@ from probekit.encoding.inputs import as_batch, as_examples, as_inputs
 from probekit.ground.contents import contents
 from probekit.ground.errors import InputError
 from probekit.ground.interrupts import gated, interruptibly, restoring
-from probekit.ground.options import Options, as_tuple, validate
+from probekit.ground.options import Options, as_places, as_tuple, validate
 from probekit.hooks.capture import Activations, Pool
 from probekit.hooks.scope import Scope, WeightForm
 from probekit.runner import building, capturing, decoding, gradients, listing, passes
@@ -35,6 +36,7 @@ from probekit.runner.batching import batches
 from probekit.runner.building import Attachable, BuiltIntervention, builds, name_all
 from probekit.runner.forking import Fork
 from probekit.runner.loop import Loop, checked_step
+from probekit.runner.open_blocks import Opened, note_open
 from probekit.runner.runner import Runner
 from probekit.runner.traits import Traits
 from probekit.tokens.feed import Feed
@@ -75,6 +77,7 @@ class Model(AsModule):
         step = None if step is None else checked_step(step)
         items = tuple(item for item in items if item.enabled)
         given = self._loop.data(data if any(map(builds, items)) else None, step)
+        names = self._free_names([(item.id, item.use) for item in items])
         with ExitStack() as stack:
             if step is None:
                 _require_unscheduled(items)
@@ -83,6 +86,8 @@ class Model(AsModule):
             else:
                 ready = _for_training(self, items, given, seed, partial(self._loop.prepared, step))
                 scopes = self._loop.attach(stack, step, ready)
+            opened = [Opened(*pair, given, scopes) for pair in zip(names, items, strict=True)]
+            stack.callback(note_open(self._runner, opened))
             yield self
             for scope in scopes:
                 building.require_effect(scope)
@@ -171,7 +176,10 @@ class Model(AsModule):
     # Running
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
-        """The module's own output, for texts, chats or a `Split`. Tensors pass straight through."""
+        """The module's own output, for texts, chats or a `Split`. A batch that is a tensor passes
+        straight through."""
+        if len(args) == 1 and args[0] is None and not inputs:
+            raise InputError("Give a text, token ids, or a list of them or of rows, not None.")
         if not args or (feed := self._fed(args[0])) is None:
             return interruptibly(self.module, *args, **{**self._runner.inputs, **inputs})
         if len(args) > 1:
@@ -183,11 +191,15 @@ class Model(AsModule):
         """None for what goes to the module as it is."""
         given = as_batch(inputs)
         reads_ids = getattr(self.traits.root, "main_input_name", None) == "input_ids"
-        if reads_ids and given is not None and not isinstance(given, Feed):
-            given = given if getattr(given, "ndim", 0) else as_inputs(given)
+        is_batch = isinstance(given, Feed) or (isinstance(given, Tensor) and given.ndim > 1)
+        if reads_ids and given is not None and not is_batch:
+            return self._padded(as_inputs(given))
         texts = isinstance(given, list | tuple) and not any(isinstance(x, Tensor) for x in given)
         if not texts and not isinstance(given, Split):
             return given if isinstance(given, Feed) else None
+        return self._padded(given)
+
+    def _padded(self, given: Any) -> Feed:
         left = self._runner.adapter.pads_left and self.tokenizer is not None
         return self.feed(given, left=left and self.codec.pads_left)
 
@@ -298,7 +310,15 @@ class Model(AsModule):
         weights = self._runner.adapter.ranks.reading_weights(hidden)
         with self.unedited(), weights, self._runner.manager.opened() as scope:
             passes.unembed_precisely(self._runner, scope)
-            return self._runner.adapter.anatomy.unembed(hidden).to(self.device).float()
+            try:
+                return self._runner.adapter.anatomy.unembed(hidden).to(self.device).float()
+            except RuntimeError as error:
+                if not re.search("shape|size of tensor", str(error)):
+                    raise
+                raise InputError(
+                    f"The model's final norm and head cannot read a tensor of width {hidden.shape[-1]}. "
+                    "Take a site as wide as the residual stream, such as `hook_resid_post`."
+                ) from error
 
     def head_results(self, site: str, z: Tensor) -> Tensor:
         """What each head writes, `[batch, position, head, width]`, for a value `z` of its `hook_z`."""
@@ -438,7 +458,7 @@ def _site_names(given: Any) -> tuple[str, ...]:
 
 def _heads(given: Any) -> tuple[int, ...] | None:
     try:
-        return None if given is None else tuple(map(operator.index, as_tuple(given)))
+        return None if given is None else tuple(map(operator.index, as_places(given)))
     except TypeError:
         raise InputError(f"`heads` takes whole numbers, not {given!r:.60}.") from None
 

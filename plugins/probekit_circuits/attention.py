@@ -1,43 +1,104 @@
 """Attention patterns over their tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import Field, PositiveInt
+from pydantic import AfterValidator, Field, PositiveInt
 from torch import Tensor
 
 import probekit as pk
 from probekit import kit
-from probekit_circuits.names import Head, Part
+from probekit_circuits.names import Part
 
 _MOST_TOKENS, _MOST_CHARTS = 64, 48
 
 
-class Attention(pk.Probe):
-    """Show in the report what some heads attend to, on the first examples."""
+def _head(name: str) -> str:
+    if re.fullmatch(r"(a\d+|[\w.]+\.hook_pattern)\.h\d+", name) is None:
+        raise ValueError(
+            "write head 5 of layer 9 as a9.h5, or after its pattern's site as in "
+            f'encoder_blocks.9.attn.hook_pattern.h5, not "{name}"'
+        )
+    return name
 
-    metrics: ClassVar = ()
+
+Head = Annotated[str, AfterValidator(_head)]
+
+
+class _Pattern(NamedTuple):
+    """The corner of one head's pattern that is drawn. Each token comes with its position."""
+
+    weights: list[list[float]]
+    queries: list[tuple[int, str]]
+    keys: list[tuple[int, str]]
+
+    def tiles(self) -> Iterator[tuple[tuple[int, str], tuple[int, str], float]]:
+        for query, row in zip(self.queries, self.weights, strict=True):
+            for key, weight in zip(self.keys, row, strict=True):
+                if weight:
+                    yield query, key, weight
+
+
+class Attention(pk.Probe):
+    """Show in the report what some heads attend to, on the last 64 tokens of the first examples.
+
+    `attention` is the weight that a query gives to a key. A weight of zero has no row.
+    """
+
+    metrics: ClassVar = ("attention",)
+    metric_scales: ClassVar = {"attention": pk.Scale(0, 1)}
+    columns: ClassVar = (
+        "attention_head",
+        "query_position",
+        "query_token",
+        "key_position",
+        "key_token",
+    )
     makes: ClassVar = ()
+    pictured: ClassVar = ("attention",)
 
     heads: Annotated[pk.Many[Head], Field(min_length=1, max_length=_MOST_CHARTS)] | None = None
-    """The heads to draw, such as `a9.h9`. Default: those of the first layer."""
+    """The heads to draw, such as `a9.h9` or `decoder_blocks.1.cross_attn.hook_pattern.h2`. Default:
+    those of the first layer."""
     count: PositiveInt = 1
     """How many examples to draw."""
 
     def check(self, cell: pk.Cell) -> None:
-        cell.model.find_sites([_site(head) for head in self.heads or ["a0.h0"]])
+        _sites(cell.model, self.heads)
 
-    def measure(self, cell: pk.Cell) -> Iterator[pk.Finding]:
+    def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Finding]:
         for index in range(min(self.count, len(cell.examples))):
             example = cell.examples.take([index])
-            title = f"Attention on example {example[0]['id']}"
-            yield _patterns(cell.model, example, self.heads, title, cell.inputs)
+            name = example[0]["id"]
+            patterns = _patterns(cell.model, example, self.heads, cell.inputs)
+            yield _charts(patterns, f"Attention on example {name}", bool(self.heads))
+            for head, pattern in patterns.items():
+                for query, key, weight in pattern.tiles():
+                    place = dict(zip(self.columns, (head, *query, *key), strict=True))
+                    yield {"metric": "attention", "example": name, "value": weight} | place
+
+    def draw(self, rows: Any, result: pk.Result) -> Iterable[pk.Finding]:
+        return ()  # `measure` has yielded the charts, which have a place for every token
 
 
-def _site(head: str) -> str:
-    return f"blocks.{Part.of(head).layer}.attn.hook_pattern"
+def _sites(model: pk.Model, heads: Sequence[str] | None) -> dict[str, str]:
+    """The site of each head's pattern. Without `heads`, that of the first head."""
+    two_sided, sites = model.traits.encoder_decoder, {}
+    for head in heads or ["encoder_blocks.0.attn.hook_pattern.h0" if two_sided else "a0.h0"]:
+        layer, _, number = head.rpartition(".")
+        sites[head] = layer
+        if not layer.endswith("hook_pattern"):
+            sites[head] = site = f"blocks.{Part.of(head).layer}.attn.hook_pattern"
+            if two_sided:
+                raise pk.InputError(
+                    f'This model has an encoder and a decoder. In place of "{head}", write '
+                    f'"encoder_{site}.{number}" or "decoder_{site}.{number}".'
+                )
+    model.find_sites(list(sites.values()))
+    return sites
 
 
 def draw_attention(
@@ -51,7 +112,8 @@ def draw_attention(
     import altair as alt
     import pandas as pd
 
-    drawn = _patterns(model, text, Attention(heads=heads).heads, title, inputs)  # type: ignore[arg-type]
+    checked = kit.validate(Attention, "draw_attention", {"heads": heads}).heads
+    drawn = _charts(_patterns(model, text, checked, inputs), title, bool(checked))
     charts = {
         head: alt.Chart(**spec | {"data": pd.DataFrame(spec["data"]["values"])})
         for head, spec in drawn.charts.items()
@@ -60,61 +122,67 @@ def draw_attention(
 
 
 def _patterns(
-    model: pk.Model, text: Any, heads: Sequence[str] | None, title: str, inputs: Mapping[str, Any]
-) -> pk.Charts:
-    feed = model.feed(text)
+    model: pk.Model, text: Any, heads: Sequence[str] | None, inputs: Mapping[str, Any]
+) -> dict[str, _Pattern]:
+    feed, sites = model.feed(text), _sites(model, heads)
     if len(feed) != 1:
         raise pk.InputError(f"Attention is drawn for one text, and these are {len(feed)}.")
-    named = heads or ["a0.h0"]
-    sites = [_site(head) for head in named]
-    patterns: dict[str, Tensor] = {}
-    lengths: list[int] = []
+    patterns: dict[str, _Pattern] = {}
+
+    def tokens(of_encoder: bool, length: int) -> list[tuple[int, str]]:
+        """A prefix, a patch of a picture and a frame of sound have no text."""
+        fed = feed.source if of_encoder else feed.main
+        pieces = model.pieces(fed.ids[0]) if fed and fed.ids is not None else []
+        return list(enumerate(([""] * length + pieces)[-length:]))[-_MOST_TOKENS:]
 
     def keep(head: str, x: Tensor, context: pk.Context) -> None:
-        """Only the corner that is drawn."""
-        number, count = Part.of(head).head or 0, x.shape[1]
-        if number >= count:
+        (layer, _, number), count = head.rpartition(".h"), x.shape[1]
+        if int(number) >= count:
             raise pk.InputError(f"There is no head {head}: that layer has heads 0 to {count - 1}.")
         if context.call:
             raise pk.InputError(f'attention cannot draw "{context.site}": it fires repeatedly.')
-        drawn = min(x.shape[2], _MOST_TOKENS)
-        first_layer = {f"a0.h{n}": n for n in range(min(count, _MOST_CHARTS))}
-        for name, index in ({head: number} if heads else first_layer).items():
-            patterns[name] = x[0, index, -drawn:, -drawn:].clone()
-        lengths.append(x.shape[2])
+        in_encoder = layer.startswith("encoder_")
+        queries = tokens(in_encoder, x.shape[2])
+        keys = tokens(True, x.shape[3]) if "cross_attn" in layer else queries
+        whole_layer = {f"{layer}.h{n}": n for n in range(min(count, _MOST_CHARTS))}
+        for name, index in ({head: int(number)} if heads else whole_layer).items():
+            corner = x[0, index, -len(queries) :, -len(keys) :]
+            patterns[name] = _Pattern(corner.float().tolist(), queries, keys)
 
     with model.evaluating(), model.attaching("attention_probe") as hooks:
-        for head, site in zip(named, sites, strict=True):
+        for head, site in sites.items():
             hooks.observe(site, partial(keep, head))
-        model.run_to(text, sites, **inputs)
-    length = lengths[0]
-    pieces = model.pieces(feed.ids[0]) if feed.main else []
-    pieces = [""] * (length - len(pieces)) + pieces
-    labels = [f"{at} {kit.visible(piece)}" for at, piece in enumerate(pieces)][-_MOST_TOKENS:]
-    charts = {head: _chart(head, patterns[head], labels) for head in heads or patterns}
+        model.run_to(text, list(sites.values()), **inputs)
+    return {head: patterns[head] for head in heads or patterns}
+
+
+def _charts(patterns: Mapping[str, _Pattern], title: str, chosen: bool) -> pk.Charts:
     caption = "Each row is a token, and shows how its attention is spread over the columns."
-    if not heads:
-        caption += " For other heads, give the probe `heads`, such as a5.h1."
+    if not chosen:
+        caption += f" For other heads, give the probe `heads`, such as {list(patterns)[-1]}."
+    length = 1 + max(max(one.queries[-1][0], one.keys[-1][0]) for one in patterns.values())
     if length > _MOST_TOKENS:
         caption += f" Only the last {_MOST_TOKENS} of {length} are drawn."
-    return pk.Charts(title, "Head", charts, caption)
+    return pk.Charts(title, "Head", {h: _chart(h, one) for h, one in patterns.items()}, caption)
 
 
-def _chart(head: str, pattern: Tensor, labels: list[str]) -> dict[str, Any]:
+def _chart(head: str, pattern: _Pattern) -> dict[str, Any]:
     """Vega-Lite as a dict, which costs a measurement next to nothing."""
+    down, across = (
+        {token: f"{token[0]} {kit.visible(token[1])}" for token in tokens}
+        for tokens in (pattern.queries, pattern.keys)
+    )
     tiles = [
-        {"query": query, "key": key, "attention": weight}
-        for query, row in zip(labels, pattern.float().tolist(), strict=True)
-        for key, weight in zip(labels, row, strict=True)
-        if weight
+        {"query": down[query], "key": across[key], "attention": weight}
+        for query, key, weight in pattern.tiles()
     ]
-    step = {"step": max(12, min(24, 720 // len(labels)))}
+    step = {"step": max(12, min(24, 720 // len(across)))}
     query = {"field": "query", "type": "nominal", "title": "token"}
     key = {"field": "key", "type": "nominal", "title": "attends to"}
     weight = {"field": "attention", "type": "quantitative"}
     encoding = {
-        "x": key | {"scale": {"domain": labels}, "axis": {"labelAngle": -45}},
-        "y": query | {"scale": {"domain": labels}},
+        "x": key | {"scale": {"domain": list(across.values())}, "axis": {"labelAngle": -45}},
+        "y": query | {"scale": {"domain": list(down.values())}},
         "color": weight | {"scale": {"domain": [0, 1], "range": ["#f7f7f7", "#1f5aa6"]}},
         "tooltip": [query, key, weight],
     }

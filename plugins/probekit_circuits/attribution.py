@@ -75,6 +75,9 @@ class Attribution(Replacing, pk.Probe):
             return AblatePrompt(site=tuple(site), means=fill, positions=positions, **options)
         return Patch(site=tuple(site), source=self.source, positions=positions, **options)
 
+    def fitted_on(self, cell: pk.Cell) -> Sequence[pk.Split]:
+        return self.with_sources(super().fitted_on(cell))
+
     def check(self, cell: pk.Cell) -> None:
         check_metric(self.metric, cell)
         if {"generated", "prefix"} & set(self.positions or ()):
@@ -93,13 +96,15 @@ class Attribution(Replacing, pk.Probe):
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row | pk.Artifact | pk.Finding]:
         require_slope(self.metric, cell, "Use another metric, or measure it under `patch`.")
-        sites = {site.name: site for site in cell.model.find_sites(self.site)}
+        sites = self._sites(cell.model)
         fill = self.means(cell.model, cell.data, cell.generator(), self.site, self.positions)
         examples, scores = self._scores(cell, sites, fill)
         means = {name: table.mean() for name, table in scores.items()}
         summed = [axis for axis, name in enumerate(_AXES) if name not in self.by]
         by = [name for name in _AXES if name in self.by]
         about: dict[str, Any] = {"by": by, "metric": self.metric.name}
+        if "position" in self.by:
+            about["shares"] = {n: x.present.double().mean(0).tolist() for n, x in scores.items()}
         as_matrix = "unit" in self.by and self.rows is None and cell.step is None
         if as_matrix:
             about["as_rows"] = [self._matrix(sites[name], x.shape) for name, x in means.items()]
@@ -136,6 +141,14 @@ class Attribution(Replacing, pk.Probe):
             real = sum(effects.values()) / len(effects)
             pairs.append((", ".join([name, *axes]), float(means[name][at]), real))
         yield _chart(pairs, self.metric.name)
+
+    def _sites(self, model: pk.Model) -> dict[str, Any]:
+        """By head, a head that is named beside its whole site would get the same rows twice."""
+        sites = model.find_sites(self.site)
+        if "head" in self.by:
+            whole = {(site.tensor, site.units) for site in sites if site.head is None}
+            sites = [s for s in sites if s.head is None or (s.tensor, s.units) not in whole]
+        return {site.name: site for site in sites}
 
     def _measured(self, cell: pk.Cell, examples: pk.Split) -> dict[str, float]:
         by_id: dict[str, float] = {}
@@ -216,7 +229,7 @@ class Attribution(Replacing, pk.Probe):
         for term in self.metric.terms(cell.model, batch, **cell.inputs):
             seen: dict[str, tuple[list[Tensor], Tensor | None]] = {}
             with cell.model.attaching("attribution_probe") as hooks:
-                hooks.observe(self.site, partial(self._note, seen, fill))
+                hooks.observe(list(sites), partial(self._note, seen, fill))
                 gradients = term.gradients(list(sites))
             for name, (changes, numbers) in seen.items():
                 products = [wide(change) * gradients[name] for change in changes]

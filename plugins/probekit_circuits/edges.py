@@ -1,6 +1,6 @@
 """Scoring every edge at once: EAP, and EAP with integrated gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 import probekit as pk
+from probekit import kit
 from probekit_circuits.differences import Differences, averaged_sites
 from probekit_circuits.graph import Graph, check_graph
 from probekit_circuits.largest import SHOWN, largest
@@ -53,6 +54,9 @@ class EdgeAttribution(Replacing, pk.Probe):
                 f"{self.method}` has no such source. Leave out one of the two options"
             )
         return self
+
+    def fitted_on(self, cell: pk.Cell) -> Sequence[pk.Split]:
+        return self.with_sources(super().fitted_on(cell))
 
     def check(self, cell: pk.Cell) -> None:
         check_graph(cell.model)
@@ -199,7 +203,7 @@ def names_in(artifact: pk.Artifact) -> tuple[list[str], list[str]]:
 
 def score_edges(model: pk.Model, examples: Any, **options: Any) -> pk.Artifact:
     """The probe `edge_attribution`, on mappings with a `text`, without a recipe."""
-    probe = EdgeAttribution(**options)
+    probe: EdgeAttribution = kit.validate(EdgeAttribution, "score_edges", options)
     cell = pk.Cell(model, pk.Data({"all": model.examples_of(examples)}))
     probe.check(cell)
-    return probe.score(cell)
+    return kit.stamped(probe.score(cell), model, probe.fitted_on(cell))

@@ -47,6 +47,14 @@ class Replacing(Paired):
         if self.method is None:
             super().check_pairs(model, examples)
 
+    def with_sources(self, splits: Sequence[pk.Split]) -> list[pk.Split]:
+        """Scores depend on both prompts of a pair."""
+        if self.method or self.source is None:
+            return list(splits)
+        if isinstance(self.source, str):
+            return [*splits, *(split.reading(self.source) for split in splits)]
+        return [*splits, pk.Model.examples_of(self.source)]
+
     def ablation(self, sites: Sequence[str], positions: _Positions = None) -> Ablate:
         options = self.model_dump(include={"method", "source", "split", "sample"})
         return Ablate(site=tuple(sites), positions=tuple(positions or ("all",)), **options)

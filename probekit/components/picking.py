@@ -1,7 +1,7 @@
 """`site: {from: STAGE.NAME, top: n}`: the parts of a model that an earlier probe scored highest."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -30,6 +30,8 @@ from probekit.tokens.site_names import HEAD, UNITS, head_name, long_name
 
 _AXES = ("position", "head", "unit")
 _MOST_NOTED = 30
+_Part = tuple[int, int]
+"""The number of its site, and its place in that site's scores."""
 
 
 @dataclass(frozen=True)
@@ -97,9 +99,10 @@ class BestParts(ArtifactSource):
             raise InputError(f'The artifact {artifact.name} has no "{self.tensor}". {hint}')
         names = [self.tensor] if self.tensor else list(artifact)
         scored = [_scored(artifact, name, model) for name in names]
-        picked = self._best(scored, artifact.name)
+        repeats = _repeats(scored)
+        picked = self._best(scored, repeats, artifact.name)
         if self.random is not None:
-            picked = _others(scored, picked, generator(seed, "parts", self.random))
+            picked = _others(scored, picked, repeats, generator(seed, "parts", self.random))
         elif self.maker and len(picked) <= _MOST_NOTED:
             ranked = ", ".join(scored[site].names([place])[0] for site, place in picked)
             note(f"The top {self.top} of {self.maker}, in order: {ranked}.")
@@ -108,17 +111,44 @@ class BestParts(ArtifactSource):
             places[site].append(place)
         return tuple(name for one, at in zip(scored, places, strict=True) for name in one.names(at))
 
-    def _best(self, scored: Sequence[_Scored], artifact: str) -> list[tuple[int, int]]:
-        """For each part, the number of its site and its place in that site's scores."""
-        count = sum(len(one.scores) for one in scored)
+    def _best(
+        self, scored: Sequence[_Scored], repeats: Collection[_Part], artifact: str
+    ) -> list[_Part]:
+        count = sum(len(one.scores) for one in scored) - len(repeats)
         if self.top > count:
             raise InputError(f"`top` is {self.top}, and {artifact} scores only {count:,} parts.")
         scores = torch.cat([one.scores for one in scored])
         keys = {"absolute": -scores.abs(), "helpful": scores, "highest": -scores}[self.rank]
-        best = keys.argsort(stable=True)[: self.top]
+        best = keys.argsort(stable=True)[: self.top + len(repeats)]
         starts = torch.tensor([0, *(len(one.scores) for one in scored)]).cumsum(0)
         sites = torch.bucketize(best, starts, right=True) - 1
-        return list(zip(sites.tolist(), (best - starts[sites]).tolist(), strict=True))
+        parts = zip(sites.tolist(), (best - starts[sites]).tolist(), strict=True)
+        return [part for part in parts if part not in repeats][: self.top]
+
+
+def _repeats(scored: Sequence[_Scored]) -> set[_Part]:
+    """The parts that an earlier site's scores have too, as where a head is scored beside its layer."""
+    counts, seen, repeats = Counter(one.site for one in scored), set[str](), set()
+    for site, one in enumerate(scored):
+        if counts[one.site] == 1:
+            continue
+        for place in range(len(one.scores)):
+            [name] = one.names([place])
+            if name in seen:
+                repeats.add((site, place))
+            seen.add(name)
+    return repeats
+
+
+def _over_positions(artifact: Artifact, name: str, scores: Tensor) -> Tensor:
+    """A position's score is a mean over the examples that have it, so it weighs by their share."""
+    shares = artifact.about.get("shares", {}).get(name, ())
+    if len(shares) != len(scores):
+        raise InputError(
+            f"The artifact {artifact.name} has scores by position, but not the `shares` of examples "
+            "that have each position, so they cannot be summed. Score again, or without `position`."
+        )
+    return torch.tensordot(scores.new_tensor(shares), scores, 1)
 
 
 def _scored(artifact: Artifact, name: str, model: Model) -> _Scored:
@@ -131,7 +161,7 @@ def _scored(artifact: Artifact, name: str, model: Model) -> _Scored:
     if not scores.isfinite().all():
         raise InputError(f'The scores of "{name}" in {artifact.name} are NaN or infinite.')
     if "position" in by:
-        scores = scores.sum(0)
+        scores = _over_positions(artifact, name, scores)
     if "head" not in by and "unit" not in by:
         return _Scored(name, [None], None, scores.flatten())
     # An added module's sites exist only while it is attached, so they go by their names alone.
@@ -154,8 +184,11 @@ def _scored(artifact: Artifact, name: str, model: Model) -> _Scored:
 
 
 def _others(
-    scored: Sequence[_Scored], picked: Sequence[tuple[int, int]], draws: torch.Generator
-) -> list[tuple[int, int]]:
+    scored: Sequence[_Scored],
+    picked: Sequence[_Part],
+    repeats: Collection[_Part],
+    draws: torch.Generator,
+) -> list[_Part]:
     """As many scored parts that were not picked. Heads and units come from the same sites. A whole
     site has no other of its kind in its layer, so it gives way to its like in another."""
 
@@ -165,7 +198,7 @@ def _others(
         parts = (long_name(one.site) or one.site).split(".")
         return ".".join("*" if part.isdecimal() or part == "last" else part for part in parts)
 
-    kinds, taken, others = [kind(one) for one in scored], set(picked), []
+    kinds, taken, others = [kind(one) for one in scored], {*picked, *repeats}, []
     for wanted, count in sorted(Counter(kinds[site] for site, _ in picked).items()):
         sites = [site for site, name in enumerate(kinds) if name == wanted]
         parts = ((site, place) for site in sites for place in range(len(scored[site].scores)))

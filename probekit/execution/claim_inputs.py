@@ -7,13 +7,14 @@ from probekit.claims.examples import Use
 from probekit.components.architectures import Live
 from probekit.components.artifact_source import ArtifactSource, awaited, fitted_inputs
 from probekit.components.probes import Answering, Probe, Readout, artifact_name
-from probekit.data.splits import Split
+from probekit.data.splits import Examples, Split
 from probekit.execution.resources import Resources
 from probekit.ground.options import Component
 from probekit.model import runner_of
 from probekit.recipe.cell_spec import CellSpec
 from probekit.results.artifacts import Artifact
 from probekit.runner.building import builds
+from probekit.runner.open_blocks import acting_on
 from probekit.stages.record import Record
 
 
@@ -29,6 +30,7 @@ class ClaimInputs:
         self._measured: dict[object, Split | None] = {}
         self._fitted: dict[object, Sequence[Split]] = {}
         self._saved = cache(lambda path: fitted_inputs(Artifact.load(path)))
+        self._reading = cache(Split.reading)
 
     def tokenizer(self, spec: CellSpec, stage: str) -> object:
         return self._resources.tokenizer(spec) or self._resources.data(spec, stage).tokenizer
@@ -50,6 +52,10 @@ class ClaimInputs:
                 objective = spec.stages[name].training_objective
                 whole = isinstance(objective, Answering) and not objective.answer_columns()
                 yield Use(f'for training in "{name}"', trained, learnt_whole=whole)
+                for column in _source_columns(spec, name, trained):
+                    yield Use(f'for training in "{name}"', self._reading(trained, column))
+        if isinstance(spec.model, Live):
+            yield from self._uses_of_open_blocks(spec.model)
         acting = dict.fromkeys(name for earlier in stages for name in spec.acting(earlier))
         for name in acting:
             yield from self._uses_of(spec, name, stages)
@@ -69,8 +75,26 @@ class ClaimInputs:
         turned = [spec.turned[name, stage] for stage in stages if (name, stage) in spec.turned]
         for option in (value for item in (spec.interventions[name], *turned) for _, value in item):
             if isinstance(option, ArtifactSource) and not option.maker:
-                marks = self._saved(option.path) if option.path else fitted_inputs(option.given)
-                yield Use(f"to fit the artifact of {name}", marks=marks)
+                yield Use(f"to fit the artifact of {name}", marks=self._marks(option))
+
+    def _uses_of_open_blocks(self, live: Live) -> Iterator[Use]:
+        """A plugin that does not say what it fits may have read any split that its block was given."""
+        for runner, (name, item, data, _) in acting_on(runner_of(live.model)):
+            for _, option in item:
+                if isinstance(option, ArtifactSource):
+                    yield Use(f"to fit the artifact of {name}", marks=self._marks(option))
+            if not builds(item):
+                continue
+            key = id(item), data
+            if key not in self._fitted:
+                splits = item.fitted_on(data)
+                self._fitted[key] = list(data.splits.values()) if splits is None else splits
+            yield from (Use(f"to fit {name}", split) for split in self._fitted[key])
+            if (kept := runner.added.kept(name)) and kept.fitted_on:
+                yield Use(f"to train the saved module of {name}", marks=kept.fitted_on)
+
+    def _marks(self, option: ArtifactSource) -> frozenset[str]:
+        return self._saved(option.path) if option.path else fitted_inputs(option.given)
 
     def uses_of_probe(self, spec: CellSpec, probe: Probe) -> Iterator[Use]:
         for fitted, split in self.fits_of_artifacts(spec, probe):
@@ -79,8 +103,7 @@ class ClaimInputs:
             if isinstance(option, ArtifactSource) and option.stage:
                 yield from self._uses_behind(spec, option.stage)
             elif isinstance(option, ArtifactSource):
-                marks = self._saved(option.path) if option.path else fitted_inputs(option.given)
-                yield Use(f"to fit the artifact of {probe.use}", marks=marks)
+                yield Use(f"to fit the artifact of {probe.use}", marks=self._marks(option))
 
     def _uses_behind(self, spec: CellSpec, maker: str) -> Iterator[Use]:
         """All that shaped a stage's artifacts, but for the examples of that stage itself."""
@@ -112,6 +135,14 @@ class ClaimInputs:
                     self._fitted[key] = probe.fitted_on(options.cell_for(cell, probe))
                 fits += [(str(option.maker), split) for split in self._fitted[key]]
         return fits
+
+
+def _source_columns(spec: CellSpec, stage: str, trained: Split) -> list[str]:
+    """The columns of further prompts that a stage's interventions run the model on."""
+    if not isinstance(trained, Examples):
+        return []
+    sources = (vars(item).get("source") for item in spec.acting(stage).values())
+    return [column for column in sources if isinstance(column, str) and trained.has(column)]
 
 
 def _trained_inputs(spec: CellSpec, name: str) -> frozenset[str] | None:

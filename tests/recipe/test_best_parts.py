@@ -45,7 +45,8 @@ def test_the_best_heads_are_taken(rank, expected):
     ],
 )
 def test_units_and_heads_get_their_names(site, by, scores, expected):
-    artifact = pk.Artifact("scores", {site: torch.tensor(scores)}, {"by": by})
+    about = {"by": by, "shares": {site: [1, 1]}}
+    artifact = pk.Artifact("scores", {site: torch.tensor(scores)}, about)
     assert list(names(artifact, top=2)) == expected
 
 
@@ -108,9 +109,10 @@ SCORE = {"use": "attribution", "site": Z.format("*"), "source": "other", "by": "
 
 
 def recipe(test="test", probes=("logit_diff",), score=SCORE, **rest):
+    held_out = [f"then {text}" for text in tiny.PAIRED], [f"then {text}" for text in tiny.TEXTS]
     return {
         "model": tiny.model(),
-        "data": {"train": rows(tiny.TEXTS, tiny.PAIRED), "test": rows(tiny.PAIRED, tiny.TEXTS)},
+        "data": {"train": rows(tiny.TEXTS, tiny.PAIRED), "test": rows(*held_out)},
         "stages": {
             "score": {"use": "forward", "probes": [score]},
             "test": {"use": "forward", "split": test, "probes": list(probes)},
