@@ -39,16 +39,37 @@ class _ByToken(pk.Probe):
 
     def batches(self, cell: pk.Cell, examples: pk.Split) -> Iterator[list[Read]]:
         model = cell.model
+        in_decoder = _in_decoder(model, self.site)
         for batch in _in_order(model, examples):
             activations = model.activations(
                 batch, self.site, positions=self.positions, pool=None, inputs=cell.inputs
             )
             feed, reads = model.feed(batch), []
-            names, ids, lengths = batch.column("id"), feed.ids.tolist(), feed.mask.sum(1).tolist()
-            for row, at in enumerate(model.find_positions(batch, self.positions)):
+            tokens: Any = feed.main if in_decoder else feed
+            names, ids = batch.column("id"), tokens.ids.tolist()
+            lengths = tokens.mask.sum(1).tolist()
+            if in_decoder:
+                slots, real = tokens.gather(self.positions)
+                positions = [at[held].tolist() for at, held in zip(slots, real, strict=True)]
+            else:
+                positions = model.find_positions(batch, self.positions)
+            for row, at in enumerate(positions):
                 values = {site: x[row, : len(at)] for site, x in activations.items()}
                 reads.append(Read(names[row], ids[row][: lengths[row]], at, values))
             yield reads
+
+
+def _in_decoder(model: pk.Model, names: Sequence[str]) -> bool:
+    """Whether the sites have the tokens of a decoder behind an encoder, and not those of the text."""
+    if not model.traits.encoder_decoder:
+        return False
+    by_stream = {site.layout.stream: site.name for site in model.find_sites(kit.not_added(names))}
+    if len(by_stream) > 1:
+        raise pk.InputError(
+            f'"{by_stream["source"]}" has the encoder\'s tokens and "{by_stream["main"]}" the '
+            "decoder's. Read them with one probe each."
+        )
+    return "main" in by_stream
 
 
 def _in_order(model: pk.Model, examples: pk.Split) -> Iterator[pk.Split]:

@@ -17,6 +17,10 @@ __all__ = ["Loss", "Positions", "answer_request", "one_token_answers", "only", "
 
 Positions = Annotated[pk.Many[kit.Position], Field(min_length=1)] | None
 _LENS_ROWS = 32
+_IN_A_BLOCK = (
+    *("resid_pre", "attn_branch_in", "attn_out", "resid_mid", "cross_attn_out", "resid_mid2"),
+    *("mlp_in", "mlp_out", "resid_post"),
+)
 
 
 class Loss(pk.Answering, pk.Readout):
@@ -136,6 +140,7 @@ class LogitLens(pk.Answering, pk.Readout):
 
     def check(self, cell: pk.Cell) -> None:
         super().check(cell)
+        lens_sites(cell.model, kit.not_added(self.sites))
         self._tokens(cell.model, cell.examples)
 
     def _tokens(self, model: pk.Model, examples: pk.Split) -> Tensor | None:
@@ -149,7 +154,7 @@ class LogitLens(pk.Answering, pk.Readout):
     def read(self, reading: pk.Reading) -> Iterator[pk.Row]:
         answers = self._tokens(reading.model, reading.examples)
         final = only(reading, reading.logits)
-        sites = reading.model.find_sites(self.sites)
+        sites = lens_sites(reading.model, self.sites)
         lensed = _lensed(reading, [site.name for site in sites])
         for order, (site, logits) in enumerate(zip(sites, lensed, strict=True)):
             row = {"lens_site": site.name, "lens_layer": layer_number(site.long_name, order)}
@@ -160,6 +165,28 @@ class LogitLens(pk.Answering, pk.Readout):
                 yield row | {"metric": "lens_log_prob", "value": score[:, 0]}
                 rank = ((scores > score).sum(1) + 1.0).where(~score[:, 0].isnan(), torch.nan)
                 yield row | {"metric": "lens_rank", "value": rank}
+
+
+def lens_sites(model: pk.Model, names: Sequence[str]) -> list[Any]:
+    """In the order of computation, if all their names tell it. Otherwise as they were written."""
+    sites = model.find_sites(names)
+    for site in sites:
+        is_guess = site.module is model.traits.root  # in a model without weights
+        if site.units or (site.has_heads and not is_guess):
+            raise pk.InputError(
+                f'The lens reads the residual stream, and "{site.name}" has heads or single units. '
+                "Name a site such as blocks.1.hook_resid_post, or a branch's output such as a1 or m1. "
+                "For what each head adds to an answer, use `logit_attribution`."
+            )
+    places = {site.name: place for site in sites if (place := _place(site.long_name))}
+    return sorted(sites, key=lambda site: places[site.name]) if len(places) == len(sites) else sites
+
+
+def _place(site: str) -> tuple[int, int] | None:
+    if site in ("hook_embed", "hook_decoder_embed"):
+        return -1, 0
+    parts = re.fullmatch(rf"(?:decoder_)?blocks\.(\d+)\.hook_({'|'.join(_IN_A_BLOCK)})", site)
+    return (int(parts[1]), _IN_A_BLOCK.index(parts[2])) if parts else None
 
 
 def _lensed(reading: pk.Reading, sites: Sequence[str]) -> Iterator[Tensor]:
