@@ -4,6 +4,7 @@ from probekit.adapters.ranks.shards import whole
 from probekit.adapters.ranks.tensor_parallel import whole_forward, with_update
 from probekit.claims.selectors import partners
 from probekit.claims.statistics import interval
+from probekit.components.artifact_source import stamped
 from probekit.components.datasets import FromOutputs
 from probekit.data.codec import Codec
 from probekit.data.columns import Column, whole_numbers, written_list
@@ -15,7 +16,7 @@ from probekit.encoding.answers import Answers
 from probekit.ground.changes import override
 from probekit.ground.digests import files_under
 from probekit.ground.errors import suggest
-from probekit.ground.options import beside_recipe
+from probekit.ground.options import beside_recipe, validate
 from probekit.ground.patterns import covers, not_added
 from probekit.ground.randomness import nth_draw
 from probekit.ground.storage import Cache
@@ -62,11 +63,13 @@ __all__ = [
     "partners",
     "pinned",
     "read_tensors",
+    "stamped",
     "stand_in",
     "suggest",
     "tokenwise",
     "unchanged",
     "units",
+    "validate",
     "visible",
     "whole",
     "whole_forward",

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from probekit.adapters.adapter import Adapter
 from probekit.data.chat_templates import ChatTemplate
@@ -41,6 +42,15 @@ def as_inputs(inputs: Any) -> Any:
         return [[int(batch)]]
     if isinstance(batch, Split):
         return batch
+    if isinstance(batch, TensorDataset):
+        if len(batch.tensors) != 1:
+            raise InputError(
+                f"This TensorDataset has {len(batch.tensors)} tensors. Give the one that the model "
+                "reads, or a mapping for each example, with `ids` or `input` and its other columns."
+            )
+        batch = batch.tensors[0]
+    if isinstance(batch, list | tuple):
+        batch = [value[0] if _is_batch_of_one(value) else value for value in batch]
     if (
         not hasattr(batch, "__len__")
         or isinstance(batch, Mapping | bytes | set)
@@ -50,6 +60,12 @@ def as_inputs(inputs: Any) -> Any:
             f"Give a text, token ids, or a list of them or of rows, not {batch!r:.60}."
         )
     return [[int(token) for token in batch]] if len(batch) and all(map(_is_id, batch)) else batch
+
+
+def _is_batch_of_one(value: Any) -> bool:
+    """Whether it is `[1, n]` ids, as a tokenizer returns for one text."""
+    has_one_row = getattr(value, "ndim", None) == 2 and len(value) == 1
+    return has_one_row and not torch.as_tensor(value).is_floating_point()
 
 
 def _is_id(value: Any) -> bool:
@@ -68,6 +84,10 @@ def as_examples(inputs: Any) -> Split:
             return {"text": value}
         if isinstance(value[0], str):
             raise InputError(f"An input is a list of texts, {value!r:.60}. Give one flat list.")
+        if isinstance(value, tuple) and getattr(value[0], "ndim", 0) > 0:
+            raise InputError(
+                "An input is a tuple of tensors. Give only the one that the model reads."
+            )
         return {"input" if torch.as_tensor(value).is_floating_point() else "ids": value}
 
     batch = as_inputs(list(inputs) if isinstance(inputs, Iterator) else inputs)
@@ -124,6 +144,11 @@ class InputEncoder(PromptEncoder):
         limit, size = self.adapter.context_length, self.adapter.vocabulary
         for index, row in enumerate(rows):
             _check_length(len(row), limit, inputs, index)
+            if min(row) < 0:
+                raise InputError(
+                    f"{name_of(inputs, index)} has the token {min(row)}, and ids count from 0. "
+                    "Are these labels, in which -100 marks what is not scored?"
+                )
             if size and max(row) >= size:
                 raise InputError(
                     f"{name_of(inputs, index)} has the token {max(row)}, and the model knows {size} "

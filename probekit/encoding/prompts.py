@@ -122,10 +122,14 @@ def fault_of(prompt: Any) -> str | None:
         return f"is an object with the keys {', '.join(map(str, prompt))}. Name one, with a dotted path."
     if not hasattr(prompt, "__len__"):
         return f"is {prompt!r}, not a text, a chat or token ids."
+    if getattr(prompt, "ndim", 1) != 1:
+        return f"has the shape {list(prompt.shape)}, and one input's token ids have one axis."
     if not isinstance(prompt, list | tuple) or not prompt or type(prompt[0]) is int:
         return None
     if isinstance(prompt[0], Mapping):
         return next(filter(None, map(_fault_of_message, prompt)), None)
+    if isinstance(prompt[0], list):
+        return "is a list of lists, and one input's token ids are a flat list."
     if whole_numbers(prompt) is None and any(isinstance(part, str | None) for part in prompt):
         return "is a list of texts. Name one by its number, with a dotted path."
     return None

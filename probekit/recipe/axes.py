@@ -207,10 +207,16 @@ class Grid:
                 int(f"{sign}1") * (int(t) if t.isdecimal() else value(t)) for sign, t in terms
             )
 
+        def written(match: re.Match[str]) -> str:
+            """A sum that starts a window without an end, as in `blocks.[${n-2}:]`, is clipped."""
+            before, after = match.string[: match.start()], match.string[match.end() :]
+            is_start = before.endswith(".[") and after.startswith(":]")
+            return str(max(total(match), 0) if is_start else total(match))
+
         if isinstance(node, str) and not inline:
             if whole := self._sum.fullmatch(node):
                 return total(whole)
-            node = self._sum.sub(lambda match: str(total(match)), node)
+            node = self._sum.sub(written, node)
         if isinstance(node, str):
             if whole := self._reference.fullmatch(node):
                 return value(whole[1])

@@ -12,7 +12,7 @@ from probekit.adapters import lookup
 from probekit.adapters.ranks.tensor_parallel import is_split
 from probekit.ground.changes import Undo, assign
 from probekit.ground.errors import InputError
-from probekit.ground.options import as_tuple
+from probekit.ground.options import as_places
 from probekit.ground.randomness import generator
 from probekit.hooks.call import Prefix
 from probekit.hooks.context import Context
@@ -22,6 +22,7 @@ from probekit.hooks.scope import Scope, Standing, WeightForm
 from probekit.hooks.tracking import Arguments
 from probekit.internals import in_checkpoint
 from probekit.runner.runner import Runner
+from probekit.tokens.overlapping import each_entry_once
 from probekit.tokens.positions import ALL, Position, as_positions
 
 
@@ -68,8 +69,8 @@ class ScopeHooks:
         `function` gets a copy of the whole tensor; only the chosen positions and heads are kept.
         Without `copies` it gets the model's own, must not write into it, and must not keep its result.
         """
-        runner, chosen, of_heads = self._runner, as_positions(positions), as_tuple(heads)
-        for reached in runner.find_sites(site, heads is not None):
+        runner, chosen, of_heads = self._runner, as_positions(positions), as_places(heads)
+        for reached in each_entry_once(runner.find_sites(site, heads is not None)):
             if heads is not None:
                 require_heads(reached)
             name = cache(partial(lookup.common_name, runner.adapter, runner.added.modules, reached))

@@ -10,7 +10,13 @@ from pydantic import Field, PositiveInt
 
 import probekit as pk
 from probekit import kit
-from probekit_basics.readouts.logits import Positions, layer_number, only, where_it_answers
+from probekit_basics.readouts.logits import (
+    Positions,
+    layer_number,
+    lens_sites,
+    only,
+    where_it_answers,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -110,7 +116,7 @@ class LensTokens(pk.Probe):
     """How many examples to read."""
 
     def check(self, cell: pk.Cell) -> None:
-        sites = cell.model.find_sites(kit.not_added(self.sites))
+        sites = lens_sites(cell.model, kit.not_added(self.sites))
         if source := [site.name for site in sites if site.stream == "source"]:
             raise pk.InputError(f'The positions of "{source[0]}" are not those of the logits.')
 
@@ -124,7 +130,7 @@ class LensTokens(pk.Probe):
             return
         inputs = model.pieces(tokens.ids[0])
         positions = range(len(inputs))[-_MOST_POSITIONS:]
-        found = enumerate(model.find_sites(self.sites))
+        found = enumerate(lens_sites(model, self.sites))
         layers = {site.name: layer_number(site.long_name, order) for order, site in found}
         sites = list(layers)
         streams = model.activations(example, sites, positions=list(positions), pool=None)
