@@ -2,22 +2,32 @@
 
 import re
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 import probekit as pk
 from probekit import kit
-from probekit_basics.decoding.rubrics.rubric import TOO_LONG, Score, filled, mean_score, spellings
+from probekit_basics.decoding.rubrics.rubric import (
+    MARKUP,
+    TOO_LONG,
+    Score,
+    filled,
+    mean_score,
+    spellings,
+)
 
 _Ids = tuple[int, ...]
+_MOST_LEADS, _LEAST_LEAD = 3, 0.01
+"""How many tokens of markup are passed over, and how likely they must be: each costs a pass."""
 
 
 class LocalJudge:
     def __init__(self, model: pk.Model, rubric: str, answers: Mapping[str, float]) -> None:
         self._model, self._rubric, self._markup = model, rubric, _markup(model.tokenizer)
         self._replies = _replies(model.codec, answers)
+        self._leads = _leads(model.codec, self._replies)
         longest = max(map(len, self._replies))
         self.room = (model.traits.context_length or torch.inf) - longest + 1
         """The most tokens that a prompt may have."""
@@ -32,10 +42,7 @@ class LocalJudge:
         distinct = [prompt for prompt in dict.fromkeys(prompts) if len(prompt) <= self.room]
         if not distinct:
             return [TOO_LONG] * len(rows)
-        replies = list(self._replies)
-        starts = kit.continuation_probabilities(self._model, distinct, replies, batch_tokens)
-        if not starts.isfinite().all():
-            raise pk.InputError("judge: the model's probabilities are NaN.")
+        replies, starts = list(self._replies), self._starts(distinct, batch_tokens)
         # A reply counts for the longest of these that it starts with: "10" is not also a "1".
         own, columns = starts.clone(), {ids: column for column, ids in enumerate(replies)}
         for ids, column in columns.items():
@@ -47,6 +54,34 @@ class LocalJudge:
             for prompt, row in zip(distinct, own.clamp(min=0).tolist(), strict=True)
         }
         return [found.get(prompt, TOO_LONG) for prompt in prompts]
+
+    def _starts(self, prompts: Sequence[_Ids], batch_tokens: int) -> torch.Tensor:
+        """`[prompt, reply]`: how likely the judge is to begin with each, at once or after markup."""
+        count, wanted = len(self._replies), [*self._replies, *self._leads]
+        starts = torch.zeros(len(prompts), count, dtype=torch.float64)
+        begun = [(index, prompt, 1.0) for index, prompt in enumerate(prompts)]
+        for _ in range(_MOST_LEADS + 1):
+            read = [ids for _, ids, _ in begun]
+            found = kit.continuation_probabilities(self._model, read, wanted, batch_tokens)
+            if not found.isfinite().all():
+                raise pk.InputError("judge: the model's probabilities are NaN.")
+            longer = []
+            for (index, ids, reached), row in zip(begun, found, strict=True):
+                starts[index] += reached * row[:count]
+                for lead, share in zip(self._leads, (reached * row[count:]).tolist(), strict=True):
+                    if share >= _LEAST_LEAD and len(ids) < self.room:
+                        longer.append((index, ids + lead, share))
+            if not longer:
+                break
+            begun = longer
+        return starts
+
+
+def _leads(codec: kit.Codec, replies: Iterable[_Ids]) -> list[_Ids]:
+    """The single tokens of markup and line breaks with which no answer starts."""
+    texts = [mark * times for mark in f"\n{MARKUP}" for times in (1, 2, 3)]
+    tokens = {ids for text in texts for ids in _ways(codec, text) if len(ids) == 1}
+    return sorted(tokens - {ids[:1] for ids in replies})
 
 
 def _markup(tokenizer: Any) -> re.Pattern[str]:

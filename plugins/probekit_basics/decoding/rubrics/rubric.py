@@ -12,6 +12,8 @@ Score = float | str
 """A number, or the reason why there is none."""
 
 _LEAST_SHARE, _MOST_ANSWERS = 0.25, 1001
+MARKUP = "*_`#\"'\u201c\u2018[("
+"""Before an answer, these are passed over as white space is."""
 OFF_THE_SCALE = "the answers in `scores` have under a quarter of the judge's probability"
 TOO_LONG = "with the rubric they are longer than the judge's context"
 

@@ -80,6 +80,26 @@ def test_a_range_is_scored_by_whole_numbers_of_several_tokens(template, tmp_path
     assert outputs["judge_unscored"].tolist() == list(map(math.isnan, expected))
 
 
+def test_markup_and_line_breaks_before_an_answer_are_passed_over(tmp_path):
+    """The judge's next token depends on its last alone, as in `after`."""
+    words = [*SPECIAL, "a", "?", "*", "\n", "y", "n"]
+    after = {"?": {"*": 0.7, "n": 0.3}, "*": {"y": 0.5, "\n": 0.5}, "\n": {"y": 0.8, "n": 0.2}}
+    bare = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bare, pad_token=SPECIAL[0])
+    module = tiny.module("llama", vocab_size=len(words), tie_word_embeddings=False)
+    width = module.config.hidden_size
+    for parameter in module.parameters():
+        parameter.data.zero_()
+    module.model.embed_tokens.weight.data = torch.eye(len(words), width)
+    module.model.norm.weight.data.fill_(width**-0.5)
+    for last, shares in after.items():
+        logits = torch.tensor([shares.get(word, 1e-9) for word in words]).log()
+        module.lm_head.weight.data[:, words.index(last)] = logits
+    judge = {"model": save(module, tokenizer, tmp_path), "rubric": "{output}?"}
+    outputs = run(judge | {"scores": {"n": 0, "y": 1}}, tiny.TEXTS[:1]).outputs
+    assert outputs["judge"][0] == pytest.approx(0.7 * (0.5 + 0.5 * 0.8), abs=1e-3)
+
+
 def recurrent():
     config = transformers.MambaConfig(vocab_size=25, hidden_size=16, num_hidden_layers=1)
     return transformers.MambaForCausalLM(config).eval()

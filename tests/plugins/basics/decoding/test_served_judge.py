@@ -100,11 +100,19 @@ def test_a_score_is_the_mean_under_the_probabilities_and_is_paid_for_once(server
         (NUMBERS, [{" ": 1}, {"90": 0.75, "10": 0.25}], 70),
         ({"very good": 1, "very bad": 0}, [{"Very": 0.8}, {" good": 0.6, " bad": 0.2}], 0.75),
         ({"no": 0, "yes": 1}, [{"No": 0.5, "Yes": 0.3}, {"ne": 0.8, ",": 0.2}], 0.75),
+        ({"no": 0, "yes": 1}, [{"**": 0.7, "No": 0.28}, {"Yes": 0.9}, {"**": 1}], 0.63 / 0.91),
+        ({"(A)": 0, "(B)": 1}, [{"**(": 1}, {"B)": 0.75, "A)": 0.25}], 0.75),
+        ({"no": 0, "yes": 1}, [{"Well": 0.6, "Yes": 0.3, "No": 0.1}, {" yes": 1}], 0.75),
     ],
 )
 def test_answers_may_have_several_tokens(server, scores, steps, expected):
     server.answer = lambda _: completion(*steps)
     assert run({"scores": scores}, data=ROWS[:1]).outputs.cheer[0] == pytest.approx(expected)
+
+
+def test_a_score_that_the_written_reply_contradicts_is_none(server):
+    server.answer = lambda _: completion({"Answer": 0.7, "No": 0.28}, {":": 1}, {" yes": 1})
+    assert run(data=ROWS[:1]).outputs.cheer_unscored[0] == 1
 
 
 @pytest.mark.slow
