@@ -122,7 +122,7 @@ class ClaimExamples:
                 purpose, names = next(iter(by_purpose.items()))
                 return (
                     f"{len(names):,} of the {len(judged or split):,} examples were also used "
-                    f"{purpose}, or have the input or group of one that was, such as example "
+                    f"{purpose}, or have the row, input or group of one that was, such as example "
                     f"{next(iter(names))}. Judge on held-out examples only."
                 )
         return None

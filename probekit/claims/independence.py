@@ -30,10 +30,10 @@ def in_units(
     if by_group and not any(repeated) and all(rows["group"].notna().all() for rows in sides):
         return list(sides)
     links: set[tuple[tuple[str, str], tuple[str, str]]] = set()
-    for rows, firsts in zip(sides, repeated, strict=True):
+    varied = [_has_several_inputs(*side) for side in zip(sides, repeated, strict=True)]
+    for rows, firsts, varies in zip(sides, repeated, varied, strict=True):
         examples = rows["example"].dropna().unique() if firsts else ()
-        inputs = {firsts.get(name, name) for name in examples}
-        if len(inputs) > 1 or len(sides) == 1:  # a control with one input for all ties nothing
+        if varies or not any(varied):  # a control with one input for all ties nothing
             links |= {(("example", n), ("example", firsts[n])) for n in examples if n in firsts}
         if by_group and rows["group"].notna().any():
             pairs = rows[["example", "group"]].dropna().itertuples(index=False)
@@ -50,6 +50,10 @@ def in_units(
         rows.assign(group=rows["example"].map(unit, na_action="ignore").fillna(rows["group"]))
         for rows in sides
     ]
+
+
+def _has_several_inputs(rows: pd.DataFrame, firsts: Repeated) -> bool:
+    return len({firsts.get(name, name) for name in rows["example"].dropna().unique()}) > 1
 
 
 def on_shared_groups(sides: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:

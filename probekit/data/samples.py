@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 from probekit.data.splits import Example, Examples, Split
 from probekit.data.written import group_of, with_values
@@ -29,6 +31,9 @@ class Samples(Examples):
         prompt, sample = divmod(index, self._count)
         identity = self._prompts.identity(prompt)
         return f"{identity} sample {sample}" if sample else identity
+
+    def origins(self, index: int) -> Sequence[Any]:
+        return self._prompts.origins(index // self._count)
 
     def digest(self) -> str:
         return digest(self._prompts.digest(), self._count)

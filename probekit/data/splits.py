@@ -21,6 +21,7 @@ from probekit.ground.digests import digest
 from probekit.ground.errors import InputError
 
 Example = Mapping[str, Any]
+Origins = Callable[[int], Sequence[Any]]
 
 
 def input_column(example: Example) -> str:
@@ -54,6 +55,10 @@ class Split:
     def identity(self, index: int) -> object:
         """What an example is known by in any list, as on any rank: its id, if it was given one."""
         return self[index]["id"]
+
+    def origins(self, index: int) -> Sequence[Any]:
+        """The inputs that an example was made from. To a claim, it has each of them too."""
+        return ()
 
     def digest(self) -> str:
         """A hash of its examples and their order."""
@@ -121,14 +126,18 @@ class Examples(Split):
     The model reads an example's `ids` (token ids) if it has them, else `input` (a tensor), else
     `text`. One with none of these gets `ids` from its `input_ids`. An example without an `id`
     gets its index. `places` says, for error messages, where each was written: `facts.csv, line 2`.
+    `origins(index)` gives the texts that one was made from, such as its row before any template.
     """
 
     def __init__(
-        self, examples: Iterable[Example | str | list[Any]], places: Sequence[str] = ()
+        self,
+        examples: Iterable[Example | str | list[Any]],
+        places: Sequence[str] = (),
+        origins: Origins | None = None,
     ) -> None:
         rows: list[Example] = []
         self._rows: Sequence[Example] = rows
-        self._places, self._has_ids = places, False
+        self._places, self._origins, self._has_ids = places, origins, False
         for index, example in enumerate(as_rows(examples)):
             if isinstance(example, torch.Tensor | np.ndarray) and example.ndim == 1:
                 example = example.tolist()
@@ -187,6 +196,9 @@ class Examples(Split):
     def identity(self, index: int) -> object:
         return self._rows[index]["id"] if self._has_ids else self._by_content[index]
 
+    def origins(self, index: int) -> Sequence[Any]:
+        return self._origins(index) if self._origins else ()
+
     @cached_property
     def _by_content(self) -> list[str]:
         return by_content(row.get(input_column(row)) for row in self._rows)
@@ -203,9 +215,12 @@ class LazyExamples(Examples):
     """
 
     def __init__(
-        self, load: Callable[[], tuple[Sequence[Example], Sequence[str]]], digest: Callable[[], str]
+        self,
+        load: Callable[[], tuple[Sequence[Example], Sequence[str]]],
+        digest: Callable[[], str],
+        origins: Origins | None = None,
     ) -> None:
-        self._load, self._digest, self._has_ids = load, digest, True
+        self._load, self._digest, self._origins, self._has_ids = load, digest, origins, True
 
     @cached_property
     def _loaded(self) -> tuple[Sequence[Example], Sequence[str]]:
@@ -271,6 +286,9 @@ class _Taken(Examples):
 
     def identity(self, index: int) -> object:
         return self._parent.identity(self._indices[index])
+
+    def origins(self, index: int) -> Sequence[Any]:
+        return self._parent.origins(self._indices[index])
 
 
 class TokenRows(Split):

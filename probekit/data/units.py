@@ -1,4 +1,4 @@
-"""When two examples are not independent: they have the same input, or the same group."""
+"""When two examples are not independent: they have the same input, origin or group."""
 
 import hashlib
 import json
@@ -17,21 +17,15 @@ from probekit.ground.contents import contents
 Node = TypeVar("Node", bound=tuple[Hashable, ...])
 
 
-def input_marks(split: Split) -> Iterator[tuple[str, str | None]]:
-    """Each example's id, and a short digest of what the model reads of it, if anything."""
-    for example in split:
-        value: Any = example.get(input_column(example))
-        if value is None or (isinstance(value, str) and not value.strip()):
-            yield example["id"], None
-        else:
-            yield example["id"], hashlib.sha256(_spelling(value)).hexdigest()[:12]
-
-
 def origin_marks(split: Split) -> Iterator[tuple[str, str]]:
-    """As `input_marks`, and also those of the inputs for which an example was generated."""
-    yield from ((name, mark) for name, mark in input_marks(split) if mark)
-    if len(split) and ORIGINS in split[0]:
-        yield from ((example["id"], mark) for example in split for mark in example[ORIGINS])
+    """Each example's id with a short digest of what the model reads of it, and with one of each
+    input that it was made from: its row of a table, or the prompt for which it was generated."""
+    for index, example in enumerate(split):
+        for value in (example.get(input_column(example)), *split.origins(index)):
+            if value is not None and (spelt := _spelling(value)):
+                yield example["id"], hashlib.sha256(spelt).hexdigest()[:12]
+        for mark in example.get(ORIGINS, ()):
+            yield example["id"], mark
 
 
 def _spelling(value: Any) -> bytes:
@@ -47,21 +41,16 @@ def _spelling(value: Any) -> bytes:
 
 
 def repeated_inputs(split: Split) -> dict[str, str]:
-    """For each example whose input came before, the id of the first that has it. An output
-    also has the input of its prompt."""
-    if len(split) and ORIGINS in split[0]:
-        return _repeated_origins(split)
+    """For each example that shares one of its `origin_marks`, the id of the first that it is so
+    connected to."""
+    nodes: dict[str, tuple[int, str]] = {}
     firsts: dict[str, str] = {}
-    earliest = {name: firsts.setdefault(mark, name) for name, mark in input_marks(split) if mark}
-    return {name: first for name, first in earliest.items() if name != first}
-
-
-def _repeated_origins(split: Split) -> dict[str, str]:
-    nodes = {example["id"]: (-index, example["id"]) for index, example in enumerate(split)}
-    firsts: dict[str, str] = {}
-    marks = origin_marks(split)
-    roots = connected((nodes[name], nodes[firsts.setdefault(mark, name)]) for name, mark in marks)
-    return {name: first for (_, name), (_, first) in roots.items() if name != first}
+    links = []
+    for name, mark in origin_marks(split):
+        nodes.setdefault(name, (-len(nodes), name))
+        if firsts.setdefault(mark, name) != name:
+            links.append((nodes[name], nodes[firsts[mark]]))
+    return {name: first for (_, name), (_, first) in connected(links).items() if name != first}
 
 
 def group_names(split: Split) -> dict[str, str]:

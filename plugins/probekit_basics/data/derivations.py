@@ -190,6 +190,7 @@ def _media(sheet: Sheet, how: Derivation) -> list[pk.Media]:
             media.append(pk.Media.of("image" if how.image else "audio", value, sheet.folder))
         except pk.InputError as error:
             raise pk.InputError(f'{place}, "{column}": {error}') from None
+    sheet.marks["folder"] = [str(sheet.folder.resolve())] * len(sheet)
     return media
 
 

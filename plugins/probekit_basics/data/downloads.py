@@ -19,9 +19,18 @@ def shown_url(url: str) -> str:
 
 
 def downloaded(url: str, sha256: str, cache: kit.Cache) -> Path:
-    """In the cache, under the last part of the address, whose suffix says what kind of file it is."""
+    """Under the last part of the address, whose suffix says what kind of file it is.
+
+    The run's `cache` may be a temporary one, so it serves only if the user's cannot be written.
+    """
     name = re.sub(r"[^\w.-]", "_", unquote(urlsplit(url).path).rpartition("/")[2], flags=re.ASCII)
-    return cache.file(name[-80:], sha256.lower(), partial(_write, url, sha256.lower()))
+    file = name[-80:], sha256.lower(), partial(_write, url, sha256.lower())
+    try:
+        return kit.Cache().file(*file)
+    except pk.InputError:
+        raise
+    except pk.ProbekitError:
+        return cache.file(*file)
 
 
 def _write(url: str, sha256: str, path: Path) -> None:

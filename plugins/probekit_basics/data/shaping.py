@@ -5,7 +5,8 @@ does all that comes before the first few-shot column, and `complete` does the re
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -17,7 +18,8 @@ from probekit_basics.data import shots
 from probekit_basics.data.cells import Cells
 from probekit_basics.data.derivations import Derivation, How, derive, fields_of, names_read
 from probekit_basics.data.expressions import Expression, conditions, source_of
-from probekit_basics.data.operations import truth
+from probekit_basics.data.filters import Filter, starts_at
+from probekit_basics.data.origins import as_text
 from probekit_basics.data.sheet import Sheet, Written, require_present
 
 _ROLES = ("text", "label", "group", "reference", "id")
@@ -89,7 +91,7 @@ class Shaped(pk.Dataset):
 
     def require_early(self, *paths: str) -> None:
         for path in paths:
-            if _starts_at(path, self._late):
+            if starts_at(path, self._late):
                 raise ValueError(
                     f'shots need "{path}", so it must come before the first few-shot column in '
                     "`derive`"
@@ -131,15 +133,15 @@ class Shaped(pk.Dataset):
     def choose(self, sheet: Sheet, tokenizer: Any) -> None:
         """Apply `where`, `derive` and `limit`, as far as they need no split."""
         values, tests = self._where(late=False)
-        derived = {name: value for name, value in values.items() if _starts_at(name, self.derive)}
+        derived = {name: value for name, value in values.items() if starts_at(name, self.derive)}
         sheet.select({name: value for name, value in values.items() if name not in derived})
         waits = any(self._where(late=True))
         if not derived and not tests and not waits:
             sheet.keep_first(self.limit)
-        for name, how in self.derive.items():
-            if name not in self._late:
-                derive(sheet, name, how, tokenizer)
-        _filter(sheet, derived, tests, tokenizer)
+        early = [(name, how) for name, how in self.derive.items() if name not in self._late]
+        where = Filter(derived, tests, tokenizer)
+        where.derive(sheet, early, partial(derive, tokenizer=tokenizer))
+        where.apply(sheet)
         if not waits:
             sheet.keep_first(self.limit)
         if not self.few_shot:
@@ -147,7 +149,7 @@ class Shaped(pk.Dataset):
             return
         groups = sheet.column(self.group) if self.group else sheet.columns.get("group")
         sheet.marks["group"] = [_group_name(group) for group in groups or [None] * len(sheet)]
-        sheet.marks["question"] = shots.questions(sheet, self.few_shot[0])
+        sheet.marks["question"] = list(map(str, shots.questions(sheet, self.few_shot[0])))
 
     def require_values(self, sheets: Iterable[Sheet], origin: str) -> None:
         """Refuse a value of `where` that `choose` found in none of the sheets."""
@@ -163,24 +165,38 @@ class Shaped(pk.Dataset):
                 )
             train = train.part(range(len(train)))  # it may be this very sheet
             shots.draw(sheet, train, max(how.shots or 0 for how in self.few_shot), self.seed)
-            for name in self._late:
-                how = self.derive[name]
-                if isinstance(how, Derivation) and _draws(how):
-                    sheet.columns[name] = shots.prompts(sheet, train, how)
-                else:
-                    derive(sheet, name, how, tokenizer)
-            values, tests = self._where(late=True)
-            _filter(sheet, values, tests, tokenizer)
-            require_present(values, [sheet], sheet.origin)
+            where = Filter(*self._where(late=True), tokenizer)
+            late = [(name, self.derive[name]) for name in self._late]
+            where.derive(sheet, late, partial(_derive_late, train=train, tokenizer=tokenizer))
+            where.apply(sheet)
+            require_present(where.values, [sheet], sheet.origin)
             sheet.keep_first(self.limit)
+            self._mark_without_shots(sheet)
             self._give_roles(sheet)
         if "copy" in sheet.marks:
             self._name_copies(sheet)
 
+    def _mark_without_shots(self, sheet: Sheet) -> None:
+        """If the model reads shots, mark each row with all else that its input is made of."""
+        paths, asked = names_read(self.text), []
+        for name in reversed(self._late):
+            how, others = self.derive[name], [p for p in paths if not starts_at(p, [name])]
+            if others == paths:
+                continue
+            if _draws(how):
+                asked.append(sheet.marks[f"then of {name}"])
+                paths = others
+            else:
+                paths = others + [p for p in names_read(how) if not starts_at(p, [name])]
+        if asked:
+            beside = [[kit.Column(path).of(row) for row in sheet.records] for path in paths]
+            rows = zip(*asked, *beside, strict=True)
+            sheet.marks["without_shots"] = [r[0] if len(r) == 1 else as_text(r) for r in rows]
+
     def _where(self, late: bool) -> tuple[dict[str, Any], list[str]]:
         """The values and the conditions that must wait for the shots, or those that need not."""
         if not isinstance(self.where, str):
-            return {k: v for k, v in self.where.items() if _starts_at(k, self._late) == late}, []
+            return {k: v for k, v in self.where.items() if starts_at(k, self._late) == late}, []
         if not self._late:
             return {}, [] if late else [self.where]
 
@@ -269,9 +285,9 @@ class Shaped(pk.Dataset):
         varying: set[str] = set()
         for name, how in self.derive.items():
             multiplies = isinstance(how, Derivation) and how.each is not None
-            if multiplies or any(_starts_at(path, varying) for path in names_read(how)):
+            if multiplies or any(starts_at(path, varying) for path in names_read(how)):
                 varying.add(name)
-        return any(_starts_at(path, varying) for path in names_read(column))
+        return any(starts_at(path, varying) for path in names_read(column))
 
 
 def unit_names(sheet: Sheet) -> list[str]:
@@ -297,17 +313,12 @@ def _draws(how: How) -> bool:
     return isinstance(how, Derivation) and how.shots is not None
 
 
-def _starts_at(path: str, columns: Collection[str]) -> bool:
-    return path in columns or path.partition(".")[0] in columns
-
-
-def _filter(sheet: Sheet, values: Mapping[str, Any], tests: Sequence[str], tokenizer: Any) -> None:
-    sheet.select(values)
-    for test in tests:
-        holds = Expression(test).values(sheet, "`where`", tokenizer, truth)
-        if not any(holds):
-            raise pk.InputError(f"`where` keeps no row of {sheet.origin}: none has `{test}`.")
-        sheet.keep([index for index, kept in enumerate(holds) if kept])
+def _derive_late(sheet: Sheet, name: str, how: How, train: Sheet, tokenizer: Any) -> None:
+    if isinstance(how, Derivation) and _draws(how):
+        sheet.marks[f"then of {name}"] = shots.questions(sheet, how)
+        sheet.columns[name] = shots.prompts(sheet, train, how)
+    else:
+        derive(sheet, name, how, tokenizer)
 
 
 def _group_name(group: Any) -> str | None:

@@ -1,7 +1,7 @@
 """A table while it is shaped: its columns, and where each row was written."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 import probekit as pk
 from probekit import kit
 from probekit_basics.data.cells import Cells, Indices, Numbered, Records, taken
+from probekit_basics.data.origins import Origins
 
 _LARGE = 100_000  # rows; a CSV with more is left in its columns
 _FED = {"ids", "input"}
@@ -21,6 +22,8 @@ class Written(NamedTuple):
     columns: Mapping[str, Sequence[Any]]
     places: Sequence[str]
     """How an error names each row: `facts.csv, line 2`. No two are equal."""
+    outer: Collection[str] = ()
+    """The columns that the source has once for all its rows."""
 
     @classmethod
     def of(cls, records: Sequence[Mapping[str, Any]], places: Sequence[str]) -> "Written":
@@ -59,6 +62,7 @@ class Sheet:
                 raise pk.InputError(f'{origin}: "{column}" could be "{alike[0]}" or "{alike[1]}".')
             if alike:
                 self.columns[column] = rows.columns[alike[0]]
+        self._written = {k: v for k, v in rows.columns.items() if k not in rows.outer}
         self.is_csv = any(isinstance(column, Cells) for column in self.columns.values())
         self.marks: dict[str, Sequence[Any]] = {"number": Numbered(prefix, np.arange(len(self)))}
         """What follows each row, and is no column of its example. Rows that `repeat` has made of one
@@ -81,8 +85,12 @@ class Sheet:
 
     def keep(self, indices: Indices) -> None:
         self.places = taken(self.places, indices)
-        self.columns = {name: taken(column, indices) for name, column in self.columns.items()}
-        self.marks = {name: taken(column, indices) for name, column in self.marks.items()}
+        tables = self.columns, self.marks, self._written
+        distinct = {id(column): column for table in tables for column in table.values()}
+        kept = {key: taken(column, indices) for key, column in distinct.items()}
+        self.columns, self.marks, self._written = (
+            {name: kept[id(column)] for name, column in table.items()} for table in tables
+        )
 
     def part(self, indices: Indices) -> "Sheet":
         other = copy.copy(self)
@@ -144,11 +152,17 @@ class Sheet:
     def examples(self) -> pk.Examples:
         """Of a sheet that has the column `id`."""
         if len(self) <= _LARGE or not self._needs_no_checks():
-            return pk.Examples(self.records, self.places)
+            return pk.Examples(self.records, self.places, self._origins())
         ids, places = self.columns["id"], self.places
         plain = {"id": Cells(ids.texts, str)} if isinstance(ids, Cells) else {}
         records = Records(self.columns | plain, len(self))
-        return kit.LazyExamples(lambda: (records, places), records.digest)
+        return kit.LazyExamples(lambda: (records, places), records.digest, self._origins())
+
+    def _origins(self) -> Origins:
+        written = self._written
+        if "folder" in self.marks:  # equal paths in two folders are other pictures
+            written = written | {"(folder)": self.marks["folder"]}
+        return Origins(Records(written, len(self)), self.marks.get("without_shots"))
 
     def _needs_no_checks(self) -> bool:
         """Whether `pk.Examples` would take every row as it is: with a text, and an id of its own."""

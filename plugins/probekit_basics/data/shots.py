@@ -10,10 +10,10 @@ from probekit_basics.data.derivations import Derivation, filled
 from probekit_basics.data.sheet import Sheet
 
 
-def questions(sheet: Sheet, how: Derivation) -> list[str]:
+def questions(sheet: Sheet, how: Derivation) -> list[Any]:
     """Each row's own part of its prompt."""
     assert how.then is not None
-    return [str(filled(how.then, *pair)) for pair in zip(sheet.records, sheet.places, strict=True)]
+    return [filled(how.then, *pair) for pair in zip(sheet.records, sheet.places, strict=True)]
 
 
 def draw(sheet: Sheet, train: Sheet, count: int, seed: int) -> None:

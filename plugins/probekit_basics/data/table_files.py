@@ -60,8 +60,8 @@ def read_rows(
         if suffix in (".jsonl", ".ndjson", ".json"):
             refuse_unread(origin, quoted=quoted)
             text = data.decode().replace("\r\n", "\n").replace("\r", "\n")
-            values = _json_values(text, origin, suffix, field, expected)
-            return _json_rows(values, origin, columns)
+            values, outer = _json_values(text, origin, suffix, field, expected)
+            return _json_rows(values, origin, columns)._replace(outer=outer)
         refuse_unread(origin, field=field)
         return csv_rows(data, origin, suffix, expected, columns, quoted)
     except UnicodeDecodeError as error:  # it is of the whole file, or of a piece
@@ -133,11 +133,12 @@ def as_record(value: Any) -> Record | None:
 
 def _json_values(
     text: str, origin: str, suffix: str, field: str | None, expected: Sequence[str]
-) -> _Placed:
-    """`field` leads to the rows inside a file that is one object."""
+) -> tuple[_Placed, list[str]]:
+    """`field` leads to the rows inside a file that is one object. Also returns the names of that
+    object's other members that were added to each row."""
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
-        return []
+        return [], []
     named = {path.partition(".")[0] for path in expected}
     by_line = False
     with suppress(ValueError, RecursionError):  # a document of several lines has no whole first one
@@ -147,7 +148,7 @@ def _json_values(
     by_line |= suffix != ".json" and lines[0][1].strip() not in ("[", "{")
     if by_line and not field:
         advice = " JSONL has one object on each line."
-        return [(f"line {n}", _parsed(line, origin, n, advice)) for n, line in lines]
+        return [(f"line {n}", _parsed(line, origin, n, advice)) for n, line in lines], []
     whole = _parsed(text, origin, 1, "")
     if field and isinstance(whole, list):
         raise pk.InputError(f"{origin} is an array itself, so it has no `field`. Leave that out.")
@@ -166,8 +167,8 @@ def _json_values(
         # What the file says once for all its rows, such as their template, is a column if named.
         own = {key.casefold() for _, row in values for key in row}
         outer = {k: v for k, v in whole.items() if k in named and k.casefold() not in own}
-        values = [(place, row | outer) for place, row in values]
-    return values
+        return [(place, row | outer) for place, row in values], list(outer)
+    return values, []
 
 
 def _is_keyed(value: Any) -> bool:

@@ -200,7 +200,11 @@ class HubData(FromHub, Rows):
         options = self.model_dump(exclude={"name", "note"}, exclude_defaults=True)
         described = json.dumps([source.version, repr(options)])
         splits = {
-            name: kit.LazyExamples(partial(reader.rows, name), partial(_digest, described, name))
+            name: kit.LazyExamples(
+                partial(reader.rows, name),
+                partial(_digest, described, name),
+                partial(reader.origins, name),
+            )
             for name in names
         }
         return pk.Data(splits, note=self.note)
@@ -226,13 +230,21 @@ class _HubReader:
         for name in self._own:
             options.require_split(name, source.names)
         self._chosen, self._carve = cache(self._choose), cache(self._divide_train)
+        self._finished = cache(self._finish)
 
     def examples(self, name: str) -> pk.Examples:
-        return self._sheet(name).examples()
+        return self._finished(name)[0]
 
     def rows(self, name: str) -> tuple[Sequence[Any], Sequence[str]]:
+        examples, places = self._finished(name)
+        return list(examples), places
+
+    def origins(self, name: str, index: int) -> Sequence[Any]:
+        return self.examples(name).origins(index)
+
+    def _finish(self, name: str) -> tuple[pk.Examples, Sequence[str]]:
         sheet = self._sheet(name)
-        return list(sheet.examples()), sheet.places
+        return sheet.examples(), sheet.places
 
     def _sheet(self, name: str) -> Sheet:
         options, own = self._options, "train" if name in self._carved else name

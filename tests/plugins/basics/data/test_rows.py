@@ -43,6 +43,36 @@ def test_each_makes_rows_that_share_a_group_and_keep_their_ids_under_where():
     assert columns(named, "id", "group") == [("a-x", "a-x"), ("a-y", "a-x"), ("b-z", "g")]
 
 
+PARTS = {"expr": "w.split(';')"}
+SIZE = {"expr": "len(k)"}
+
+
+@pytest.mark.parametrize(
+    ("derive", "where"),
+    [
+        ({"e": PARTS}, "k == 'a'"),
+        ({"e": PARTS}, "w is not None and len(e) > 1"),
+        ({"e": PARTS, "n": SIZE}, "n == 1"),
+        ({"e": PARTS, "n": SIZE}, {"n": 1}),
+        ({"e": PARTS, "k": {"expr": "k != 'a'"}}, "not k"),
+        ({"m": {"each": "xs"}, "e": PARTS}, "k == 'a'"),
+        ({"w": {"each": ["x;y", None]}, "e": PARTS}, "w and k == 'a'"),
+        ({"p": SHOTS | {"shots": 1}, "e": PARTS}, "p.endswith('0=')"),
+    ],
+)
+def test_a_row_that_where_drops_cannot_fail_in_another_column(derive, where):
+    rows = [PAIRS[0] | {"k": "a", "w": "x;y", "xs": [1]}, PAIRS[1] | {"k": "bb", "xs": []}]
+    split = load(rows=rows, derive=derive, where=where, text="q").split()
+    assert columns(split, "id", "e") == [("0", ["x", "y"])]
+
+
+@pytest.mark.parametrize("where", ["len(e) > 1", "text != 'c'"])
+def test_a_row_that_where_keeps_or_cannot_judge_still_fails(where):
+    rows = [{"text": "a", "w": "x;y"}, {"text": "b"}, {"text": "c"}]
+    with pytest.raises(pk.InputError, match='row 2: "e" fails'):
+        load(rows=rows, derive={"e": PARTS}, where=where)
+
+
 def test_each_never_repeats_an_id_that_the_rows_have():
     rows = [{"text": "a", "id": "3"}, {"text": "b", "id": "3#1"}]
     assert len(load(rows=rows, derive={"n": {"each": [1, 2]}}).split()) == 4
@@ -138,6 +168,7 @@ def test_what_cannot_be_made_names_the_cause(options, message):
         ),
         ("a.csv", "text\nIt rained, so\nNo\n", ["It rained, so", "No"]),
         ("a.csv", 'No\n"It rained, so"\n', ["No", "It rained, so"]),
+        ("a.txt", "text\nword\n", ["text", "word"]),
         ("a.csv", "No,,\nYes,,\n", ["No", "Yes"]),
     ],
 )
@@ -171,7 +202,7 @@ SHA256 = hashlib.sha256(CONTENT).hexdigest()
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(monkeypatch, tmp_path):
     """On loopback. It has one file, and lists the requests in `asked`."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -185,6 +216,7 @@ def server(monkeypatch):
             pass
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("PROBEKIT_CACHE", str(tmp_path))
     with HTTPServer(("127.0.0.1", 0), Handler) as served:
         served.asked, served.url = [], f"http://127.0.0.1:{served.server_port}/my%20rows.tsv"
         threading.Thread(target=served.serve_forever, args=[0.01], daemon=True).start()
@@ -193,7 +225,7 @@ def server(monkeypatch):
 
 
 def test_a_url_is_downloaded_once_and_again_if_its_copy_is_damaged(server, tmp_path):
-    table, cache = Table(url=server.url, sha256=SHA256.upper()), kit.Cache(tmp_path)
+    table, cache = Table(url=server.url, sha256=SHA256.upper()), kit.Cache(tmp_path / "of a run")
     for _ in range(2):
         assert columns(table.load(None, cache).split(), "text", "label") == [
             ("the cat, sat", "007")
@@ -201,6 +233,12 @@ def test_a_url_is_downloaded_once_and_again_if_its_copy_is_damaged(server, tmp_p
     assert len(server.asked) == 1
     next(tmp_path.glob("data/[!.]*.tsv")).write_text("text\nother\n")
     assert table.load(None, cache).split().column("label") == ["007"] and len(server.asked) == 2
+
+
+def test_a_url_is_read_where_the_cache_cannot_be_written(server, tmp_path):
+    (tmp_path / "data").touch()
+    data = Table(url=server.url, sha256=SHA256).load(None, kit.Cache(tmp_path / "of a run"))
+    assert data.split().column("label") == ["007"]
 
 
 def test_another_file_or_none_is_refused_and_not_kept(server, tmp_path):
