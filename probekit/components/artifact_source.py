@@ -23,7 +23,7 @@ from probekit.results.artifacts import Artifact
 from probekit.tokens.sites import Site
 
 C = TypeVar("C", bound=Component)
-_MOST_INPUTS = 20_000
+_MOST_INPUTS = 60_000
 
 
 class ArtifactSource(Options):

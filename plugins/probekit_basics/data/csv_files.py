@@ -247,6 +247,7 @@ def _layout(
     if columns:
         first = min(firsts, key=lambda line: abs(len(line.cells) - len(columns)))
         has_header = list(map(folded, first.cells)) == list(map(folded, columns))
+        has_header &= len(columns) > 1 or suffix in (".csv", ".tsv")  # a list of words has none
         delimiter = first.delimiter if len(columns) > 1 else order[0]
         return delimiter, first.number if has_header else 0, columns
 
