@@ -38,13 +38,8 @@ stages:
           rubric: "Is the mood of the text positive or negative?\nText: \"{output}\"\nMood:"
           scores: {negative: 0, positive: 1}
     split: train
-  learn:
-    use: train
-    data: {use: outputs, from: teach}
-    steps: 16
-    batch_size: 4
-    order: shuffle
-    optimizers: [{use: adamw, lr: 0.001, warmup: 2, schedule: linear}]
+  learn: {use: train, data: {use: outputs, from: teach}, steps: 16, batch_size: 4, order: shuffle,
+          optimizers: [{use: adamw, lr: 0.001, warmup: 2, schedule: linear}]}
   test: *answer
 interventions:
   - {use: lora, rank: 8, alpha: 16, during: [learn, test]}

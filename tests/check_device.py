@@ -29,12 +29,24 @@ NGRAM = {"data": TEXT | {"train_tokens": 256}, "model.width": 8, "model.rows": 4
 NGRAM |= {"stages.fit.batch_size": 16}
 KERNEL = {"model.width": 16, "model.hidden": 32, "data.windows": 200, "stages.fit.passes": 1}
 PATH = {"source": "corrupt", "sender": "a1.h0", "receiver": "a3.h1<v>"}
+CHAT = (
+    "{% for turn in messages %}<s>{{ turn.role }}\n{{ turn.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
 ON_HEADS = [
     {"use": "attribution", "site": "blocks.*.attn.hook_z", "source": "corrupt", "by": "position"},
     {"use": "head_scores", "length": 4, "count": 1},
     {"use": "attention", "heads": "a1.h0"},
     "logit_attribution",
 ]
+
+
+def judge(tokenizer):
+    """A random model that says only "Yes" or "No". Any other would leave outputs without a score."""
+    module = tiny.module(vocab_size=len(tokenizer), n_positions=256)
+    module.transformer.ln_f.bias.data[0] = 10
+    module.lm_head.weight.data[tokenizer.convert_tokens_to_ids(["Yes", "No"]), 0] = 3
+    return module
 
 
 def save_models(folder):
@@ -54,11 +66,14 @@ def save_models(folder):
     modules = {
         "gpt2": tiny.module(**size, **still, n_layer=7, n_positions=256),
         "llama": tiny.module("llama", **size, max_position_embeddings=256),
+        "chat": tiny.module("llama", **size, max_position_embeddings=256),
+        "judge": judge(tokenizer),
         "t5": tiny.module("t5", **size),
         "bert": transformers.BertForSequenceClassification(config),
     }
     for name, module in modules.items():
         module.save_pretrained(folder / name)
+        tokenizer.chat_template = CHAT if name == "chat" else None
         tokenizer.save_pretrained(folder / name)
     return {name: str(folder / name) for name in modules}
 
@@ -70,7 +85,38 @@ def shrunk(models):
     pools = {"data.train_tokens": {"sweep": [256, 512]}}
     plain = "mask_low injection freeze hash_reseed mask_high table_size replay replay_mixed"
     changes = dict.fromkeys(f"{plain} optimizer optimizer_backbone optimizer_budget".split(), NGRAM)
+    stream = "blocks.1.hook_resid_post"
+    rubric = {
+        "use": "judge",
+        "metric": "cheer",
+        "model": models["judge"],
+        "rubric": "Glad? {output}",
+    }
+    rubric |= {"scores": {"no": 0, "yes": 1}}
+    answer = {"use": "generate", "temperature": 0.7, "max_new_tokens": 3, "probes": [rubric]}
+    chat = {"model.name": models["chat"], "data.limit": 12}
+    chat |= {"stages.find.probes.direction.site": stream}
     return changes | {
+        "persona_vector": chat
+        | {
+            "stages.write.data.limit": 4,
+            "stages.write.max_new_tokens": 3,
+            "stages.write.probes": [rubric],
+            "stages.find.data.where": "cheer > 0",
+            "stages.test": answer,
+            "arms.persona.interventions.add.site": stream,
+            "arms.random.interventions.add.site": stream,
+            "arms.random.interventions.add.random.sweep": [0, 1],
+            "analyses": [],
+        },
+        "steered_teacher": chat
+        | {
+            "stages.teach": answer | {"split": "train"},
+            "stages.learn.steps": 3,
+            "stages.test": answer,
+            "arms.steered.interventions.add.site": stream,
+            "arms.untrained.set": {"stages": {"test": answer}, "interventions": []},
+        },
         "frequency": NGRAM | {"data.train_tokens": 8192, "stages.fit.batch_size": 128},
         "epoch_length": NGRAM | pools,
         "replay_dose": NGRAM | pools | {"stages.fit.steps": 6},

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 import probekit as pk
 from release.pages import GUIDES, lay_out, program_of
@@ -118,6 +120,33 @@ def test_steer(guide):
         scores = (mean(result, name, strength=strength) for name in ("sentiment", "log_perplexity"))
         first_line = output.strip().splitlines()[0]
         guide.says(f"| {strength} | # | # | {first_line} |", *scores)
+
+
+def test_generate_judge_and_fit(guide):
+    """The whole study takes minutes. This runs a part, and finds its direction again by hand."""
+    sweeps = {"persona.interventions.add.strength": [0, 2], "random.interventions.add.random": [0]}
+    result = guide.run(
+        {f"arms.{path}.sweep": values for path, values in sweeps.items()}
+        | {"data.limit": 3, "stages.write.data.limit": 5, "stages.write.samples": 2}
+        | {"stages.write.max_new_tokens": 14, "stages.test.max_new_tokens": 4, "claims": []}
+    )
+    cell = {"arm": "persona", "strength": 0}
+    outputs = result.outputs.query("stage == 'write' and arm == 'persona' and strength == 0")
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    kept = {"cheerful": [], "gloomy": []}
+    for row in outputs.dropna(subset="cheer").itertuples():
+        if (row.cheer > 0.5) != (row.persona == "cheerful"):
+            continue
+        prompt = list(row.input_ids)
+        answer = [token for token in row.output_ids if token != model.config.eos_token_id]
+        with torch.no_grad():
+            states = model.model(torch.tensor([prompt + answer]), output_hidden_states=True)
+        kept[row.persona].append(states.hidden_states[16][0, len(prompt) :].mean(0))
+    assert len(kept["cheerful"]) + len(kept["gloomy"]) < len(outputs)
+    by_hand = torch.stack(kept["cheerful"]).mean(0) - torch.stack(kept["gloomy"]).mean(0)
+    found = result.artifact("direction", **cell)["vector"]
+    torch.testing.assert_close(found, by_hand, atol=1e-3, rtol=1e-3)
 
 
 def test_remove_a_direction(guide):
