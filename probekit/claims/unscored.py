@@ -33,12 +33,16 @@ def notes(metrics: pd.DataFrame) -> Iterator[str]:
             by_cell = flags.groupby("cell", sort=False)["value"].agg(["sum", "size"]).astype(int)
             if not by_cell["sum"].any():
                 continue
+            # Cells that share their texts would count each of them again.
+            alike = len(by_cell) > 1 and len(by_cell.drop_duplicates()) == 1
+            lacking, size = by_cell.iloc[0] if alike else by_cell.sum()
+            place = "each cell of the stage" if alike else "the stage"
             said = (
-                f'In the stage "{stage}", {by_cell["sum"].sum():,} of {len(flags):,} outputs have no '
+                f'In {place} "{stage}", {lacking:,} of {size:,} outputs have no '
                 f"score for {name.removesuffix(SUFFIX)}, and its means leave them out."
             )
-            if len(by_cell) > 1:
+            if len(by_cell) > 1 and not alike:
                 worst = by_cell["sum"].idxmax()
                 lacking, size = by_cell.loc[worst]
-                said += f" The cell {worst} has most of them: {lacking:,} of {size:,}."
+                said += f" The cell {worst} has the most: {lacking:,} of {size:,}."
             yield said

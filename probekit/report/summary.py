@@ -41,8 +41,13 @@ def _setting(run: Mapping[str, Any]) -> Iterator[str]:
         if len(splits) > 1:
             size += f" ({sizes})"
         alike = len({str(data["splits"]) for data in run["data"]}) == 1
-        first = "with" if alike else "the first with"
-        yield f"The data is {listed(datasets) or run['data'][0]['use']}, {first} {size}."
+        name = listed(datasets) or run["data"][0]["use"]
+        if alike:
+            yield f"The data is {name}, with {size}."
+        else:  # a stage may have data of its own, so the first need not be the one that is named
+            totals = sorted({sum(data["splits"].values()) for data in run["data"]})
+            span = " to ".join(dict.fromkeys(map(number, (totals[0], totals[-1]))))
+            yield f"The data is {name}. The run reads {len(run['data'])} data sets, of {span} examples."
 
 
 def _name(plugin: Mapping[str, Any]) -> str:
@@ -59,10 +64,14 @@ def _name(plugin: Mapping[str, Any]) -> str:
 def _varied(run: Mapping[str, Any]) -> Iterator[str]:
     recipe, cells = run["recipe"], run["cells"]
     arms = list(dict.fromkeys(cell["arm"] for cell in cells))
+    written = recipe.get("arms") or {}
     if common := _edits(recipe.get("interventions")):
-        yield f"{'Every arm' if arms[1:] else 'The run'} applies {listed(common)}."
+        others = [
+            arm for arm in arms if "interventions" in ((written.get(arm) or {}).get("set") or ())
+        ]
+        but = f" but {listed(others)}" if others else ""
+        yield f"{f'Every arm{but}' if arms[1:] else 'The run'} applies {listed(common)}."
     if arms[1:]:
-        written = recipe.get("arms") or {}
         described = [f"{arm} ({_arm(written.get(arm) or {}, bool(common))})" for arm in arms]
         yield f"There are {len(arms)} arms: {listed(described)}."
     for axis in run["axes"]:

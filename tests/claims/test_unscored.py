@@ -74,3 +74,11 @@ def test_a_fraction_of_incomplete_scores_is_not_judged():
     fraction = {"metric": "grade", "from": "low", "to": "high"}
     found = verdict(5, recovered=[fraction], metric="recovered", right=0.5)
     assert "no score for grade" in found["reason"]
+
+
+def test_cells_that_share_a_stage_do_not_count_its_missing_scores_again():
+    stages = {"read": {"probes": [Graded(missing=3)]}}
+    with warnings.catch_warnings(action="ignore"):
+        result = pk.run({"stages": stages, "arms": {"a": {}, "b": {}}, "analyses": []})
+    said = f'In each cell of the stage "read", 3 of {N} outputs have no score'
+    assert any(note.startswith(said) for note in result.run["notes"])

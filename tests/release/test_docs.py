@@ -106,8 +106,8 @@ def test_whole_recipes_are_valid(page, recipe, reader):
 def test_a_guide_shows_the_shipped_recipe_that_it_names(page):
     """Its picture is from that recipe, so it may leave out only claims, charts and the data's note."""
     shown = YAML(typ="safe").load(whole_recipes(page)[0])
-    shipped = YAML(typ="safe").load(shipped_recipe(page))
-    shipped["data"]["path"] = f"recipes/{shipped['data']['path']}"
+    text = shipped_recipe(page).read_text().replace("path: data/", "path: recipes/data/")
+    shipped = YAML(typ="safe").load(text)
     for recipe in (shown, shipped):
         recipe["data"].pop("note", None)
     for key in ("claims", "analyses"):

@@ -137,6 +137,13 @@ def test_arms_stages_and_failed_cells_need_no_knob_and_viewers_share_a_page(tmp_
         assert texts(default, ".ov-text") == ["calm early", "angry early"]
 
 
+def test_the_viewer_opens_on_the_first_stage_in_which_cells_differ(tmp_path, browse):
+    shared = {"output": "shared", "stage": "early", "example": "0"}
+    cells = [({"arm": arm}, [shared, shared | {"output": arm, "stage": "late"}]) for arm in "ab"]
+    with browse(page_of(tmp_path, (pk.OutputView("A"), sweeps.result([], cells)))) as page:
+        assert texts(page, ".ov-text") == ["a", "b"]
+
+
 def test_ten_thousand_outputs_are_all_reachable_and_few_are_drawn(tmp_path, browse):
     cells = [
         ({"scale": scale}, [{"output": f"text {n} at {scale}"} for n in range(1000)])

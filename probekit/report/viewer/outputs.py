@@ -109,6 +109,7 @@ def _payload(
     return {
         "axes": [{"name": name, "labels": _labels(values[name])} for name in names],
         "knob": view.knob,
+        "stage": _opening_stage(outputs, values["stage"]),
         "baselines": list(_baselines(result, wanted, values, order)),
         "counted": list(map(_key, counted)),
         "native": _key(view.native) if view.native else None,
@@ -128,6 +129,17 @@ def _payload(
         "tokens": list(tokens),
         "outputs": rows,
     }
+
+
+def _opening_stage(outputs: list[dict[str, Any]], stages: list[str]) -> int:
+    """The first in which cells of one seed wrote different texts. Earlier ones have nothing to compare."""
+    texts: dict[tuple[Any, ...], str] = {}
+    differing = set()
+    for row in outputs:
+        key = row["stage"], row["seed"], row["example"]
+        if texts.setdefault(key, row["output"]) != row["output"]:
+            differing.add(row["stage"])
+    return min(map(stages.index, differing), default=0)
 
 
 def _settings(

@@ -67,7 +67,8 @@ function settle() {
     if (label === "*" || (label === undefined && chosen.get("at") === ALL)) return [name, ALL];
     // An axis starts at one value, unless that would hide a part of the knob.
     const whole = (value) => reach(turning.filter((s) => s.at[name] === value)) === reach(turning);
-    return [name, [start[name], turning.find((s) => s.at[name] !== null)?.at[name]].find(whole) ?? ALL];
+    const opening = name === "stage" ? data.stage : start[name];
+    return [name, [opening, turning.find((s) => s.at[name] !== null)?.at[name]].find(whole) ?? ALL];
   }));
   state.show = among("show", SHOWS) ?? ALL;
   state.measure = among("measure", MEASURES) ?? MEASURES.find(isScore) ?? MEASURES.find((name) => name === "char_f2") ?? MEASURES[0];
