@@ -64,7 +64,7 @@ class Data:
         if name not in self.splits:
             raise InputError(f'The data has no split "{name}". {suggest(name, self.splits)}')
         if not len(self.splits[name]):
-            raise InputError(f'The split "{name}" has no examples.')
+            raise InputError(f'The split "{name}" has no examples. Does a `limit` leave none?')
         return self.splits[name]
 
     def _held_out(self) -> str:

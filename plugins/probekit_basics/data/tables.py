@@ -131,6 +131,7 @@ class Table(Rows):
 
     def load(self, tokenizer: Any, cache: kit.Cache) -> pk.Data:
         sheet = self._read(cache)
+        at_stake = self._splits_under_limit(sheet)
         self.choose(sheet, tokenizer)
         self.require_values([sheet], sheet.origin)
         if self.split:
@@ -142,7 +143,17 @@ class Table(Rows):
         else:
             self.complete(sheet, sheet, tokenizer)
             parts = {"all": sheet}
-        return pk.Data({name: part.examples() for name, part in parts.items()}, note=self.note)
+        splits = {name: part.examples() for name, part in parts.items()}
+        if list(splits) == ["train"]:  # the others stay, empty, or a stage would measure `train`
+            splits |= {name: pk.Examples([]) for name in at_stake if name != "train"}
+        return pk.Data(splits, note=self.note)
+
+    def _splits_under_limit(self, sheet: Sheet) -> list[str]:
+        """Those of the file that `limit` may cut off, unless `where` chooses among them."""
+        if not self.split or not self.limit or self.split in str(self.where):
+            return []
+        written = {str(name or "").strip().lower() for name in sheet.columns.get(self.split, ())}
+        return sorted(written - {""})
 
     def _read(self, cache: kit.Cache) -> Sheet:
         more = [self.split] if self.split else []

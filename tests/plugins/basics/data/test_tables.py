@@ -195,3 +195,11 @@ def test_a_tokenizers_input_ids_are_read_without_their_padding(written, tmp_path
     assert pk.Model.input_of(pk.Examples([rows[0] | {"text": "a"}])[0]) == "a"
     with pytest.raises(pk.InputError, match="a 0 or a 1 for each"):
         pk.Examples([{"input_ids": [1, 2], "attention_mask": [1]}])
+
+
+def test_a_limit_that_cuts_off_the_held_out_split_does_not_make_train_the_default():
+    rows = [{"text": f"row {n}", "part": "train" if n < 4 else "test"} for n in range(6)]
+    data = Table(rows=rows, split="part", limit=3).load(None, None)
+    assert len(data.split("train")) == 3
+    with pytest.raises(pk.InputError, match=r'"test" has no examples.*`limit`'):
+        data.split()
