@@ -27,6 +27,7 @@ gpu:
 	$(BIN)/python tests/check_ranks.py $(DEVICE)
 	$(BIN)/python tests/two_ranks_training.py
 	$(BIN)/python benchmarks/gpu.py --device $(DEVICE)
+	$(BIN)/python benchmarks/decoding.py --random-on $(DEVICE)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

@@ -199,7 +199,7 @@ class Race:
 
 
 def on_random_weights(device, layers):
-    """For `gpu.py`: the same shapes on a model of the same build. No token ends an output by itself,
+    """Without a download: the same shapes on a model of the same build. No token ends an output by itself,
     so the head is tilted until about one token in fifty is the EOS."""
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9}
     config = transformers.LlamaConfig(
@@ -230,10 +230,13 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--layers", type=int, help="keep only so many, for a quick look")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
+    parser.add_argument("--random-on", metavar="DEVICE", help="all shapes, with random weights")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     transformers.logging.set_verbosity_error()
+    if options.random_on:
+        return on_random_weights(options.random_on, options.layers or 12)
     cut = {"num_hidden_layers": options.layers} if options.layers else {}
     net = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, **cut)
     model = pk.wrap(net.eval(), transformers.AutoTokenizer.from_pretrained(NAME), system=SYSTEM)

@@ -2,8 +2,7 @@
 
     python benchmarks/gpu.py [--device cuda] [--layers 12] [--width 768]
 
-The model is a GPT-2 with random weights, and then a Llama for the shapes of `decoding.py`. Each
-figure is the better of two runs.
+The model is a GPT-2 with random weights. Each figure is the better of two runs.
 """
 
 import argparse
@@ -12,7 +11,6 @@ from functools import partial
 
 import torch
 import transformers
-from decoding import on_random_weights
 
 import probekit as pk
 
@@ -109,7 +107,6 @@ def main():
             f"{study.__name__:9} probekit {ours:7.3f} s, plain PyTorch {plain:7.3f} s: "
             f"{plain / ours:5.2f} times as fast, and {agreeing:.0%} of the answers agree"
         )
-    on_random_weights(options.device, options.layers)
 
 
 if __name__ == "__main__":

@@ -165,7 +165,7 @@ REFUSED = {
     | {"encoder plain": "no equal form", "encoder_decoder": "needs one stream"},
     "path_patch": ONE_STREAM,
     "sae": {"encoder_decoder": "Give sae `centre"},
-    "attention": NO_PATTERN,
+    "attention": {"plain time_first": "has no site", "encoder_decoder": "an encoder and a decoder"},
     "classification": {EVERY: "A classifier gives logits"},
     "corpus_audit": {EVERY: "needs a corpus"},
     "decode_measures": NO_NEXT_TOKEN,

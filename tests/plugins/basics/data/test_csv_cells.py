@@ -45,7 +45,7 @@ def files(draw):
 @given(files())
 def test_cells_lines_and_refusals_are_those_of_pythons_strict_reader(text):
     try:
-        columns, places = csv_rows(text.encode(), "f", ".csv", ["a"], None, None)
+        columns, places, _ = csv_rows(text.encode(), "f", ".csv", ["a"], None, None)
         found = list(zip(places, columns["a"], columns["b"], strict=True))
     except pk.InputError:
         found = None
@@ -111,5 +111,5 @@ def test_joined_files_may_each_have_a_byte_order_mark(tmp_path, name, part, opti
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_line_break_in_a_cell_is_the_same_however_the_file_was_saved(end):
     text = 'a,b\n"one\ntwo",x\n'.replace("\n", end)
-    columns, _ = csv_rows(text.encode(), "f", ".csv", ["a"], None, None)
+    columns, *_ = csv_rows(text.encode(), "f", ".csv", ["a"], None, None)
     assert list(columns["a"]) == ["one\ntwo"]
