@@ -63,13 +63,13 @@ def _in_decoder(model: pk.Model, names: Sequence[str]) -> bool:
     """Whether the sites have the tokens of a decoder behind an encoder, and not those of the text."""
     if not model.traits.encoder_decoder:
         return False
-    by_stream = {site.layout.stream: site.name for site in model.find_sites(kit.not_added(names))}
-    if len(by_stream) > 1:
+    by_side = {site.in_encoder: site.name for site in model.find_sites(kit.not_added(names))}
+    if len(by_side) > 1:
         raise pk.InputError(
-            f'"{by_stream["source"]}" has the encoder\'s tokens and "{by_stream["main"]}" the '
+            f'"{by_side[True]}" has the encoder\'s tokens and "{by_side[False]}" the '
             "decoder's. Read them with one probe each."
         )
-    return "main" in by_stream
+    return False in by_side
 
 
 def _in_order(model: pk.Model, examples: pk.Split) -> Iterator[pk.Split]:

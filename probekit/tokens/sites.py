@@ -129,6 +129,11 @@ class Site:
         return self.tap.module
 
     @property
+    def in_encoder(self) -> bool:
+        """Whether it goes with the tokens of an encoder that feeds a decoder, also by its path."""
+        return self.layout.stream == "source"
+
+    @property
     def stream(self) -> str | None:
         """Whose tokens its positions are: `main`, or `source` in an encoder that feeds a decoder.
         None where the model's anatomy does not say."""

@@ -4,6 +4,7 @@ Each false claim lies on the very edge of being true, where it is hardest to tel
 """
 
 import csv
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -141,6 +142,8 @@ def looks_bounded(usual):
 
 class Tenfold:
     """Examples whose numbers differ by a multiple of 8 have the same input."""
+
+    design = SimpleNamespace(derived={})
 
     def repeated(self, rows):
         return {str(number): str(number % 8) for number in range(8, 80)}
