@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from probekit.adapters.ranks.shards import whole
 from probekit.adapters.ranks.tensor_parallel import on_whole_output, whole_forward, whole_input
-from probekit.ground.changes import Hook, Undo
+from probekit.ground.changes import Hook, Undo, computes_otherwise
 from probekit.ground.errors import InputError
 from probekit.ground.randomness import random_state
 from probekit.tokens.containers import tensors_in, with_tensor
@@ -56,7 +56,7 @@ def _matrix(projection: nn.Module) -> Tensor | None:
     weight: Any = getattr(projection, "weight", None)
     if (type(projection) is not nn.Linear and kind != "Conv1D") or weight.is_meta:
         return None
-    if "forward" in vars(projection):  # as under a LoRA
+    if computes_otherwise(projection, "forward"):  # as under a LoRA
         return None
     return whole(weight) if kind == "Conv1D" else whole(weight).T
 

@@ -65,6 +65,18 @@ class Override:
         return _itself, (self.original,)
 
 
+class Shortcut(partial[Any]):
+    """An `around` that only saves work, and returns what the original would."""
+
+
+def computes_otherwise(target: Any, name: str) -> bool:
+    """Whether something other than a `Shortcut` has taken the place of the class's method."""
+    method, own = vars(target).get(name), name in vars(target)
+    while own and isinstance(method, Override) and isinstance(method.around, Shortcut | None):
+        method, own = method.original, method.was_own
+    return own
+
+
 def _itself(value: Any) -> Any:
     return value
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from probekit.adapters.discovery.attention import projections
 from probekit.adapters.shortcuts import Shortcuts, first_rows, passed_on
-from probekit.ground.changes import Hook, Undo, override
+from probekit.ground.changes import Hook, Shortcut, Undo, override
 from probekit.ground.errors import Unshareable
 from probekit.hooks.call import Donors
 from probekit.runner import passes
@@ -116,7 +116,7 @@ class PassCache:
             change = partial(self.runner.manager.change, scope)
             for module in self._seen:
                 needed = last if module in self._closing else every
-                changed_only = partial(self._changed_only, module, needed)
+                changed_only = Shortcut(self._changed_only, module, needed)
                 change(partial(override, module, "forward", changed_only))
             if joins:
                 for index, block in enumerate(self._blocks):
