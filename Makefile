@@ -11,7 +11,7 @@ demo: install
 test: .venv/with-dev
 	$(PYTEST) -m "not slow"
 
-# What `test` leaves out: clean installs, Ray, killed runs, notebooks, and the browser (needs `chromium`).
+# What `test` leaves out: clean installs, Ray, killed runs, notebooks, and browsers (needs `chromium` and `firefox-esr`).
 test-all: .venv/with-dev,ray
 	$(PYTEST) -m slow
 

@@ -1,11 +1,12 @@
 import gc
 import os
-import shutil
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 import torch
+
+import browsers
 
 
 def pytest_collection_finish():
@@ -30,24 +31,39 @@ def outside_data():
 @pytest.fixture
 def browse():
     """`with browse(file) as page`: the file in Chromium. It may log no error and fetch nothing."""
-    from playwright.sync_api import sync_playwright
 
     @contextmanager
     def opened(file):
-        flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        with sync_playwright() as driver:
-            browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-            page = browser.new_page(viewport={"width": 1280, "height": 900})
-            faults = []
-            page.on("pageerror", lambda error: faults.append(str(error)))
-            page.on(
-                "console", lambda message: message.type == "error" and faults.append(message.text)
-            )
-            page.on("request", lambda sent: sent.url.startswith("http") and faults.append(sent.url))
+        with browsers.chromium() as (page, faults):
             page.goto(Path(file).resolve().as_uri())
             yield page
-            browser.close()
         assert faults == []
+
+    return opened
+
+
+@pytest.fixture(scope="session")
+def firefox(tmp_path_factory):
+    """It takes seconds to start, so the tests share one."""
+    with browsers.firefox(tmp_path_factory.mktemp("firefox")) as driver:
+        yield driver
+
+
+@pytest.fixture(params=["chromium", "firefox"])
+def visit(request):
+    """`with visit(file) as tab`: the file in a `browsers.Tab`, which may log no error. The test runs
+    once in each browser."""
+
+    @contextmanager
+    def opened(file):
+        with ExitStack() as stack:
+            if request.param == "firefox":
+                tab = browsers.FirefoxTab(request.getfixturevalue("firefox"))
+            else:
+                tab = browsers.ChromiumTab(*stack.enter_context(browsers.chromium()))
+            tab.open(Path(file).resolve().as_uri())
+            yield tab
+            assert tab.errors() == []
 
     return opened
 
