@@ -19,7 +19,7 @@ from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.plugin_files import own_code
 from probekit.stages.stage import Stage
 from probekit.usercode.pins import held_digest, installed_versions, used_versions
-from probekit.usercode.reach import ReachedCode
+from probekit.usercode.reach import ReachedCode, note_outdated
 from probekit.usercode.snapshot import current
 
 _LIBRARIES = ("torch", "numpy", "transformers", "tokenizers", "scikit-learn", "scipy", "sacrebleu")
@@ -109,7 +109,10 @@ class Keys:
                 digests.append(digest(package, own.fingerprint(), used_versions(own.libraries())))
                 continue
             code, edited_at, outdated = self._read(package)
-            if outdated or defined_at(base) < edited_at <= time.time_ns():
+            if defined_at(base) < edited_at <= time.time_ns():
+                outdated = package
+            if outdated:
+                note_outdated(outdated)
                 return self._identity(cls)
             digests.append(code)
         return digest(cls.__qualname__, digests)
@@ -127,9 +130,9 @@ class Keys:
         return self._known[id(value)][0]
 
 
-def _read(package: str) -> tuple[str, int, bool]:
+def _read(package: str) -> tuple[str, int, str | None]:
     """The digest of a package with the local modules that it imports, when it was last edited, and
-    whether this process holds an older version of one of those modules."""
+    one of those modules of which this process may hold an older version."""
     reached = ReachedCode.reached(current(), [package])
-    others = reached.files.keys() - {package, "probekit"}
-    return reached.digest, reached.edited_at(package), any(map(reached.outdated, others))
+    others = sorted(reached.files.keys() - {package, "probekit"})
+    return reached.digest, reached.edited_at(package), next(filter(reached.outdated, others), None)

@@ -13,7 +13,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from probekit.ground.digests import digest, digest_bytes
-from probekit.usercode.reach import ReachedCode, imports_of, locations, python_files
+from probekit.usercode.reach import ReachedCode, imports_of, locations, note_outdated, python_files
 from probekit.usercode.snapshot import Snapshot, SnapshotLoader, current, is_local
 
 _LOADS_CODE = re.compile(
@@ -58,7 +58,9 @@ class OwnCode:
         else:
             reached = self._used(reached)
         held = (_fixed(reached.files) & reached.files.keys()) - {"probekit"}
-        stale = any(map(reached.outdated, held))
+        stale = sorted(filter(reached.outdated, held))
+        for name in stale:
+            note_outdated(name)
         return digest(reached.digest, beside, uuid.uuid4().hex if stale else False)
 
     def _used(self, reached: ReachedCode) -> ReachedCode:

@@ -2,10 +2,11 @@
 
 import ast
 import sys
+import time
 from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from probekit.ground.digests import digest, digest_bytes
+from probekit.ground.notes import note
 from probekit.usercode.snapshot import EXECUTED, Snapshot, is_local
 
 
@@ -84,18 +86,24 @@ class ReachedCode:
 
     def outdated(self, name: str) -> bool:
         """Whether this process may be running another version of it than the snapshot's."""
-        started = psutil.Process().create_time()
         for file in filter(is_local, map(str, self.files[name])):
             if file in EXECUTED:
                 if EXECUTED[file] != {self.snapshot.read(file)}:
                     return True
-            elif Path(file).stat().st_mtime > started and file in _loaded_files(name):
+            elif Path(file).stat().st_mtime > _started() and file in _loaded_files(name):
                 return True
         return False
 
     def _digest(self, file: Path) -> tuple[str, str]:
         local = is_local(str(file))
         return file.name, digest_bytes(self.snapshot.read(file)) if local else _installed(file)
+
+
+def note_outdated(name: str) -> None:
+    note(
+        f'This Python may hold an older version of "{name}" than the one on disk, so work that '
+        "rests on it cannot be resumed or reused. Restart Python to change that."
+    )
 
 
 def locations(snapshot: Snapshot, name: str, folder: Path | None = None) -> list[Path]:
@@ -145,6 +153,18 @@ def _known(snapshot: Snapshot, name: str) -> ModuleSpec | None:
     if name in sys.modules:
         return getattr(sys.modules[name], "__spec__", None)
     return snapshot.locate(name)[0]
+
+
+@cache
+def _started() -> float:
+    """When this process began. On Linux psutil counts from a boot time that is cut to whole
+    seconds, so a file that was saved just before the start would seem to be newer."""
+    started: float = psutil.Process().create_time()
+    if sys.platform == "linux":
+        cut = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+        if 0 < cut < 1:  # else a container has a boot time of its own
+            started += cut
+    return started
 
 
 def _loaded_files(top: str) -> set[str | None]:

@@ -1,4 +1,7 @@
 import importlib
+import subprocess
+import sys
+import time
 
 import pytest
 from filelock import FileLock
@@ -134,9 +137,25 @@ def test_a_plugin_edited_in_a_running_python_is_never_stored_under_its_new_sourc
 
     assert [ran(), ran()] == [(1, False), (1, True)]
     (tmp_path / "edited_probe.py").write_text(PROBE % 222)
-    assert ran() == (1, False)  # the old code still runs
+    with pytest.warns(UserWarning, match='older version of "edited_probe"'):
+        assert ran() == (1, False)  # the old code still runs
     importlib.reload(module)
     assert [ran(), ran()] == [(222, False), (222, True)]
+
+
+@pytest.mark.slow
+def test_a_module_that_was_saved_just_before_python_started_does_not_stop_reuse(tmp_path):
+    (tmp_path / "fixed_probe.py").write_text("import helper" + PROBE % "helper.VALUE")
+    (tmp_path / "helper.py").write_text("VALUE = 1")
+    script = """
+import os, sys
+just_before = float(sys.argv[1]) - 0.2
+os.utime("helper.py", (just_before, just_before))
+import probekit as pk, fixed_probe
+recipe = {"stages": {"s": {"probes": [fixed_probe.Fixed]}}, "analyses": []}
+assert [pk.run(recipe, "out").run["cells"][0]["reused"] for _ in range(2)] == [False, True]
+"""
+    subprocess.run([sys.executable, "-c", script, str(time.time())], cwd=tmp_path, check=True)
 
 
 def test_an_interrupted_fresh_run_goes_on_without_the_old_checkpoints(run, tmp_path, events):

@@ -41,7 +41,6 @@ analyses: []
 def write(tmp_path, monkeypatch):
     """Files by their paths under a folder, in which `library` is on Python's path."""
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path / "library")])
-    modules = set(sys.modules)
 
     def files(texts):
         for name, text in texts.items():
@@ -49,10 +48,7 @@ def write(tmp_path, monkeypatch):
             (tmp_path / name).write_text(text)
 
     files({"study/recipe.yaml": RECIPE, "study/probes.py": PROBES})
-    yield files
-    for name in set(sys.modules) - modules:
-        if str(tmp_path) in str(vars(sys.modules[name]).get("__spec__")):
-            del sys.modules[name]
+    return files
 
 
 def net(top="", build="", call="", value="K"):
@@ -117,7 +113,8 @@ def test_a_plugin_class_that_holds_an_older_helper_stores_nothing(tmp_path, writ
     write({"library/own_probes.py": probes, "library/knob.py": "K = 1"})
     recipe = {"stages": {"read": {"probes": [__import__("own_probes").Output]}}, "analyses": []}
     write({"library/knob.py": "K = 2"})
-    pk.run(recipe, tmp_path / "out")
+    with pytest.warns(UserWarning, match='older version of "knob"'):
+        pk.run(recipe, tmp_path / "out")
     assert not list((tmp_path / "out").glob("work/records/*"))
 
 
