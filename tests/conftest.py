@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -18,6 +19,19 @@ def pytest_collection_finish():
 def own_cache_and_one_thread(tmp_path_factory):
     os.environ["PROBEKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def no_module_outlives_its_folder(request):
+    """One that stayed imported would stand in for a later test's module of its name, and switch off
+    the reuse of work for any code that names it."""
+    folder = request.getfixturevalue("tmp_path") if "tmp_path" in request.fixturenames else None
+    before = set(sys.modules)
+    yield
+    for name in set(sys.modules) - before:
+        spec = getattr(sys.modules[name], "__dict__", {}).get("__spec__")
+        if folder and str(folder) in str(spec):
+            del sys.modules[name]
 
 
 @pytest.fixture(scope="session")

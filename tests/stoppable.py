@@ -46,6 +46,15 @@ class Logged(pk.Edit):
         return x
 
 
+class Steps(pk.Edit):
+    """Logs each generated token that it sees."""
+
+    def edit(self, x, context):
+        for name in context.examples.column("id"):
+            small.note(f"example {name}")
+        return x
+
+
 class Shaky(pk.Edit):
     """Draws from torch's global generator."""
 

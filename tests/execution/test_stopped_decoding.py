@@ -4,21 +4,12 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import probekit as pk
-import small
 import stoppable
 
 SITE = "blocks.0.hook_mlp_out"
 SWEEP = {"use": "scale", "site": SITE, "factor": {"sweep": [0, 2]}}
 WRITE = {"use": "generate", "max_new_tokens": 12, "temperature": 1, "stop": ["the", "cat", "a"]}
-
-
-class Steps(pk.Edit):
-    """Logs each generated token that it sees."""
-
-    def edit(self, x, context):
-        for name in context.examples.column("id"):
-            small.note(f"example {name}")
-        return x
+STEPS = stoppable.Steps(site="blocks.1.hook_resid_post", positions="generated")
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +22,7 @@ def recipe_of(*edits, **stage):
         "model": stoppable.Tiny(),
         "data": stoppable.examples(12),
         "stages": {"s": WRITE | stage},
-        "interventions": [*edits, Steps(site="blocks.1.hook_resid_post", positions="generated")],
+        "interventions": [*edits, STEPS],
         "analyses": [],
         "threads": 1,
     }

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import sys
 import tomllib
 from collections import Counter
 from pathlib import Path
@@ -31,8 +30,6 @@ def reader(page, probekit, tmp_path, monkeypatch):
     """The command, in a folder that holds only what is shipped and what the page says to save."""
     lay_out(page)
     monkeypatch.syspath_prepend(tmp_path)
-    for file in Path().glob("*.py"):  # the released guides have modules of the same names
-        monkeypatch.delitem(sys.modules, file.stem, raising=False)
     return probekit
 
 

@@ -48,8 +48,6 @@ def reader(probekit, tmp_path, monkeypatch):
     rewrite = '{"prompt": "{} lies in", "subject": "Madrid", "target": "Spain"}'
     Path("facts.json").write_text(f'[{{"relation": "P17", "rewrite": {rewrite}}}]')
     monkeypatch.syspath_prepend(tmp_path)
-    for file in Path().glob("*.py"):  # today's guides have modules of the same names
-        monkeypatch.delitem(sys.modules, file.stem, raising=False)
     return probekit
 
 
