@@ -16,7 +16,6 @@ from probekit.adapters.discovery.trial import plainly
 from probekit.adapters.head_taps import by_head
 from probekit.adapters.wildcards import ends_wild
 from probekit.data.codec import Codec
-from probekit.data.data import Data, LatestData
 from probekit.data.splits import Split, input_column
 from probekit.data.token_ids import each_row
 from probekit.encoding.answers import Answers, Joined
@@ -28,15 +27,15 @@ from probekit.ground.options import Options, as_places, as_tuple, validate
 from probekit.hooks.capture import Activations, Pool
 from probekit.hooks.scope import Scope, WeightForm
 from probekit.runner import building, capturing, decoding, gradients, listing, passes
-from probekit.runner.added import Origin
 from probekit.runner.as_module import AsModule
 from probekit.runner.as_weights import weight_forms
 from probekit.runner.attaching import ScopeHooks
 from probekit.runner.batching import batches
-from probekit.runner.building import Attachable, BuiltIntervention, builds, name_all
+from probekit.runner.building import Attachable, builds, name_all
 from probekit.runner.forking import Fork
 from probekit.runner.loop import Loop, checked_step
 from probekit.runner.open_blocks import Opened, note_open
+from probekit.runner.preparing import Preparer, require_unscheduled
 from probekit.runner.runner import Runner
 from probekit.runner.traits import Traits
 from probekit.tokens.feed import Feed
@@ -77,23 +76,23 @@ class Model(AsModule):
         step = None if step is None else checked_step(step)
         items = tuple(item for item in items if item.enabled)
         given = self._loop.data(data if any(map(builds, items)) else None, step)
-        names = self._free_names([(item.id, item.use) for item in items])
         with ExitStack() as stack:
             if step is None:
-                _require_unscheduled(items)
-                bound = _each_bound(self, items, given, seed)
-                scopes = [one.attach(self._runner, stack) for one in bound]
+                require_unscheduled(items)
+                ready, scopes = [], []
+                for bound in preparer_of(self).in_turn(items, given, seed):
+                    ready.append(bound)
+                    scopes.append(bound.attach(self._runner, stack))
             else:
-                ready = _for_training(self, items, given, seed, partial(self._loop.prepared, step))
+                remembered = partial(self._loop.prepared, step)
+                ready = preparer_of(self).for_training(items, given, seed, remembered)
                 scopes = self._loop.attach(stack, step, ready)
-            opened = [Opened(*pair, given, scopes) for pair in zip(names, items, strict=True)]
+            pairs = zip(ready, items, strict=True)
+            opened = [Opened(bound.name, item, given, scopes) for bound, item in pairs]
             stack.callback(note_open(self._runner, opened))
             yield self
             for scope in scopes:
                 building.require_effect(scope)
-
-    def _free_names(self, wanted: Sequence[tuple[str | None, str]]) -> list[str]:
-        return name_all(wanted, [scope.name for scope in self._runner.manager.scopes()])
 
     @restoring
     def capture(
@@ -131,7 +130,7 @@ class Model(AsModule):
         They act as those of an intervention of this `name` do: `unedited()` lifts them, and an edit
         that never fires, or that the model ignores, is an error at the block's end.
         """
-        [name] = self._free_names([(None, name)])
+        [name] = name_all([(None, name)], [scope.name for scope in self._runner.manager.scopes()])
         scope = building.intervention_scope(self._runner, name, None, seed)
         with self._runner.manager.opened(scope):
             yield Hooks(self, scope)
@@ -481,86 +480,5 @@ def loop_of(model: Model) -> Loop:
     return model._loop  # noqa: SLF001
 
 
-def prepared(
-    model: Model, items: Sequence[Attachable], data: Any, seed: int
-) -> dict[BuiltIntervention, Origin | None]:
-    """Ready to be attached, as `intervene` makes them, with what each was built from."""
-    items = [item for item in items if item.enabled]
-    given = LatestData().read(data if any(map(builds, items)) else None)
-    return {
-        bound: building.origin_of(bound.item, given, seed) if builds(bound.item) else None
-        for bound in _for_training(model, items, given, seed)
-    }
-
-
-def _for_training(
-    model: Model,
-    items: Sequence[Attachable],
-    data: Data,
-    seed: int,
-    remembered: Callable[..., BuiltIntervention] | None = None,
-) -> list[BuiltIntervention]:
-    """As in a stage, each is built with the modules that those before it have added."""
-    ready: list[BuiltIntervention] = []
-    with ExitStack() as stack:
-        for bound in _each_bound(model, items, data, seed, remembered):
-            ready.append(bound)
-            if bound.adds_module and any(map(builds, items[len(ready) :])):
-                bound.attach(runner_of(model), stack)
-    return ready
-
-
-def _require_unscheduled(items: Sequence[Attachable]) -> None:
-    for item in items:
-        if building.scheduled(item):
-            raise InputError(
-                f"{item.id or item.use} has a schedule, so it must know the training step. Pass "
-                "`step=` to model.intervene(), or use pk.callback."
-            )
-
-
-def _each_bound(
-    model: Model,
-    items: Sequence[Attachable],
-    data: Data,
-    seed: int,
-    remembered: Callable[..., BuiltIntervention] | None = None,
-) -> Iterator[BuiltIntervention]:
-    """Each is built when it is asked for. `remembered` is `Loop.prepared`, at a step."""
-    runner = runner_of(model)
-    attached = [scope.name for scope in runner.manager.scopes()]
-    names = name_all([(item.id, item.use) for item in items], attached)
-    for item, name in zip(items, names, strict=True):
-        if item.during:
-            raise InputError(f"{name} has `during`, which names a recipe's stages. Leave it out.")
-        item = building.with_sites(item, model, seed)
-        whole = building.supplied(runner, item)
-        if builds(item):
-            origin = partial(building.origin_of, whole, data, 0)
-            runner.added.require_unambiguous(name, origin, [*names, *attached])
-        build = partial(bind, model, item, name, data, seed, keep=True)
-        reuse = partial(attachable, model, whole, name, seed)
-        yield remembered(whole, name, data, seed, build, reuse) if remembered else build()
-
-
-def bind(
-    model: Model, item: Attachable, name: str, data: Data, seed: int, keep: bool = False
-) -> BuiltIntervention:
-    """Run an intervention's `build`. With `keep`, a module that it built before may serve again."""
-    runner = runner_of(model)
-    item = building.supplied(runner, item)
-    build = partial(building.build, runner, model, item, name, data, seed)
-    built = None
-    if builds(item) and keep:
-        built = runner.added.kept_or_built(name, building.origin_of(item, data, seed), build)
-    elif builds(item):
-        built = build()
-    return attachable(model, item, name, seed, built)
-
-
-def attachable(
-    model: Model, item: Attachable, name: str, seed: int = 0, built: Any = None
-) -> BuiltIntervention:
-    return BuiltIntervention(
-        name, item, built, seed, lambda scope: item.attach(Hooks(model, scope))
-    )
+def preparer_of(model: Model) -> Preparer:
+    return Preparer(runner_of(model), model, partial(Hooks, model))

@@ -37,7 +37,7 @@ from probekit.ground.errors import InputError
 from probekit.ground.randomness import generator
 from probekit.hooks.state_view import NeedsSteps
 from probekit.internals import CALL_WITH_HOOKS, HOOK_ATTRIBUTES
-from probekit.model import Model, bind, runner_of
+from probekit.model import Model, preparer_of, runner_of
 from probekit.runner.batching import BATCH_TOKENS
 from probekit.runner.building import BuiltIntervention
 from probekit.stages.forward import Forward
@@ -254,7 +254,7 @@ class _Trial:
     @contextmanager
     def in_cell(self, item: Intervention) -> Iterator[tuple[Cell, Member]]:
         with runner_of(self.model).added.temporary(), self.model.evaluating():
-            member = Member([bind(self.model, item, item.use, self.data, 0)])
+            member = Member([preparer_of(self.model).bind(item, item.use, self.data, 0)])
             yield Cell(self.model, self.inputs, inputs=self.keywords), member
 
     def shares(self, item: Intervention) -> bool:
@@ -276,7 +276,8 @@ class _Trial:
         cell = Cell(self.model, self.inputs, inputs=self.keywords)
 
         def binder(items: list[Intervention]) -> AbstractContextManager[list[BuiltIntervention]]:
-            return nullcontext([bind(self.model, item, item.use, self.data, 0) for item in items])
+            bind = preparer_of(self.model).bind
+            return nullcontext([bind(item, item.use, self.data, 0) for item in items])
 
         with runner_of(self.model).added.temporary():
             binders = [partial(binder, items) for items in cells]

@@ -28,7 +28,7 @@ from probekit.ground.contents import content_digest
 from probekit.ground.errors import InputError, suggest
 from probekit.ground.notes import collected
 from probekit.ground.options import Component, plain, validate
-from probekit.model import Model, bind, runner_of
+from probekit.model import Model, preparer_of, runner_of
 from probekit.results.artifacts import Artifact
 from probekit.runner.added import attributes_of
 from probekit.runner.building import NOT_BUILT_FROM, knobs_of
@@ -137,9 +137,9 @@ def load_added(
         runner.added.temporary(),
         collected([]),
     ):  # so that weights which are refused leave no trace
-        trial = bind(model, item, name, given, seed)
+        trial = preparer_of(model).bind(item, name, given, seed)
         weights.load_into(model, name, trial.item, trial.built)
-    bound = bind(model, item, name, given, seed, keep=True)
+    bound = preparer_of(model).bind(item, name, given, seed, keep=True)
     weights.load_into(model, name, bound.item, bound.built)
     runner.added.note_loaded(name, weights.fitted_on)
 

@@ -22,7 +22,7 @@ from probekit.ground.changes import assign, override
 from probekit.ground.errors import InputError, ProbekitError, suggest
 from probekit.ground.notes import collected
 from probekit.ground.options import describe
-from probekit.model import Model, attachable, bind, runner_of
+from probekit.model import Model, preparer_of, runner_of
 from probekit.recipe.cell_spec import CellSpec
 from probekit.results.artifacts import Artifact, pack, unpack
 from probekit.runner.as_weights import is_own_baseline
@@ -35,6 +35,7 @@ from probekit.runner.building import (
     with_sites,
 )
 from probekit.runner.runner import Runner
+from probekit.runner.schedule import write_nothing
 from probekit.stages.checkpoint import Checkpoint
 from probekit.stages.record import Failure, Record
 from probekit.stages.stage import Stage
@@ -121,7 +122,7 @@ class CellState:
         if not bound or not (probes or comparing):
             return
         cell = self._resources.cell(spec, name, self._model)
-        write = (lambda *_: None) if stage.trains else None
+        write = write_nothing if stage.trains else None
         with ExitStack() as stack:
             for one in bound:
                 one.attach(self._runner, stack, stage=name, write=write)
@@ -153,7 +154,7 @@ class CellState:
         item = supplied(self._runner, with_artifacts(item, partial(self._artifact, spec)))
         with collected([]):  # its sites were noted when it was built
             item = with_sites(item, self._model, spec.seed)
-        return attachable(self._model, item, bound.name, bound.seed, bound.built)
+        return preparer_of(self._model).attachable(item, bound.name, bound.seed, bound.built)
 
     def share_weights(self) -> None:
         """From here on the weights stay as they are, so `model.remember` may keep its answers."""
@@ -275,7 +276,7 @@ def _started(model: Model, spec: CellSpec, item: Any, name: str, data: Data) -> 
     """With the weights that the recipe names, else those trained on this wrapper, else new ones."""
     runner = runner_of(model)
     if name in spec.saved:
-        bound = bind(model, item, name, data, spec.seed)
+        bound = preparer_of(model).bind(item, name, data, spec.seed)
         spec.saved[name].load_into(model, name, bound.item, bound.built)
         return bound
     if name in spec.untrained:
@@ -283,8 +284,8 @@ def _started(model: Model, spec: CellSpec, item: Any, name: str, data: Data) -> 
     if origin := trained_origin(runner, item, name, spec.interventions):
         make = partial(build, runner, model, origin.item, name, data, origin.seed)
         module = runner.added.kept_or_built(name, origin, make)
-        return attachable(model, origin.item, name, spec.seed, module)
-    bound = bind(model, item, name, data, spec.seed)
+        return preparer_of(model).attachable(origin.item, name, spec.seed, module)
+    bound = preparer_of(model).bind(item, name, data, spec.seed)
     if bound.adds_module and list(bound.built.parameters()):
         _require_not_mistaken(spec, name)
     return bound
@@ -292,7 +293,7 @@ def _started(model: Model, spec: CellSpec, item: Any, name: str, data: Data) -> 
 
 def _untrained(model: Model, item: Any, name: str, data: Data, seed: int) -> BuiltIntervention:
     kept = runner_of(model).added.kept(name)
-    bound = bind(model, item, name, data, seed)
+    bound = preparer_of(model).bind(item, name, data, seed)
     if kept and bound.adds_module and (part := kept.trained_part_of(bound.built)):
         raise InputError(
             f'{name} cannot have an untrained module: its `build` returns the trained "{part}" '

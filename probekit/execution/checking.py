@@ -16,7 +16,7 @@ from probekit.ground.errors import Unshareable
 from probekit.ground.notes import collected
 from probekit.ground.storage import Cache, cache_folder
 from probekit.ground.words import piece
-from probekit.model import Model, attachable, runner_of
+from probekit.model import Model, preparer_of, runner_of
 from probekit.recipe.recipe import Recipe
 from probekit.runner.building import builds, supplied
 
@@ -115,7 +115,8 @@ def _shares(model: Model, item: Intervention) -> bool:
     try:
         with ExitStack() as stack:
             runner = runner_of(model)
-            attachable(model, supplied(runner, item), item.use).attach(runner, stack, rows=slice(0))
+            bound = preparer_of(model).attachable(supplied(runner, item), item.use)
+            bound.attach(runner, stack, rows=slice(0))
     except Unshareable:
         return False
     return True

@@ -22,11 +22,12 @@ from probekit.ground.errors import InputError
 from probekit.ground.interrupts import gated, interruptibly, restoring, uninterrupted
 from probekit.ground.randomness import random_state
 from probekit.hooks.scope import Scope
-from probekit.model import Model, loop_of, prepared, runner_of
+from probekit.model import Model, loop_of, preparer_of, runner_of
 from probekit.runner import ranks
-from probekit.runner.building import BuiltIntervention, require_fired
+from probekit.runner.building import BuiltIntervention
 from probekit.runner.schedule import Schedule, window, write_nothing
 from probekit.stages.orthogonal import householder_parameters, keeping_diagonals
+from probekit.stages.record import Record
 from probekit.trainers import checkpoints
 from probekit.trainers.joining import Joined, require_supported
 
@@ -58,7 +59,8 @@ class Intervening(TrainerCallback):  # type: ignore[misc]
         self._joined: Joined | None = None
 
     def _prepare(self) -> None:
-        self._origins, self._device = prepared(self._model, *self._given), self._model.device
+        self._origins = preparer_of(self._model).with_origins(*self._given)
+        self._device = self._model.device
         self._bound = list(self._origins)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -191,7 +193,7 @@ class _Run:
         self._attached, self._updating = ExitStack(), ExitStack()
         self._acting: list[BuiltIntervention] | None = None
         self._scopes: list[Scope] = []
-        self._fires: dict[str, dict[str, int]] = {}
+        self._record = Record()
         self._householder: list[Any] = []
         self._first_step = ExitStack()
         self._awaiting_head: list[str] = []
@@ -279,9 +281,7 @@ class _Run:
     def detach(self) -> None:
         self._attached.close()
         for scope in self._scopes:
-            fires = self._fires.setdefault(scope.name, {})
-            for site, count in scope.counts().items():
-                fires[site] = fires.get(site, 0) + count
+            self._record.count(scope.name, scope.counts())
         self._acting, self._scopes = None, []
 
     def close(self) -> None:
@@ -307,5 +307,4 @@ class _Run:
 
     def end(self) -> None:
         self.detach()
-        for name, fires in self._fires.items():
-            require_fired(name, fires)
+        self._record.require_fired()
