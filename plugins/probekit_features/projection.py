@@ -12,6 +12,7 @@ from probekit_basics.edits.steering import examples_of
 from probekit_basics.edits.values import Vector, by_site, check_saved
 from probekit_basics.positions import check_spans
 from probekit_basics.readouts.logits import Positions
+from probekit_features.along import along
 from probekit_features.auroc import auroc
 
 _SHADED = 8
@@ -70,15 +71,7 @@ class Projection(pk.Probe):
             inputs=cell.inputs,
         )
         for site, x in activations.items():
-            direction = directions[site].detach().cpu().double()
-            if direction.numel() != x[0].numel():
-                raise pk.InputError(
-                    f'projection: the direction has the shape {list(direction.shape)}, and "{site}" '
-                    f"needs {list(x.shape[1:])}."
-                )
-            if not direction.any():
-                raise pk.InputError(f'projection: the direction for "{site}" is zero.')
-            values = (x.flatten(1).double() @ direction.flatten() / direction.norm()).numpy()
+            values = along(directions[site], x, site).numpy()
             about = {"projection_site": site}
             for example, value in zip(cell.examples.column("id"), values, strict=True):
                 yield {"metric": "projection", "value": value, "example": example, **about}

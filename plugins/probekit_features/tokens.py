@@ -12,6 +12,7 @@ from torch import Tensor
 import probekit as pk
 from probekit import kit
 from probekit_basics.edits.values import Vector, by_site
+from probekit_features.along import along
 
 _AROUND = 24  # tokens shown on each side of a peak
 
@@ -124,12 +125,7 @@ class TokenValues(_ByToken):
     ) -> dict[str, list[float]]:
         if self.features:
             return _by_feature(site, x, self.features)
-        direction = directions[site].detach().cpu().double().flatten()
-        if len(direction) != x.shape[1:].numel() or not direction.any():
-            raise pk.InputError(
-                f'The direction for "{site}" must have the shape {list(x.shape[1:])}, and not be zero.'
-            )
-        return {site: (x.flatten(1).double() @ direction / direction.norm()).tolist()}
+        return {site: along(directions[site], x, site).tolist()}
 
 
 def _by_feature(site: str, x: Tensor, features: Sequence[int]) -> dict[str, list[float]]:

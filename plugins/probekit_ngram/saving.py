@@ -275,7 +275,6 @@ def _moves_in(tensor: Tensor) -> list[str] | None:
 
 
 def _digest(value: Move) -> str:
-    column: Any = first_column(torch.as_tensor(value).detach())
-    column = (column.full_tensor() if hasattr(column, "device_mesh") else column).cpu()
+    column = kit.whole(first_column(torch.as_tensor(value).detach())).cpu()
     exact = column.float() if column.is_floating_point() else column
     return hashlib.sha256(exact.numpy().tobytes()).hexdigest()[:16]

@@ -21,7 +21,6 @@ def batches(
     runner: Runner,
     examples: Split,
     tokens: int | None = None,
-    same_length: bool = False,
     extra: int = 0,
     weight: float = 1,
     targets: Sequence[str | Answers] = (),
@@ -40,7 +39,7 @@ def batches(
         most = _PICTURES if is_media(examples[0].get("input")) else _ROWS_WITHOUT_TOKENS
         lengths = [BATCH_TOKENS // most] * len(examples)
     tokens = 0 if runner.adapter.batch_mates_matter else int(runner.budget.tokens(tokens) / weight)
-    pads = cache(lambda length: not same_length and runner.adapter.pads(length + extra))
+    pads = cache(lambda length: runner.adapter.pads(length + extra))
     answers = _longest_answers(runner, examples, targets)
     batch: list[int] = []
     answer = width = 0

@@ -22,12 +22,10 @@ from probekit.tokens.positions import ALL, Position, take
 from probekit.tokens.sites import Site
 
 
-def under_each_name(
-    runner: Runner, names: str | Sequence[str], heads_given: bool = False
-) -> list[Site]:
+def under_each_name(runner: Runner, names: str | Sequence[str]) -> list[Site]:
     """As `find_sites`, but a tensor that was asked for by two names comes under both."""
     written = [names] if isinstance(names, str) else names
-    sites = (site for name in written for site in runner.find_sites([name], heads_given))
+    sites = (site for name in written for site in runner.find_sites([name]))
     return list({site.name: site for site in sites}.values())
 
 

@@ -37,8 +37,6 @@ NO_GOING_ON = (
 class Row(NamedTuple):
     input: int
     cell: int = 0
-    sample: int = 0
-    """It tells apart rows of one input and one cell."""
 
 
 @dataclass(eq=False)

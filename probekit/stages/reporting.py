@@ -21,8 +21,8 @@ def after_prompts(cell: Cell, member: Member, tokens: int) -> dict[int, Numbers]
     """
     runner, numbers = runner_of(cell.model), dict[int, Numbers]()
     with seeded(cell.seed, cell.stage), runner.leaving_no_trace(), member.attached(cell):
-        for indices, examples in Batch(cell, [member], tokens).examples(cell.examples, 1, 0):
-            feed = cell.model.feed(examples)
+        for indices in Batch(cell, [member], tokens).cut(cell.examples, 1, 0):
+            feed = cell.model.feed(cell.examples.take(indices))
             feed.place = indices, len(cell.examples)
             numbers.update(zip(indices, numbers_after(runner, feed, cell.inputs), strict=True))
     return numbers

@@ -85,25 +85,18 @@ class Batch:
             self.joins = {member: self.sharing.first_block(member.sites) for member in members}
             self.members.sort(key=self.joins.__getitem__)
 
-    def examples(
-        self, examples: Split, weight: float, extra: int, same_length: bool = False
-    ) -> Iterator[tuple[list[int], Split]]:
-        """Batches of examples. A token costs `weight`, and each row `extra` more."""
-        for indices in self.cut(examples, weight, extra, same_length):
-            yield indices, examples.take(indices)
-
     def cut(
         self,
         examples: Split,
         weight: float,
         extra: int,
-        same_length: bool = False,
         targets: Sequence[str | Answers] = (),
     ) -> Iterator[list[int]]:
-        """The indices of those batches. The answers in `targets` follow the prompts."""
+        """The indices of each batch. A token costs `weight`, and each row `extra` more. The answers
+        in `targets` follow the prompts."""
         weight *= max(self._heaviest, min(len(self.members), _PARTS))
         runner = runner_of(self._cell.model)
-        return batches(runner, examples, self._tokens, same_length, extra, weight, targets)
+        return batches(runner, examples, self._tokens, extra, weight, targets)
 
     def baseline(self, feed: Feed, observed: Sequence[Site] = ()) -> PassCache | None:
         """The unedited pass, not yet recorded, if enough cells would draw on it."""
