@@ -22,5 +22,5 @@ def result(axes, cells, measures=()):
         axes=list(axes),
         cells=pd.DataFrame(table),
         outputs=pd.DataFrame(outputs),
-        metrics=pd.DataFrame({"metric": list(measures)}),
+        metrics=pd.DataFrame({"metric": list(measures), "stage": "decode"}),
     )

@@ -1,9 +1,12 @@
+import re
+
 import pytest
 
 import probekit as pk
 import sweeps
 import tiny
-from probekit.report.viewer.outputs import render_outputs
+from probekit.report.page import framed
+from probekit.report.viewer.outputs import link_to_changed, render_outputs
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +59,7 @@ def texts(page, selector):
 
 
 def choose(page, menu, label):
-    page.get_by_label(menu, exact=True).select_option(label=label)
+    page.locator(f'select[aria-label="{menu}"]').select_option(label=label)
 
 
 def test_outputs_run_down_the_knob_with_changes_marked_and_failures_flagged(tmp_path, browse):
@@ -88,13 +91,15 @@ def test_filters_narrow_the_outputs_and_any_axis_can_be_the_knob(tmp_path, brows
         assert texts(page, ".ov-count") == ["3 of 3 examples, 11 of 36 outputs"]
         choose(page, "Show", "all")
         page.get_by_label("Find").fill("医生")
-        assert texts(page, ".ov-text") == ["医生买了书。"] * 2
+        assert texts(page, ".ov-output .ov-text") == ["医生买了书。"] * 2
+        assert texts(page, ".ov-compared .ov-text") == ["老师买了书。"] * 2
         page.get_by_label("Find").fill("nowhere")
-        assert texts(page, ".ov-sheet") == ["No output matches these filters."]
+        assert texts(page, ".ov-none") == ["No output matches these filters."]
         page.get_by_label("Find").fill("")
         page.locator(".ov-specimen").first.click()
         choose(page, "Read down", "depth")
-        choose(page, "Side by side", "nothing")
+        choose(page, "scale", "1")
+        choose(page, "kup", "native")
         assert texts(page, ".ov-text") == ["the cat sat down", "the cat sat down deep"]
 
 
@@ -156,7 +161,7 @@ def test_ten_thousand_outputs_are_all_reachable_and_few_are_drawn(tmp_path, brow
         page.get_by_text("Show more").click()
         assert page.locator(".ov-specimen").count() == 200
         page.get_by_label("Find").fill("text 999 at 7")
-        assert texts(page, ".ov-text") == ["text 999 at 7"]
+        assert texts(page, ".ov-text") == ["text 999 at 7", "text 999 at 1"]
 
 
 def menus(page):
@@ -193,12 +198,13 @@ def test_a_view_survives_back_reloading_and_being_sent(tmp_path, browse):
             address.partition("#")[0]
             + "#v1.down=gone&v1.at.depth=9&v1.baseline=x&v1.show=constructor"
         )
+        page.wait_for_function("!document.querySelector('.ov-detail')")
         assert texts(page, ".ov-text") == first
 
 
 def test_other_choices_stay_when_the_knob_or_the_example_changes(tmp_path, browse):
     with browse(page_of(tmp_path, (VIEW, microscope()))) as page:
-        choose(page, "Side by side", "nothing")
+        choose(page, "kup", "native")
         choose(page, "depth", "7")
         page.locator(".ov-output").nth(1).click()
         before, opened = menus(page), texts(page, ".ov-detail p")[-1]
@@ -207,15 +213,17 @@ def test_other_choices_stay_when_the_knob_or_the_example_changes(tmp_path, brows
         assert texts(page, ".ov-text") == ["", "医生买了书。", "老师买了书。"]
         assert (menus(page), texts(page, ".ov-detail p")[-1]) == (before, opened)
         choose(page, "Read down", "kup")
-        after = menus(page)
-        assert {k: after[k] for k in before.keys() - {"Read down", "kup"}}.items() <= before.items()
-        assert texts(page, ".ov-text") == ["老师买了书。"] * 2
+        assert menus(page) == before | {"Read down": "kup", "Side by side": "nothing", "kup": "all"}
+        assert texts(page, ".ov-text") == [""] * 2 + ["医生买了书。"] * 2 + ["老师买了书。"] * 2
 
 
 def test_search_finds_and_marks_outputs_ids_and_references(tmp_path, browse):
     def said(text):
         rows = zip(("row-a", "row-b"), ("gold (1)", "silver"), strict=True)
-        return [{"output": text, "example": name, "reference": ref} for name, ref in rows]
+        return [
+            {"output": text, "example": name, "reference": ref, "distractor": "terrible"}
+            for name, ref in rows
+        ]
 
     result = sweeps.result(["k"], [({"k": 0}, said("a cat sat")), ({"k": 1}, said("a dog sat"))])
     with browse(page_of(tmp_path, (pk.OutputView("V", "k"), result))) as page:
@@ -223,6 +231,7 @@ def test_search_finds_and_marks_outputs_ids_and_references(tmp_path, browse):
             ("Dog  sat ", 2, "dog sat"),
             ("ROW-B", 1, "row-b"),
             (" gold (", 1, "gold ("),
+            ("terrible", 0, ""),
         ]:
             page.get_by_label("Find").fill(typed)
             assert page.locator(".ov-specimen").count() == examples
@@ -267,12 +276,16 @@ def test_the_count_of_changed_outputs_is_the_viewers_with_seeds_and_failed_cells
 
 
 def test_examples_are_sorted_and_filtered_by_their_score(tmp_path, browse):
-    scores = [0.4, None, 0.9, 0]
+    scores = [0.4, None, 0.89999, 0]
     outputs = [{"output": "so", "cheer_unscored": int(s is None), "cheer": s} for s in scores]
     result = sweeps.result([], [({}, outputs)], ["cheer", "cheer_unscored"])
     with browse(page_of(tmp_path, (pk.OutputView("Outputs"), result))) as page:
         assert texts(page, ".ov-score") == ["0.4", "no score", "0.9", "0"]
+        page.get_by_label("At least").fill("0.9")
+        assert texts(page, ".ov-input") == []  # 0.89999 is shown as 0.9
+        page.get_by_label("At least").fill("")
         choose(page, "Sort", "highest first")
+        page.locator(".ov-specimen").first.click()
         assert texts(page, ".ov-score") == ["0.9", "0.4", "0", "no score"]
         assert "cheer 0.9" in texts(page, ".ov-notes")[0]
         choose(page, "Sort", "lowest first")
@@ -283,3 +296,116 @@ def test_examples_are_sorted_and_filtered_by_their_score(tmp_path, browse):
         choose(page, "Show", "no score")
         assert texts(page, ".ov-input") == ["input 1"]
         assert "cheer: no score" in texts(page, ".ov-flag")
+
+
+def pick(tab, menu, label):
+    tab.select(f'select[aria-label="{menu}"]', label)
+
+
+def in_sight(tab, selector):
+    """Whether its first and last lines can be pointed at."""
+    return tab.evaluate(
+        """(selector) => {
+          const found = document.querySelector(selector);
+          const { left, top, bottom } = found.getBoundingClientRect();
+          const isOnTop = (y) => found.contains(document.elementFromPoint(left + 20, y));
+          return isOnTop(top + 3) && isOnTop(bottom - 3);
+        }""",
+        selector,
+    )
+
+
+def with_link():
+    """A page whose viewer is far below a link to its changed outputs."""
+    link = f'<a href="{link_to_changed({"kup": "native"})}">Read them.</a>'
+    viewer = render_outputs(VIEW, microscope(), [{"kup": "native"}])
+    return f'<!doctype html><meta charset="utf-8">{link}<div style="height: 3000px"></div>{viewer}'
+
+
+@pytest.mark.parametrize("in_a_notebook", [False, True])
+def test_a_link_shows_changed_outputs_beside_their_baselines_each_time(
+    tmp_path, visit, in_a_notebook
+):
+    html = with_link()
+    (file := tmp_path / "page.html").write_text(framed(html) if in_a_notebook else html, "utf-8")
+    with visit(file) as tab:
+        if in_a_notebook:
+            tab.enter_frame()
+        for _ in range(2):
+            tab.click("a")
+            assert in_sight(tab, ".ov-layout")
+            assert tab.texts(".ov-count") == ["1 of 3 examples, 6 of 36 outputs"]
+            assert tab.texts(".ov-text") == ["<s>", MARKUP] * 6
+        pick(tab, "Show", "loop")
+        assert tab.texts(".ov-count") == ["1 of 3 examples, 4 of 36 outputs"]
+
+
+def test_the_tokens_of_a_far_output_come_into_sight_by_a_click_or_a_link(tmp_path, visit):
+    cells = [({"k": k}, [{"output": f"text {k}"}]) for k in range(130)]
+    file = page_of(tmp_path, (pk.OutputView("V", "k"), sweeps.result(["k"], cells)))
+    with visit(file) as tab:
+        tab.click(".ov-sheet .ov-more")
+        tab.click(".ov-row:last-child .ov-output")
+        assert in_sight(tab, ".ov-detail")
+        tab.open(tab.address())
+        assert in_sight(tab, ".ov-detail")
+        assert tab.texts(".ov-step") == ["text", "129", "EOS"]
+        assert tab.texts(".ov-compared .ov-text") == ["text 0"] * 30  # which is on an earlier page
+        tab.click(".ov-sheet .ov-more")
+        assert tab.texts(".ov-label") == list(map(str, range(130)))
+
+
+def test_any_two_values_of_the_only_knob_stand_side_by_side(tmp_path, visit):
+    cells = [({"k": k}, [{"output": f"text {k}"}]) for k in range(9)]
+    view = pk.OutputView("V", "k", {"k": 4})
+    with visit(page_of(tmp_path, (view, sweeps.result(["k"], cells)))) as tab:
+        pick(tab, "Side by side", "k")
+        pick(tab, "k", "7")
+        pick(tab, "Second value of k", "2")
+        assert tab.texts(".ov-head > span") == ["", "k 7", "k 2"]
+        assert tab.texts(".ov-row:last-child .ov-text") == ["text 7", "text 4", "text 2", "text 4"]
+
+
+def test_the_keyboard_reaches_examples_outputs_and_steps(tmp_path, visit):
+    with visit(page_of(tmp_path, (VIEW, microscope()))) as tab:
+        tab.evaluate("() => document.querySelector('[aria-label=Sort]').focus()")
+        for key in ("Tab", "End", "Tab", "Tab", "Enter"):
+            tab.press(key)
+        assert tab.texts(".ov-step") == ["<s>", "EOS"]
+        for key in ("Tab", "Tab", "ArrowLeft"):
+            tab.press(key)
+        assert tab.texts(".ov-candidates")[0].startswith("Step 1: entropy 0.5 nats")
+        tab.press("Escape")
+        assert (tab.texts(".ov-detail"), tab.texts(":focus .ov-text")) == ([], ["<s>"])
+
+
+def test_a_direction_mark_is_spelt_out_and_every_part_is_named_and_legible(tmp_path, browse):
+    mark = "\u202eשלום"
+    steps = {"entropy": [1.0], "eos_probability": [0.5], "top": [[[mark, 0.5]]]}
+    texts_of = {"input": mark, "reference": mark, "steps": steps, "eos": False}
+    said = [texts_of | {"output": mark, "example": mark + n, "category": mark + n} for n in "12"]
+    cells = [({"arm": mark}, said), ({"arm": "b"}, [row | {"output": "b"} for row in said])]
+    with browse(page_of(tmp_path, (pk.OutputView("Texts"), sweeps.result([], cells)))) as page:
+        page.set_viewport_size({"width": 800, "height": 700})
+        page.locator(".ov-output").first.click()
+        drawn = page.evaluate(
+            "[...document.querySelectorAll('.outputs > :not(script)')].map((e) => e.outerHTML).join()"
+        )
+        assert "\u202e" not in drawn
+        assert texts(page, ".ov-label")[0] == "\\u202eשלום"
+        least = """Math.min(...[...document.querySelectorAll('.outputs *')]
+          .map((e) => parseFloat(getComputedStyle(e).fontSize)))"""
+        assert page.evaluate(least) >= 10
+        assert page.evaluate("document.documentElement.scrollWidth") <= 800
+        for role in ("group", "table", "combobox", "searchbox", "button", "img"):
+            named = page.get_by_role(role, name=re.compile(r"\S"))
+            assert page.get_by_role(role).count() == named.count() > 0
+
+
+def test_a_column_named_like_the_metric_of_another_stage_stays_out_of_the_page():
+    stages = {"read": {"use": "forward", "probes": ["loss"]}}
+    stages["write"] = {"use": "generate", "max_new_tokens": 2}
+    data = [{"text": "the cat", "loss": 987654.25}]
+    result = pk.run({"model": tiny.model(), "data": data, "stages": stages})
+    assert result.outputs["loss"][0] == 987654.25
+    assert "987654" not in render_outputs(pk.OutputView("V"), result)

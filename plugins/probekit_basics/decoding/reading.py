@@ -45,7 +45,8 @@ class ChangedOutputs(sweep.Sweep):
         title = f"Outputs changed by {change}"
         baseline = f"The baseline is {sweep.describe(self.native)}, all else being equal."
         detail = f"{baseline} An output has changed if its tokens differ."
-        yield pk.Verdict(title, _count(pairs["changed"]), detail, self.native)
+        counted = {**self.native, "stage": self.stage} if self.stage else self.native
+        yield pk.Verdict(title, _count(pairs["changed"]), detail, counted)
         if self.knob and len(pairs):
             counts = {
                 line.name: line.outputs.groupby(self.knob)["changed"].agg(_count)

@@ -20,7 +20,19 @@ from probekit.report.baselines import baselines
 from probekit.report.findings import OutputView, Reportable
 from probekit.report.templates import TEMPLATES, script
 
-_SCRIPTS = "address.js", "viewer/outputs_text.js", "viewer/outputs_state.js", "viewer/outputs.js"
+_PARTS = (
+    "text",
+    "data",
+    "choices",
+    "view",
+    "paging",
+    "tokens",
+    "sheet",
+    "list",
+    "controls",
+    "outputs",
+)
+_SCRIPTS = "address.js", *(f"viewer/{part}.js" for part in _PARTS)
 _OWN_COLUMNS = {"cell", "example", "input", "output", "input_ids", "output_ids"}
 _OWN_COLUMNS |= {"tokens", "eos", "steps"}
 _MOST_PAIRS = 20_000
@@ -31,15 +43,23 @@ def render_outputs(
 ) -> Markup:
     """One self-contained viewer. A page may hold several. `counted` are baselines that the page
     counts changes against elsewhere."""
-    payload = _payload(view, result, counted)
+    payload = _payload(view, result, list(map(_of_cells, counted)))
     data = htmlsafe_json_dumps(payload, json.dumps, ensure_ascii=False, separators=(",", ":"))
     template = TEMPLATES.get_template("viewer/outputs.html.j2")
-    return Markup(template.render(data=data, script=script(*_SCRIPTS)))
+    return Markup(template.render(title=view.title, data=data, script=script(*_SCRIPTS)))
 
 
 def link_to_changed(baseline: Mapping[str, Any]) -> str:
-    """To the page's first viewer, showing every output that differs from that baseline."""
-    return "#" + urlencode({"v1.baseline": _key(baseline), "v1.show": "changed", "v1.at": "all"})
+    """To the page's first viewer, showing every output that differs from that baseline. If it names
+    a `stage`, only that stage's are shown."""
+    choices = {"v1.baseline": _key(_of_cells(baseline)), "v1.show": "changed", "v1.at": "all"}
+    if "stage" in baseline:
+        choices["v1.at.stage"] = baseline["stage"]
+    return "#" + urlencode(choices)
+
+
+def _of_cells(baseline: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in baseline.items() if name != "stage"}
 
 
 def _key(baseline: Mapping[str, Any]) -> str:
@@ -82,7 +102,9 @@ def _payload(
     names = ["arm", *result.axes, "seed", "stage"]
     metrics = set(result.metrics["metric"])
     extra = [name for name in frame if name not in {*_OWN_COLUMNS, *names}]
-    measures = [name for name in extra if name in metrics]
+    # A column of the data may share its name with the metric of a stage that wrote no text.
+    of_texts = set(result.metrics["metric"][result.metrics["stage"].isin(set(frame["stage"]))])
+    measures = [name for name in extra if name in of_texts]
     scores = [name.removesuffix(unscored.SUFFIX) for name in measures]
     measures += [name for name in dict.fromkeys(scores) if name not in frame]  # no output has it
     shown = set(result.run["shown_columns"]) - metrics
@@ -99,7 +121,7 @@ def _payload(
             inputs[tuple(_text(row.get(name)) for name in ("input", *columns))],
             texts[row["output"], tuple(row["output_ids"]), tuple(tokens[t] for t in row["tokens"])],
             int(bool(row["eos"])),
-            [_rounded(row.get(name)) for name in measures],
+            [_number(row.get(name)) for name in measures],
             _steps(row.get("steps"), tokens),
         ]
         for row in outputs
@@ -175,8 +197,9 @@ def _text(value: Any) -> str | None:
     return None if value is None else str(value)
 
 
-def _rounded(value: Any) -> float | None:
-    return None if value is None or not math.isfinite(value) else float(f"{value:.4g}")
+def _number(value: Any) -> float | None:
+    """Not rounded, or a bound would let in values that lie just beyond it."""
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
 
 
 def _steps(steps: Mapping[str, Any] | None, tokens: _Pool) -> list[list[int]] | None:

@@ -1,16 +1,31 @@
 // The viewer's texts: as elements, with their changes marked, and with what was searched for marked.
 
+// A mark that overrides the direction of writing is spelt out, so that it reverses nothing.
+const spelt = (text) => text.replace(/[\u202a-\u202e\u2066-\u2069]/g, (mark) => `\\u${mark.charCodeAt(0).toString(16)}`);
+
 // Strings become text nodes, so nothing in the data is ever parsed as markup.
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
   if (className) made.className = className;
-  made.append(...children.flat().filter((child) => child || child === 0));
+  for (const child of children.flat(Infinity)) if (child) made.append(typeof child === "string" ? spelt(child) : child);
+  return made;
+}
+
+function withAttributes(made, attributes) {
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, spelt(`${value}`));
   return made;
 }
 
 function button(className, onclick, ...children) {
   return Object.assign(element("button", className, ...children), { type: "button", onclick });
 }
+
+// A name in Hebrew or Arabic would otherwise trade places with the number beside it.
+const isolated = (text) => element("bdi", "", text);
+const named = (name, value) => [isolated(name), " ", isolated(value)];
+const joined = (parts, between) => parts.map((part, index) => (index ? [between, part] : part));
+const count = (n) => n.toLocaleString("en");
+const number = (value) => String(Number.isInteger(value) ? value : Number(value.toPrecision(3)));
 
 const SPACELESS = "\\p{sc=Han}\\p{sc=Hiragana}\\p{sc=Katakana}\\p{sc=Thai}";
 const WORD = new RegExp(`\\s*(?:(?:(?![${SPACELESS}])[\\p{L}\\p{N}\\p{M}])+|\\S)|\\s+`, "gu");
@@ -26,7 +41,7 @@ function marked(text, native, nativeWord) {
   let added = "", gone = "";
   const flush = () => {
     const mark = added ? element("ins", "", added) : gone && element("del");
-    if (gone) mark.title = `${nativeWord}: ${gone}`;
+    if (gone) mark.title = spelt(`${nativeWord}: ${gone}`);
     if (mark) nodes.push(mark);
     added = gone = "";
   };
@@ -49,7 +64,8 @@ function searchFor(typed) {
 }
 
 // A match may run over several of the element's text nodes.
-function highlight(parent, pattern) {
+function highlighted(parent, pattern) {
+  if (!pattern) return parent;
   const matches = [...parent.textContent.matchAll(pattern)].map((found) => [found.index, found.index + found[0].length]);
   const walker = document.createTreeWalker(parent, NodeFilter.SHOW_TEXT), nodes = [];
   for (let start = 0; walker.nextNode(); start += walker.currentNode.length) nodes.push([walker.currentNode, start]);
@@ -61,4 +77,5 @@ function highlight(parent, pattern) {
       range.setEnd(node, Math.min(to - start, node.length));
       range.surroundContents(element("mark"));
     }
+  return parent;
 }
