@@ -4,11 +4,21 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_DIRECTION = re.compile("[\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile(f"[\x00-\x08\x0b-\x1f\x7f-\x9f]|{_DIRECTION.pattern}")
 
 
 def printable(text: object) -> str:
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+    return _CONTROL.sub(_escaped, str(text))
+
+
+def undirected(text: str) -> str:
+    """With the marks spelt out that would reverse or reorder whatever follows them."""
+    return _DIRECTION.sub(_escaped, text)
+
+
+def _escaped(match: re.Match[str]) -> str:
+    return match[0].encode("unicode_escape").decode()
 
 
 def encodable(text: str) -> str:
