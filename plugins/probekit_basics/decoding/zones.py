@@ -1,7 +1,8 @@
 """Where along a knob a model's outputs hold their form, and where they keep their quality."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import groupby, product
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from probekit_basics.decoding import sweep, zone_charts
 SHORTEST_ZONE = 3
 _ROUNDING = 1e-9
 _MEASURES = ["formed", "eos", "empty", "loop"]
+Span = tuple[float, float]
 
 
 def stable(outputs: pd.DataFrame) -> bool:
@@ -49,6 +51,7 @@ class Zones(sweep.Sweep):
         outputs, score = self._scored(result)
         shown = _MEASURES if score in (None, *_MEASURES) else [*_MEASURES, str(score)]
         settings, zones, rows = [], [], []
+        found: dict[str, dict[str, list[Span]]] = {}
         for line in self.lines(result, outputs, self.knob):
             parts = [line.outputs[line.outputs[self.knob] == value] for value in line.grid]
             settings += [
@@ -63,6 +66,7 @@ class Zones(sweep.Sweep):
                 row[f"native {score}"] = line.outputs["native_score"].mean()
             for kind, flags in good.items():
                 spans = [(line.grid[first], line.grid[last]) for first, last in runs(flags)]
+                found.setdefault(kind, {})[line.name] = spans
                 zones += [{"line": line.name, "zone": kind, "low": a, "high": b} for a, b in spans]
                 row[f"{kind} zone"] = "; ".join(_span(*z, line.grid) for z in spans) or "none"
             if score and not row[f"native {score}"] > 0:  # type: ignore[operator]
@@ -77,11 +81,27 @@ class Zones(sweep.Sweep):
             + "A zone is 3 or more neighbouring settings. One that touches an edge of the grid "
             "may go on beyond it."
         )
+        yield self._verdict(found, score)
         yield pk.Table(f"Zones of {self.knob}", pd.DataFrame(rows), caption)
         spanned = pd.DataFrame(zones, columns=["line", "zone", "low", "high"])
         means = pd.DataFrame(settings).dropna()
         plane = zone_charts.Plane(self.knob, means, spanned, self.native.get(self.knob))
         yield from plane.charts(score)
+
+    def _verdict(
+        self, found: Mapping[str, Mapping[str, list[Span]]], score: str | None
+    ) -> pk.Verdict:
+        """`found` has the zones by their kind and their line."""
+        said = [_shared("form", found["focal"])]
+        caption = "Form holds in a focal zone, where nearly all outputs are formed."
+        if score:
+            said.insert(0, _shared("quality", found["quality"]))
+            caption += f" Quality holds where mean {score} is at least 0.95 of the native cell's."
+        if (lines := len(found["focal"])) > 1:
+            caption += (
+                f" A range is what the zones of the {lines} rows of the table have in common."
+            )
+        return pk.Verdict(f"The good range of {self.knob}", "; ".join(said), caption)
 
     def _scored(self, result: pk.Result) -> tuple[pd.DataFrame, str | None]:
         """The outputs, each with its native one's score, and the name of the score."""
@@ -104,6 +124,30 @@ class Zones(sweep.Sweep):
 def _keeps_quality(outputs: pd.DataFrame, score: str) -> bool:
     ours, native = outputs[[score, "native_score"]].dropna().mean()
     return bool(native > 0 and ours >= 0.95 * native * (1 - _ROUNDING))
+
+
+def _shared(what: str, zones: Mapping[str, list[Span]]) -> str:
+    """Where the lines' zones overlap, and which lines have none."""
+    lacking = [line for line, spans in zones.items() if not spans]
+    if len(lacking) == len(zones):
+        return f"{what} has no zone"
+    common = reduce(_overlap, filter(None, zones.values()))
+    ranges = [
+        f"at {sweep.label(low)}"
+        if low == high
+        else f"from {sweep.label(low)} to {sweep.label(high)}"
+        for low, high in common
+    ]
+    said = f"{what} holds {' and '.join(ranges) or 'in zones that share no setting'}"
+    if not lacking:
+        return said
+    where = f"with {lacking[0]}" if len(lacking) == 1 else f"in {len(lacking)} of {len(zones)} rows"
+    return f"{said} (but has no zone {where})"
+
+
+def _overlap(ours: list[Span], theirs: list[Span]) -> list[Span]:
+    spans = ((max(a[0], b[0]), min(a[1], b[1])) for a, b in product(ours, theirs))
+    return [(low, high) for low, high in spans if low <= high]
 
 
 def _span(low: float, high: float, grid: Sequence[float]) -> str:

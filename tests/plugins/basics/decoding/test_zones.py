@@ -69,6 +69,28 @@ def test_the_quality_zone_is_measured_against_the_unedited_cell():
     assert found["quality zone"].tolist() == ["1 to 3", "none"]
 
 
+@pytest.mark.parametrize(
+    ("exact", "said"),
+    [
+        ([20, 20, 20, 20, 3], "quality holds from 1 to 3; form holds from 0 to 4"),
+        ([3, 3, 3, 20, 3], "quality holds from 1 to 4 (but has no zone with kup bypass); form"),
+    ],
+)
+def test_the_verdict_gives_the_range_that_is_good_in_every_line(exact, said):
+    native = along(*(twenty(exact=n) for n in (3, 20, 20, 20, 20)), kup="native")
+    bypass = along(*(twenty(exact=n) for n in exact), kup="bypass")
+    analysis = Zones(knob="scale", native={"scale": 2, "kup": "native"})
+    verdict = next(iter(analysis.analyse(sweeps.result(["scale", "kup"], native + bypass))))
+    assert verdict.title == "The good range of scale" and verdict.verdict.startswith(said)
+
+
+def test_zones_that_do_not_meet_give_no_good_range():
+    low = along(*(twenty(n) for n in (20, 20, 20, 0, 0, 0)), kup="native")
+    high = along(*(twenty(n) for n in (0, 0, 0, 20, 20, 20)), kup="bypass")
+    verdict = next(iter(Zones(knob="scale").analyse(sweeps.result(["scale", "kup"], low + high))))
+    assert verdict.verdict == "form holds in zones that share no setting"
+
+
 def test_the_native_cell_may_be_an_arm_without_the_knob():
     cells = [
         ({"arm": "plain"}, twenty(exact=10)),
