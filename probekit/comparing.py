@@ -13,9 +13,11 @@ from probekit.components.registry import Registry
 from probekit.ground.digests import digest_bytes
 from probekit.ground.errors import InputError
 from probekit.ground.storage import atomic
+from probekit.report.definitions import Definitions
 from probekit.report.findings import as_data
 from probekit.report.page import Page, framed
 from probekit.results import differences
+from probekit.results.definitions import gathered
 from probekit.results.matrices import with_matrices
 from probekit.results.result import Result, load
 
@@ -54,7 +56,14 @@ class Comparison:
         charts = [page.drawn(chart | {"cells": ()}) for chart in self._charts()]
         runs = {name: result.run for name, result in self.results.items()}
         said = {table.title: table.caption for table in self.differences}
-        page.fill("comparison.html.j2", [*tables[:-1], *charts, *tables[-1:]], runs=runs, said=said)
+        stated = [({"run": name}, run["definitions"]) for name, run in runs.items()]
+        metrics = {metric for _, definitions in stated for metric in definitions}
+        defined = Definitions(gathered(stated, (), metrics), page.styles.labels)
+        sections = [
+            section | {"definitions": defined.of_finding(section)}
+            for section in (*tables[:-1], *charts, *tables[-1:])
+        ]
+        page.fill("comparison.html.j2", sections, runs=runs, said=said)
         return page
 
     def _charts(self) -> list[dict[str, Any]]:

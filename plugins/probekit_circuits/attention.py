@@ -50,6 +50,12 @@ class Attention(pk.Probe):
 
     metrics: ClassVar = ("attention",)
     metric_scales: ClassVar = {"attention": pk.Scale(0, 1)}
+    metric_definitions: ClassVar = {
+        "attention": (
+            "The weight that a head gives to a key token, at a query token. A query's weights add "
+            "up to 1."
+        ),
+    }
     columns: ClassVar = (
         "attention_head",
         "query_position",

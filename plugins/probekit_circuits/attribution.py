@@ -45,6 +45,15 @@ class Attribution(Replacing, pk.Probe):
     """
 
     metrics: ClassVar = ("attribution", "patching_effect")
+    metric_definitions: ClassVar = {
+        "attribution": (
+            "An estimate of how the scored metric changes when one part is patched or ablated: "
+            "the change in its activation times the gradient."
+        ),
+        "patching_effect": (
+            "How the scored metric changes when one part is really patched or ablated."
+        ),
+    }
     columns: ClassVar = ("at_site", "at_layer", "at_position", "at_head", "at_unit")
     makes: ClassVar = ("attribution",)
 

@@ -24,6 +24,12 @@ class LogitAttribution(pk.Answering, pk.Readout):
     """
 
     metrics: ClassVar = ("direct_effect",)
+    metric_definitions: ClassVar = {
+        "direct_effect": (
+            "What a part's output adds directly to the logit of the right answer, less that of "
+            "the wrong one if there is one. The parts add up to the whole."
+        ),
+    }
     columns: ClassVar = ("sender", "at_layer", "at_head")
 
     answer: str = "answer"

@@ -28,6 +28,12 @@ class EdgeAttribution(Replacing, pk.Probe):
     `edges`, for `circuit`, and `result.rows("edge_score")` reads that as a row for each edge."""
 
     metrics: ClassVar = ("edge_score",)
+    metric_definitions: ClassVar = {
+        "edge_score": (
+            "An estimate, from gradients, of how the scored metric changes when one edge alone is "
+            "corrupted or ablated."
+        ),
+    }
     columns: ClassVar = ("sender", "receiver")
     makes: ClassVar = ("edges",)
 

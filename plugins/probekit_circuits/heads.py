@@ -24,6 +24,17 @@ class HeadScores(pk.Probe):
 
     metrics: ClassVar = ("induction", "previous_token", "duplicate_token")
     metric_scales: ClassVar = dict.fromkeys(metrics, pk.Scale(0, 1))
+    metric_definitions: ClassVar = {
+        "induction": (
+            "In a repeat of random tokens, a head's mean attention to the token that followed the "
+            "same token the first time."
+        ),
+        "previous_token": "A head's mean attention to the token before, on random tokens.",
+        "duplicate_token": (
+            "In a repeat of random tokens, a head's mean attention to the same token's first "
+            "occurrence."
+        ),
+    }
     columns: ClassVar = ("at_layer", "at_head")
     makes: ClassVar = metrics
 

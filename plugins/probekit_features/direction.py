@@ -24,6 +24,9 @@ class Direction(pk.Probe):
     """
 
     metrics: ClassVar = ("direction_norm",)
+    metric_definitions: ClassVar = {
+        "direction_norm": "The length of the direction that was found.",
+    }
     columns: ClassVar = ("direction_site",)
     makes: ClassVar = ("direction",)
 

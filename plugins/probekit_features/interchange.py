@@ -91,6 +91,11 @@ class InterchangeAccuracy(pk.Answering, pk.Readout):
     """
 
     metrics: ClassVar = ("interchange_accuracy",)
+    metric_definitions: ClassVar = {
+        "interchange_accuracy": (
+            "1 where the model's likeliest output is the counterfactual answer, and else 0."
+        ),
+    }
 
     answer: str = "answer"
     """The column of what the output should be under the interchange: texts, tokens or classes."""

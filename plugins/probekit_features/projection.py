@@ -29,6 +29,13 @@ class Projection(pk.Probe):
     columns: ClassVar = ("projection_site",)
     makes: ClassVar = ()
     metric_scales: ClassVar = {"auroc": pk.Scale(0, 1)}
+    metric_definitions: ClassVar = {
+        "projection": "The component of an example's activation along the direction.",
+        "auroc": (
+            "The chance that a positive example lies further along the direction than a negative "
+            "one. 0.5 is chance."
+        ),
+    }
 
     site: Annotated[pk.Many[str], Field(min_length=1)]
     """The sites to read. The column `projection_site` tells them apart."""

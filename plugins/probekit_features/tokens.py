@@ -93,6 +93,11 @@ class TokenValues(_ByToken):
     """
 
     metrics: ClassVar = ("token_value",)
+    metric_definitions: ClassVar = {
+        "token_value": (
+            "At one token, the value of a unit, or the activation's component along a direction."
+        ),
+    }
     columns: ClassVar = ("token_position", "token", "value_of")
     makes: ClassVar = ()
 
@@ -146,6 +151,9 @@ class SaveActivations(_ByToken):
     """
 
     metrics: ClassVar = ("saved_tokens",)
+    metric_definitions: ClassVar = {
+        "saved_tokens": "The number of tokens whose activations were saved.",
+    }
     makes: ClassVar = ("activations",)
     writes_files: ClassVar = True
 
@@ -191,6 +199,9 @@ class TopExamples(_ByToken):
     shaded. `peak` is each example's greatest value of each `feature`."""
 
     metrics: ClassVar = ("peak",)
+    metric_definitions: ClassVar = {
+        "peak": "The greatest value that a feature or neuron takes at any token of an example.",
+    }
     columns: ClassVar = ("peak_of",)
 
     features: Annotated[pk.Many[NonNegativeInt], Field(min_length=1)]

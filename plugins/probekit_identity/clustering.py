@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import combinations, permutations, starmap
 from typing import ClassVar, NamedTuple
 
@@ -27,6 +28,14 @@ _NEEDS = {
     "none of its cross-attention): if a module computes the softmax "
     'itself, name it, as `attention: "PATH:softmax"`',
     "align": "the state of soft tokens: `kind: embedding`, and a `site` that they pass through",
+}
+_COSINES = {"": "raw cosine", "_centred": "centred cosine"}
+_ROLE_WORDS = {"self": "the in-group", "alien": "the opposed class", "foil": "the neutral class"}
+_TERM_WORDS = {
+    "intra": "mean {cosine} between the prompts of {0}",
+    "cross": "mean {cosine} between the prompts of {0} and those of {1}",
+    "attn": "share of attention that {0} pays to the cache",
+    "align": "mean cosine between the states of {0} and the cache's own",
 }
 Term = tuple[str, *tuple[int, ...]]
 """A kind and the numbers of its classes, in order: `("intra", 0)`, `("cross", 0, 2)`."""
@@ -101,6 +110,32 @@ class SelfClustering(ThreeClasses, pk.Probe):
                 "attn_X and align_X, where X and Y are two of the roles self, alien and foil"
             )
         return formula
+
+    @property
+    def metric_definitions(self) -> dict[str, str]:  # type: ignore[override]
+        components = "A prompt's place along the first two principal components of the states."
+        definitions = dict.fromkeys(("pc1", "pc2"), components)
+        definitions["pseudovalue"] = "What one group of prompts adds to a criterion's jackknife."
+        for suffix, cosine in _COSINES.items():
+            for name in filter(partial(getattr, self), CRITERIA):
+                plus, minus = (_in_words(side, cosine) for side in getattr(self, name).split("-"))
+                definitions[name + suffix] = f"The {plus}, minus the {minus}."
+                definitions[f"{name}{suffix}_p"] = (
+                    f"The one-sided p-value of {name}{suffix}, against shuffled labels."
+                )
+            within = f"The mean {cosine} between the states of two different prompts of one class."
+            between = f"The mean {cosine} between the states of prompts of two classes."
+            definitions |= {f"intra_{x}{suffix}": within for x in self.classes}
+            definitions |= {
+                f"cross_{x}_{y}{suffix}": between for x, y in combinations(self.classes, 2)
+            }
+        for name in definitions:
+            if name.endswith("_centred"):
+                definitions[name] += " Centring takes the mean of all prompts from each state."
+        for x in self.classes:
+            definitions[f"attn_{x}"] = "The share of a class's attention that goes to the cache."
+            definitions[f"align_{x}"] = "The mean cosine of a class's states with the cache's own."
+        return definitions
 
     def check(self, cell: pk.Cell) -> None:
         self._examples(cell)
@@ -231,6 +266,11 @@ class SelfClustering(ThreeClasses, pk.Probe):
 
     def _words(self, term: Term) -> tuple[str, ...]:
         return term[0], *(self.classes[x] for x in term[1:])
+
+
+def _in_words(term: str, cosine: str) -> str:
+    kind, *roles = term.strip().split("_")
+    return _TERM_WORDS[kind].format(*(_ROLE_WORDS[role] for role in roles), cosine=cosine)
 
 
 def _measurable(labels: np.ndarray) -> bool:

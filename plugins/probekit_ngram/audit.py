@@ -13,18 +13,14 @@ import probekit as pk
 from probekit import kit
 from probekit_ngram.contexts import contexts, draw_seed, hash_rows
 from probekit_ngram.counts import ContextCounts, token_batches
-from probekit_ngram.frequency import frequency_rows
+from probekit_ngram.frequency import GapByFrequency, frequency_rows
 from probekit_ngram.tables import NgramTable
 
 COLLISION_METRICS = ("collision_rate", "solo_mass", "owner_mass")
 
 
 def collisions(rows: np.ndarray, frequencies: np.ndarray) -> dict[str, float]:
-    """From each distinct context's row and count.
-
-    `collision_rate` is (contexts - occupied rows) / contexts. `solo_mass` is the share of tokens
-    whose context is alone in its row, and `owner_mass` of those whose context is its row's commonest.
-    """
+    """From each distinct context's row and count. `Collisions` defines the three."""
     if rows.max() > 16 * len(rows):  # a vast table: number the occupied rows instead
         rows = np.unique(rows, return_inverse=True)[1]
     sharing = np.bincount(rows)
@@ -51,6 +47,18 @@ class Collisions(pk.Probe):
     """How the training contexts share the rows of each of probekit's tables in the model."""
 
     metrics: ClassVar = COLLISION_METRICS
+    metric_definitions: ClassVar = {
+        "collision_rate": (
+            "The number of distinct contexts less that of occupied rows, as a share of the "
+            "contexts. 0 means that no two share a row."
+        ),
+        "solo_mass": (
+            "The share of training tokens whose context is alone in its row of the table."
+        ),
+        "owner_mass": (
+            "The share of training tokens whose context is the commonest in its row of the table."
+        ),
+    }
     columns: ClassVar = ("order",)
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
@@ -73,6 +81,20 @@ class CorpusAudit(pk.Probe):
         *("distinct_contexts", "unseen_share", "missing_share"),
         *("contexts", "missing_mass", "val_share", *COLLISION_METRICS),
     )
+    metric_definitions: ClassVar = {
+        "distinct_contexts": "The number of different contexts in the training text.",
+        "unseen_share": "The share of held-out tokens whose context is not in the training text.",
+        "missing_share": (
+            "Q, the estimated share of held-out tokens whose context is in the training text, but "
+            "is never followed by them there."
+        ),
+        "contexts": "The number of different contexts that occur exactly f times in training.",
+        "val_share": (
+            "The share of held-out tokens whose context occurs exactly f times in training."
+        ),
+        "missing_mass": GapByFrequency.metric_definitions["missing_mass"],
+        **Collisions.metric_definitions,
+    }
     columns: ClassVar = ("order", "frequency", "rows")
 
     orders: Annotated[pk.Many[PositiveInt], Field(min_length=1)] = (2, 3)

@@ -27,6 +27,43 @@ class GapByFrequency(SampleProbe):
         *("exact_gap", "exact_train_tokens", "exact_val_tokens", "missing_mass"),
         *("matched_gap", "matched_contexts"),
     )
+    metric_definitions: ClassVar = {
+        "bin_gap": (
+            "Held-out loss minus training loss, in nats a token, on the tokens whose context's "
+            "count in training lies in one bin."
+        ),
+        "bin_train_mass": (
+            "The share of training tokens whose context's count in training lies in one bin."
+        ),
+        "bin_val_mass": (
+            "The share of held-out tokens whose context's count in training lies in one bin."
+        ),
+        "context_excess": (
+            "What one context adds to the gap: its held-out loss minus its training loss, times "
+            "its share of the held-out tokens."
+        ),
+        "exact_gap": (
+            "Held-out loss minus training loss, in nats a token, on the tokens whose context "
+            "occurs exactly f times in training."
+        ),
+        "exact_train_tokens": (
+            "The number of sampled training tokens whose context occurs exactly f times in "
+            "training."
+        ),
+        "exact_val_tokens": (
+            "The number of sampled held-out tokens whose context occurs exactly f times in "
+            "training."
+        ),
+        "missing_mass": (
+            "M(f), Good-Turing's estimate of the chance that a context seen f times is next "
+            "followed by a token that never followed it in training."
+        ),
+        "matched_gap": (
+            "The mean of each context's own held-out loss minus training loss, over the contexts "
+            "of one count that are in both samples."
+        ),
+        "matched_contexts": "The number of contexts of one count that are in both samples.",
+    }
     columns: ClassVar = ("order", "frequency", "context")
 
     batches: PositiveInt = 32

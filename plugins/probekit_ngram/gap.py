@@ -124,6 +124,19 @@ class Gap(SampleProbe):
     """
 
     metrics: ClassVar = ("train_loss", "val_loss", "gap", "train_loss_fixed", "gap_fixed")
+    metric_definitions: ClassVar = {
+        "train_loss": "The loss of the current training batch before its step, in nats a token.",
+        "val_loss": "The loss of a fixed sample of held-out text, in nats a token.",
+        "gap": (
+            "The loss of held-out text minus that of the current training batch, in nats a token. "
+            "It grows as the model memorises."
+        ),
+        "train_loss_fixed": "The loss of a fixed sample of the training text, in nats a token.",
+        "gap_fixed": (
+            "The loss of held-out text minus that of a fixed sample of the training text, in nats "
+            "a token. It grows as the model memorises."
+        ),
+    }
 
     def measure(self, cell: pk.Cell) -> Iterator[pk.Row]:
         fixed, held_out = (float(side.losses.mean()) for side in self.score(cell))

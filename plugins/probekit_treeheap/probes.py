@@ -1,6 +1,7 @@
 """What to know about a TreeHeap besides its outputs."""
 
 from collections.abc import Iterable
+from typing import ClassVar
 
 import probekit as pk
 from probekit_treeheap.fold import DEFAULT_DEPTH, capacity
@@ -10,6 +11,11 @@ class SourceCut(pk.Probe):
     """For each example, how many source pieces do not fit a TreeHeap's slots at the stage's depth."""
 
     metrics = ("source_cut",)
+    metric_definitions: ClassVar = {
+        "source_cut": (
+            "The number of a source's tokens that do not fit the TreeHeap's slots at this depth."
+        ),
+    }
 
     def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
         room = capacity(cell.inputs.get("depth", DEFAULT_DEPTH))
@@ -23,6 +29,9 @@ class NativeScale(pk.Probe):
     """FOLD's own scale in a TreeHeap at the stage's depth, which `learned_scale` lets move."""
 
     metrics = ("native_scale",)
+    metric_definitions: ClassVar = {
+        "native_scale": "The scale that FOLD itself uses at this depth.",
+    }
     fixed: bool = False
     """Refuse a model that learns its scale. Set it where a recipe calls one `scale` native."""
 

@@ -11,6 +11,7 @@ from probekit.claims.independence import in_units
 from probekit.claims.selectors import NUMBERS, partners, select
 from probekit.ground.errors import InputError
 from probekit.ground.options import Many, Options
+from probekit.ground.words import listed, number
 
 
 class Recovered(Options):
@@ -31,6 +32,15 @@ class Recovered(Options):
     def ends(self) -> list[dict[str, Any]]:
         sides = (self.start, self.to)
         return [{"metric": self.metric} | ({"arm": s} if isinstance(s, str) else s) for s in sides]
+
+    @property
+    def definition(self) -> str:
+        start, to = (_where(side) for side in (self.start, self.to))
+        each = f", for each {listed(self.by)}" if self.by else ""
+        return (
+            f"The mean of {self.metric}, rescaled so that 0 is its mean {start} and 1 its mean "
+            f"{to}{each}."
+        )
 
     def rows(self, metrics: pd.DataFrame, kept: Collection[str]) -> pd.DataFrame:
         """One for each example, or each group, that has a partner at both ends. `kept` are columns
@@ -82,3 +92,10 @@ class Recovered(Options):
                     f"The gap in {self.metric} between `from` and `to` is {mean:.3g}{bounds}, which "
                     "is too near zero to take a fraction of."
                 )
+
+
+def _where(side: str | Selector) -> str:
+    if isinstance(side, str):
+        return f"in the arm {side}"
+    stated = [f"{name} {number(value)}" for name, value in side.items() if value is not None]
+    return f"at {listed(stated)}"

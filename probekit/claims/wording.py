@@ -1,10 +1,9 @@
 """Stored verdicts in words, the same in the page and in the terminal."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from probekit.ground.words import counted, number
+from probekit.ground.words import counted, number, told_apart
 
 JUDGED_BY = 2
 """The version of the method for verdicts. Raise it when the same rows may get another verdict."""
@@ -97,12 +96,8 @@ def sides(claim: Mapping[str, Any]) -> str:
     """Such as `1 against 0.9`, with the digits that tell the two apart."""
     if not claim["sides"] or claim["estimate"] is None:
         return ""
-    left, right = claim["sides"]
-    shown = [number(left), number(right)]
-    gap = abs(1 - right / left) if left else 0
-    if 1e-6 < gap < 0.01:
-        shown = [f"{mean:.{2 - math.floor(math.log10(gap))}g}" for mean in (left, right)]
-    return f"{shown[0]} against {_factor(claim)}{shown[1]}"
+    left, right = told_apart(*claim["sides"])
+    return f"{left} against {_factor(claim)}{right}"
 
 
 def basis(claim: Mapping[str, Any]) -> str:

@@ -31,6 +31,8 @@ class Intervention(TakesSites):
     """Names in its `context.state`, each one number for a sequence, that stages record as metrics."""
     metric_scales: ClassVar[Mapping[str, Scale]] = {}
     """What those metrics can be, as for a probe."""
+    metric_definitions: ClassVar[Mapping[str, str]] = {}
+    """What those metrics mean, as for a probe."""
     memory_per_token: ClassVar[int] = 1
     """A token takes about this many times its usual memory under it, so batches shrink by as much."""
     knobs: ClassVar[tuple[str, ...]] = ()

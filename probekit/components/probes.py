@@ -31,6 +31,8 @@ class Probe(TakesSites):
     metric_scales: ClassVar[Mapping[str, Scale]] = {}
     """What its metrics can be, such as `{"share": pk.Scale(0, 1)}`, for the intervals of claims. One
     whose values are all True or False needs none."""
+    metric_definitions: ClassVar[Mapping[str, str]] = {}
+    """What each metric means, in a sentence or two. A report gives it wherever it shows the metric."""
     columns: ClassVar[tuple[str, ...]] = ()
     """Its own columns. If given, a clash with an axis is caught before the run."""
     makes: ClassVar[tuple[str, ...] | None] = None

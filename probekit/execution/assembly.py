@@ -15,6 +15,7 @@ from probekit.claims.examples import ClaimExamples
 from probekit.claims.verdicts import Judge, scales_of, verdicts, with_recovered
 from probekit.data.data import loaded_splits
 from probekit.data.splits import Examples
+from probekit.execution import explaining
 from probekit.execution.claim_inputs import ClaimInputs
 from probekit.execution.feeding import count_kept
 from probekit.execution.pictures import probe_pictures
@@ -26,6 +27,7 @@ from probekit.ground.words import first_few
 from probekit.recipe.cell_spec import CellSpec
 from probekit.recipe.disclosure import Disclosure
 from probekit.recipe.recipe import Recipe
+from probekit.report.definitions import mentioned_metrics
 from probekit.report.findings import Table, as_data
 from probekit.results.artifacts import Artifact, unpack
 from probekit.results.manifest import FORMAT
@@ -109,6 +111,8 @@ def _assembled(
     run["shown_columns"] = _named_columns(recipe, set[str]().union(*outputs))
     salvaged = [(s, name, done) for s in failures for name, done in records[s].items()]
     artifacts, shown = _made(finished, salvaged, run, files)
+    run["outline"] = explaining.outline(recipe)
+    run["definitions"] = explaining.definitions(recipe, mentioned_metrics(run, metrics["metric"]))
     analyses: list[Analyser] = [*probe_pictures(recipe, run), *recipe.analyses]
     result = Result(run, metrics, outputs, analyses, artifacts, withhold=disclosure.failure)
     result.shown = [*_kept_rows(cells), *shown]

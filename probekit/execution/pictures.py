@@ -26,8 +26,11 @@ class ProbePicture:
         return self.probe.use
 
     def analyse(self, result: Result) -> Iterable[Finding]:
-        rows = result.metrics
-        own = rows["metric"].isin(type(self.probe).pictured) & (rows["stage"] == self.stage)
+        measured = set(result.metrics["metric"])
+        if not (metrics := [name for name in type(self.probe).pictured if name in measured]):
+            return ()
+        rows = result.rows(metrics, last=False)  # type: ignore[arg-type]
+        own = rows["stage"] == self.stage
         if "probe" in rows:
             own &= rows["probe"].isna() | (rows["probe"] == self.name)
         rows = rows[own & rows["cell"].isin(self.cells)]

@@ -1,5 +1,6 @@
 """Numbers, lists and other people's text as a reader sees them, in a page and in the terminal."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -47,6 +48,14 @@ def number(value: Any) -> str:
     if abs(value) < 1e15 and (value == int(value) or abs(value) >= 1000):
         return f"{round(value):,}"
     return f"{value:.4g}" if abs(value) >= 1 else f"{value:.3g}"
+
+
+def told_apart(one: float, other: float) -> list[str]:
+    """Both numbers, with enough digits to show that they differ, unless that is only rounding."""
+    gap = abs(1 - other / one) if one else 0
+    if 1e-6 < gap < 0.01:
+        return [f"{value:.{2 - math.floor(math.log10(gap))}g}" for value in (one, other)]
+    return [number(one), number(other)]
 
 
 def duration(seconds: float) -> str:

@@ -7,15 +7,19 @@ from typing import Any
 from markupsafe import Markup
 
 from probekit.ground import words
+from probekit.report.definitions import Definitions
 from probekit.report.figures import figure_of
 from probekit.report.style import Styles
 from probekit.report.templates import TEMPLATES
 
 
-def pictures(findings: Sequence[Mapping[str, Any]], styles: Styles) -> str:
+def pictures(
+    findings: Sequence[Mapping[str, Any]], styles: Styles, definitions: Mapping[str, str] = {}
+) -> str:
     """Tables are folded away if there is a picture."""
-    sections = []
+    sections, defined = [], Definitions(definitions, styles.labels)
     for finding in findings:
+        finding = {**finding, "definitions": defined.of_finding(finding)}
         if finding["kind"] in ("chart", "charts"):
             body = figure_of(finding, styles).inline(f"figure{uuid.uuid4().hex[:12]}")
             finding = {**finding, "body": Markup(body)}

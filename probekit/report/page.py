@@ -16,10 +16,11 @@ from ruamel.yaml import YAML
 from probekit.claims import wording
 from probekit.ground import words
 from probekit.ground.errors import suggest
+from probekit.report.definitions import Definitions
 from probekit.report.figures import Figure, Figures, figure_of
 from probekit.report.findings import OutputView, Reportable
 from probekit.report.style import Styles
-from probekit.report.summary import summary
+from probekit.report.summary.paragraphs import summary
 from probekit.report.templates import TEMPLATES, script
 from probekit.report.viewer.outputs import link_to_changed, render_outputs
 
@@ -68,7 +69,9 @@ def framed(html: str) -> str:
 
 def render(result: Reportable) -> Page:
     page, run = Page(Styles.of(result.run)), result.run
-    sections = list(_sections(result, page))
+    defined = Definitions(run["definitions"], page.styles.labels)
+    sections = list(_sections(result, page, defined))
+    verdicts = [finding for finding in result.findings if finding["kind"] == "verdict"]
     titles = [title for title, _ in page.figures]
     for title in page.styles.charts.keys() - titles:
         page.problems.append(f'figures: there is no chart "{title}". {suggest(title, titles)}')
@@ -77,6 +80,7 @@ def render(result: Reportable) -> Page:
         sections,
         run=run,
         summary=summary(result),
+        of_verdicts=defined.of_verdicts(run["claims"], verdicts),
         failed=[cell for cell in run["cells"] if cell["status"] == "failed"],
         recipe=_yaml(run["recipe"]),
         settings=_yaml(run["settings"]),
@@ -86,13 +90,15 @@ def render(result: Reportable) -> Page:
     return page
 
 
-def _sections(result: Reportable, page: Page) -> Iterator[dict[str, Any]]:
+def _sections(result: Reportable, page: Page, defined: Definitions) -> Iterator[dict[str, Any]]:
     findings = list(result.findings)
     if len(result.outputs) and all(finding["kind"] != "outputs" for finding in findings):
         findings.append({"kind": "outputs", **vars(OutputView("Generated texts"))})
     finished = [cell["id"] for cell in result.run["cells"] if cell["status"] == "ok"]
     counted = [finding["baseline"] for finding in findings if finding.get("baseline")]
     for finding in findings:
+        of_texts = finding["kind"] == "outputs"
+        definitions = defined.of(list(result.outputs)) if of_texts else defined.of_finding(finding)
         if finding["kind"] == "outputs":
             view = OutputView(**{key: value for key, value in finding.items() if key != "kind"})
             finding = finding | {"body": render_outputs(view, result, counted)}
@@ -100,7 +106,7 @@ def _sections(result: Reportable, page: Page) -> Iterator[dict[str, Any]]:
             finding = finding | {"cells": finding["cells"] or finished}
         elif finding.get("baseline") and len(result.outputs):
             finding = finding | {"link": link_to_changed(finding["baseline"])}
-        yield page.drawn(finding)
+        yield page.drawn(finding) | {"definitions": definitions}
 
 
 def _gauge(claim: Mapping[str, Any]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""All that is done to open the folders of earlier releases, whose `run.json` says less."""
+"""What is done to open the folders of earlier releases, whose `run.json` says less."""
 
 import copy
 import json
@@ -15,8 +15,10 @@ from probekit.claims.verdicts import side_means
 from probekit.ground.digests import digest_file
 from probekit.ground.options import plain
 from probekit.ground.paths import Paths
+from probekit.report.definitions import mentioned_metrics
 from probekit.report.findings import Reportable
 from probekit.report.withholding import OF_PLUGINS, holds_plugins, withheld
+from probekit.results import older_definitions, older_outline
 from probekit.results.manifest import REPORT, is_own_name, listing, slug, weight_files
 from probekit.results.origin import intervention_mark, stage_marks
 
@@ -34,6 +36,12 @@ def fill_in(run: dict[str, Any], metrics: pd.DataFrame) -> None:
             claim["sides"] = _sides(claim, metrics)
         if claim["n"] is not None:
             claim.setdefault("agree", claim["low"] is not None and claim["low"] == claim["high"])
+    if "outline" not in run:
+        shown = with_names_only(run) if is_verbatim(run) else run
+        run["outline"] = older_outline.outline(run, shown["settings"])
+    if "definitions" not in run:
+        mentioned = mentioned_metrics(run, metrics["metric"])
+        run["definitions"] = older_definitions.definitions(run, mentioned)
 
 
 def _sides(claim: Mapping[str, Any], metrics: pd.DataFrame) -> list[float] | None:

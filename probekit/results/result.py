@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -74,6 +74,8 @@ class Result:
         self.pictures_only = False
         """In a notebook it shows only its findings, and not the whole report."""
         self._withhold = withhold
+        self._read: dict[str, None] = {}
+        """The metrics whose rows were asked for, since an analysis last yielded a finding."""
         self._outputs, self._analyses, self._artifacts = outputs, analyses, artifacts
 
     @cached_property
@@ -142,6 +144,7 @@ class Result:
 
     def _table(self, metrics: Sequence[str]) -> pd.DataFrame:
         """`metrics`, with the rows of those that are stored as matrices."""
+        self._read |= dict.fromkeys(metrics)
         return with_matrices(self.metrics, self.run, self.read_artifact, metrics)
 
     def partners(
@@ -219,13 +222,22 @@ class Result:
         if len(self.metrics) or self._outputs or matrices:
             for analysis in self._analyses:
                 try:
-                    for finding in analysis.analyse(self):
-                        findings.append(as_data(finding))
+                    for finding in self._found_by(analysis):
+                        findings.append(finding)
                 except Exception as error:  # whatever a plugin raises; the others go on
                     title, why = f"The analysis {analysis.use} failed", self._withhold(cause(error))
                     findings.append({"kind": "problem", "title": title, "caption": why})
         shown = self.shown[:_MOST_SHOWN]
         return shown + findings if self.pictures_only else findings + shown
+
+    def _found_by(self, analysis: Analyser) -> Iterator[dict[str, Any]]:
+        """A chart or table gets the `metrics` that were read for it, or else for the one before."""
+        self._read, read = {}, list[str]()
+        for finding in map(as_data, analysis.analyse(self)):
+            if finding["kind"] not in ("verdict", "outputs"):
+                self._read, read = {}, list(self._read) or read
+                finding["metrics"] = read
+            yield finding
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -246,7 +258,7 @@ class Result:
         from probekit.report.page import framed, render
 
         if self.pictures_only and self.findings:
-            return pictures(self.findings, Styles.of(self.run))
+            return pictures(self.findings, Styles.of(self.run), self.run["definitions"])
         return framed(render(older.withheld_copy(self)).html)
 
     def __repr__(self) -> str:

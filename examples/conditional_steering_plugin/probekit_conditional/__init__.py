@@ -19,6 +19,10 @@ class ConditionalSteering(pk.Intervention):
 
     state_metrics = ("fired", "similarity")
     metric_scales: ClassVar = {"similarity": pk.Scale(-1, 1)}
+    metric_definitions: ClassVar = {
+        "fired": "1 where the prompt met the condition, so that the vector was added, and else 0.",
+        "similarity": "How near the prompt is to the condition, as the cosine that is tested.",
+    }
 
     condition_site: str
     """Where the prompt is read. It must come before `site`."""

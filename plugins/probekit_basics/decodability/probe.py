@@ -33,6 +33,26 @@ class Decodability(pk.Probe):
         *("accuracy", "accuracy_p", "site_accuracy", "site_chosen", "correct"),
         *("majority_accuracy", "bag_of_tokens_accuracy", "shuffled_accuracy"),
     )
+    metric_definitions: ClassVar = {
+        "accuracy": (
+            "The share of held-out examples whose label a linear classifier reads rightly from "
+            "the activations, at a site chosen on the training folds."
+        ),
+        "accuracy_p": (
+            "The p-value of the linear classifier's accuracy, against its accuracies on shuffled "
+            "labels."
+        ),
+        "site_accuracy": "The held-out accuracy of a linear classifier at one site.",
+        "site_chosen": "The share of the folds whose training part chose a site as the best.",
+        "correct": "1 where the linear classifier labels a held-out example rightly, and else 0.",
+        "majority_accuracy": "The accuracy of always answering with the commonest class.",
+        "bag_of_tokens_accuracy": (
+            "The held-out accuracy of a linear classifier that sees only which tokens a prompt has."
+        ),
+        "shuffled_accuracy": (
+            "The held-out accuracy of the linear classifier when the labels are shuffled."
+        ),
+    }
     columns: ClassVar[tuple[str, ...]] = ("site", "layer", "fold", "shuffle")
 
     site: Annotated[pk.Many[str], Field(min_length=1)] | None = None

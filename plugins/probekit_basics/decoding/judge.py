@@ -105,6 +105,29 @@ class Judge(pk.Probe):
         return {self.metrics[0]: pk.Scale(0, 1)} if self.classifier else {}
 
     @property
+    def metric_definitions(self) -> dict[str, str]:  # type: ignore[override]
+        if self.perplexity:
+            texts = [
+                f"The perplexity of an output after its prompt, under {self.perplexity}. Lower is "
+                "more fluent.",
+                f"The mean cross-entropy of an output's tokens under {self.perplexity}, in nats: the "
+                "logarithm of its perplexity. Lower is more fluent.",
+            ]
+        elif self.rubric:
+            scores = answers_of(self.scores or {}).values()
+            texts = [
+                f"The score, from {min(scores):g} to {max(scores):g}, that "
+                f"{self.model or self.api_model} gives an output when it is asked the recipe's "
+                "rubric: the mean over its answers, weighted by their probabilities.",
+                "1 where the judge gave an output no score, and else 0.",
+            ]
+        elif self.classifier:
+            texts = [f"The probability that {self.classifier} gives to the class {self.label}."]
+        else:
+            texts = ["The score that the recipe's own function gives an output."]
+        return dict(zip(self.metrics, texts, strict=True))
+
+    @property
     def calls_api(self) -> bool:
         return self.api_model is not None
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise
+from typing import ClassVar
 
 from pydantic import PositiveInt
 from sacrebleu.metrics import CHRF
@@ -79,6 +80,24 @@ class DecodeMeasures(pk.Probe):
 
     metrics = ("pieces", "empty", "eos", "repetition", "loop", "formed", "char_f2", "chrf", "exact")
     metric_scales = dict.fromkeys(metrics[1:], pk.Scale(0, 1))
+    metric_definitions: ClassVar = {
+        "pieces": "The number of tokens in an output.",
+        "empty": "1 where an output has no tokens, and else 0.",
+        "eos": "1 where an output ends before the cap on its length, and else 0.",
+        "repetition": "The share of an output's neighbouring tokens that are equal.",
+        "loop": "The share of an output's 3-grams that repeat an earlier one.",
+        "formed": (
+            "1 where an output has the shape of a sentence, whatever it means: it is not empty, "
+            "it ends, at most 20% of its neighbouring tokens are equal, and it is 0.2 to 2.5 "
+            "times as long as its reference, if it has one."
+        ),
+        "char_f2": (
+            "How well an output's runs of 1 to 6 characters match its reference's: their mean F2 "
+            "score, from 0 to 1."
+        ),
+        "chrf": "The chrF score of an output against its reference, from 0 to 1.",
+        "exact": "1 where an output is the same text as its reference, and else 0.",
+    }
 
     def check(self, cell: pk.Cell) -> None:
         if not cell.generates:
@@ -121,6 +140,11 @@ class ExactMatch(pk.Probe):
     """
 
     metrics = ("exact_match",)
+    metric_definitions: ClassVar = {
+        "exact_match": (
+            "The share of the examples whose output is the same text as their reference."
+        ),
+    }
 
     max_new_tokens: PositiveInt = 64
     """The longest output, where the probe decodes by itself."""

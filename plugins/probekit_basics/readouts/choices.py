@@ -92,6 +92,12 @@ class LogitDiff(_Choice):
     """
 
     metrics: ClassVar = ("logit_diff",)
+    metric_definitions: ClassVar = {
+        "logit_diff": (
+            "The logit of the right answer minus that of the wrong one. For answers of several "
+            "tokens, the difference of their log-probabilities."
+        ),
+    }
 
     answer: str = "answer"
     """The column of answers: texts, token numbers, or a classifier's classes."""
@@ -119,6 +125,13 @@ class Probability(_Choice):
 
     metrics: ClassVar = ("prob", "prob_diff")
     metric_scales: ClassVar = {"prob": pk.Scale(0, 1), "prob_diff": pk.Scale(-1, 1)}
+    metric_definitions: ClassVar = {
+        "prob": (
+            "The probability that the model gives to the right answer, or to any of the right "
+            "answers."
+        ),
+        "prob_diff": "The probability of the right answers minus that of the wrong ones.",
+    }
 
     answer: str = "answer"
     """A column of answers, or of lists of them. A CSV writes a list as `["33", "34"]`."""
@@ -176,6 +189,10 @@ class MultipleChoice(_Choice):
 
     metrics: ClassVar = ("choice_correct", "choice_share")
     metric_scales: ClassVar = {"choice_share": pk.Scale(0, 1)}
+    metric_definitions: ClassVar = {
+        "choice_correct": "1 where the likeliest of the choices is a right one, and else 0.",
+        "choice_share": "The right choices' share of the probability of all the choices.",
+    }
 
     answer: str = "answer"
     """A column of right answers, or of lists of them."""
@@ -216,6 +233,14 @@ class MinimalPair(pk.Combined):
     """
 
     metrics: ClassVar = ("log_prob_diff", "prefers_good")
+    metric_definitions: ClassVar = {
+        "log_prob_diff": (
+            "The log-probability of the acceptable sentence minus that of its partner, in nats."
+        ),
+        "prefers_good": (
+            "1 where the acceptable sentence is likelier than its partner, and else 0."
+        ),
+    }
 
     good: str = "text"
     """The column of acceptable sentences."""

@@ -46,6 +46,12 @@ class Classification(_Labelled, pk.Probe):
 
     metrics: ClassVar = ("class_loss", "class_correct")
     metric_scales: ClassVar = {"class_loss": pk.Scale(low=0)}
+    metric_definitions: ClassVar = {
+        "class_loss": "The cross-entropy of the right class, in nats.",
+        "class_correct": (
+            "1 where the likeliest class is the right one, and else 0. Its mean is the accuracy."
+        ),
+    }
 
     def check(self, cell: pk.Cell) -> None:
         class_numbers(cell.model, cell.examples, self.label, self.labels)

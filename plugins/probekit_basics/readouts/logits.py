@@ -32,6 +32,10 @@ class Loss(pk.Answering, pk.Readout):
 
     metrics: ClassVar = ("loss", "log_prob")
     metric_scales: ClassVar = {"loss": pk.Scale(low=0), "log_prob": pk.Scale(high=0)}
+    metric_definitions: ClassVar = {
+        "loss": "The mean cross-entropy of an example's scored tokens, in nats. Lower is better.",
+        "log_prob": "The log-probability of all of an example's scored tokens together, in nats.",
+    }
 
     target: str | None = None
     """A column of answers, of any length, that follow the prompts."""
@@ -86,6 +90,16 @@ class Kl(pk.Readout):
     """`unedited`: the cell's own weights without its interventions. `start`: the weights as they were
     loaded, before any training. Default: `unedited`, unless that is the trained model itself."""
 
+    @property
+    def metric_definitions(self) -> dict[str, str]:  # type: ignore[override]
+        model = "the model before training" if self.against == "start" else "the unedited model"
+        return {
+            "kl": (
+                f"The KL divergence of the predicted token's distribution from that of {model}, "
+                "in nats. 0 means no change."
+            )
+        }
+
     def request(self, model: pk.Model) -> pk.Request:
         where = where_it_answers(model, self.positions)
         return replace(where, baseline="start" if self.against == "start" else True)
@@ -120,6 +134,20 @@ class LogitLens(pk.Answering, pk.Readout):
         "lens_kl": pk.Scale(low=0),
         "lens_log_prob": pk.Scale(high=0),
         "lens_rank": pk.Scale(low=1, long_tailed=True),
+    }
+    metric_definitions: ClassVar = {
+        "lens_kl": (
+            "The KL divergence of what a layer would predict, through the final norm and the "
+            "head, from the model's own prediction, in nats."
+        ),
+        "lens_log_prob": (
+            "The log-probability of the answer in what a layer would predict, through the final "
+            "norm and the head."
+        ),
+        "lens_rank": (
+            "The rank of the answer in what a layer would predict, through the final norm and the "
+            "head. 1 is the top."
+        ),
     }
     columns: ClassVar = ("lens_site", "lens_layer")
 

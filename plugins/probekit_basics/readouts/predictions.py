@@ -33,6 +33,11 @@ class TopTokens(pk.Readout):
 
     metrics: ClassVar = ("token_prob",)
     metric_scales: ClassVar = {"token_prob": pk.Scale(0, 1)}
+    metric_definitions: ClassVar = {
+        "token_prob": (
+            "The probability that the model gives to a token, or a classifier to a class."
+        ),
+    }
     columns: ClassVar = ("rank", "token", "token_id")
     pictured: ClassVar = ("token_prob",)
 
@@ -106,6 +111,12 @@ class LensTokens(pk.Probe):
 
     metrics: ClassVar = ("lens_top_prob",)
     metric_scales: ClassVar = {"lens_top_prob": pk.Scale(0, 1)}
+    metric_definitions: ClassVar = {
+        "lens_top_prob": (
+            "The probability of the likeliest token in what a layer would predict, through the "
+            "final norm and the head."
+        ),
+    }
     columns: ClassVar = ("lens_site", "lens_layer", "lens_position", "lens_input", "lens_token")
     makes: ClassVar = ()
     pictured: ClassVar = ("lens_top_prob",)

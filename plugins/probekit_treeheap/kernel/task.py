@@ -1,7 +1,7 @@
 """Asking a window for its nodes: the training loss, and accuracy on held-out windows."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -91,6 +91,24 @@ class NodeAccuracy(pk.Probe):
         *("route_accuracy", "span_accuracy", "parameters"),
     )
     metric_scales = dict.fromkeys(metrics[:-1], pk.Scale(0, 1))
+    metric_definitions: ClassVar = {
+        "route_accuracy": (
+            "The share of a window's non-empty nodes for which the walk ends at the node that was "
+            "asked for."
+        ),
+        "span_accuracy": (
+            "The share of the inner nodes over one number of tokens that the hard read answers "
+            "rightly."
+        ),
+        "parameters": "The number of the model's parameters.",
+        **{
+            f"{prefix}{part}accuracy": (
+                f"The share of a window's non-empty {nodes} that the {read} read answers rightly."
+            )
+            for prefix, read in (("", "hard"), ("soft_", "soft"))
+            for part, nodes in (("", "nodes"), ("inner_", "inner nodes"), ("leaf_", "leaves"))
+        },
+    }
     columns = ("span",)
 
     def measure(self, cell: pk.Cell) -> Iterable[pk.Row]:
