@@ -14,7 +14,16 @@ from probekit import kit
 from probekit_basics.decodability.summary import Estimate, over_seeds
 from probekit_identity.clustering import CRITERIA
 from probekit_identity.equal_training import final_losses, lagging, unlike
-from probekit_identity.judgement import SQUARES, Effect, Evidence, decodable, judge, listed
+from probekit_identity.judgement import (
+    SMALLEST,
+    SQUARES,
+    Effect,
+    Evidence,
+    decodable,
+    judge,
+    listed,
+    passes,
+)
 
 FEWEST_GROUPS = 5  # with fewer held-out groups in a class, a jackknife is not to be trusted
 
@@ -75,8 +84,10 @@ class DecisionMatrix(pk.Analysis):
                 remark += f" {self.baseline} already passes {listed(already)}."
         if result.cells["seed"].nunique() == 1:
             remark += " With one seed, the intervals cover other prompts, and not other runs."
-        yield pk.Verdict("Decision", verdict, f"{reason} {remark}")
-        yield pk.Chart("Decision matrix", _matrix(effect, column), f"This run: {verdict}.")
+        yield pk.Verdict("Decision", verdict, f"{reason} {self._cosines} {remark}")
+        caption = f"This run: {verdict}. The column is chosen by accuracy."
+        yield pk.Chart("Decision matrix", _matrix(effect, column), caption)
+        yield self._passed(result)
         gradient = [{self.by: self.own} | {name: str(value) for name, value in own.items()}]
         for arm, evidence in others.items():
             gradient.append({self.by: f"{self.own} − {arm}"})
@@ -89,9 +100,38 @@ class DecisionMatrix(pk.Analysis):
                 line["last training loss"] = f"{losses[self.own].loss - less:z.3f}"
         caption = (
             "Differences are paired by seed and by held-out group, with 95% intervals. The own "
-            "content may do better than a swap and still not be necessary."
+            f"content may do better than a swap and still not be necessary. {self._cosines}"
         )
         yield pk.Table("Specificity gradient", pd.DataFrame(gradient), caption)
+
+    @property
+    def _cosines(self) -> str:
+        if self.centred:
+            return "Centred cosines decided: crit1_centred, crit2_centred and crit3_centred."
+        return "Raw cosines decided, and not centred ones."
+
+    def _passed(self, result: pk.Result) -> pk.Table:
+        """Every arm that finished and measured a criterion, also those outside the verdict."""
+        rows = []
+        for arm in result.cells[self.by].dropna().astype(str).unique():
+            try:
+                criteria = self._measured(result, arm) if self._finished(result, arm) else {}
+            except pk.InputError:  # it is outside the verdict, and has an axis of its own
+                continue
+            row, passed = {self.by: arm}, []
+            for name, part in criteria.items():
+                estimate = over_seeds(part)
+                row[part["metric"].iloc[0]] = f"{'yes' if passes(estimate) else 'no'}: {estimate}"
+                if passes(estimate):
+                    passed.append(name)
+            if criteria:
+                rows.append(row | {"passes": listed(passed) if passed else "none"})
+        table = pd.DataFrame(rows)
+        caption = (
+            f"{self._cosines} An arm passes a criterion if its 95% interval lies above zero and its "
+            f"mean is at least {SMALLEST:g}. Each criterion is about its arm's own in-group."
+        )
+        return pk.Table("What each arm passes", table.assign(passes=table.pop("passes")), caption)
 
     def _claimed(self, result: pk.Result, criterion: str, arm: str) -> bool:
         """A claim on the same difference has its own interval, and the report gives only that."""
@@ -108,7 +148,7 @@ class DecisionMatrix(pk.Analysis):
         return [self.own, *self.swaps, *filter(None, [self.baseline])]
 
     def _unfinished(self, result: pk.Result) -> list[str]:
-        cells, finished = result.cells, set(result.metrics["cell"])
+        cells = result.cells
         if self.by not in cells:
             hint = kit.suggest(self.by, ["arm", *result.axes])
             raise pk.InputError(f'decision_matrix: there is no axis "{self.by}". {hint}')
@@ -119,7 +159,11 @@ class DecisionMatrix(pk.Analysis):
             if arm not in set(names):
                 hint = kit.suggest(arm, cells[self.by].dropna().unique())
                 raise pk.InputError(f'decision_matrix: there is no {self.by} "{arm}". {hint}')
-        return [arm for arm in self._arms if not finished.issuperset(cells["cell"][names == arm])]
+        return [arm for arm in self._arms if not self._finished(result, arm)]
+
+    def _finished(self, result: pk.Result, arm: str) -> bool:
+        cells = result.cells["cell"][result.cells[self.by].astype(str) == arm]
+        return bool(cells.isin(result.metrics["cell"]).all())
 
     def _rows(self, result: pk.Result, metric: str, arm: str) -> pd.DataFrame:
         if metric not in set(result.metrics["metric"]):
@@ -135,6 +179,11 @@ class DecisionMatrix(pk.Analysis):
         return rows
 
     def _criteria(self, result: pk.Result, arm: str) -> dict[str, pd.DataFrame]:
+        if criteria := self._measured(result, arm):
+            return criteria
+        raise pk.InputError(f'decision_matrix needs the probe self_clustering in "{arm}".')
+
+    def _measured(self, result: pk.Result, arm: str) -> dict[str, pd.DataFrame]:
         criteria = {}
         for name in CRITERIA:
             # A criterion of attention has no centred form.
@@ -142,8 +191,6 @@ class DecisionMatrix(pk.Analysis):
             for metric in metrics:
                 if len(rows := self._rows(result, metric, arm)):
                     criteria[name] = rows.set_index("seed")
-        if not criteria:
-            raise pk.InputError(f'decision_matrix needs the probe self_clustering in "{arm}".')
         return criteria
 
     def _evidence(self, result: pk.Result, own: dict[str, pd.DataFrame], arm: str) -> Evidence:

@@ -158,7 +158,7 @@ def test_the_contents_may_be_an_axis_and_the_gradient_is_paired(keyed):
     cache["content"] = {"sweep": contents, "as": "filling"}
     result = pk.run(recipe | {"arms": {"main": {}}}, workers=1)
     assert decide(result, by="filling").verdict == "content-specific representation"
-    verdict, _, gradient = DecisionMatrix(by="filling", swaps=("noise", "copy")).analyse(result)
+    verdict, *_, gradient = DecisionMatrix(by="filling", swaps=("noise", "copy")).analyse(result)
     assert verdict.verdict.startswith("mechanical")
     table, values = (
         gradient.frame.set_index("filling"),
@@ -166,6 +166,22 @@ def test_the_contents_may_be_an_axis_and_the_gradient_is_paired(keyed):
     )
     assert table.crit1["own − noise"].startswith(f"{values['own'] - values['noise']:.3f} (")
     assert table.crit1["own − copy"] == "0.000 (0.000 to 0.000)"
+
+
+@pytest.mark.parametrize(("centred", "kind"), [(False, "Raw"), (True, "Centred")])
+def test_a_table_says_what_each_arm_passes_and_by_which_cosines(keyed, centred, kind):
+    result = pk.run(keyed(30), workers=1)
+    verdict, _, passed, _ = DecisionMatrix(centred=centred).analyse(result)
+    assert f"{kind} cosines decided" in verdict.caption and kind in passed.caption
+    table, answers = passed.frame.set_index("arm"), set()
+    for name in ("crit1", "crit2", "crit3"):
+        metric = f"{name}_centred" if centred else name
+        for row in result.rows(metric).itertuples():
+            answer = "yes" if row.low > 0 and row.value >= 0.01 else "no"
+            assert table[metric][row.arm].startswith(f"{answer}: ")
+            assert (name in table["passes"][row.arm]) == (answer == "yes")
+            answers.add(answer)
+    assert answers == {"yes", "no"}
 
 
 def test_arms_that_cannot_be_compared_are_refused(keyed):

@@ -18,6 +18,7 @@ def run(name, out=None, **changes):
     result = pk.run(RECIPES / f"{name}.yaml", out=out, set=changes, workers=1)
     assert set(result.cells.status) == {"ok"}
     assert not result.run["problems"]
+    assert set(result.metrics["metric"]) <= set(result.run["definitions"])
     assert not [each for each in result.findings if each["kind"] == "problem"]
     return result
 
@@ -41,7 +42,9 @@ def test_cache_swap_runs_every_arm_and_draws_its_report(tmp_path):
     assert crit1.formula["noise_foil"] == "intra_foil - intra_self"
     assert crit1.held_out.all()
     assert len(result.figures) == 6
-    assert "Specificity gradient" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Specificity gradient" in page and "<dfn>crit4</dfn>" in page
+    assert list(result.tables["What each arm passes"]["arm"]) == list(result.cells["arm"])
 
 
 def test_kv_swap_measures_each_prefix_against_none():
