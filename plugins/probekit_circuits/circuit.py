@@ -22,6 +22,11 @@ _FEW = 0.11  # with a larger share of the edges kept, a dense product is faster
 _ROUNDING = 8  # of a long sum, in units of the dtype's precision times the sizes of its terms
 
 
+def edges_in(share: Any, total: Any) -> Any:
+    """How many edges a share is, rounded down. It takes numbers or columns of them."""
+    return (share * total + 1e-6) // 1
+
+
 def _split(edge: Any) -> Any:
     if not isinstance(edge, str):
         return edge
@@ -100,7 +105,7 @@ class Circuit(Replacing, pk.Intervention):
     def build(self, model: pk.Model, data: pk.Data, generator: torch.Generator) -> _Built:
         graph = Graph.of(model)
         every = graph.edges.nonzero()
-        count = self.top if self.share is None else int(self.share * len(every) + 1e-6)
+        count = self.top if self.share is None else int(edges_in(self.share, len(every)))
         kept = every[:0]
         if self.edges is not None:
             kept = torch.tensor([_find(graph, *edge) for edge in dict.fromkeys(self.edges)])

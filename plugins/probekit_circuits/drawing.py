@@ -14,6 +14,7 @@ _SIZES = 10, 25, 50, 100, 200
 _READS = {"q": "query", "k": "key", "v": "value", None: "MLP or logits"}
 _VALUES = {None: "the source's value", "zero": "the value zero", "mean": "its mean value"}
 _COLOURS = "#d9631e", "#23865f", "#7d5bb5", "#7a8594"
+_FIELDS = {name: name for name in ("sender", "receiver", "into", "score", "rank")}
 _POINTS_AN_INCH, _SAMPLES = 72, (0.25, 0.5, 0.75, 1)
 
 
@@ -66,13 +67,15 @@ def draw_circuit(
     counts = sorted({min(size, len(edges)) for size in sizes})
     value = _VALUES[scores.about.get("method")]
     caption = (
+        f"The best of the model's {int(scores['exists'].sum()):,} edges. "
         "Information flows upward. A thicker edge has a larger score. Giving a solid edge "
         f"{value} lowers {scores.about['metric']}, and a dashed one raises it."
     )
     if known:
         caption += " Shaded heads are known ones."
     charts = {str(count): _chart(scores, edges[:count], roles) for count in counts}
-    return pk.Charts("The circuit", "Edges", charts, caption, str(counts[(len(counts) - 1) // 2]))
+    start = str(counts[(len(counts) - 1) // 2])
+    return pk.Charts("The circuit", "Edges", charts, caption, start, _FIELDS, ("sender", "_to"))
 
 
 def _node(scores: pk.Artifact, receiver: str) -> str:
@@ -136,12 +139,13 @@ def _chart(
     for number, (sender, receiver, score) in enumerate(edges):
         about = {"sender": sender, "receiver": receiver, "score": score, "rank": number + 1}
         about |= {"into": _READS[Part.of(receiver).role], "_raises": score > 0}
-        about["_thickness"] = 0.6 + 5 * (abs(score) / largest) ** 0.7
+        about["_to"] = ends[number][1]
+        about["_thickness"] = 1 + 4.6 * (abs(score) / largest) ** 0.7
         route = _curve(_points(graph.get_edge(*ends[number], str(number)).attr["pos"]))
         lines += [about | {"_x": p.real, "_y": p.imag, "_point": n} for n, p in enumerate(route)]
     places = {str(node): _points(node.attr["pos"])[0] for node in graph.nodes()}
     nodes = pd.DataFrame(
-        {"node": name, "_x": at.real, "_y": at.imag, "role": roles.get(name, "")}
+        {"node": name, "_to": name, "_x": at.real, "_y": at.imag, "role": roles.get(name, "")}
         for name, at in places.items()
     )
     width, height = map(float, graph.graph_attr["bb"].split(",")[2:])
@@ -151,13 +155,12 @@ def _chart(
     legend = alt.Legend(title="Edge into", orient="top", titleOrient="left", symbolOpacity=1)
     routes = alt.Chart(pd.DataFrame(lines)).mark_line(opacity=0.8, interpolate="catmull-rom")
     dashes = alt.Scale(domain=[False, True], range=[[1, 0], [6, 3]])
-    tooltip = ["sender:N", "receiver:N", alt.Tooltip("score:Q", format=".4~g"), "rank:Q"]
-    routes = routes.encode(x, y, detail="rank:N", order="_point:Q", tooltip=tooltip).encode(
+    routes = routes.encode(x, y, detail="rank:N", order="_point:Q").encode(
         alt.Color("into:N", scale=colour, legend=legend),
         alt.StrokeWidth("_thickness:Q", scale=None),
         alt.StrokeDash("_raises:N", scale=dashes, legend=None),
     )
-    base = alt.Chart(nodes).encode(x, y, tooltip=["node:N", "role:N"] if roles else ["node:N"])
+    base = alt.Chart(nodes).encode(x, y, tooltip=[alt.Tooltip("node:N", title="part"), "role:N"])
     size = {"width": 0.72 * _POINTS_AN_INCH, "height": 0.26 * _POINTS_AN_INCH}
     boxes = base.mark_rect(cornerRadius=4, stroke="#5b6675", strokeWidth=0.8, **size).encode(
         fill=alt.condition("datum.role", alt.value("#fbdcb9"), alt.value("#f1f4f8"))

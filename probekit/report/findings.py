@@ -4,9 +4,10 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol
 
-from probekit.ground.errors import InputError
+from probekit.ground.errors import InputError, suggest
+from probekit.report.specs import Spec, has, rows_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,6 +34,12 @@ class Chart:
     caption: str = ""
     cells: Sequence[str] = ()
     """The ids of the cells that it shows. Default: all that finished."""
+    fields: Mapping[str, str] = field(default_factory=dict)
+    """Columns of its data, with their names for the reader. The rows that have them all are what
+    its tooltips show and its CSV holds. Default: the fields that it encodes."""
+    parts: Sequence[str] = ()
+    """For a graph, the columns that name the parts at a row's ends. The reader can then choose a
+    part, to have its rows marked and listed."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,12 +54,16 @@ class Charts:
     caption: str = ""
     start: str | None = None
     """The label of the one that is shown first."""
+    fields: Mapping[str, str] = field(default_factory=dict)
+    """Of every chart, as in `Chart`."""
+    parts: Sequence[str] = ()
+    """As in `Chart`."""
 
     def _repr_html_(self) -> str:
-        from probekit.report.figures import Figures, figure_of
+        from probekit.report.figures import figure_of, in_notebook
         from probekit.report.style import Styles
 
-        return cast(Figures, figure_of(as_data(self), Styles())).alone()
+        return in_notebook(figure_of(as_data(self), Styles()))
 
     def __repr__(self) -> str:
         return f"Charts({self.title}, {self.control}: {', '.join(self.charts)})"
@@ -139,16 +150,40 @@ def _stored(finding: Finding) -> dict[str, Any]:
         rows = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
         return {"kind": "table", **words, "columns": list(map(str, frame.columns)), "rows": rows}
     if isinstance(finding, Chart):
-        spec = _spec(finding.chart)
+        spec = _spec(finding.chart, finding)
         return {"kind": "chart", **words, "spec": spec, "cells": list(finding.cells)}
-    specs = {str(label): _spec(chart) for label, chart in finding.charts.items()}
+    specs = {str(label): _spec(chart, finding) for label, chart in finding.charts.items()}
     start = str(finding.start or next(iter(specs), ""))
     if start not in specs:
         raise InputError(f'"{finding.title}" has no chart "{start}" to start with.')
     return {"kind": "charts", **words, "control": finding.control, "specs": specs, "start": start}
 
 
-def _spec(chart: Any) -> Any:
+def _spec(chart: Any, finding: Chart | Charts) -> Any:
+    """Vega-Lite leaves `usermeta` to its users, so the fields go wherever the chart does."""
+    spec = dict(_vega_lite(chart))
+    for name, columns in (("fields", finding.fields), ("parts", finding.parts)):
+        if not columns:
+            continue
+        if isinstance(columns, str) or isinstance(columns, Mapping) != (name == "fields"):
+            kind = "a mapping from columns to names" if name == "fields" else "a list of columns"
+            raise InputError(f'`{name}` of "{finding.title}" must be {kind}.')
+        _require_rows(spec, list(columns), f'`{name}` of "{finding.title}"')
+        stored = {k: str(v) for k, v in finding.fields.items()} if name == "fields" else columns
+        spec["usermeta"] = spec.get("usermeta", {}) | {name: stored}
+    return spec
+
+
+def _require_rows(spec: Spec, columns: Sequence[str], owner: str) -> None:
+    rows = [row for row in rows_of(spec) if row]
+    if not rows or any(has(row, columns) for row in rows):
+        return
+    nearest = max(rows, key=lambda row: len(row.keys() & set(columns)))
+    missing = next(column for column in columns if column not in nearest)
+    raise InputError(f'{owner}: its rows have no column "{missing}". {suggest(missing, nearest)}')
+
+
+def _vega_lite(chart: Any) -> Any:
     if isinstance(chart, Mapping):
         return chart
     import altair as alt

@@ -1,6 +1,5 @@
 """Findings as a piece of HTML for a notebook's cell. It has no script, and needs no network."""
 
-import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ from markupsafe import Markup
 
 from probekit.ground import words
 from probekit.report.definitions import Definitions
-from probekit.report.figures import figure_of
+from probekit.report.figures import figure_of, in_notebook
 from probekit.report.style import Styles
 from probekit.report.templates import TEMPLATES
 
@@ -21,8 +20,7 @@ def pictures(
     for finding in findings:
         finding = {**finding, "definitions": defined.of_finding(finding)}
         if finding["kind"] in ("chart", "charts"):
-            body = figure_of(finding, styles).inline(f"figure{uuid.uuid4().hex[:12]}")
-            finding = {**finding, "body": Markup(body)}
+            finding = {**finding, "body": Markup(in_notebook(figure_of(finding, styles)))}
         sections.append(finding)
     drawn = any(finding["kind"] in ("chart", "charts", "shaded") for finding in findings)
     template = TEMPLATES.get_template("notebook.html.j2")

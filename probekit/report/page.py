@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
-from markupsafe import Markup
 from ruamel.yaml import YAML
 
 from probekit.claims import wording
 from probekit.ground import words
 from probekit.ground.errors import suggest
 from probekit.report.definitions import Definitions
-from probekit.report.figures import Figure, Figures, figure_of
+from probekit.report.figures import Figure
 from probekit.report.findings import OutputView, Reportable
+from probekit.report.sections import csv_of, in_page
 from probekit.report.style import Styles
 from probekit.report.summary.paragraphs import summary
 from probekit.report.templates import TEMPLATES, script
@@ -36,23 +36,24 @@ class Page:
     problems: list[str] = field(default_factory=list)
 
     def drawn(self, finding: dict[str, Any]) -> dict[str, Any]:
-        """A finding with its `body`, if it is a chart."""
+        """A finding with what the page needs to show it, and to save it."""
+        if finding["kind"] in ("table", "shaded"):
+            return finding | {"csv": csv_of(finding)}
         if finding["kind"] not in ("chart", "charts"):
             return finding
-        number, shown = len(self.figures) + 1, figure_of(finding, self.styles)
-        first = shown[shown.start] if isinstance(shown, Figures) else shown
+        number = len(self.figures) + 1
         try:
-            body = Markup(shown.inline(f"figure{number}"))
+            body, first = in_page(finding, self.styles, f"figure{number}")
         except ValueError as error:
             title, reason = f'"{finding["title"]}" could not be drawn', str(error)[:300]
             self.problems.append(f"{title}: {reason}")
             return {"kind": "problem", "title": title, "caption": reason}
         self.figures.append((finding["title"], first))
-        return finding | {"body": body, "number": number, "csv": first.csv}
+        return finding | {"body": body, "number": number}
 
     def fill(self, template: str, sections: list[dict[str, Any]], **values: Any) -> None:
         """Only the page's own scripts may run, whatever a stored chart or text holds."""
-        page_script = script("address.js", "page.js") if self.figures else ""
+        page_script = script("address.js", "saving.js", "pointing.js", "choosing.js")
         viewers = (section["body"] for section in sections if section["kind"] == "outputs")
         scripts = {page_script, *(code for body in viewers for code in _SCRIPT.findall(body))}
         digests = (hashlib.sha256(code.encode()).digest() for code in sorted(scripts) if code)

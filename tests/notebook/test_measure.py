@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models
 
 import probekit as pk
 import tiny
+from probekit.report.figures import in_notebook
 
 TEXT, CLEAN = "the cat sat on the mat", "a dog ran to the park"
 PAIR = {"text": TEXT, "clean": CLEAN, "answer": " home", "distractor": " tree"}
@@ -28,7 +29,7 @@ def drawn(figure):
 
 
 def tooltips(figure):
-    return [unescape(text) for text in re.findall("<title>(.*?)</title>", figure.inline("f"))]
+    return [unescape(text) for text in re.findall("<title>(.*?)</title>", in_notebook(figure))]
 
 
 @torch.no_grad()
@@ -182,7 +183,7 @@ def test_awkward_tokens_stay_text_in_pictures_tooltips_and_tables():
         assert any(f"position: {at}; input token: {shown}; " in text for text in tooltips(lens))
         assert any(text.startswith(f"token: {at} {shown}; ") for text in tooltips(pattern))
     assert "'=1" in drawn(bars)["token"].tolist()
-    assert "</script>" not in lens.inline("f") + bars.inline("f") + pattern.inline("f")
+    assert "</script>" not in "".join(map(in_notebook, (lens, bars, pattern)))
 
 
 @pytest.mark.parametrize(

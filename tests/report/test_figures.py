@@ -10,6 +10,7 @@ from PIL import Image
 from scipy import stats
 
 import probekit as pk
+from probekit.report.figures import in_notebook
 
 LONG = "a control whose name goes on for much longer than any legend would like it to go on"
 NOISE = [0.3, -1.2, 0.9, 2.4, -0.7, 0.1]
@@ -43,21 +44,26 @@ def result(tmp_path_factory):
 
 
 def tooltips(figure):
-    return [unescape(each) for each in re.findall("<title>(.*?)</title>", figure.inline("f"))]
+    return [unescape(each) for each in re.findall("(?s)<title>(.*?)</title>", in_notebook(figure))]
 
 
-def test_each_mark_says_its_own_values_and_a_line_only_its_name(result):
+def test_in_a_notebook_each_x_of_a_line_says_every_series(result):
     values = [1000.121 + noise + 0.2 * (1 + number / 10) for number, noise in enumerate(NOISE)]
     low, high = stats.ttest_1samp(values, 0).confidence_interval()
-    said = tooltips(result.figures["Doses"])
-    assert f"weak; dose: 2; score: {sum(values) / 6:.6g}" in said
-    assert f"weak; dose: 2; score: from {low:.6g} to {high:.6g}" in said
-    assert said.count("weak") == 1
+    _, second = (text.splitlines() for text in tooltips(result.figures["Doses"]))
+    assert [line.partition(";")[0] for line in second] == [
+        f"series: {name}" for name in ("weak", "=strong", LONG)
+    ]
+    assert second[0] == (
+        f"series: weak; dose: 2; score: {sum(values) / 6:.6g}; "
+        f"95% low: {low:.6g}; 95% high: {high:.6g}; examples: 6"
+    )
 
 
 def test_bars_that_would_overlap_are_moved_apart_and_no_label_is_cut(result):
     svg = result.figures["Doses"].svg
-    bars = re.findall(r'<line aria-label="[^"]*dose: 1; score: from[^>]*translate\(([\d.]+)', svg)
+    bars = re.findall(r'<line [^>]*rule mark" transform="translate\(([\d.]+)', svg)
+    bars = [x for x in bars if 0 < float(x) < 100]  # those at the first dose
     assert len(bars) == 2 and abs(float(bars[0]) - float(bars[1])) >= 4
     assert "…" not in svg and " ".join(re.findall("<tspan[^>]*>(.*?)</tspan>", svg)) == LONG
 
@@ -70,7 +76,7 @@ def test_the_difference_from_a_control_has_the_paired_interval(result, minus, st
     gains = [0.2 * steps * (1 + number / 10) for number in range(6)]
     [value] = [float(v) for k, v in row.items() if k.startswith("score − ")]
     expected = [sum(gains) / 6, *stats.ttest_1samp(gains, 0).confidence_interval()]
-    assert [value, float(row["low"]), float(row["high"])] == pytest.approx(expected)
+    assert [value, float(row["95% low"]), float(row["95% high"])] == pytest.approx(expected)
     tiles = pk.figure(result, "heatmap", metric="score", x="dose", y="arm", minus=minus)
     assert any(each.endswith(f": {sum(gains) / 6:.6g}") for each in tooltips(tiles))
 
@@ -80,7 +86,7 @@ def test_an_arm_keeps_its_colour_and_the_grid_stays_when_the_control_is_taken_of
         pk.figure(result, "response", metric="score", x="dose", minus=each).svg
         for each in (None, LONG)
     )
-    line = r'<path aria-label="[^"]*=strong[^>]*line mark"[^>]*stroke="(#\w+)"'
+    line = r'line mark"[^>]*stroke="(#\w+)"'
     assert re.findall(line, plain) == re.findall(line, less) != []
     assert plain.count("role-axis-grid") == less.count("role-axis-grid") == 2
 
@@ -190,4 +196,4 @@ def test_a_legend_under_a_narrow_figure_has_one_column(result):
         entry = r',([\d.]+)\)"><path class="background"[^>]*/><g><g class="mark-symbol'
         return len(set(re.findall(entry, svg)))
 
-    assert (rows("3in"), rows("7in")) == (3, 2)
+    assert (rows("3in"), rows("7in")) == (3, 1)

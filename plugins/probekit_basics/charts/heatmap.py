@@ -58,27 +58,26 @@ class Heatmap(series.Contrasting):
             tiles["_dark"] = (tiles["value"] - center).abs() > 0.6 * reach
             caption += f" The colours part at {center:.3g}."
         panels = tiles["series"].nunique()
-        side = max(8, min(46, 800 // min(panels, 2) // len(orders[0])))
+        side = max(4, min(46, 600 // min(panels, 2) // len(orders[0])))
         axes = [alt.Axis(labelAngle=0, labelOverlap=True), alt.Axis()]
-        tooltip = [alt.Tooltip("down:O", title=self.y), alt.Tooltip("across:O", title=self.x)]
+        fields = {"series": "panel"} if panels > 1 else {}
+        fields |= {"down": self.y, "across": self.x}
         for index, (field, name) in enumerate([("across", self.x), ("down", self.y)]):
             example, tokens = _tokens_along(result, rows, name)
             if tokens and "token" not in tiles:
                 tiles["token"] = tiles[field].map(tokens).fillna("")
-                tooltip.append(alt.Tooltip("token:N"))
+                fields["token"] = "token"
                 written = f"datum.value + ' ' + ({json.dumps(tokens)}[datum.value] || '')"
                 axes[index] = alt.Axis(labelExpr=written, labelAngle=0 if index else -45)
                 if rows["example"].nunique() > 1:
                     caption += f" The tokens are those of example {example}."
-        if panels > 1:
-            tooltip.append(alt.Tooltip("series:N"))
+        fields["value"] = self.measured(self.metric)
         base = alt.Chart(tiles).encode(
             alt.X("across:O", title=self.x, sort=orders[0], axis=axes[0]),
             alt.Y("down:O", title=self.y, sort=orders[1], axis=axes[1]),
-            tooltip=[*tooltip, alt.Tooltip("value:Q", title=self.measured(self.metric))],
         )
         colour = alt.Color("value:Q", title=self.measured(self.metric), scale=scale)
-        layers = [base.mark_rect(stroke="white").encode(colour)]
+        layers = [base.mark_rect(stroke="white", strokeWidth=min(1, side / 12)).encode(colour)]
         if side >= 32:
             ink = alt.condition("datum._dark", alt.value("white"), alt.value("#1c2430"))
             digits = ".2f" if 0.1 <= max(-least, most) < 100 else ".2~g"
@@ -89,7 +88,7 @@ class Heatmap(series.Contrasting):
             facet = alt.Facet("series:N", title=None, sort=list(tiles["series"].unique()))
             chart = chart.facet(facet, columns=2)
         title = self.title or f"{self.measured(self.metric)} by {self.y} and {self.x}"
-        yield pk.Chart(title, chart, caption, list(rows["cell"].unique()))
+        yield pk.Chart(title, chart, caption, list(rows["cell"].unique()), fields)
 
     def _mean_of(self, result: pk.Result, chosen: dict[str, Any]) -> float:
         """`where` holds here too, but for what picks among arms and their axes."""

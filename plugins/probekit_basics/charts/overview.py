@@ -106,9 +106,7 @@ def _table(result: pk.Result, metrics: list[str]) -> Iterator[pk.Finding]:
         rows = result.rows(metric)
         rows = labelled(rows, coordinates(rows))
         if rows["series"].nunique() * len(metrics) <= _TABLE_ROWS:
-            unit = unit_of(rows)
-            means = points(rows, ["metric", "series"], unit, result.scale(metric))
-            parts.append(means.assign(over=unit))
+            parts.append(points(rows, ["metric", "series"], unit_of(rows), result.scale(metric)))
     if parts:
         table = pd.concat(parts).rename(columns={"series": "arm", "value": "mean"})
         yield pk.Table("Last values", table, "Means, with 95% intervals.")

@@ -57,11 +57,34 @@ class Response(series.Contrasting):
             )
             others = series.bare_points(rows[~marked], ["series", "at"], unit, self.over)
             means = pd.concat([means, others]).sort_values("at", kind="stable", ignore_index=True)
+        beside = self.beside_x(rows, result)
+        for name, column in beside.items():
+            firsts = column.groupby([rows["series"], rows["at"]]).first().rename(f"_{name}")
+            means = means.join(firsts, on=["series", "at"])
+        fields = {"series": "series"} if by or self.x != "arm" else {}
+        fields |= {"at": self.x} | {f"_{name}": name for name in beside}
+        fields |= self._of_values(means)
         lines = partial(self._lines, rows, crowded=crowded)
         chart = lines(means, colour) if numeric else self._dots(means, colour, bool(by))
         word = "against" if numeric else "by"
         title = self.title or f"{self.measured(self.metric)} {word} {self.x}"
-        yield pk.Chart(title, chart, caption, list(rows["cell"].unique()))
+        yield pk.Chart(title, chart, caption, list(rows["cell"].unique()), fields)
+
+    def beside_x(self, rows: pd.DataFrame, result: pk.Result) -> dict[str, pd.Series]:
+        """For a subclass: further things to tell of each row's point, by their names."""
+        return {}
+
+    def _of_values(self, means: pd.DataFrame) -> dict[str, str]:
+        """A metric of a whole set is not one measurement, so a count of one is left out."""
+        fields = {"value": self.measured(self.metric)}
+        if means["low"].notna().any():
+            fields |= {"low": "95% low", "high": "95% high"}
+        if means["n"].max() > 1 and means["over"].nunique() > 1:
+            fields |= {"n": "n", "over": "n counts"}
+        elif means["n"].max() > 1:
+            over = means["over"].iloc[0]
+            fields["n"] = f"values of {over}" if over == self.over else f"{over}s"
+        return fields
 
     def _caption(self, rows: pd.DataFrame, means: pd.DataFrame, unit: str, lines: bool) -> str:
         if means["n"].max() > 1:
@@ -78,6 +101,8 @@ class Response(series.Contrasting):
             caption += (
                 " A point without a bar has values that are all alike, or too few and skewed."
             )
+        if means["n"].max() > 1 and (means["low"].isna() & (means["n"] == 1)).any():
+            caption += f" A point from one {unit} has no bar."
         if lines and means["at"].isna().any():
             caption += " Dashed lines are arms without this setting."
         if lines and _sideways(means).any():
@@ -105,7 +130,7 @@ class Response(series.Contrasting):
         value, bounds = alt.Y("value:Q", **y), (alt.Y("low:Q", **y), alt.Y2("high"))
         bars = alt.Chart(swept.dropna(subset="low")).mark_rule(strokeWidth=1.5, **aside)
         if crowded:  # else they would look like peaks of the line
-            bars = bars.mark_rule(strokeWidth=1, opacity=0.2, **aside)
+            bars = bars.mark_rule(strokeWidth=1, opacity=0.3, **aside)
         point: Any = False if crowded else {"size": 45, **aside}
         lines = alt.Chart(swept).mark_line(point=point, strokeWidth=2, **aside)
         layers = [
@@ -119,19 +144,20 @@ class Response(series.Contrasting):
             layers.insert(1, zero.encode(y=alt.datum(0)))  # the first layer decides the grid
         if self.units:
             examples = rows.groupby(["series", "example", "at"])["value"].mean().reset_index()
-            faint = alt.Chart(examples).mark_line(opacity=0.25, strokeWidth=0.8)
-            layers.insert(0, faint.encode(x, colour, value, detail="example:N"))
+            faint = alt.Chart(examples.rename(columns={"value": "own"})).encode(x, colour)
+            faint = faint.mark_line(opacity=0.3, strokeWidth=0.8)
+            layers.insert(0, faint.encode(alt.Y("own:Q", **y), detail="example:N"))
         return alt.layer(*layers, width=560, height=280)
 
     def _dots(self, means: pd.DataFrame, colour: Any, several: bool) -> Any:
         import altair as alt
 
         names = means["at"].map(series.short)
-        means = means.assign(at=names.where(means["at"].notna(), means["series"]))
-        y = alt.Y("at:N", title=None, sort=None, axis=alt.Axis(grid=True))
+        means = means.assign(_row=names.where(means["at"].notna(), means["series"]))
+        y = alt.Y("_row:N", title=None, sort=None, axis=alt.Axis(grid=True))
         base = alt.Chart(means).encode(y, color=colour if several else alt.value("#2563b0"))
-        height = 30 * means["at"].nunique()
-        if several and means["at"].duplicated().any():
+        height = 30 * means["_row"].nunique()
+        if several and means["_row"].duplicated().any():
             base = base.encode(alt.YOffset("series:N", sort=None))
             height += 8 * len(means)
         scale = alt.Scale(zero=self.minus is not None, padding=16)

@@ -64,21 +64,35 @@ def labelled(rows: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
 
 
 def colours(rows: pd.DataFrame, result: pk.Result) -> Any:
-    """A hue for each arm, the same in every chart, from light to dark along its sweep."""
+    """A hue for each arm, the same in every chart, from light to dark along its sweep. Values without
+    an order, such as the runs of a comparison, get hues of their own."""
     import altair as alt
 
-    arms = rows.drop_duplicates("series").groupby("arm", sort=False)["series"].agg(list)
-    names = [name for series in arms for name in series]
-    hues = dict(zip(result.cells["arm"].unique(), cycle(kit.HUES)))
+    lines = rows.drop_duplicates("series")
+    parted = _unordered(rows, result)
+    families = lines.groupby(["arm", *parted], sort=False, dropna=False)["series"].agg(list)
+    names = [name for family in families for name in family]
+    owners = families.index if parted else result.cells["arm"].unique()
+    hues = dict(zip(owners, cycle(kit.HUES)))
     shades = [
-        _lightened(hues[arm], 0.6 - 0.9 * rank / (len(series) - 1) if len(series) > 1 else 0)
-        for arm, series in arms.items()
-        for rank in range(len(series))
+        _lightened(hues[owner], 0.4 - 0.8 * rank / (len(family) - 1) if len(family) > 1 else 0)
+        for owner, family in families.items()
+        for rank in range(len(family))
     ]
-    few = len(arms) == 1 and 1 < len(names) <= len(kit.HUES)
+    few = len(families) == 1 and 1 < len(names) <= len(kit.HUES)
     scale = alt.Scale(domain=names, range=list(kit.HUES) if few else shades)
     legend = alt.Legend(title=None, symbolType="stroke", symbolStrokeWidth=3, symbolOpacity=1)
     return alt.Color("series:N", scale=scale, legend=legend if len(names) > 1 else None)
+
+
+def _unordered(rows: pd.DataFrame, result: pk.Result) -> list[str]:
+    """The axes of names that part the lines, as far as there are hues for them, the last first."""
+    named = [name for name in result.axes if name in rows and rows[name].dtype.kind not in "iuf"]
+    named = [name for name in named if rows[name].nunique() > 1]
+    named = [name for name in named if not varies(rows, name, ["series"])]
+    while named[1:] and rows.groupby(["arm", *named], dropna=False).ngroups > len(kit.HUES):
+        named.pop(0)
+    return named if not named or rows[named[0]].nunique() <= len(kit.HUES) else []
 
 
 def _lightened(colour: str, share: float) -> str:
@@ -148,7 +162,7 @@ def _differ(least: Any, most: Any) -> Any:
 def bare_points(
     rows: pd.DataFrame, keys: Sequence[str], unit: str, repeats: str | None = None
 ) -> pd.DataFrame:
-    """The `value` and `n` of `points`, for thousands of points at once. They have no intervals."""
+    """As `points`, for thousands of points at once. They have no intervals."""
 
     def each_point(values: pd.Series) -> Any:
         return values.groupby([rows[key] for key in keys], dropna=False, sort=False)
@@ -157,14 +171,16 @@ def bare_points(
     if unit == "example":
         alike = ("group " + rows["group"].astype(str)).where(rows["group"].notna(), counted)
         weighed = alike.where(each_point(rows["seed"]).transform("nunique") < 2, rows["seed"])
+    over = pd.Series(unit, rows.index)
     if repeats:
         repeated = each_point(rows[repeats].notna()).transform("all")
         counted, weighed = (x.mask(repeated, rows[repeats].astype(str)) for x in (counted, weighed))
+        over = over.mask(repeated, repeats)
     units = rows["value"].groupby([*(rows[k] for k in keys), weighed], dropna=False, sort=False)
     means = (rows["value"] / units.transform("size")).pipe(each_point).sum()
     means /= each_point(weighed).nunique(dropna=False).to_numpy()
     n = each_point(counted).nunique(dropna=False).to_numpy()
-    return means.rename("value").reset_index().assign(n=n)
+    return means.rename("value").reset_index().assign(n=n, over=each_point(over).first().to_numpy())
 
 
 def points(
@@ -175,7 +191,8 @@ def points(
     repeats: str | None = None,
     control: pd.DataFrame | None = None,
 ) -> pd.DataFrame:
-    """For each value of `keys`: `value`, `n`, and the 95% `low` and `high` that a claim would get.
+    """For each value of `keys`: `value`, the 95% `low` and `high` that a claim would get, and how
+    many (`n`) of what (`over`) they rest on.
 
     They are over the axis `repeats` where the rows have it, else over `unit`. With `control`,
     which has each row's partner, they are those of the difference.
@@ -191,7 +208,7 @@ def points(
         else:
             column = None if over in ("seed", "example") else over
             bounds = pk.mean_interval(part, column, minus, scale)
-        records.append([*key, *bounds, part[over].nunique(dropna=False)])
-    table = pd.DataFrame(records, columns=[*keys, "value", "low", "high", "n"])
+        records.append([*key, *bounds, part[over].nunique(dropna=False), over])
+    table = pd.DataFrame(records, columns=[*keys, "value", "low", "high", "n", "over"])
     ends = {"low": table["low"].clip(lower=scale.low), "high": table["high"].clip(upper=scale.high)}
     return table.assign(**ends) if control is None else table
