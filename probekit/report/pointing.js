@@ -75,12 +75,13 @@ function show(figure, marks, { x, y }) {
 
 // All the marks at the pointer, covered ones too. A thin one may be missed by a few pixels.
 function marksAt({ x, y }) {
-  for (const [right, down] of NEAR) {
-    const marks = document.elementsFromPoint(x + right, y + down).filter((found) => found.matches("[data-rows]:not(.faded)"));
-    const strip = marks.find((mark) => mark.dataset.x);
-    if (marks.length) return marks.filter((mark) => mark === strip || !mark.dataset.x);
+  const at = ([right, down]) => document.elementsFromPoint(x + right, y + down).filter((found) => found.matches("[data-rows]:not(.faded)"));
+  const strip = at([0, 0]).filter((mark) => mark.dataset.x).slice(0, 1);
+  for (const offset of NEAR) {
+    const marks = at(offset).filter((mark) => !mark.dataset.x);
+    if (marks.length) return [...strip, ...marks];
   }
-  return [];
+  return strip;
 }
 
 // Marks of the same rows, such as a tile and its label, are one step.
