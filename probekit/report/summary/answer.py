@@ -37,12 +37,13 @@ def _claims(run: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _extremes(result: Reportable) -> Iterator[str]:
-    """Of the first metric that has one value for each example of a cell. Those of claims come first.
-    Where some cells are swept, the others are their controls, and are left out."""
+    """Of the first metric that has one value for each example of a cell. Those of claims come first,
+    then those of later stages. Where some cells are swept, the others are left out as controls."""
     run, table = result.run, result.metrics
     cells = {cell["id"]: cell for cell in run["cells"] if cell["axes"] or not run["axes"]}
     table = table[table["cell"].isin(cells)]
-    measured = table["metric"].unique().tolist()
+    by_stage = table.groupby("stage", sort=False)["metric"].unique()
+    measured = [metric for metrics in reversed(by_stage.tolist()) for metric in metrics]
     claimed = [claim["metric"] for claim in run["claims"] if claim["metric"] in measured]
     for metric in dict.fromkeys([*claimed, *measured]):
         rows = table[table["metric"] == metric]
