@@ -271,6 +271,5 @@ def firefox(folder):
         driver.start_session()
         yield driver
     finally:
-        profile = driver.instance.profile
         driver.cleanup()
-        profile.restore = False  # or it tidies itself again while Python exits
+        driver.instance.profile.restore = False  # or it would tidy up noisily as Python exits

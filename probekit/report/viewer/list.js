@@ -4,9 +4,8 @@ const MOST_DOTS = 40, LONG_OPENING = 12;
 // An example at a glance: a dot for each setting in view, or counts where they are too many.
 function glance(view, example) {
   const of = (setting) => status(example.outputs.get(setting), view.baseline);
-  const counts = new Map();
-  for (const name of view.inView.map(of)) counts.set(name, (counts.get(name) ?? 0) + 1);
-  const words = [...counts].map(([name, n]) => `${n} ${name}`);
+  const all = view.inView.map(of);
+  const words = distinct(all).sort().map((name) => `${all.filter((other) => other === name).length} ${name}`);
   if (view.rows.length * view.columns.length > MOST_DOTS) return words.map((text) => element("span", "", text));
   const dot = (setting) => {
     const made = element("i", `ov-dot ${of(setting)}`);
