@@ -1,5 +1,6 @@
 """Attention patterns over their tokens."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,13 @@ from probekit import kit
 from probekit_circuits.names import Part
 
 _MOST_TOKENS, _MOST_CHARTS = 64, 48
+_FIELDS = {
+    "query": "position",
+    "query_token": "token",
+    "key": "attends to position",
+    "key_token": "attends to token",
+    "attention": "attention",
+}
 
 
 def _head(name: str) -> str:
@@ -169,28 +177,31 @@ def _charts(patterns: Mapping[str, _Pattern], title: str, chosen: bool) -> pk.Ch
     length = 1 + max(max(one.queries[-1][0], one.keys[-1][0]) for one in patterns.values())
     if length > _MOST_TOKENS:
         caption += f" Only the last {_MOST_TOKENS} of {length} are drawn."
-    return pk.Charts(title, "Head", {h: _chart(h, one) for h, one in patterns.items()}, caption)
+    charts = {head: _chart(head, pattern) for head, pattern in patterns.items()}
+    return pk.Charts(title, "Head", charts, caption, fields=_FIELDS)
 
 
 def _chart(head: str, pattern: _Pattern) -> dict[str, Any]:
     """Vega-Lite as a dict, which costs a measurement next to nothing."""
-    down, across = (
-        {token: f"{token[0]} {kit.visible(token[1])}" for token in tokens}
-        for tokens in (pattern.queries, pattern.keys)
-    )
+    shown = {token: kit.visible(token) for _, token in (*pattern.queries, *pattern.keys)}
     tiles = [
-        {"query": down[query], "key": across[key], "attention": weight}
-        for query, key, weight in pattern.tiles()
+        dict(zip(_FIELDS, (query, shown[asking], key, shown[asked], weight), strict=True))
+        for (query, asking), (key, asked), weight in pattern.tiles()
     ]
-    step = {"step": max(12, min(24, 720 // len(across)))}
-    query = {"field": "query", "type": "nominal", "title": "token"}
-    key = {"field": "key", "type": "nominal", "title": "attends to"}
-    weight = {"field": "attention", "type": "quantitative"}
+
+    def along(field: str, title: str, tokens: list[tuple[int, str]], angle: int) -> dict[str, Any]:
+        positions = [position for position, _ in tokens]
+        labels = json.dumps([f"{position} {shown[token]}" for position, token in tokens])
+        axis = {"labelExpr": f"{labels}[datum.value - {positions[0]}]", "labelAngle": angle}
+        scale = {"domain": positions}
+        return {"field": field, "type": "ordinal", "title": title, "scale": scale, "axis": axis}
+
+    shades = {"domain": [0, 1], "range": ["#f7f7f7", "#1f5aa6"]}
     encoding = {
-        "x": key | {"scale": {"domain": list(across.values())}, "axis": {"labelAngle": -45}},
-        "y": query | {"scale": {"domain": list(down.values())}},
-        "color": weight | {"scale": {"domain": [0, 1], "range": ["#f7f7f7", "#1f5aa6"]}},
-        "tooltip": [query, key, weight],
+        "x": along("key", "attends to", pattern.keys, -45),
+        "y": along("query", "token", pattern.queries, 0),
+        "color": {"field": "attention", "type": "quantitative", "scale": shades},
     }
+    step = {"step": max(12, min(24, 520 // len(pattern.keys)))}
     size = {"width": step, "height": step}
     return {"data": {"values": tiles}, "mark": "rect", "encoding": encoding, "title": head, **size}

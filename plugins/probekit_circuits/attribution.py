@@ -148,7 +148,7 @@ class Attribution(Replacing, pk.Probe):
                 yield columns | {"metric": "patching_effect", "example": example, "value": effect}
             axes = [f"{axis} {columns[f'at_{axis}']}" for axis in _AXES if axis in self.by]
             real = sum(effects.values()) / len(effects)
-            pairs.append((", ".join([name, *axes]), float(means[name][at]), real))
+            pairs.append((", ".join([name, *axes]), float(means[name][at]), real, len(effects)))
         yield _chart(pairs, self.metric.name)
 
     def _sites(self, model: pk.Model) -> dict[str, Any]:
@@ -307,23 +307,26 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat([F.pad(x, (0, 0) * (x.ndim - 2) + (0, most - x.shape[1])) for x in parts])
 
 
-def _chart(pairs: Sequence[tuple[str, float, float]], metric: str) -> pk.Chart:
+def _chart(pairs: Sequence[tuple[str, float, float, int]], metric: str) -> pk.Chart:
     import altair as alt
     import pandas as pd
 
-    kinds = ["attribution", "real patching"]
-    table = pd.DataFrame(pairs, columns=["patch", *kinds])
-    y = alt.Y("patch:N", title=None, sort=None, axis=alt.Axis(grid=True))
-    title, methods = f"change in {metric}", alt.Scale(domain=kinds)
-    ticks = alt.Axis(tickCount=6, labelFlush=False)
-    gaps = alt.Chart(table).mark_rule(color="#7a8594", strokeWidth=2)
-    melted = table.melt("patch", var_name="method")
-    dots = alt.Chart(melted).mark_point(filled=True, size=70, opacity=1)
-    gaps = gaps.encode(y, alt.X("attribution:Q", title=title, axis=ticks), alt.X2("real patching"))
-    colour = alt.Color("method:N", scale=methods, title=None)
-    shape = alt.Shape("method:N", scale=methods, title=None)
-    dots = dots.encode(y, alt.X("value:Q", title=title, axis=ticks), colour, shape)
-    chart = alt.layer(gaps, dots, width=480, height=alt.Step(22))
-    label, estimated, real = max(pairs, key=lambda pair: abs(pair[1] - pair[2]))
+    methods = {"estimated": "attribution", "real": "real patching"}
+    table = pd.DataFrame(pairs, columns=["patch", *methods, "examples"])
+    patches = alt.Scale(domain=table["patch"].tolist())
+    base = alt.Chart().encode(alt.Y("patch:N", title=None, scale=patches, axis=alt.Axis(grid=True)))
+    across = {"title": f"change in {metric}", "axis": alt.Axis(tickCount=6, labelFlush=False)}
+    gaps = base.mark_rule(color="#7a8594", strokeWidth=2)
+    layers = [gaps.encode(alt.X("estimated:Q", **across), x2="real")]
+    key = {"type": "nominal", "legend": alt.Legend(orient="top", title=None)}
+    for column, method in methods.items():
+        dots = base.mark_point(filled=True, size=70, opacity=1).encode(
+            alt.X(f"{column}:Q", **across)
+        )
+        layers.append(dots.encode(alt.ColorDatum(method, **key), alt.ShapeDatum(method, **key)))
+    chart = alt.layer(*layers, data=table, width=440, height=alt.Step(22))
+    label, estimated, real, _ = max(pairs, key=lambda pair: abs(pair[1] - pair[2]))
     caption = f"Means over examples. The estimate is furthest off at {label}: {estimated:.3g} for {real:.3g}."
-    return pk.Chart("Attribution beside real patching", chart, caption)
+    changes = {column: f"change in {metric} by {method}" for column, method in methods.items()}
+    fields = {"patch": "patch", **changes, "examples": "examples"}
+    return pk.Chart("Attribution beside real patching", chart, caption, fields=fields)

@@ -86,7 +86,7 @@ class DecisionMatrix(pk.Analysis):
             remark += " With one seed, the intervals cover other prompts, and not other runs."
         yield pk.Verdict("Decision", verdict, f"{reason} {self._cosines} {remark}")
         caption = f"This run: {verdict}. The column is chosen by accuracy."
-        yield pk.Chart("Decision matrix", _matrix(effect, column), caption)
+        yield _matrix(effect, column, caption)
         yield self._passed(result)
         gradient = [{self.by: self.own} | {name: str(value) for name, value in own.items()}]
         for arm, evidence in others.items():
@@ -243,7 +243,7 @@ def _shortfall(own: pd.DataFrame, other: pd.DataFrame, pseudo: list[pd.DataFrame
     return over_seeds(pd.DataFrame({"value": value, "low": value - half, "high": value + half}))
 
 
-def _matrix(effect: Effect, column: bool | None) -> alt.LayerChart:
+def _matrix(effect: Effect, column: bool | None, caption: str) -> pk.Chart:
     questions = {
         "content-specific": "own content passes what swaps fail",
         "mechanical": "a swap passes all that it does",
@@ -254,19 +254,22 @@ def _matrix(effect: Effect, column: bool | None) -> alt.LayerChart:
             "row": questions[row],
             "column": "decodable" if side else "not decodable",
             "name": name,
-            "mark": mark if row == effect and column in (side, None) else "",
+            "mark": mark if row == effect and column in (side, None) else None,
         }
         for (row, side), name in SQUARES.items()
     )
     axis = {"title": None, "ticks": False, "domain": False, "labelFontSize": 12}
-    base = alt.Chart(squares, width=560, height=170).encode(
+    base = alt.Chart(squares, width=500, height=170).encode(
         x=alt.X("column:N", sort=None, axis=alt.Axis(orient="top", labelAngle=0, **axis)),
         y=alt.Y("row:N", sort=None, axis=alt.Axis(labelPadding=8, **axis)),
     )
-    fill = alt.Scale(domain=["", mark], range=["#f0f1f3", shade])
-    color = alt.Color("mark:N", scale=fill, legend=None)
-    return alt.layer(
-        base.mark_rect(stroke="white", strokeWidth=4).encode(color),
+    color = alt.condition("isValid(datum.mark)", alt.value(shade), alt.value("#e6e9ed"))
+    chart = alt.layer(
+        base.mark_rect(stroke="white", strokeWidth=4).encode(color=color),
         base.mark_text(fontSize=13).encode(text="name:N"),
-        base.mark_text(dy=22, fontWeight="bold").encode(text="mark:N"),
+        base.transform_filter("isValid(datum.mark)")
+        .mark_text(dy=22, fontWeight="bold")
+        .encode(text="mark:N"),
     )
+    fields = {"row": "criteria", "column": "classes", "name": "reading", "mark": "found in"}
+    return pk.Chart("Decision matrix", chart, caption, fields=fields)

@@ -1,6 +1,6 @@
 """What the pictures of tokens share: which examples they show, and texts shaded by a value."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -23,7 +23,11 @@ def label(number: int, token: str) -> str:
 
 
 def one_at_a_time(
-    title: str, caption: str, rows: pd.DataFrame, chart: Callable[[pd.DataFrame], Any]
+    title: str,
+    caption: str,
+    rows: pd.DataFrame,
+    chart: Callable[[pd.DataFrame], Any],
+    fields: Mapping[str, str],
 ) -> pk.Finding:
     """A chart of each example in each cell, for the first few."""
     groups = rows.groupby(["cell", "example"], sort=False)
@@ -31,14 +35,14 @@ def one_at_a_time(
     if "probe" in rows and rows["probe"].notna().all():
         title += f" ({rows['probe'].iloc[0]})"
     if len(groups) == 1:
-        return pk.Chart(title, chart(rows), caption, list(rows["cell"].unique()))
+        return pk.Chart(title, chart(rows), caption, list(rows["cell"].unique()), fields=fields)
     charts = {}
     for (cell, example), part in islice(groups, _MOST_CHARTS):
         name = f"{cell}, {example}" if cells and examples else cell if cells else example
         charts[str(name)] = chart(part)
     if len(groups) > _MOST_CHARTS:
         caption += f" The first {_MOST_CHARTS} of {len(groups):,} are drawn."
-    return pk.Charts(title, "Cell" if cells else "Example", charts, caption)
+    return pk.Charts(title, "Cell" if cells else "Example", charts, caption, fields=fields)
 
 
 def has_token_values(rows: pd.DataFrame) -> bool:

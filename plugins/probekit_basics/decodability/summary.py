@@ -45,11 +45,12 @@ def with_conditions(result: pk.Result, metric: str) -> pd.DataFrame:
 
 
 def summarised(result: pk.Result, metric: str, by: Sequence[str] = ()) -> pd.DataFrame:
-    """`condition`, the columns `by`, and `value`, `low` and `high` over seeds."""
+    """`condition`, the columns `by`, the `value`, `low` and `high` of a claim, and how many `seeds`."""
     keys = ["condition", *by]
     estimates = []
     for key, rows in with_conditions(result, metric).groupby(keys, sort=False, dropna=False):
         if rows["seed"].duplicated().any():
             raise pk.InputError(f'Several probes of one stage yield "{metric}". Give each a stage.')
-        estimates.append(dict(zip(keys, key, strict=True)) | over_seeds(rows)._asdict())
+        estimate = Estimate(*pk.mean_interval(rows, scale=result.scale(metric)))._asdict()
+        estimates.append(dict(zip(keys, key, strict=True)) | estimate | {"seeds": len(rows)})
     return pd.DataFrame(estimates)

@@ -9,16 +9,18 @@ import altair as alt
 import pandas as pd
 
 import probekit as pk
+from probekit_basics.charts.panels import beside_labels
 from probekit_basics.decoding.sweep import Value, label
 
 _ZONE_COLOURS = {"focal": "#d97706", "quality": "#15803d"}
+_MEASURE_COLOURS = ["#2563eb", "#74aae8", "#9aa3af", "#dc2626", "#111827"]
 
 
 @dataclass(frozen=True)
 class Plane:
     knob: str
     means: pd.DataFrame
-    """`line`, `setting`, `measure`, `mean`."""
+    """`line`, `setting`, `measure`, `mean`, and the number of `outputs` that it is over."""
     zones: pd.DataFrame
     """`line`, `zone`, `low`, `high`."""
     native: Value | None
@@ -28,6 +30,8 @@ class Plane:
         return list(self.means["line"].unique())
 
     def charts(self, score: str | None) -> Iterator[pk.Chart]:
+        fields = {"line": "cells", "setting": self.knob, "measure": "measure"}
+        fields |= {"mean": "mean", "outputs": "outputs"}
         maps = [self._heat_map("formed", "focal")]
         caption = "Boxes are zones: focal on formed"
         if score:
@@ -35,15 +39,31 @@ class Plane:
             caption += f", quality on {score}"
         caption += ". Each figure is the mean over a setting's outputs."
         chart = alt.vconcat(*maps).resolve_scale(color="independent")
-        yield pk.Chart(f"The focal plane of {self.knob}", chart, caption)
+        zoned = fields | self._zone_fields
+        yield pk.Chart(f"The focal plane of {self.knob}", chart, caption, fields=zoned)
         caption = "Means over each setting's outputs. The bars above them are the zones"
         caption += "." if self.native is None else ", and the dashed line is the native setting."
-        yield pk.Chart(f"Ways of failing along {self.knob}", self._curves(), caption)
+        yield pk.Chart(f"Ways of failing along {self.knob}", self._curves(), caption, fields=fields)
+
+    @property
+    def _zone_fields(self) -> dict[str, str]:
+        return {"zone": "zone", "low": f"from {self.knob}", "high": f"to {self.knob}"}
+
+    @property
+    def _zone_tooltip(self) -> list[alt.Tooltip]:
+        fields = {"line": "cells"} | self._zone_fields
+        return [alt.Tooltip(f"{column}:N", title=name) for column, name in fields.items()]
+
+    def _zoned(self, measure: str, zones: pd.DataFrame) -> pd.DataFrame:
+        """A measure's means, each with the one of `zones` that it lies in."""
+        means = self.means[self.means["measure"] == measure]
+        inside = means.merge(zones, on="line").query("low <= setting <= high")
+        return means.merge(inside, how="left")
 
     def _heat_map(self, measure: str, zone: str) -> Any:
         """Settings and lines are drawn at their ranks, so that a box can span several."""
         grid = sorted(map(float, self.means["setting"].unique()))
-        names = [f"{label(v)} (native)" if v == self.native else label(v) for v in grid]
+        names = [[label(v), "(native)"] if v == self.native else label(v) for v in grid]
 
         def boxes(frame: pd.DataFrame, first: str, last: str, inset: float) -> Any:
             row = frame["line"].map(self.lines.index).astype(float)
@@ -52,7 +72,7 @@ class Plane:
             placed = frame.assign(x=left - 0.5, x2=right + 0.5, y=row - half, y2=row + half)
             return alt.Chart(placed.assign(column=left, row=row))
 
-        def axis(kind: Any, labels: list[str], title: str | None, **scale: Any) -> Any:
+        def axis(kind: Any, labels: list[Any], title: str | None, **scale: Any) -> Any:
             ticks = alt.Axis(
                 values=list(range(len(labels))),
                 labelExpr=f"{json.dumps(labels)}[datum.value]",
@@ -67,47 +87,52 @@ class Plane:
             return kind(f"{kind.__name__.lower()}:Q", axis=ticks, scale=ranks, title=title)
 
         x, y = axis(alt.X, names, self.knob), axis(alt.Y, self.lines, None, reverse=True)
-        corners = {"x": x, "y": y, "x2": "x2", "y2": "y2"}
-        means = self.means[self.means["measure"] == measure]
+        corners = {"x": x, "y": y, "x2": "x2:Q", "y2": "y2:Q"}
+        zones = self.zones[self.zones["zone"] == zone]
+        means = self._zoned(measure, zones)
         low, high = min(0.0, means["mean"].min()), max(1.0, means["mean"].max())
         shades = alt.Scale(domain=[low, high], range=["#ffffff", "#9ec5e8"], interpolate="rgb")
         cells = boxes(means, "setting", "setting", 0)
         shade = alt.Color("mean:Q", scale=shades, legend=None)
         figure = alt.Text("mean:Q", format=".2f")
-        zones = boxes(self.zones[self.zones["zone"] == zone], "low", "high", 0.08)
-        outline = {"stroke": _ZONE_COLOURS[zone], "strokeWidth": 2, "cornerRadius": 3}
+        outlines = boxes(zones, "low", "high", 0.08).mark_rect(
+            filled=False, stroke=_ZONE_COLOURS[zone], strokeWidth=2, cornerRadius=3
+        )
+        step = max(34, min(76, beside_labels(self.lines) // len(grid)))
         return alt.layer(
             cells.mark_rect(stroke="white").encode(shade, **corners),
             cells.mark_text(color="#1f2937").encode(figure, x="column:Q", y="row:Q"),
-            zones.mark_rect(filled=False, **outline).encode(**corners),
-        ).properties(title=measure, width=min(660, 76 * len(grid)), height=28 * len(self.lines))
+            outlines.encode(tooltip=self._zone_tooltip, **corners),
+        ).properties(title=measure, width=step * len(grid), height=28 * len(self.lines))
 
     def _curves(self) -> Any:
         top = max(1.0, self.means["mean"].max())
         heights = self.zones["zone"].map({"focal": 1.14 * top, "quality": 1.07 * top})
-        frame = pd.concat([self.means, self.zones.assign(height=heights)], ignore_index=True)
-        base = alt.Chart()
+        zones = self.zones.assign(height=heights)
         by_zone = alt.Scale(domain=list(_ZONE_COLOURS), range=list(_ZONE_COLOURS.values()))
-        measures = list(self.means["measure"].unique())
-        colours = ["#2563eb", "#bfdbfe", "#d1d5db", "#dc2626", "#111827"]
-        curves = base.transform_filter("isValid(datum.measure)").encode(
-            alt.X("setting:Q", title=self.knob, scale=alt.Scale(zero=False, nice=False)),
-            alt.Y("mean:Q", title=None, axis=alt.Axis(tickCount=3)),
-            alt.Color("measure:N", scale=alt.Scale(domain=measures, range=colours)),
-        )
+        by_measure = alt.Scale(domain=list(self.means["measure"].unique()), range=_MEASURE_COLOURS)
+        legend = alt.Legend(orient="top")
         # These two often lie under another curve, so they are drawn first and broad.
         broad = alt.FieldOneOfPredicate(field="measure", oneOf=["eos", "empty"])
         dots = alt.OverlayMarkDef(size=16)
-        bars = base.transform_filter("isValid(datum.zone)").mark_rule(strokeWidth=5)
-        layers = [
-            curves.transform_filter(broad).mark_line(strokeWidth=5),
-            curves.transform_filter({"not": broad}).mark_line(point=dots, strokeWidth=1.5),
-            bars.encode(alt.Stroke("zone:N", scale=by_zone), x="low:Q", x2="high", y="height:Q"),
-        ]
-        if self.native is not None:
-            mark = base.transform_aggregate(n="count()").mark_rule(strokeDash=[3, 3], color="gray")
-            layers.append(mark.encode(x=alt.datum(self.native)))
-        columns = min(3, len(self.lines))
-        chart = alt.layer(*layers, data=frame, width=min(420, 630 // columns), height=160)
-        facet = alt.Facet("line:N", sort=self.lines, title=None)
-        return chart.facet(facet, columns=columns).resolve_axis(x="independent")
+        headings = 720 // (7 * max(map(len, self.lines)) + 40)  # how many fit side by side
+        columns = max(1, min(3, len(self.lines), headings))
+        width, panels = min(420, 720 // columns - 50), []
+        for line, means in self.means.groupby("line", sort=False):
+            curves = alt.Chart(means).encode(
+                alt.X("setting:Q", title=self.knob, scale=alt.Scale(zero=False, nice=False)),
+                alt.Y("mean:Q", title=None, axis=alt.Axis(tickCount=3)),
+                alt.Color("measure:N", scale=by_measure, legend=legend),
+            )
+            bars = alt.Chart(zones[zones["line"] == line]).mark_rule(strokeWidth=5)
+            bars = bars.encode(alt.Stroke("zone:N", scale=by_zone, legend=legend))
+            layers = [
+                curves.transform_filter(broad).mark_line(strokeWidth=5),
+                curves.transform_filter({"not": broad}).mark_line(point=dots, strokeWidth=1.5),
+                bars.encode(x="low:Q", x2="high:Q", y="height:Q", tooltip=self._zone_tooltip),
+            ]
+            if self.native is not None:
+                native = alt.Chart({"values": [{}]}).mark_rule(strokeDash=[3, 3], color="gray")
+                layers.append(native.encode(x=alt.datum(self.native)))
+            panels.append(alt.layer(*layers, title=line, width=width, height=160))
+        return alt.concat(*panels, columns=columns).resolve_scale(x="shared", y="shared")

@@ -56,6 +56,7 @@ class Zones(sweep.Sweep):
             parts = [line.outputs[line.outputs[self.knob] == value] for value in line.grid]
             settings += [
                 {"line": line.name, "setting": value, "measure": name, "mean": part[name].mean()}
+                | {"outputs": int(part[name].count())}
                 for value, part in zip(line.grid, parts, strict=True)
                 for name in shown
             ]

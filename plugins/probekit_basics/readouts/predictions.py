@@ -63,7 +63,8 @@ class TopTokens(pk.Readout):
         from probekit_basics.charts.by_token import one_at_a_time
 
         chart = partial(_bars, result=result)
-        yield one_at_a_time("Top tokens", "A dot is a space.", rows, chart)
+        fields = {name: name for name in ("rank", "token", "probability")}
+        yield one_at_a_time("Top tokens", "A dot is a space.", rows, chart, fields)
 
 
 def _bars(rows: "pd.DataFrame", result: pk.Result) -> Any:
@@ -81,7 +82,6 @@ def _bars(rows: "pd.DataFrame", result: pk.Result) -> Any:
     base = alt.Chart(bars).encode(
         alt.X("probability:Q", axis=alt.Axis(tickCount=5)),
         alt.Y("_label:N", title=None, scale=alt.Scale(domain=bars["_label"].tolist()), axis=tokens),
-        tooltip=["rank:Q", "token:N", "probability:Q"],
     )
     numbers = base.mark_text(align="left", dx=4, fontSize=10, aria=False)
     chart = alt.layer(
@@ -162,7 +162,8 @@ class LensTokens(pk.Probe):
         from probekit_basics.charts.by_token import one_at_a_time
 
         caption = "Each tile has the token that its layer would predict at the token below."
-        yield one_at_a_time("Logit lens", caption, rows, _tiles)
+        names = "site", "layer", "position", "input token", "top token", "probability"
+        yield one_at_a_time("Logit lens", caption, rows, _tiles, {name: name for name in names})
 
 
 def _tiles(rows: "pd.DataFrame") -> Any:
@@ -171,10 +172,11 @@ def _tiles(rows: "pd.DataFrame") -> Any:
 
     from probekit_basics.charts.by_token import label
 
-    one_a_layer = rows["lens_layer"].nunique() == rows["lens_site"].nunique()
+    level = "layer" if rows["lens_layer"].nunique() == rows["lens_site"].nunique() else "site"
     tiles = pd.DataFrame(
         {
-            "layer": rows["lens_layer"].astype(int) if one_a_layer else rows["lens_site"],
+            "site": rows["lens_site"],
+            "layer": rows["lens_layer"].astype(int),
             "position": rows["lens_position"].astype(int),
             "input token": rows["lens_input"].map(kit.visible),
             "top token": rows["lens_token"].map(kit.visible),
@@ -185,11 +187,10 @@ def _tiles(rows: "pd.DataFrame") -> Any:
     tiles["_text"] = tiles["top token"].map(_cut)
     letters = max(map(_width, [*tiles["_text"], *tiles["_across"]]))
     across = alt.Scale(domain=tiles["_across"].unique().tolist())
-    upward = alt.Scale(domain=tiles["layer"].unique().tolist()[::-1])
+    upward = alt.Scale(domain=tiles[level].unique().tolist()[::-1])
     base = alt.Chart(tiles).encode(
         alt.X("_across:N", title=None, scale=across, axis=alt.Axis(labelAngle=0)),
-        alt.Y("layer:O", scale=upward),
-        tooltip=["layer:O", "position:Q", "input token:N", "top token:N", "probability:Q"],
+        alt.Y(f"{level}:O", scale=upward),
     )
     shades = alt.Scale(domain=[0, 1], range=["#f7f7f7", "#1f5aa6"], interpolate="lab")
     ink = alt.condition("datum.probability > 0.62", alt.value("white"), alt.value("#1c2430"))

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 
 import probekit as pk
 from probekit_ngram import fits
-from probekit_ngram.analyses.drawing import BANDS, COUNT, centres, lines
+from probekit_ngram.analyses.drawing import BIN, BIN_ENDS, ORDERS, SHARE, Axis, Lines, binned
 from probekit_ngram.analyses.seeds import groups, wide, with_series
 from probekit_ngram.audit import COLLISION_METRICS
 from probekit_ngram.frequency import octaves
@@ -38,32 +38,33 @@ class CorpusSummary(pk.Analysis):
         )
         yield pk.Table("The corpus", table.astype({"distinct contexts": int}), caption)
 
-        rows["bin"] = octaves(rows["frequency"].to_numpy())
         rows["tokens"] = rows["contexts"] * rows["frequency"]
         rows["new"] = rows["tokens"] * rows["missing_mass"]
-        sums = rows.groupby([*keys, "bin"], sort=False)[["contexts", "tokens", "new"]].sum()
-        bins = sums.reset_index()
-        bins["f"], bins["n"] = centres(bins["bin"]), bins["contexts"] / bins["bin"]
-        bins["mass"] = bins["new"] / bins["tokens"]
+        rows["frequency"] = octaves(rows["frequency"].to_numpy())
+        sums = rows.groupby([*keys, "frequency"], sort=False)[["contexts", "tokens", "new"]].sum()
+        bins = binned(sums.reset_index())
+        bins["n"], bins["mass"] = bins["contexts"] / bins["frequency"], bins["new"] / bins["tokens"]
         panel = "series" if rows["series"].nunique() > 1 else None
-        chart = lines(bins, COUNT, ("n", "n(f), contexts seen f times"), "xy", "order", panel)
-        yield pk.Chart("The count spectrum", chart, "Averaged over bins that double in width.")
-        chart = lines(bins, COUNT, ("mass", "M(f)"), "xy", "order", panel)
+        contexts = Axis("n", "n(f), contexts seen f times", log=True)
+        lines = Lines(BIN, contexts, ORDERS | BIN_ENDS, "order", panel)
+        yield lines.chart("The count spectrum", bins, "Averaged over bins that double in width.")
+        lines = Lines(BIN, Axis("mass", "M(f)", log=True), ORDERS | BIN_ENDS, "order", panel)
         meaning = (
             "Good-Turing's chance that the token after a context is one that never followed it."
         )
-        yield pk.Chart("Missing mass", chart, meaning)
+        yield lines.chart("Missing mass", bins, meaning)
 
         if "rows" in result.metrics:
             sizes = pd.concat(result.rows(metric) for metric in COLLISION_METRICS)
             sizes = with_series(result, sizes.dropna(subset="rows")).astype({"order": int})
-            axes = ("rows", "table rows"), ("value", "share")
-            chart = lines(sizes, *axes, "x", "order", "metric", panel)
+            axes = Axis("rows", "table rows", log=True), Axis("value", "share")
+            named = ORDERS | {"metric": "metric"}
+            lines = Lines(*axes, named, "order", panel="metric", dash=panel, bands=SHARE)
             meaning = (
                 "The rate is the share of contexts beyond the first of their row. Solo mass is the "
                 "share of tokens alone in their row, and owner mass of each row's commonest context."
             )
-            yield pk.Chart("Collisions by table size", chart, f"{meaning} {BANDS}")
+            yield lines.chart("Collisions by table size", sizes, meaning)
 
     def _exponents(self, rows: pd.DataFrame) -> dict[str, object]:
         usable = rows[(rows["frequency"] <= self.up_to) & (rows["missing_mass"] > 0)]

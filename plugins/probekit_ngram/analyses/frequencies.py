@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 import probekit as pk
 from probekit_basics.charts.series import colours
 from probekit_ngram import fits
-from probekit_ngram.analyses.drawing import BANDS, COUNT, centres, lines
+from probekit_ngram.analyses.drawing import BIN, BIN_ENDS, ORDERS, SHARE, Axis, Lines, binned
 from probekit_ngram.analyses.seeds import INTERVALS, fit_each_seed, groups, wide, with_series
 
 
@@ -23,16 +23,14 @@ class FrequencyProfile(OverCounts):
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         rows = wide(result, "bin_val_mass", "bin_train_mass", "bin_gap", **self.where)
-        seen = rows[rows["frequency"] > 0].assign(f=lambda frame: centres(frame["frequency"]))
-        hues = colours(rows, result)
-        chart = lines(seen, COUNT, ("bin_gap", "gap"), "x", hues, "order")
-        yield pk.Chart("Gap by frequency", chart, f"Bins double in width. {BANDS}")
-        sides = {"bin_train_mass": "training", "bin_val_mass": "validation"}
-        mass = seen.rename(columns=sides)
-        mass = mass.melt(["series", "order", "f"], list(sides.values()), "side", "share")
-        chart = lines(mass, COUNT, ("share", "share of tokens"), "x", hues, "order", "side")
+        seen, hues = binned(rows[rows["frequency"] > 0]), colours(rows, result)
+        gap, scale = Axis("bin_gap", "gap"), result.scale("bin_gap")
+        lines = Lines(BIN, gap, ORDERS | BIN_ENDS, hues, panel="order", bands=scale)
+        yield lines.chart("Gap by frequency", seen, "Bins double in width.")
+        share, keys = Axis("share", "share of tokens"), ORDERS | {"side": "sample"} | BIN_ENDS
+        lines = Lines(BIN, share, keys, hues, panel="order", dash="side", bands=SHARE)
         unseen = "Unseen contexts (f = 0) have no gap, and their share is in the table below."
-        yield pk.Chart("Token mass by frequency", chart, unseen)
+        yield lines.chart("Token mass by frequency", _masses(rows), unseen)
         caption = (
             "Means over seeds. Each class is compared with training tokens of the same count. "
             "Unseen contexts have none, so the last column does not add up to the whole gap."
@@ -46,6 +44,17 @@ class FrequencyProfile(OverCounts):
             )
             rows = with_series(result, result.rows("context_excess", **self.where))
             yield pk.Table("The single contexts that add most", _worst(rows), caption)
+
+
+def _masses(rows: pd.DataFrame) -> pd.DataFrame:
+    """Each `side`'s `share` of tokens in each bin. A seed whose samples missed a bin has none there."""
+    keys = ["series", "order"]
+    bins = rows.loc[rows["frequency"] > 0, [*keys, "frequency"]].drop_duplicates()
+    every = binned(bins.merge(rows[[*keys, "seed"]].drop_duplicates()).merge(rows, how="left"))
+    sides = {"training": "bin_train_mass", "validation": "bin_val_mass"}
+    return pd.concat(
+        every.assign(side=side, share=every[metric].fillna(0)) for side, metric in sides.items()
+    )
 
 
 def _classes(rows: pd.DataFrame) -> pd.DataFrame:
@@ -127,13 +136,15 @@ class KernelTest(OverCounts):
         for names, group in groups(rows, "series", "order"):
             if (c := constants.get(tuple(names.values()))) is not None:
                 pooled = bins(group.groupby("frequency", as_index=False)[list(metrics)].mean())
-                for kind, gap in {"gap": pooled.gap, "C M(f)": c * pooled.missing_mass}.items():
-                    curve = {"f": pooled.frequency, "gap": gap, "kind": kind}
-                    curves.append(pd.DataFrame(names | curve))
+                curve = {"f": pooled.frequency, "gap": pooled.gap, "law": c * pooled.missing_mass}
+                curves.append(pd.DataFrame(names | curve))
         if curves:
-            drawn, hues = pd.concat(curves), colours(rows, result)
-            chart = lines(drawn, COUNT, ("gap", "gap"), "xy", hues, "order", "kind")
-            yield pk.Chart("The gap beside the missing mass", chart, "Means over seeds.")
+            axes, hues = (BIN, Axis("gap", "gap", log=True)), colours(rows, result)
+            lines = Lines(*axes, ORDERS, hues, panel="order", fits={"law": "C M(f)"})
+            caption = (
+                "Means over seeds. A bin's centre is the geometric mean of its tokens' counts."
+            )
+            yield lines.chart("The gap beside the missing mass", pd.concat(curves), caption)
         yield pk.Table("Kernel test", table, INTERVALS)
 
 
@@ -152,7 +163,7 @@ class Rescaling(OverCounts):
             raise pk.InputError(
                 f"Rescaling needs the ends of two passes from pass {self.first} on."
             )
-        rows = rows.astype({"order": int}).assign(f=centres(rows["frequency"]))
+        rows = binned(rows.astype({"order": int, "frequency": int}))
 
         def fit(part: pd.DataFrame) -> dict[str, float]:
             table = part.pivot(index="epoch", columns="f", values="value")
@@ -160,11 +171,11 @@ class Rescaling(OverCounts):
             return {"vertical": collapse.vertical, "horizontal": collapse.horizontal}
 
         for names, group in groups(rows, "series", "order"):
-            mean = group.pivot_table("value", "epoch", "f").dropna(axis=1)
+            mean = group.pivot_table("value", "epoch", "frequency").dropna(axis=1)
             mean = mean.loc[:, (mean > 0).all()]
             if mean.shape[1] > 1:
                 title = "Rescaling across passes: {series}, order {order}".format(**names)
-                yield pk.Chart(title, _three_views(mean), "Means over seeds.")
+                yield _three_views(title, mean)
         caption = (
             "RMS distance of the curves from their mean, in ln(gap): less is a better collapse. The "
             f"vertical rule fits a number for each pass, and the horizontal rule none. {INTERVALS}"
@@ -173,15 +184,18 @@ class Rescaling(OverCounts):
         yield pk.Table("Collapse across passes", table, caption)
 
 
-def _three_views(mean: pd.DataFrame) -> object:
+def _three_views(title: str, mean: pd.DataFrame) -> pk.Chart:
     """`mean` is passes by frequency."""
     amplitudes = mean.prod(axis=1) ** (1 / mean.shape[1])
-    raw = mean.stack().rename("gap").reset_index()
+    raw = binned(mean.stack().rename("gap").reset_index())
     raw["pass"] = raw["epoch"].astype(int)
     views = [
         raw.assign(view="gap against f"),
         raw.assign(view="gap / A_e against f", gap=raw["gap"] / raw["epoch"].map(amplitudes)),
         raw.assign(view="gap against e f", f=raw["f"] * raw["epoch"]),
     ]
-    axes = ("f", "f, or e f"), ("gap", "gap")
-    return lines(pd.concat(views), *axes, "xy", "pass", "view", free="xy")
+    axes = Axis("f", "f, or e f", log=True), Axis("gap", "gap, or gap / A_e", log=True)
+    keys = {"view": "view", "pass": "pass"} | BIN_ENDS
+    lines = Lines(*axes, keys, "pass", panel="view", free=True)
+    caption = "Means over seeds. e is the pass, and A_e the geometric mean of its gaps."
+    return lines.chart(title, pd.concat(views), caption)

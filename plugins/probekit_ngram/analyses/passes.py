@@ -12,10 +12,12 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.charts.series import colours
 from probekit_ngram import fits
-from probekit_ngram.analyses.drawing import BANDS, lines
+from probekit_ngram.analyses.drawing import SERIES, Axis, Lines
 from probekit_ngram.analyses.seeds import INTERVALS, bounds, fit_each_seed, groups, with_series
 
 DRIFT_LIMIT = 0.1
+_PASSES = Axis("epoch", "passes")
+_LAWS = {"law": "fit to all passes", "early_law": "fit to the shortest window"}
 
 
 class AgainstBaseline(pk.Analysis):
@@ -24,6 +26,10 @@ class AgainstBaseline(pk.Analysis):
     baseline: dict[str, Any] = {"arm": "no_table"}
     """Chooses the cells without tables, by arm or axis. They are paired by seed, step and their
     other axes."""
+
+    @property
+    def net_axis(self) -> Axis:
+        return Axis("net", f"net {self.metric}")
 
     def net(self, result: pk.Result) -> pd.DataFrame:
         """The other cells' rows, with `net`."""
@@ -46,17 +52,16 @@ class NetGap(AgainstBaseline):
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         if self.x is not None and self.x not in result.axes:
             raise pk.InputError(f'There is no axis "{self.x}". {kit.suggest(self.x, result.axes)}')
-        rows, title = self.net(result), f"net {self.metric}"
+        rows = self.net(result)
         steps = rows["step"].fillna(0)
         last = rows[steps == steps.groupby([rows["cell"], rows["stage"]]).transform("max")]
         if self.x:
             shown = with_series(result, last.dropna(subset=self.x), [self.x])
-            log = "x" if (shown[self.x] > 0).all() else ""
-            chart = lines(shown, (self.x, self.x), ("net", title), log, colours(shown, result))
+            x = Axis(self.x, self.x, log=bool((shown[self.x] > 0).all()))
         else:
-            shown = with_series(result, rows)
-            chart = lines(shown, ("epoch", "passes"), ("net", title), "", colours(shown, result))
-        yield pk.Chart("What the tables add to the gap", chart, BANDS)
+            shown, x = with_series(result, rows), _PASSES
+        lines = Lines(x, self.net_axis, SERIES, colours(shown, result), bands=pk.Scale())
+        yield lines.chart("What the tables add to the gap", shown)
         table = [
             {**names, "passes": group["epoch"].max(), self.metric: group["value"].mean()}
             | {"without tables": group["base"].mean(), **bounds(group["net"])}
@@ -86,15 +91,16 @@ class Recurrence(AgainstBaseline):
             windows = sorted({n for n in shorter if 4 <= n < len(mean)} | {len(mean)})
             by_window = [fits.recurrence(mean.iloc[:n]) for n in windows]
             yield _drift(str(names["series"]), by_window)
-            curves.append(group.assign(kind="measured"))
-            drawn = {"fit to the shortest window": by_window[0]} if len(by_window) > 1 else {}
-            for kind, fit in (drawn | {"fit to all passes": by_window[-1]}).items():
-                curve = {"epoch": mean.index, "net": fit.curve(len(mean))}
-                curves.append(pd.DataFrame(names | curve | {"kind": kind}))
+            laws = {"law": by_window[-1]}
+            if len(by_window) > 1:
+                laws["early_law"] = by_window[0]
+            passes = group["epoch"].astype(int).to_numpy()
+            fitted = {name: fit.curve(len(mean))[passes - 1] for name, fit in laws.items()}
+            curves.append(group.assign(**fitted))
             plateaus += [group[group["epoch"] <= n].assign(window=n) for n in windows]
-        drawn, y = pd.concat(curves), ("net", f"net {self.metric}")
-        chart = lines(drawn, ("epoch", "passes"), y, colour=colours(rows, result), dash="kind")
-        yield pk.Chart("The recurrence", chart, BANDS)
+        hues = colours(rows, result)
+        lines = Lines(_PASSES, self.net_axis, SERIES, hues, fits=_LAWS, bands=pk.Scale())
+        yield lines.chart("The recurrence", pd.concat(curves))
         table = fit_each_seed(pd.concat(plateaus), ["series", "window"], partial(_fit, self.rate))
         caption = f"{INTERVALS} With q >= 1 there is no plateau."
         yield pk.Table("Fits of the recurrence", table, caption)

@@ -8,7 +8,7 @@ import probekit as pk
 from probekit import kit
 from probekit_basics.charts.series import colours
 from probekit_ngram import fits
-from probekit_ngram.analyses.drawing import BANDS, COUNT, centres, lines
+from probekit_ngram.analyses.drawing import BIN, BIN_ENDS, ORDERS, SERIES, Axis, Lines, binned
 from probekit_ngram.analyses.seeds import INTERVALS, fit_each_seed, groups, with_series
 
 
@@ -39,15 +39,16 @@ class TableSizeFit(OverSizes):
 
         rows = self.rows(result, self.metric)
         table = fit_each_seed(rows, ["series"], fit)
-        curves = [rows.assign(kind="measured")]
+        laws = [pd.Series(dtype=float)]
         for names, group in groups(rows[rows[self.x].between(*self.window)], "series"):
             if table["estimate"][table["series"] == names["series"]].notna().any():
                 law = fit(group)
                 fitted = self.floor + law["scale"] * group[self.x] ** law["exponent"]
-                curves.append(group.assign(value=fitted, kind="power law"))
-        drawn, hues = pd.concat(curves), colours(rows, result)
-        chart = lines(drawn, (self.x, self.x), ("value", self.metric), "xy", hues, dash="kind")
-        yield pk.Chart("Gap against table size", chart, BANDS)
+                laws.append(fitted)
+        axes = Axis(self.x, self.x, log=True), Axis("value", self.metric, log=True)
+        hues, scale = colours(rows, result), result.scale(self.metric)
+        lines = Lines(*axes, SERIES, hues, fits={"law": "power law"}, bands=scale)
+        yield lines.chart("Gap against table size", rows.assign(law=pd.concat(laws)))
         window = f"From {self.window[0]:,.0f} to {self.window[1]:,.0f}, with floor {self.floor:g}."
         yield pk.Table("Table-size fit", table, f"{window} {INTERVALS}")
 
@@ -66,11 +67,12 @@ class Dilution(OverSizes):
         rows = rows[~largest].merge(whole[[*keys, "whole"]], on=keys)
         if rows.empty:
             raise pk.InputError("Dilution needs two sizes, and a positive gap at the larger.")
-        rows = rows.astype({"order": int, self.x: int})
-        rows["ratio"], rows["f"] = rows["value"] / rows["whole"], centres(rows["frequency"])
+        rows = binned(rows.astype({"order": int, "frequency": int, self.x: int}))
+        rows["ratio"] = rows["value"] / rows["whole"]
         rows["panel"] = rows["series"] + ", order " + rows["order"].astype(str)
-        chart = lines(rows, COUNT, ("ratio", "share of the largest's gap"), "x", self.x, "panel")
-        yield pk.Chart("Dilution", chart, f"A flat line means that all counts lose alike. {BANDS}")
+        ratio, named = Axis("ratio", "share of the largest's gap"), ORDERS | {self.x: self.x}
+        lines = Lines(BIN, ratio, named | BIN_ENDS, self.x, panel="panel", bands=pk.Scale())
+        yield lines.chart("Dilution", rows, "A flat line means that all counts lose alike.")
 
         def fit(part: pd.DataFrame) -> dict[str, float]:
             return {"slope in f": fits.power_law(part["f"], part["ratio"]).slope}

@@ -182,7 +182,7 @@ def test_head_scores_find_planted_patterns_and_the_picture_shows_them():
         assert means[:3].tolist() == [float(each == head) for each in range(3)]
     with model.intervene(edit):
         tiles = draw_attention(model, "the cat sat on the mat", ["a1.h2"]).charts["a1.h2"].data
-    assert tiles.to_numpy().tolist() == [["5 mat", "0 the", 1]]
+    assert tiles.to_numpy().tolist() == [[5, "mat", 0, "the", 1]]
     assert "Attention on example 0" in result.figures
 
 
