@@ -104,7 +104,8 @@ class Disclosure:
         if isinstance(value, Mapping) and list(value) == ["range"]:
             return self.settings(value)
         if isinstance(value, Mapping):
-            return {key: self._written(inner, reference) for key, inner in value.items()}
+            shown = {key: self._written(inner, reference) for key, inner in value.items()}
+            return shown | {"as": value["as"]} if value.keys() == {"sweep", "as"} else shown
         if isinstance(value, list) and holds_plugins(value):
             return [self._written(inner, reference) for inner in value]
         if all(self._may_show(leaf, reference) for leaf in _leaves(value)):

@@ -112,7 +112,8 @@ def test_what_may_be_shown_of_a_shipped_recipe_is_all_of_it():
     from probekit.recipe.recipe import load_recipe
     from probekit.recipe.tree import to_python
 
-    for name in ("steering", "language_direction", "causal_tracing", "cache_swap", "mask_low"):
+    names = "steering language_direction causal_tracing cache_swap mask_low fold_microscope"
+    for name in names.split():
         recipe = load_recipe(shipped()[name])
         written = to_python(recipe.tree)
         assert recipe.disclosure.recipe(written, recipe.axes) == written
