@@ -32,7 +32,7 @@ class Faithfulness(pk.Analysis):
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
         if not (result.metrics["metric"] == self.metric).any():
             raise pk.InputError(
-                f'There is no metric "{self.metric}". Add to the recipe: '
+                f'There is no metric "{self.metric}". It comes from an entry in the recipe such as '
                 f"recovered: {{metric: logit_diff, from: empty, to: full, name: {self.metric}}}"
             )
         rows = result.rows(self.metric, **self.where)

@@ -81,6 +81,7 @@ def render(result: Reportable) -> Page:
         sections,
         run=run,
         summary=summary(result),
+        notes=[*_other_problems(run, sections), *run["notes"]],
         of_verdicts=defined.of_verdicts(run["claims"], verdicts),
         failed=[cell for cell in run["cells"] if cell["status"] == "failed"],
         recipe=_yaml(run["recipe"]),
@@ -108,6 +109,13 @@ def _sections(result: Reportable, page: Page, defined: Definitions) -> Iterator[
         elif finding.get("baseline") and len(result.outputs):
             finding = finding | {"link": link_to_changed(finding["baseline"])}
         yield page.drawn(finding) | {"definitions": definitions}
+
+
+def _other_problems(run: Mapping[str, Any], sections: list[dict[str, Any]]) -> list[str]:
+    """Those that no claim or section shows, such as a fraction that could not be taken."""
+    shown = [claim["reason"] for claim in run["claims"]]
+    shown += [section["caption"] for section in sections if section["kind"] == "problem"]
+    return [text for text in run["problems"] if not text.endswith(tuple(filter(None, shown)))]
 
 
 def _gauge(claim: Mapping[str, Any]) -> dict[str, float]:

@@ -43,9 +43,10 @@ def test_the_fraction_is_the_ratio_of_the_mean_effect_to_the_mean_gap():
     assert [mean("recovered", arm=arm) for arm in ("corrupt", "clean")] == pytest.approx([0, 1])
 
 
-def test_a_gap_near_zero_is_refused_and_the_rows_are_kept():
+def test_a_gap_near_zero_is_refused_and_the_rows_are_kept(tmp_path):
     with pytest.warns(UserWarning, match="too near zero"):
-        result = pk.run(recipe(ROWS, to="same"))
+        result = pk.run(recipe(ROWS, to="same"), tmp_path)
+    assert (tmp_path / "report.html").read_text().count("too near zero") == 1
     assert set(result.metrics["metric"]) == {"logit_diff"}
 
 
