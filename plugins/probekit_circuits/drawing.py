@@ -14,7 +14,8 @@ _SIZES = 10, 25, 50, 100, 200
 _READS = {"q": "query", "k": "key", "v": "value", None: "MLP or logits"}
 _VALUES = {None: "the source's value", "zero": "the value zero", "mean": "its mean value"}
 _COLOURS = "#d9631e", "#23865f", "#7d5bb5", "#7a8594"
-_FIELDS = {name: name for name in ("sender", "receiver", "into", "score", "rank")}
+_FIELDS = {name: name for name in ("sender", "receiver", "into")}
+_FIELDS |= {"score": "edge score", "rank": "rank"}
 _POINTS_AN_INCH, _SAMPLES = 72, (0.25, 0.5, 0.75, 1)
 
 

@@ -76,12 +76,13 @@ function show(figure, marks, { x, y }) {
 // All the marks at the pointer, covered ones too. A thin one may be missed by a few pixels.
 function marksAt({ x, y }) {
   const at = ([right, down]) => document.elementsFromPoint(x + right, y + down).filter((found) => found.matches("[data-rows]:not(.faded)"));
-  const strip = at([0, 0]).filter((mark) => mark.dataset.x).slice(0, 1);
-  for (const offset of NEAR) {
-    const marks = at(offset).filter((mark) => !mark.dataset.x);
-    if (marks.length) return [...strip, ...marks];
-  }
-  return strip;
+  const dashed = [...document.querySelectorAll("figure:hover [data-rows][stroke-dasharray]")];
+  for (const line of dashed) line.classList.add("undashed"); // or the gaps would miss it
+  const found = NEAR.map(at);
+  for (const line of dashed) line.classList.remove("undashed");
+  const strip = found[0].filter((mark) => mark.dataset.x).slice(0, 1);
+  const nearest = found.map((marks) => marks.filter((mark) => !mark.dataset.x)).find((marks) => marks.length);
+  return [...strip, ...(nearest ?? [])];
 }
 
 // Marks of the same rows, such as a tile and its label, are one step.

@@ -52,7 +52,8 @@ def assert_same_rows(found, expected):
     left = list(found)
     for wanted in expected:
         alike = (row for row in left if all(same(row.get(k), wanted.get(k)) for k in row | wanted))
-        assert (match := next(alike, None)), f"{wanted} is not among {left}"
+        match = next(alike, None)
+        assert match, f"{wanted} is not among {left}"
         left.remove(match)
     assert left == []
 
