@@ -28,15 +28,14 @@ class Clusters(pk.Analysis):
     """The criteria by arm with intervals, heat maps of class similarity, and the prompts in 2-D."""
 
     def analyse(self, result: pk.Result) -> Iterator[pk.Finding]:
-        points = with_conditions(result, "pc1")
-        conditions, classes = list(points["condition"].unique()), list(points["class"].unique())
-        yield _criteria(result, conditions)
+        yield _criteria(result)
+        classes = result.metrics.query("metric == 'pc1'")["class"].unique().tolist()
         for suffix in _COSINES:
             yield _similarities(result, suffix, classes)
-        yield _scatter(points, result.rows("pc2"), classes)
+        yield _scatter(with_conditions(result, "pc1"), result.rows("pc2"), classes)
 
 
-def _criteria(result: pk.Result, conditions: list[str]) -> pk.Chart:
+def _criteria(result: pk.Result) -> pk.Chart:
     measured = set(result.metrics["metric"])
     rows = pd.concat(
         summarised(result, name + suffix, ["formula", "optimised"]).assign(
@@ -46,6 +45,7 @@ def _criteria(result: pk.Result, conditions: list[str]) -> pk.Chart:
         for name in CRITERIA
         if name + suffix in measured
     )
+    conditions = rows["condition"].unique().tolist()
     rows["outcome"] = list(map(_outcome, rows["value"], rows["low"], rows["high"]))
     rows["optimised"] = ["yes" if optimised else "no" for optimised in rows["optimised"]]
     outcomes = {name: hue for name, hue in _OUTCOMES.items() if name in set(rows["outcome"])}

@@ -112,6 +112,14 @@ class SelfClustering(ThreeClasses, pk.Probe):
         return formula
 
     @property
+    def metric_scales(self) -> dict[str, pk.Scale]:  # type: ignore[override]
+        cosines = [
+            name for name in self.metric_definitions if name.startswith(("intra", "cross", "align"))
+        ]
+        shares = {f"attn_{x}": pk.Scale(0, 1) for x in self.classes}
+        return dict.fromkeys(cosines, pk.Scale(-1, 1)) | shares
+
+    @property
     def metric_definitions(self) -> dict[str, str]:  # type: ignore[override]
         components = "A prompt's place along the first two principal components of the states."
         definitions = dict.fromkeys(("pc1", "pc2"), components)

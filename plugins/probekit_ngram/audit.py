@@ -47,6 +47,7 @@ class Collisions(pk.Probe):
     """How the training contexts share the rows of each of probekit's tables in the model."""
 
     metrics: ClassVar = COLLISION_METRICS
+    metric_scales: ClassVar = dict.fromkeys(metrics, pk.Scale(0, 1))
     metric_definitions: ClassVar = {
         "collision_rate": (
             "The number of distinct contexts less that of occupied rows, as a share of the "
@@ -80,6 +81,9 @@ class CorpusAudit(pk.Probe):
     metrics: ClassVar = (
         *("distinct_contexts", "unseen_share", "missing_share"),
         *("contexts", "missing_mass", "val_share", *COLLISION_METRICS),
+    )
+    metric_scales: ClassVar = dict.fromkeys(
+        set(metrics) - {"distinct_contexts", "contexts"}, pk.Scale(0, 1)
     )
     metric_definitions: ClassVar = {
         "distinct_contexts": "The number of different contexts in the training text.",

@@ -27,6 +27,9 @@ class GapByFrequency(SampleProbe):
         *("exact_gap", "exact_train_tokens", "exact_val_tokens", "missing_mass"),
         *("matched_gap", "matched_contexts"),
     )
+    metric_scales: ClassVar = dict.fromkeys(
+        ("bin_train_mass", "bin_val_mass", "missing_mass"), pk.Scale(0, 1)
+    )
     metric_definitions: ClassVar = {
         "bin_gap": (
             "Held-out loss minus training loss, in nats a token, on the tokens whose context's "

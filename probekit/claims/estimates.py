@@ -71,7 +71,8 @@ def mean_interval(
 
     `over` is the independent unit. Default: seeds if there are several, else groups, else examples.
     With `minus`, rows that pair with them, it is that of their difference. `scale` is the metric's,
-    from `result.scale`. The bounds are NaN where the rows are too few to give both.
+    from `result.scale`, and a mean's bounds stay within it. They are NaN where the rows are too few to
+    give both.
     """
     parts = [rows] if minus is None else [rows, minus]
     parts = in_units(parts, [{}] * len(parts), by_group=over != "example")
@@ -81,7 +82,9 @@ def mean_interval(
     if mean.spread:
         bounds = mean.spread.around(value)
         if all(map(math.isfinite, bounds)):
-            return bounds
+            within = minus is None and scale.low <= value <= scale.high
+            low, high, _ = scale if within else UNKNOWN
+            return Interval(value, max(bounds.low, low), min(bounds.high, high))
     return Interval(value, math.nan, math.nan)
 
 

@@ -209,6 +209,4 @@ def points(
             column = None if over in ("seed", "example") else over
             bounds = pk.mean_interval(part, column, minus, scale)
         records.append([*key, *bounds, part[over].nunique(dropna=False), over])
-    table = pd.DataFrame(records, columns=[*keys, "value", "low", "high", "n", "over"])
-    ends = {"low": table["low"].clip(lower=scale.low), "high": table["high"].clip(upper=scale.high)}
-    return table.assign(**ends) if control is None else table
+    return pd.DataFrame(records, columns=[*keys, "value", "low", "high", "n", "over"])

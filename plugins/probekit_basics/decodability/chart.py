@@ -57,8 +57,7 @@ class AccuracyByLayer(pk.Analysis):
 
 
 def _accuracies(result: pk.Result, metric: str, *by: str) -> pd.DataFrame:
-    rows = summarised(result, metric, by).assign(metric=metric, bounds="the 95% interval")
-    return rows.assign(low=rows["low"].clip(lower=0), high=rows["high"].clip(upper=1))
+    return summarised(result, metric, by).assign(metric=metric, bounds="the 95% interval")
 
 
 def _shuffled(result: pk.Result) -> pd.DataFrame:

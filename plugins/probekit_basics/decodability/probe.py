@@ -33,6 +33,7 @@ class Decodability(pk.Probe):
         *("accuracy", "accuracy_p", "site_accuracy", "site_chosen", "correct"),
         *("majority_accuracy", "bag_of_tokens_accuracy", "shuffled_accuracy"),
     )
+    metric_scales: ClassVar = dict.fromkeys(metrics, pk.Scale(0, 1))
     metric_definitions: ClassVar = {
         "accuracy": (
             "The share of held-out examples whose label a linear classifier reads rightly from "

@@ -140,6 +140,7 @@ class ExactMatch(pk.Probe):
     """
 
     metrics = ("exact_match",)
+    metric_scales: ClassVar = {"exact_match": pk.Scale(0, 1)}
     metric_definitions: ClassVar = {
         "exact_match": (
             "The share of the examples whose output is the same text as their reference."

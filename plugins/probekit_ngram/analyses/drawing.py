@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import altair as alt
+import numpy as np
 import pandas as pd
 
 import probekit as pk
@@ -94,9 +95,7 @@ class Lines:
         points = groups[["value", *self.fits]].mean().rename(columns={"value": "y"})
         if self.bands:
             intervals = [pk.mean_interval(part, scale=self.bands) for _, part in groups]
-            points["y"] = [mean for mean, _, _ in intervals]
-            points["low"] = [max(low, self.bands.low) for _, low, _ in intervals]
-            points["high"] = [min(high, self.bands.high) for _, _, high in intervals]
+            points[["y", "low", "high"]] = np.reshape(intervals, (-1, 3))
             points["seeds"] = groups["seed"].nunique()
         points = points.reset_index()
         if self.panel == "order":

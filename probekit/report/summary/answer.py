@@ -25,10 +25,11 @@ def paragraphs(result: Reportable) -> Iterator[str]:
 
 
 def _claims(run: Mapping[str, Any]) -> Iterator[str]:
-    subject, total = "The results", counted(len(run["claims"]), "claim")
+    subject, total = "The results", len(run["claims"])
     for verdict, verb in _VERBS.items():
         if claims := [f"“{c['says']}”" for c in run["claims"] if c["verdict"] == verdict]:
-            yield f"{subject} {verb} {len(claims)} of {total}: {listed(claims, len(claims))}."
+            which = f"{len(claims)} of {total} claims" if total > 1 else "the claim"
+            yield f"{subject} {verb} {which}: {listed(claims, len(claims))}."
             subject = "They"
     if remark := older_method(run):
         yield remark
