@@ -52,7 +52,7 @@ class Comparison:
     @cached_property
     def _page(self) -> Page:
         page = Page()
-        tables = [as_data(table) for table in self.differences if len(table.frame)]
+        tables = [page.drawn(as_data(table)) for table in self.differences if len(table.frame)]
         charts = [page.drawn(chart | {"cells": ()}) for chart in self._charts()]
         runs = {name: result.run for name, result in self.results.items()}
         said = {table.title: table.caption for table in self.differences}

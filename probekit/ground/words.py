@@ -47,7 +47,15 @@ def number(value: Any) -> str:
         return str(value)
     if abs(value) < 1e15 and (value == int(value) or abs(value) >= 1000):
         return f"{round(value):,}"
-    return f"{value:.4g}" if abs(value) >= 1 else f"{value:.3g}"
+    return rounded(value, 4 if abs(value) >= 1 else 3)
+
+
+def rounded(value: float, digits: int) -> str:
+    """To so many digits, or whole if it looks typed: 0.9991 is another setting than 0.999, and
+    0.999999 than 1."""
+    whole, short = f"{value:.14g}", f"{value:.{digits}g}"
+    seems_round = short == f"{value:.{digits - 1}g}"
+    return whole if whole == f"{value:.{10 if seems_round else digits + 1}g}" else short
 
 
 def told_apart(one: float, other: float) -> list[str]:

@@ -10,11 +10,13 @@ from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+from probekit.ground.words import rounded
 from probekit.report import specs
 from probekit.report.fields import Meaning
 from probekit.report.rendering import drawable, least_width, render
 from probekit.report.restyling import wording
 from probekit.report.specs import Spec, has
+from probekit.report.spreadsheet import spreadsheet_of
 from probekit.report.style import Style
 from probekit.report.tagging import Tag
 
@@ -43,10 +45,16 @@ class Drawing:
         self._rows, self._worded = specs.rows_of(spec), wording(style.labels)
         self._parts: Sequence[str] = spec.get("usermeta", {}).get("parts", ())
         self._numbers: dict[_Said, int] = {}
-        self._picture = render(spec, style, self._meaning)
+        self._kept: dict[int, set[int]] = {}
+        self._spec, self._picture = spec, render(spec, style, self._meaning)
         for frame in list(self._picture.iter("g")):
             if len(frame) > 1 and frame[0].get("class") == "background":
                 self._read_panel(frame)
+
+    @property
+    def csv(self) -> str:
+        rows = self._meaning.table(self._spec, self._kept)
+        return spreadsheet_of(list(self._meaning.saved.values()), rows)
 
     @cached_property
     def for_file(self) -> str:
@@ -93,6 +101,8 @@ class Drawing:
             for mark in group:
                 description = mark.attrib.pop("aria-label", "")
                 tag = Tag.read(description)
+                if tag:
+                    self._kept.setdefault(tag.view, set()).add(tag.row)
                 if tag and tag.is_stop:
                     stops.setdefault(_across(mark), []).append(tag)
                 elif tag:
@@ -140,7 +150,7 @@ class Drawing:
             return drawable(self._worded(value))
         if isinstance(value, float):
             whole = value.is_integer() and abs(value) < 1e15
-            return str(int(value)) if whole else f"{value:.6g}"
+            return str(int(value)) if whole else rounded(value, 6)
         return "" if value is None else json.dumps(value)
 
 

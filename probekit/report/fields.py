@@ -4,7 +4,9 @@ Tooltips and the saved table are both made from this, and so from the chart's da
 """
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,8 @@ from probekit.report.specs import Spec, View, has
 Fields = Mapping[str, str]
 """Columns, and what the reader is told that they are."""
 
+LINES = "line", "area", "trail", "errorband"
+_SUMMARIES = "boxplot", "errorbar", "errorband"
 _COMPUTING = {"aggregate", "bin", "timeUnit"}
 _GIVEN_RANGES = {"x2", "y2", "xError", "yError"}
 
@@ -31,23 +35,54 @@ class Meaning:
         plain = [view for view in views if view.mark and _draws_rows(view)]
         stated = spec.get("usermeta", {}).get("fields")
         said = _as_stated(plain, _distinct(stated)) if stated else _as_encoded(plain)
-        saved = stated or max(said.values(), key=len, default=None) or _all_columns(spec)
-        by_view = [said.get(id(view), {}) if view.rows else {} for view in views]
-        computed = [bool(view.mark and view.rows) and id(view) not in said for view in views]
-        pairs = zip(by_view, computed, strict=True)
-        return cls(_distinct(saved), [None if skip else fields for fields, skip in pairs])
+        drawing = [view for view in views if view.mark and view.rows]
+        computed = [view for view in drawing if id(view) not in said]
+        read = [_read_columns(view) for view in computed]
+        saved = stated or max([*said.values(), *read], key=len, default={})
+        silent = {id(view) for view in computed if _misdescribed(view)}
+        by_view = [
+            said.get(id(view), {} if id(view) in silent else None)
+            if view.mark and view.rows
+            else {}
+            for view in views
+        ]
+        return cls(_distinct(saved), by_view)
 
-    def table(self, spec: Spec) -> list[list[Any]]:
-        """The values of `saved`, in each distinct row."""
-        own = (row for row in specs.rows_of(spec) if has(row, self.saved))
-        rows = ([row[column] for column in self.saved] for row in own)
-        return list({json.dumps(row): row for row in rows if row}.values())
+    def table(self, spec: Spec, kept: Mapping[int, Collection[int]]) -> list[list[Any]]:
+        """The values of `saved`. `kept` has the numbers of the rows that pass each view's filters.
+
+        A row that several layers draw is there once, as is one that a route has at each of its points.
+        Other equal rows are different measurements."""
+        numbers = {id(row): number for number, row in enumerate(specs.rows_of(spec))}
+        by_place: dict[tuple[int, ...], Counter[str]] = {}
+        owners: dict[int, tuple[int, ...]] = {}
+        for at, view in enumerate(specs.views(spec)):
+            rows = [row for row in view.rows if view.mark and self.saved and has(row, self.saved)]
+            if view.transforms and self.by_view[at]:
+                rows = [row for row in rows if numbers[id(row)] in kept.get(at, ())]
+            rows = [row for row in rows if owners.setdefault(id(row), view.place) == view.place]
+            texts = [json.dumps([row[column] for column in self.saved]) for row in rows]
+            counts = by_place.setdefault(view.place, Counter())
+            counts |= Counter(list(dict.fromkeys(texts)) if is_route(view, self.saved) else texts)
+        return [json.loads(text) for counts in by_place.values() for text in counts.elements()]
+
+
+def is_route(view: View, fields: Fields) -> bool:
+    """A line such as a graph's edge, all of whose points are one row to the reader."""
+    x = (view.encoding.get("x") or {}).get("field")
+    return view.mark in LINES and "order" in view.encoding and x not in fields
+
+
+def _misdescribed(view: View) -> bool:
+    """Vega gives a box's or a bar's end as if it were the value, and no date on an axis of names."""
+    channels = (channel for _, channel in specs.channels(view.encoding))
+    dated = any(each.get("timeUnit") and each.get("type") != "temporal" for each in channels)
+    return dated or view.mark in _SUMMARIES
 
 
 def _draws_rows(view: View) -> bool:
     """Each of its marks, or each point of its lines, is one row of the data as it is stored."""
-    summarises = view.mark in ("boxplot", "errorbar", "errorband")
-    if summarises and not _GIVEN_RANGES & set(view.encoding):
+    if view.mark in _SUMMARIES and not _GIVEN_RANGES & set(view.encoding):
         return False
     if any("filter" not in transform for transform in view.transforms):
         return False
@@ -129,10 +164,12 @@ def _only_places(channel: Spec) -> bool:
     return channel.get("type") == "quantitative" and (axis is None or "labelExpr" in axis)
 
 
-def _all_columns(spec: Spec) -> Fields:
-    """For a chart that computes its marks: what it computes them from."""
-    first = next(iter(specs.rows_of(spec)), {})
-    return {column: column for column in first if not column.startswith("_")}
+def _read_columns(view: View) -> Fields:
+    """For a view that computes its marks: the columns that it computes them from, and no others."""
+    encoded = [channel["field"] for _, channel in specs.channels(view.encoding)]
+    written = json.dumps([encoded, view.transforms], ensure_ascii=False)
+    named = (c for c in view.rows[0] if re.search(rf"(?<!\w){re.escape(c)}(?!\w)", written))
+    return {column: column for column in named if not column.startswith("_")}
 
 
 def _distinct(fields: Fields) -> Fields:

@@ -15,8 +15,6 @@ from probekit.ground.errors import InputError, suggest
 from probekit.ground.options import validate
 from probekit.ground.storage import atomic
 from probekit.report.drawing import Drawing
-from probekit.report.fields import Meaning
-from probekit.report.spreadsheet import spreadsheet_of
 from probekit.report.style import FORMATS, Style, Styles
 from probekit.report.templates import TEMPLATES
 
@@ -64,8 +62,7 @@ class Figure:
     @cached_property
     def csv(self) -> str:
         """The numbers that it draws."""
-        meaning = Meaning.of(dict(self.spec))
-        return spreadsheet_of(list(meaning.saved.values()), meaning.table(dict(self.spec)))
+        return Drawing(dict(self.spec), self.style).csv
 
     def _repr_svg_(self) -> str:
         return self.svg

@@ -28,7 +28,7 @@ class _InPage(Figure):
         svg, said = self._drawing.for_page(name)
         rows = {
             "said": said,
-            "csv": self.csv,
+            "csv": self._drawing.csv,
             "has_parts": "parts" in self.spec.get("usermeta", {}),
         }
         return {"id": name, "title": title, "svg": Markup(svg), **rows}

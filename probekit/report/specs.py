@@ -8,7 +8,7 @@ Spec = dict[str, Any]
 PANELS = "facet", "row", "column"
 """The channels that cut a chart into panels."""
 
-_PARTS = "layer", "concat", "hconcat", "vconcat"
+_BESIDE = "concat", "hconcat", "vconcat"
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class View:
     """The channels of its panels are among these."""
     rows: list[Spec] = field(default_factory=list)
     transforms: list[Spec] = field(default_factory=list)
+    place: tuple[int, ...] = ()
+    """Among charts that stand side by side. The layers of one chart have the same."""
 
     @property
     def mark(self) -> str | None:
@@ -30,20 +32,21 @@ class View:
 def views(spec: Spec) -> list[View]:
     """At any depth, each before its parts."""
 
-    def within(own: Spec, outer: View) -> Iterator[View]:
+    def within(own: Spec, outer: View, place: tuple[int, ...]) -> Iterator[View]:
         rows, transforms = outer.rows, outer.transforms
         if data := own.get("data"):
             values = data.get("values", spec.get("datasets", {}).get(data.get("name")))
             listed = values if isinstance(values, list) else []
             rows, transforms = [row for row in listed if isinstance(row, dict)], []
         transforms = [*transforms, *own.get("transform", ())]
-        view = View(own, outer.encoding | _given(own), rows, transforms)
+        view = View(own, outer.encoding | _given(own), rows, transforms, place)
         yield view
-        for part in (*(part for key in _PARTS for part in own.get(key, ())), own.get("spec")):
-            if part:
-                yield from within(part, view)
+        for part in filter(None, (*own.get("layer", ()), own.get("spec"))):
+            yield from within(part, view, place)
+        for number, part in enumerate(part for key in _BESIDE for part in own.get(key, ())):
+            yield from within(part, view, (*place, number))
 
-    return list(within(spec, View({})))
+    return list(within(spec, View({}), ()))
 
 
 def _given(own: Spec) -> Spec:

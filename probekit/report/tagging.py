@@ -9,11 +9,10 @@ import json
 from typing import NamedTuple
 
 from probekit.report import specs
-from probekit.report.fields import Fields, Meaning
+from probekit.report.fields import LINES, Fields, Meaning, is_route
 from probekit.report.specs import Spec, View
 
 _ROW, _START = "_probekit_row", "probekit:"
-_LINES = "line", "area", "trail", "errorband"
 _OF_THE_MARK = "mark", "encoding", "name", "params"
 _OF_THE_WHOLE = "width", "height", "view", "projection", "layer"
 
@@ -39,7 +38,7 @@ def tag(spec: Spec, meaning: Meaning) -> None:
         if not view.mark or fields is None:
             continue
         along = bool(fields) and _runs_along_x(view, fields)
-        if view.mark in _LINES and "order" not in view.encoding:
+        if view.mark in LINES and "order" not in view.encoding:
             fields = {}  # it would speak for its first point alone
         said = _description(False, number) if fields and not along else {"value": ""}
         view.own["encoding"] = view.own.get("encoding", {}) | {"description": said}
@@ -52,9 +51,8 @@ def _description(is_stop: bool, view: int) -> Spec:
 
 
 def _runs_along_x(view: View, fields: Fields) -> bool:
-    """A route, such as a graph's edge, does not: all its points are one row to the reader."""
     x = (view.encoding.get("x") or {}).get("field")
-    return view.mark in _LINES and bool(x) and (x in fields or "order" not in view.encoding)
+    return view.mark in LINES and bool(x) and not is_route(view, fields)
 
 
 def _stops(view: View, number: int) -> Spec:

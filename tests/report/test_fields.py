@@ -100,6 +100,43 @@ def test_a_chart_that_computes_its_marks_says_what_it_computed():
     assert tooltips(figure(doubled)) == [["y: 3"]]
 
 
+def test_equal_rows_are_each_saved_unless_layers_draw_the_same_one():
+    marks = pd.DataFrame({"arm": "a", "correct": [1] * 9 + [0]})
+    mean = alt.Chart(marks).mark_bar().encode(x="arm:N", y="mean(correct):Q")
+    assert saved(figure(mean))["correct"].mean() == 0.9
+    stacked = mean.encode(y="correct:Q")
+    fewer = stacked.properties(data=marks[:4])
+    assert saved(figure(stacked + fewer))["correct"].sum() == 9
+    assert saved(figure(stacked | fewer))["correct"].sum() == 13
+    assert saved(figure(stacked | mean))["correct"].sum() == 9
+
+
+def test_rows_that_a_filter_drops_are_not_saved():
+    shown = figure(LINE.transform_filter(alt.datum.y > 100))
+    assert sorted(saved(shown)["y"]) == [101.5, 103, 106]
+
+
+COMPUTING = {
+    "mean": alt.Chart(RAW).mark_bar().encode(x="arm:N", y="mean(y):Q"),
+    "bins": alt.Chart(RAW).mark_bar().encode(alt.X("y:Q", bin=True), y="count()", color="arm:N"),
+    "calculated": LINE.transform_calculate(z="2 * datum.y").encode(x="z:Q"),
+    "boxes": alt.Chart(RAW).mark_boxplot().encode(x="arm:N", y="y:Q"),
+    "errors": alt.Chart(RAW).mark_errorbar().encode(x="arm:N", y="y:Q"),
+}
+
+
+@pytest.mark.parametrize("chart", COMPUTING.values(), ids=COMPUTING)
+def test_a_chart_that_computes_saves_only_the_columns_that_it_reads(chart):
+    assert list(saved(figure(chart))) == ["arm", "y"]
+
+
+def test_marks_that_would_be_misdescribed_say_nothing():
+    dated = alt.Chart(RAW.assign(day="2024-01-05")).mark_bar()
+    by_month = dated.encode(x="month(day):O", y="sum(y):Q")
+    for chart in (COMPUTING["boxes"], COMPUTING["errors"], by_month):
+        assert tooltips(figure(chart)) == []
+
+
 @pytest.mark.parametrize(
     ("more", "message"),
     [

@@ -55,7 +55,7 @@ def test_in_a_notebook_each_x_of_a_line_says_every_series(result):
         f"series: {name}" for name in ("weak", "=strong", LONG)
     ]
     assert second[0] == (
-        f"series: weak; dose: 2; score: {sum(values) / 6:.6g}; "
+        f"series: weak; dose: 2; score: {sum(values) / 6:.7g}; "
         f"95% low: {low:.6g}; 95% high: {high:.6g}; examples: 6"
     )
 
