@@ -22,6 +22,7 @@ from probekit.ground.randomness import nth_draw
 from probekit.ground.storage import Cache
 from probekit.ground.tensor_files import read_tensors
 from probekit.ground.words import piece as visible
+from probekit.ground.words import rounded
 from probekit.hooks.rules import tokenwise
 from probekit.hooks.scope import WeightForm
 from probekit.loading.pretrained import Pretrained
@@ -63,6 +64,7 @@ __all__ = [
     "partners",
     "pinned",
     "read_tensors",
+    "rounded",
     "stamped",
     "stand_in",
     "suggest",

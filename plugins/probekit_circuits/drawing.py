@@ -42,7 +42,7 @@ class CircuitGraph(pk.Analysis):
         for rank, (sender, receiver, _) in enumerate(ranked(artifact), 1):
             for name in (sender, _node(artifact, receiver)):
                 first.setdefault(name, rank)
-        most = max(self.sizes)
+        most = min(max(self.sizes), int(artifact["exists"].sum()))
         heads = [(role, head) for role, members in self.known.items() for head in members]
         if absent := [head for _, head in heads if head not in first]:
             raise pk.InputError(f"The model has no head {absent[0]}.")

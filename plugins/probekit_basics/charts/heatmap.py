@@ -1,6 +1,7 @@
 """A metric over two settings."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ from probekit import kit
 from probekit_basics.charts import series
 
 _PARTING = ["#b8324a", "#f7f7f7", "#1f5aa6"]
+_FORMATS = (0.1, ".2~g"), (100, ".2f"), (1e5, ".0f"), (math.inf, ".3~s")
+"""For the figures in tiles, by the size that they are all below."""
 
 
 class Heatmap(series.Contrasting):
@@ -39,9 +42,11 @@ class Heatmap(series.Contrasting):
         if rows.empty:
             raise pk.InputError(f"No row has both {self.x} and {self.y}.")
         facets = list(dict.fromkeys([*self.facet, *series.coordinates(rows, [self.x, self.y])]))
-        rows = series.labelled(rows, facets) if facets else rows.assign(series="")
-        rows["across"], rows["down"] = (rows[name].map(series.short) for name in (self.x, self.y))
-        tiles = rows.groupby(["series", "down", "across"], sort=False)["value"].mean().reset_index()
+        across, down = (rows[name].map(series.names_of(rows[name])) for name in (self.x, self.y))
+        named = rows[["value", "seed"]].assign(across=across, down=down)
+        named["series"] = series.labelled(rows, facets)["series"] if facets else ""
+        tiles = named.groupby(["series", "down", "across"], sort=False)
+        tiles = tiles.agg(value=("value", "mean"), seeds=("seed", "nunique")).reset_index()
         orders = [_order(rows[name]) for name in (self.x, self.y)]
         least, most = tiles["value"].min(), tiles["value"].max()
         center = 0.0 if self.center is None and (self.minus or least < 0 < most) else self.center
@@ -72,6 +77,9 @@ class Heatmap(series.Contrasting):
                 if rows["example"].nunique() > 1:
                     caption += f" The tokens are those of example {example}."
         fields["value"] = self.measured(self.metric)
+        if tiles["seeds"].nunique() > 1:
+            fields["seeds"] = "seeds"
+            caption += " Some tiles have fewer seeds than others, which alone may set them apart."
         base = alt.Chart(tiles).encode(
             alt.X("across:O", title=self.x, sort=orders[0], axis=axes[0]),
             alt.Y("down:O", title=self.y, sort=orders[1], axis=axes[1]),
@@ -80,7 +88,7 @@ class Heatmap(series.Contrasting):
         layers = [base.mark_rect(stroke="white", strokeWidth=min(1, side / 12)).encode(colour)]
         if side >= 32:
             ink = alt.condition("datum._dark", alt.value("white"), alt.value("#1c2430"))
-            digits = ".2f" if 0.1 <= max(-least, most) < 100 else ".2~g"
+            digits = next(form for limit, form in _FORMATS if max(-least, most) < limit)
             text = alt.Text("value:Q", format=digits)
             layers.append(base.mark_text(fontSize=10).encode(text, color=ink))
         chart = alt.layer(*layers, width=alt.Step(side), height=alt.Step(min(side, 26)))
@@ -116,7 +124,8 @@ def _tokens_along(result: pk.Result, rows: Any, axis: str) -> tuple[str, dict[st
 
 def _order(column: Any) -> list[str]:
     """Names as they came, and numbers rising."""
-    values = column.unique().tolist()
+    names = series.names_of(column)
+    values = list(names)
     if not isinstance(values[0], str):
         values.sort()
-    return [series.short(value) for value in values]
+    return [names[value] for value in values]

@@ -1,7 +1,7 @@
 """What a report shows when the recipe asks for nothing else."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -69,12 +69,12 @@ def _against_settings(result: pk.Result, metric: str) -> Iterator[pk.Finding]:
             tokens = result.run.get("position_axes", ())
             x, y = sorted(columns, key=lambda name: (name not in tokens, name == "layer"))
             heatmap = Heatmap(metric=metric, x=x, y=y, where={"arm": arms}, center=unswept)
-            yield from (_against(unswept, chart) for chart in heatmap.analyse(result))
+            yield from _captioned(heatmap.analyse(result), rows, arms, unswept)
         else:
             values = rows[columns[0]].dropna()
             log = bool(values.dtype.kind in "if" and 0 < 30 * values.min() <= values.max())
             response = Response(metric=metric, x=columns[0], log=log, where={"arm": arms + plain})
-            yield from (_against(unswept, chart) for chart in response.analyse(result))
+            yield from _captioned(response.analyse(result), rows, arms + plain, unswept)
     if not swept and len(plain) > 1:
         yield from Response(metric=metric).analyse(result)
 
@@ -87,9 +87,14 @@ def _unswept_mean(result: pk.Result, metric: str) -> float | None:
     return None if coordinates(rows) else float(rows["value"].mean())
 
 
-def _against(unswept: float | None, chart: Any) -> pk.Finding:
+def _captioned(
+    charts: Iterable[Any], rows: pd.DataFrame, arms: list[str], unswept: float | None
+) -> Iterator[pk.Finding]:
+    """`arms` are those that are drawn, of all that have `rows`."""
     said = "" if unswept is None else f" Without the swept intervention it is {unswept:.3g}."
-    return replace(chart, caption=chart.caption + said)
+    if len(arms) < rows["arm"].nunique():
+        said += f" Of the arms, it has only {', '.join(arms)}."
+    return (replace(chart, caption=chart.caption + said) for chart in charts)
 
 
 def _largest(rows: pd.DataFrame, metric: str) -> pk.Table:

@@ -41,10 +41,15 @@ class Response(series.Contrasting):
         series.require_columns(rows, self.x, self.over, *self.by)
         by = dict.fromkeys([*self.by, *series.coordinates(rows, but=[self.x, self.over])])
         unit = series.unit_of(rows)
+        over = self.over and f"values of {self.over}"  # its own name may be one that is taken here
+        if over:
+            rows[over] = rows[self.over]
+        if over and control is not None:
+            control[over] = control[self.over]
         rows = series.labelled(rows, list(by)).assign(at=rows[self.x])
         scale = result.scale(self.metric)
         marked = _marked(rows)
-        means = series.points(rows[marked], ["series", "at"], unit, scale, self.over, control)
+        means = series.points(rows[marked], ["series", "at"], unit, scale, over, control)
         if control is not None:
             rows = rows.assign(value=rows["value"] - control["value"])
         numeric = pd.api.types.is_numeric_dtype(means["at"]) and means["at"].dtype != bool
@@ -55,7 +60,7 @@ class Response(series.Contrasting):
             caption += (
                 f" On a line of over {CROWDED} points, only about {_BARS} have a (faint) bar."
             )
-            others = series.bare_points(rows[~marked], ["series", "at"], unit, self.over)
+            others = series.bare_points(rows[~marked], ["series", "at"], unit, over)
             means = pd.concat([means, others]).sort_values("at", kind="stable", ignore_index=True)
         beside = self.beside_x(rows, result)
         for name, column in beside.items():
@@ -83,7 +88,7 @@ class Response(series.Contrasting):
             fields |= {"n": "n", "over": "n counts"}
         elif means["n"].max() > 1:
             over = means["over"].iloc[0]
-            fields["n"] = f"values of {over}" if over == self.over else f"{over}s"
+            fields["n"] = f"{over}s" if over in ("seed", "group", "example") else over
         return fields
 
     def _caption(self, rows: pd.DataFrame, means: pd.DataFrame, unit: str, lines: bool) -> str:
@@ -152,7 +157,7 @@ class Response(series.Contrasting):
     def _dots(self, means: pd.DataFrame, colour: Any, several: bool) -> Any:
         import altair as alt
 
-        names = means["at"].map(series.short)
+        names = means["at"].map(series.names_of(means["at"]))
         means = means.assign(_row=names.where(means["at"].notna(), means["series"]))
         y = alt.Y("_row:N", title=None, sort=None, axis=alt.Axis(grid=True))
         base = alt.Chart(means).encode(y, color=colour if several else alt.value("#2563b0"))

@@ -1,6 +1,7 @@
 """A metric's rows reduced to the points of a chart, and the series that the points belong to."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
@@ -45,17 +46,25 @@ def require_columns(rows: pd.DataFrame, *names: str | None) -> None:
             raise pk.InputError(f'These rows have no column "{name}". {kit.suggest(name, present)}')
 
 
-def short(value: Any) -> str:
+def short(value: Any, digits: int = 6) -> str:
     if not isinstance(value, float):
         return str(value)
-    return str(int(value)) if value.is_integer() else f"{value:.6g}"
+    return str(int(value)) if value.is_integer() else kit.rounded(value, digits)
+
+
+def names_of(column: pd.Series, digits: int = 6) -> dict[Any, str]:
+    """Its values in words. Charts group by these, so no two numbers may get the same."""
+    names = {value: short(value, digits) for value in column.dropna().unique().tolist()}
+    counts = Counter(names.values())
+    return {value: name if counts[name] == 1 else str(value) for value, name in names.items()}
 
 
 def labelled(rows: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
     """With a column `series`, such as `mask_low, threshold 8`."""
+    names = {name: names_of(rows[name]) for name in by}
 
     def label(values: tuple[Any, ...]) -> str:
-        pairs = ((name, short(v)) for name, v in zip(by, values, strict=True) if not pd.isna(v))
+        pairs = ((name, names[name][v]) for name, v in zip(by, values, strict=True) if pd.notna(v))
         return ", ".join(text if name == "arm" else f"{name} {text}" for name, text in pairs)
 
     labels = [label(row) for row in rows[list(by)].itertuples(index=False, name=None)]

@@ -8,16 +8,13 @@ import pandas as pd
 
 import probekit as pk
 from probekit import kit
+from probekit_basics.charts import series
 
 Value = str | int | float | bool
 
 
 def label(value: Any) -> str:
-    if not isinstance(value, float):
-        return str(value)
-    if value.is_integer():
-        return str(int(value))
-    return f"{value:.3g}" if abs(value) < 1 else f"{value:.4g}"
+    return series.short(value, 4 if isinstance(value, float) and abs(value) >= 1 else 3)
 
 
 def describe(values: Mapping[str, Any]) -> str:
@@ -83,8 +80,10 @@ class Sweep(pk.Analysis):
         # In the recipe's order of values, with the edited axes varying slowest.
         cells = cells.sort_values(varied, key=lambda column: pd.Series(column.factorize()[0]))
         groups = cells.groupby(varied, sort=False, dropna=False) if varied else [((), cells)]
+        names = {axis: series.names_of(cells[axis], 3) for axis in varied}
         for _, group in groups:
-            name = describe(group[varied].iloc[0].dropna().to_dict()) or "all outputs"
+            values = group[varied].iloc[0].dropna().items()
+            name = describe({axis: names[axis][value] for axis, value in values}) or "all outputs"
             grid = sorted(map(float, group[knob].unique()))
             yield Line(name, grid, outputs[outputs["cell"].isin(group["cell"])])
 

@@ -38,6 +38,8 @@ class Plane:
             maps.append(self._heat_map(score, "quality"))
             caption += f", quality on {score}"
         caption += ". Each figure is the mean over a setting's outputs."
+        if score == "unchanged":
+            caption += " An output is unchanged if its tokens are those of the native one."
         chart = alt.vconcat(*maps).resolve_scale(color="independent")
         zoned = fields | self._zone_fields
         yield pk.Chart(f"The focal plane of {self.knob}", chart, caption, fields=zoned)

@@ -98,6 +98,8 @@ class Zones(sweep.Sweep):
         if score:
             said.insert(0, _shared("quality", found["quality"]))
             caption += f" Quality holds where mean {score} is at least 0.95 of the native cell's."
+        if score == "unchanged":
+            caption += " An output is unchanged if its tokens are those of the native one."
         if (lines := len(found["focal"])) > 1:
             caption += (
                 f" A range is what the zones of the {lines} rows of the table have in common."

@@ -1,11 +1,12 @@
 """What a run found."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from probekit.claims.selectors import select
 from probekit.claims.wording import older_method
-from probekit.ground.words import counted, listed, told_apart
+from probekit.ground.words import counted, listed, number, told_apart
 from probekit.report.findings import Reportable
 from probekit.report.summary.variation import label
 
@@ -39,40 +40,57 @@ def _claims(run: Mapping[str, Any]) -> Iterator[str]:
 
 def _extremes(result: Reportable) -> Iterator[str]:
     """Of the first metric that has one value for each example of a cell. Those of claims come first,
-    then those of later stages. Where some cells are swept, the others are left out as controls."""
+    then fractions, then those of later stages. Cells that are not swept are given apart."""
     run, table = result.run, result.metrics
-    cells = {cell["id"]: cell for cell in run["cells"] if cell["axes"] or not run["axes"]}
-    table = table[table["cell"].isin(cells)]
-    by_stage = table.groupby("stage", sort=False)["metric"].unique()
+    cells = {cell["id"]: cell for cell in run["cells"]}
+    swept = [name for name, cell in cells.items() if cell["axes"] or not run["axes"]]
+    by_stage = table[table["cell"].isin(swept)].groupby("stage", sort=False)["metric"].unique()
     measured = [metric for metrics in reversed(by_stage.tolist()) for metric in metrics]
-    claimed = [claim["metric"] for claim in run["claims"] if claim["metric"] in measured]
-    for metric in dict.fromkeys([*claimed, *measured]):
+    asked = [*(claim["metric"] for claim in run["claims"]), *_fractions(run)]
+    for metric in dict.fromkeys([*(name for name in asked if name in measured), *measured]):
         rows = table[table["metric"] == metric]
-        stages = rows["stage"].unique().tolist()
+        stages = rows.loc[rows["cell"].isin(swept), "stage"].unique().tolist()
         rows = select(rows, {"stage": stages[-1]}, last=True)
         if rows.duplicated(["cell", "example"]).any():
             continue
-        by_cell = rows.groupby("cell")["value"].mean()
-        settings = by_cell.index.map(lambda cell: cell.rpartition(" seed=")[0])
-        means = by_cell.groupby(settings).transform("mean")
         subject = f"The mean of {metric}"
         if stages[1:]:
             subject += f" in the stage {stages[-1]}"
         if rows["step"].notna().any():
             subject += ", at the last step,"
-        least, most = told_apart(float(means.min()), float(means.max()))
-        low, high = (_where(run, cells[cell]) for cell in (means.idxmin(), means.idxmax()))
-        swept = " over the sweep" if run["axes"] else ""
-        if settings.nunique() == 1:
-            yield f"{subject} is {least}{low}."
-        elif least == most:
-            yield f"{subject} is always {least}{swept}."
-        else:
-            yield f"{subject} ranges{swept} from {least}{low} to {most}{high}."
+        inside, outside = [], []
+        by_cell = rows.groupby("cell", sort=False)["value"].mean()
+        for _, seeds in by_cell.groupby(lambda cell: cell.rpartition(" seed=")[0], sort=False):
+            first = seeds.index[0]
+            mean = float(seeds.mean()), _where(run, cells[first], len(seeds))
+            (inside if first in swept else outside).append(mean)
+        yield f"{subject} {_range(inside, bool(run['axes']))}."
+        if outside:
+            others = [f"{number(value)}{where}" for value, where in outside]
+            yield f"Outside the sweep it is {listed(others)}."
         return
 
 
-def _where(run: Mapping[str, Any], cell: Mapping[str, Any]) -> str:
+def _fractions(run: Mapping[str, Any]) -> list[str]:
+    stated = run["recipe"].get("recovered") or []
+    entries = stated if isinstance(stated, list) else [stated]
+    return [entry.get("name", "recovered") for entry in entries if isinstance(entry, Mapping)]
+
+
+def _range(means: Sequence[tuple[float, str]], swept: bool) -> str:
+    (lowest, low), (highest, high) = (end(means, key=itemgetter(0)) for end in (min, max))
+    least, most = told_apart(lowest, highest)
+    over = " over the sweep" if swept else ""
+    if len(means) == 1:
+        return f"is {least}{low}"
+    if least == most:
+        return f"is always {least}{over}"
+    return f"ranges{over} from {least}{low} to {most}{high}"
+
+
+def _where(run: Mapping[str, Any], cell: Mapping[str, Any], seeds: int) -> str:
     names = [cell["arm"]] if len(run["settings"]) > 1 else []
     names += [f"{axis} {label(run, value)}" for axis, value in cell["axes"].items()]
+    if seeds < (planned := len({other["seed"] for other in run["cells"]})):
+        names.append(f"on only {seeds} of {planned} seeds")
     return f" ({', '.join(names)})" if names else ""

@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from probekit.claims import unscored
 from probekit.data.frames import as_rows
-from probekit.ground.words import as_written
+from probekit.ground.words import as_written, rounded
 from probekit.report.baselines import baselines
 from probekit.report.findings import OutputView, Reportable
 from probekit.report.templates import TEMPLATES, script
@@ -187,7 +187,7 @@ def _values(column: list[Any]) -> list[Any]:
 def _labels(values: list[Any]) -> list[str]:
     """Three digits, where that tells the values apart."""
     whole = list(map(as_written, values))
-    short = [f"{v:.3g}" if isinstance(v, float) else str(v) for v in whole]
+    short = [rounded(v, 3) if isinstance(v, float) else str(v) for v in whole]
     return short if len(set(short)) == len(short) else list(map(str, whole))
 
 
