@@ -63,7 +63,9 @@ class Curves(Contrasting):
         for metric in map(self.measured, self.metrics):
             base = alt.Chart(lines[lines["metric"] == metric]).encode(x, colour)
             line = base.mark_line(strokeWidth=1.8, point=lines["step"].nunique() < 8)
-            written = ruled.mark_text(angle=270, align="right", dy=-6, y=3, color="#5b6675")
+            written = ruled.mark_text(
+                angle=270, align="right", dy=-6, y=3, limit=244, color="#5b6675"
+            )
             layers = [
                 base.mark_area(opacity=0.18).encode(alt.Y("min:Q", **y), alt.Y2("max")),
                 line.encode(alt.Y("mean:Q", **y)),

@@ -84,7 +84,8 @@ class Heatmap(series.Contrasting):
             alt.X("across:O", title=self.x, sort=orders[0], axis=axes[0]),
             alt.Y("down:O", title=self.y, sort=orders[1], axis=axes[1]),
         )
-        colour = alt.Color("value:Q", title=self.measured(self.metric), scale=scale)
+        legend = alt.Legend(format=",.4~g")  # a short one marks its two ends, which are not round
+        colour = alt.Color("value:Q", title=self.measured(self.metric), scale=scale, legend=legend)
         layers = [base.mark_rect(stroke="white", strokeWidth=min(1, side / 12)).encode(colour)]
         if side >= 32:
             ink = alt.condition("datum._dark", alt.value("white"), alt.value("#1c2430"))

@@ -166,7 +166,7 @@ class Response(series.Contrasting):
             base = base.encode(alt.YOffset("series:N", sort=None))
             height += 8 * len(means)
         scale = alt.Scale(zero=self.minus is not None, padding=16)
-        x = {"title": self.measured(self.metric), "scale": scale}
+        x = {"title": self.measured(self.metric), "scale": scale, "axis": alt.Axis(tickCount=8)}
         bounded = base.transform_filter("isValid(datum.low)")
         bars = bounded.mark_rule(strokeWidth=1.5).encode(alt.X("low:Q", **x), alt.X2("high"))
         dots = base.mark_circle(size=60, opacity=1).encode(alt.X("value:Q", **x))
