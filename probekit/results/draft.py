@@ -14,10 +14,9 @@ from probekit.ground.tensor_files import digest_tensors
 from probekit.ground.words import first_few
 from probekit.report.spreadsheet import spreadsheet
 from probekit.report.style import Styles
-from probekit.results import older
 from probekit.results.holdings import Holdings
 from probekit.results.manifest import REPORT, checked, listing, matches, saved_modules, slug
-from probekit.results.result import Result
+from probekit.results.result import Result, for_page
 from probekit.results.swap import KEPT, Swap, free_name
 from probekit.results.tables import long_integers, storable
 
@@ -79,7 +78,7 @@ class Draft:
         """Returns what could not be drawn."""
         from probekit.report.page import render
 
-        page = render(older.withheld_copy(result))
+        page = render(for_page(result))
         for number, (title, figure) in enumerate(page.figures, 1):
             for suffix in dict.fromkeys(("svg", "png", *Styles.of(result.run).formats)):
                 self._add(f"figures/{number:02}-{slug(title)}.{suffix}", figure.save)

@@ -1,6 +1,5 @@
 """What is done to open the folders of earlier releases, whose `run.json` says less."""
 
-import copy
 import json
 import re
 from collections.abc import Collection, Mapping
@@ -16,7 +15,6 @@ from probekit.ground.digests import digest_file
 from probekit.ground.options import plain
 from probekit.ground.paths import Paths
 from probekit.report.definitions import mentioned_metrics
-from probekit.report.findings import Reportable
 from probekit.report.withholding import OF_PLUGINS, holds_plugins, withheld
 from probekit.results import older_definitions, older_outline
 from probekit.results.manifest import REPORT, is_own_name, listing, slug, weight_files
@@ -51,14 +49,6 @@ def _sides(claim: Mapping[str, Any], metrics: pd.DataFrame) -> list[float] | Non
     selectors = claim.get("judged") or [{"metric": claim["metric"]} | side for side in written]
     rows = [select(metrics, selector, last=True) for selector in selectors]
     return side_means(rows, claim["right"], claim["over"])
-
-
-def withheld_copy(result: Reportable) -> Reportable:
-    """What a page is made from. The result itself keeps all that its owner stored."""
-    if is_verbatim(result.run):
-        result = copy.copy(result)
-        result.run = with_names_only(result.run)
-    return result
 
 
 def is_verbatim(run: Mapping[str, Any]) -> bool:

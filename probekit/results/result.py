@@ -19,9 +19,9 @@ from probekit.ground.errors import InputError, cause, suggest
 from probekit.ground.options import as_tuple
 from probekit.ground.tensor_files import open_tensors
 from probekit.ground.words import number, printable
-from probekit.report.findings import Finding, as_data
+from probekit.report.findings import Finding, Reportable, as_data
 from probekit.report.style import Styles
-from probekit.results import older
+from probekit.results import older, older_charts
 from probekit.results.artifacts import Artifact, read
 from probekit.results.manifest import Damaged, checked, read_run, reading
 from probekit.results.matrices import with_matrices
@@ -259,7 +259,7 @@ class Result:
 
         if self.pictures_only and self.findings:
             return pictures(self.findings, Styles.of(self.run), self.run["definitions"])
-        return framed(render(older.withheld_copy(self)).html)
+        return framed(render(for_page(self)).html)
 
     def __repr__(self) -> str:
         failed = sum(cell["status"] == "failed" for cell in self.run["cells"])
@@ -267,6 +267,21 @@ class Result:
         claims = [f"  {claim['verdict']}: {claim['says']}" for claim in self.run["claims"]]
         lines = claims or _first_rows(self.metrics) or [f"  {f['title']}" for f in self.shown]
         return printable("\n".join([head, *lines]))
+
+
+def for_page(result: Result) -> Reportable:
+    """What its page is made from. The result itself keeps all that its owner stored."""
+
+    def found_by(analysis: Analyser) -> list[dict[str, Any]]:
+        fresh = Result(result.run, result.metrics, [], [analysis])
+        fresh.folder, fresh.outputs = result.folder, result.outputs
+        return fresh.findings
+
+    if not older.is_verbatim(result.run):
+        return result
+    shown = older_charts.redrawn(result, found_by)
+    shown.run = older.with_names_only(result.run)
+    return shown
 
 
 def _first_rows(metrics: pd.DataFrame) -> list[str]:

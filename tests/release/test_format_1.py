@@ -48,6 +48,14 @@ def test_its_report_is_rebuilt_with_no_plugin_of_its_recipe(folder, probekit):
     assert len(list((folder / "figures").iterdir())) == 4
 
 
+def test_its_new_page_has_todays_charts_and_the_result_keeps_its_own(folder, probekit):
+    stored = (folder / "findings.json").read_bytes()
+    probekit("report", folder)
+    assert b"highest seed" not in stored and "highest seed" in (folder / "report.html").read_text()
+    assert (folder / "findings.json").read_bytes() == stored
+    assert pk.load(folder).findings == json.loads(stored)
+
+
 def contents(folder):
     return {file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 

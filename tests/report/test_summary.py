@@ -18,6 +18,7 @@ from probekit.recipe.tree import to_python
 from probekit.report.summary import sites
 from probekit.report.summary.paragraphs import summary
 from probekit.results import older, older_outline
+from probekit.results.result import for_page
 
 CODE = re.compile(r"[$`{}<]|hook_|\w\.(?!csv\b|jsonl?\b)[A-Za-z_*\[]|[A-Za-z]\.\d")
 
@@ -127,7 +128,7 @@ def test_a_folder_of_the_release_is_told_without_its_private_texts(tmp_path):
     run["settings"]["noisy"]["interventions"]["jitter"]["key"] = "swordfish"
     run["recipe"]["arms"]["noisy"]["interventions"][0]["key"] = "swordfish"
     (folder / "run.json").write_text(json.dumps(run))
-    text = text_of(older.withheld_copy(pk.load(folder)))
+    text = text_of(for_page(pk.load(folder)))
     assert "jitter to the module mlp (after pass 1; size set by the axis size;" in text
     assert "2 seeds" in text and "2 of 6 cells failed" in text and "Noise raises the loss" in text
     assert not CODE.search(text) and "swordfish" not in text

@@ -58,7 +58,7 @@ def _extremes(result: Reportable) -> Iterator[str]:
             subject += f" in the stage {stages[-1]}"
         if rows["step"].notna().any():
             subject += ", at the last step,"
-        inside, outside = [], []
+        inside, outside = list[tuple[float, str]](), list[tuple[float, str]]()
         by_cell = rows.groupby("cell", sort=False)["value"].mean()
         for _, seeds in by_cell.groupby(lambda cell: cell.rpartition(" seed=")[0], sort=False):
             first = seeds.index[0]
