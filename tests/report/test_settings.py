@@ -51,6 +51,18 @@ def test_the_summary_writes_settings_as_they_were_typed(tmp_path):
     assert "to 300 (dose 0, beta 0.999999)" in page
 
 
+def test_the_summary_takes_a_metric_that_the_sweep_moves_and_gives_its_control(tmp_path):
+    def score(cell):
+        yield {"metric": "still", "value": 7.0}
+        yield {"metric": "moved", "value": 10.0 - cell.inputs.get("dose", 0)}
+
+    dosed = {"set": {"stages.s.inputs": {"dose": {"sweep": [1, 2]}}}}
+    pk.run({"stages": {"s": {"probes": [score]}}, "arms": {"plain": {}, "dosed": dosed}}, tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert "moved ranges over the sweep from 8 (dosed, dose 2) to 9 (dosed, dose 1)." in page
+    assert "Outside the sweep it is 10 (plain)." in page
+
+
 def test_a_mean_over_fewer_seeds_says_so_and_tiles_keep_their_digits(tmp_path):
     tiles = {"use": "heatmap", "metric": "score", "x": "dose", "y": "knob", "title": "Tiles"}
     with pytest.warns(UserWarning, match="2 of 12 cells failed"):

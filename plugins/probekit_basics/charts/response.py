@@ -165,7 +165,7 @@ class Response(series.Contrasting):
         if several and means["_row"].duplicated().any():
             base = base.encode(alt.YOffset("series:N", sort=None))
             height += 8 * len(means)
-        scale = alt.Scale(zero=self.minus is not None, padding=16)
+        scale = alt.Scale(zero=self.minus is not None, nice=False, padding=16)
         x = {"title": self.measured(self.metric), "scale": scale, "axis": alt.Axis(tickCount=8)}
         bounded = base.transform_filter("isValid(datum.low)")
         bars = bounded.mark_rule(strokeWidth=1.5).encode(alt.X("low:Q", **x), alt.X2("high"))

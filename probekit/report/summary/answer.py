@@ -38,9 +38,19 @@ def _claims(run: Mapping[str, Any]) -> Iterator[str]:
         yield "The recipe makes no claim."
 
 
-def _extremes(result: Reportable) -> Iterator[str]:
-    """Of the first metric that has one value for each example of a cell. Those of claims come first,
-    then fractions, then those of later stages. Cells that are not swept are given apart."""
+def _extremes(result: Reportable) -> list[str]:
+    """Of the first metric that differs between settings, or else of the first."""
+    first: list[str] = []
+    for differs, sentences in _metrics_in_words(result):
+        if differs:
+            return sentences
+        first = first or sentences
+    return first
+
+
+def _metrics_in_words(result: Reportable) -> Iterator[tuple[bool, list[str]]]:
+    """Those that have one value for each example of a cell. Those of claims come first, then
+    fractions, then those of later stages. Cells that are not swept are given apart."""
     run, table = result.run, result.metrics
     cells = {cell["id"]: cell for cell in run["cells"]}
     swept = [name for name, cell in cells.items() if cell["axes"] or not run["axes"]]
@@ -64,11 +74,12 @@ def _extremes(result: Reportable) -> Iterator[str]:
             first = seeds.index[0]
             mean = float(seeds.mean()), _where(run, cells[first], len(seeds))
             (inside if first in swept else outside).append(mean)
-        yield f"{subject} {_range(inside, bool(run['axes']))}."
+        sentences = [f"{subject} {_range(inside, bool(run['axes']))}."]
         if outside:
             others = [f"{number(value)}{where}" for value, where in outside]
-            yield f"Outside the sweep it is {listed(others)}."
-        return
+            sentences.append(f"Outside the sweep it is {listed(others)}.")
+        least, most = told_apart(min(inside)[0], max(inside)[0])
+        yield least != most or len(inside) == 1, sentences
 
 
 def _fractions(run: Mapping[str, Any]) -> list[str]:
