@@ -79,7 +79,9 @@ def test_attention_keeps_repeated_tokens_apart(model):
     eager = tiny.module(attn_implementation="eager")
     pattern = eager(tiny.ids(TEXT), output_attentions=True).attentions[0][0, 2]
     tiles = drawn(pk.measure(model, TEXT, "attention").figures["Attention on example 0"]["a0.h2"])
-    table = tiles.pivot(index="token", columns="attends to", values="attention").fillna(0)
+    for end in ("", "attends to "):
+        tiles[f"{end}label"] = tiles[f"{end}position"].astype(str) + " " + tiles[f"{end}token"]
+    table = tiles.pivot(index="label", columns="attends to label", values="attention").fillna(0)
     assert list(table.index) == list(table.columns) == LABELS
     assert torch.allclose(torch.tensor(table.to_numpy()).float(), pattern, atol=1e-5)
 

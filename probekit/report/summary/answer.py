@@ -6,7 +6,7 @@ from typing import Any
 
 from probekit.claims.selectors import select
 from probekit.claims.wording import older_method
-from probekit.ground.words import counted, listed, number, told_apart
+from probekit.ground.words import counted, encodable, listed, number, told_apart
 from probekit.report.findings import Reportable
 from probekit.report.summary.variation import label
 
@@ -52,7 +52,7 @@ def _metrics_in_words(result: Reportable) -> Iterator[tuple[bool, list[str]]]:
     """Those that have one value for each example of a cell. Those of claims come first, then
     fractions, then those of later stages. Cells that are not swept are given apart."""
     run, table = result.run, result.metrics
-    cells = {cell["id"]: cell for cell in run["cells"]}
+    cells = {encodable(cell["id"]): cell for cell in run["cells"]}  # as the table has them
     swept = [name for name, cell in cells.items() if cell["axes"] or not run["axes"]]
     by_stage = table[table["cell"].isin(swept)].groupby("stage", sort=False)["metric"].unique()
     measured = [metric for metrics in reversed(by_stage.tolist()) for metric in metrics]
