@@ -183,7 +183,7 @@ def test_awkward_tokens_stay_text_in_pictures_tooltips_and_tables():
     for at, shown in enumerate(odd.values()):
         assert any(f"; token: {shown}; probability: 0." in text for text in tooltips(bars))
         assert any(f"position: {at}; input token: {shown}; " in text for text in tooltips(lens))
-        assert any(text.startswith(f"token: {at} {shown}; ") for text in tooltips(pattern))
+        assert any(f"position: {at}; token: {shown}; " in text for text in tooltips(pattern))
     assert "'=1" in drawn(bars)["token"].tolist()
     assert "</script>" not in "".join(map(in_notebook, (lens, bars, pattern)))
 

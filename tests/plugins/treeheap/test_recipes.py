@@ -57,7 +57,7 @@ def test_the_native_cells_equal_the_model_without_hooks(microscope):
 def test_the_microscopes_report_shows_its_outputs_in_a_browser(microscope, browse):
     with browse(microscope[1] / "report.html") as page:
         assert page.locator(".ov-count").text_content() == "20 of 20 examples, 360 of 1,080 outputs"
-        page.get_by_label("category").select_option("long-distance")
+        page.get_by_label("category", exact=True).select_option("long-distance")
         assert page.locator(".ov-specimen").count() == 4
         assert page.get_by_text("The focal plane of scale").count() > 0
 
