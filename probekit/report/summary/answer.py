@@ -1,8 +1,8 @@
 """What a run found."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from operator import itemgetter
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from probekit.claims.selectors import select
 from probekit.claims.wording import older_method
@@ -11,6 +11,14 @@ from probekit.report.findings import Reportable
 from probekit.report.summary.variation import label
 
 _VERBS = {"supported": "support", "refuted": "refute", "inconclusive": "do not settle"}
+
+
+class _Mean(NamedTuple):
+    """Of one setting, over so many `seeds`. `cell` is the first of them."""
+
+    value: float
+    seeds: int
+    cell: Mapping[str, Any]
 
 
 def paragraphs(result: Reportable) -> Iterator[str]:
@@ -68,17 +76,16 @@ def _metrics_in_words(result: Reportable) -> Iterator[tuple[bool, list[str]]]:
             subject += f" in the stage {stages[-1]}"
         if rows["step"].notna().any():
             subject += ", at the last step,"
-        inside, outside = list[tuple[float, str]](), list[tuple[float, str]]()
-        by_cell = rows.groupby("cell", sort=False)["value"].mean()
-        for _, seeds in by_cell.groupby(lambda cell: cell.rpartition(" seed=")[0], sort=False):
-            first = seeds.index[0]
-            mean = float(seeds.mean()), _where(run, cells[first], len(seeds))
-            (inside if first in swept else outside).append(mean)
-        sentences = [f"{subject} {_range(inside, bool(run['axes']))}."]
-        if outside:
-            others = [f"{number(value)}{where}" for value, where in outside]
+        by_cell = rows.groupby("cell", sort=False)["value"].mean().reset_index()
+        settings = by_cell.groupby(by_cell["cell"].str.rpartition(" seed=")[0], sort=False)
+        table_of_means = settings.agg({"value": ["mean", "size"], "cell": "first"})
+        means = [_Mean(value, seeds, cells[cell]) for value, seeds, cell in table_of_means.values]
+        inside = [mean for mean in means if mean.cell["axes"] or not run["axes"]]
+        sentences = [f"{subject} {_range(run, inside)}."]
+        if outside := [mean for mean in means if run["axes"] and not mean.cell["axes"]]:
+            others = [f"{number(mean.value)}{_where(run, mean)}" for mean in outside]
             sentences.append(f"Outside the sweep it is {listed(others)}.")
-        least, most = told_apart(min(inside)[0], max(inside)[0])
+        least, most = told_apart(*(mean.value for mean in _ends(inside)))
         yield least != most or len(inside) == 1, sentences
 
 
@@ -88,20 +95,24 @@ def _fractions(run: Mapping[str, Any]) -> list[str]:
     return [entry.get("name", "recovered") for entry in entries if isinstance(entry, Mapping)]
 
 
-def _range(means: Sequence[tuple[float, str]], swept: bool) -> str:
-    (lowest, low), (highest, high) = (end(means, key=itemgetter(0)) for end in (min, max))
-    least, most = told_apart(lowest, highest)
-    over = " over the sweep" if swept else ""
+def _ends(means: Sequence[_Mean]) -> list[_Mean]:
+    return [end(means, key=attrgetter("value")) for end in (min, max)]
+
+
+def _range(run: Mapping[str, Any], means: Sequence[_Mean]) -> str:
+    low, high = _ends(means)
+    least, most = told_apart(low.value, high.value)
+    over = " over the sweep" if run["axes"] else ""
     if len(means) == 1:
-        return f"is {least}{low}"
+        return f"is {least}{_where(run, low)}"
     if least == most:
         return f"is always {least}{over}"
-    return f"ranges{over} from {least}{low} to {most}{high}"
+    return f"ranges{over} from {least}{_where(run, low)} to {most}{_where(run, high)}"
 
 
-def _where(run: Mapping[str, Any], cell: Mapping[str, Any], seeds: int) -> str:
-    names = [cell["arm"]] if len(run["settings"]) > 1 else []
-    names += [f"{axis} {label(run, value)}" for axis, value in cell["axes"].items()]
-    if seeds < (planned := len({other["seed"] for other in run["cells"]})):
-        names.append(f"on only {seeds} of {planned} seeds")
+def _where(run: Mapping[str, Any], mean: _Mean) -> str:
+    names = [mean.cell["arm"]] if len(run["settings"]) > 1 else []
+    names += [f"{axis} {label(run, value)}" for axis, value in mean.cell["axes"].items()]
+    if mean.seeds < (planned := len({cell["seed"] for cell in run["cells"]})):
+        names.append(f"on only {mean.seeds} of {planned} seeds")
     return f" ({', '.join(names)})" if names else ""
